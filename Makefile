@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format benchmark
+
+demo: $(VENV)/demo.installed
+	$(BIN)/glovebox demo
+
+test: $(VENV)/dev.installed
+	$(BIN)/pytest
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/dev.installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+benchmark: $(VENV)/demo.installed
+	$(BIN)/python benchmarks/train_step.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Glovebox needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+# The stem names the extra to install.
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Train and run ordinary TensorFlow/Keras models on data you cannot see."""
