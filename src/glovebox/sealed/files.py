@@ -1,0 +1,94 @@
+"""Reading and writing sealed files on disk. The enclave does not import this module."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from glovebox.errors import Error
+from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
+from glovebox.sealed.keys import KEY_PREFIX, OwnerKey, parse_owner_key
+
+StrPath = str | os.PathLike[str]
+
+_MAX_KEY_FILE_SIZE = 4096
+
+
+def read_header(stream: BinaryIO) -> Header:
+    """Read a header, not yet authenticated, and leave a buffered stream just after it."""
+    preamble = stream.read(PREAMBLE_SIZE)
+    return parse_header(preamble + stream.read(header_size(preamble) - PREAMBLE_SIZE))
+
+
+def read_owner_key(path: StrPath) -> OwnerKey:
+    """Read a key file. Errors name the path."""
+    with open(path, "rb") as stream:
+        data = stream.read(_MAX_KEY_FILE_SIZE)
+    try:
+        return parse_owner_key(data)
+    except Error as error:
+        raise type(error)(f"{os.fspath(path)}: {error}") from None
+
+
+@contextmanager
+def atomic_write(
+    path: StrPath, *, private: bool = False, overwrite: bool = True
+) -> Iterator[BinaryIO]:
+    """Write a file that appears whole, once the block ends without an exception, or not at all.
+
+    `private` gives it mode 0600 from the start. Raises FileExistsError rather than replace an owner
+    key, anything but a regular file or, unless `overwrite`, anything at all.
+    """
+    _check_replaceable(Path(path), overwrite)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
+    mode = 0o600 if private else 0o666
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if overwrite:
+            os.replace(draft, target)
+        else:
+            _move_without_replacing(draft, target)
+    except OSError as error:
+        if error.errno and error.filename in (None, draft, str(draft)):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()
+
+
+def _check_replaceable(path: Path, overwrite: bool) -> None:
+    if not path.exists():
+        return
+    if not path.is_file():
+        reason = "It is not a regular file"
+    elif _is_owner_key(path):
+        reason = "It is an owner key, and a key is never overwritten"
+    elif not overwrite:
+        reason = "It already exists"
+    else:
+        return
+    raise FileExistsError(errno.EEXIST, reason, str(path))
+
+
+def _is_owner_key(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(_MAX_KEY_FILE_SIZE).lstrip().startswith(KEY_PREFIX)
+
+
+def _move_without_replacing(draft: Path, target: Path) -> None:
+    try:
+        os.link(draft, target)
+    except FileExistsError:
+        raise
+    except OSError:
+        # FAT drives and some network shares have no hard links: claim the name, then fill it.
+        target.touch(mode=0o600, exist_ok=False)
+        os.replace(draft, target)

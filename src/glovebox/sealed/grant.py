@@ -1,0 +1,83 @@
+"""Grants: a table's key and its policy, encrypted to one run of one enclave."""
+
+import os
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import msgpack
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+
+from glovebox.errors import AttestationError, IntegrityError, UnsupportedError
+from glovebox.sealed.fields import binary, record, typed, unpack
+from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey
+
+GRANT_PREFIX = b"glovebox-grant/"
+_FIRST_LINE = GRANT_PREFIX + b"1\n"
+_ID_SIZE = 16
+_MAX_SIZE = 1 << 16
+_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What replies to the host may contain. Every field's default allows nothing."""
+
+    open: bool = False
+
+
+@dataclass(frozen=True)
+class Grant:
+    """An opened grant. Anyone can make one for a key that they hold, with any id and policy."""
+
+    id: bytes
+    table: TableKey
+    policy: Policy
+
+
+def seal_grant(table: TableKey, policy: Policy, enclave_key: bytes) -> bytes:
+    """A grant file for the enclave with this raw X25519 public key."""
+    # Defaults are left out, so that an enclave refuses only the fields that matter and it lacks.
+    defaults = asdict(Policy())
+    terms = {name: value for name, value in asdict(policy).items() if value != defaults[name]}
+    body = {"id": os.urandom(_ID_SIZE), "table": table.id, "key": table.key, "policy": terms}
+    try:
+        recipient = X25519PublicKey.from_public_bytes(enclave_key)
+        return _FIRST_LINE + _SUITE.encrypt(msgpack.packb(body), recipient, info=_FIRST_LINE)
+    except ValueError:
+        raise AttestationError("The enclave's key is not a usable X25519 key.") from None
+
+
+def open_grant(blob: bytes, private_key: X25519PrivateKey) -> Grant:
+    """Decrypt and check a grant file.
+
+    Raises IntegrityError if it is not for this key, and UnsupportedError if it has a version or a
+    policy field that this enclave could not honour.
+    """
+    line = re.match(GRANT_PREFIX + rb"[0-9]{1,5}\n", blob)
+    if line is None or len(blob) > _MAX_SIZE:
+        raise IntegrityError("This is not a grant. The owner makes one with `glovebox grant`.")
+    if line[0] != _FIRST_LINE:
+        raise UnsupportedError("This grant comes from a later Glovebox. Upgrade the enclave.")
+    try:
+        plain = _SUITE.decrypt(blob[len(_FIRST_LINE) :], private_key, info=_FIRST_LINE)
+    except (InvalidTag, ValueError):
+        raise IntegrityError(
+            "This grant was made for another enclave, or was altered. A grant is for one enclave, "
+            "and a restart voids it: ask the owner for a new one."
+        ) from None
+    body = record(unpack(plain, "grant"), "id table key policy", "grant")
+    table = TableKey(binary(body["table"], SALT_SIZE, "id"), binary(body["key"], KEY_SIZE, "key"))
+    return Grant(binary(body["id"], _ID_SIZE, "grant id"), table, _policy(body["policy"]))
+
+
+def _policy(value: Any) -> Policy:
+    terms = typed(value, dict, "policy")
+    if not set(terms) <= {field.name for field in fields(Policy)}:
+        raise UnsupportedError(
+            "This grant's policy has a field that the enclave does not know, and so cannot "
+            "enforce. Upgrade the enclave."
+        )
+    return Policy(open=typed(terms.get("open", False), bool, "policy"))

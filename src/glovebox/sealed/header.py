@@ -1,0 +1,229 @@
+"""The public header of a sealed file. It fixes the size and place of everything after it."""
+
+import math
+import struct
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import msgpack
+import numpy as np
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
+
+from glovebox.errors import IntegrityError, UnsupportedError
+from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
+from glovebox.sealed.keys import SALT_SIZE, derive
+
+MAGIC = b"GLOVEBOX\0\n"
+VERSION = 1
+DTYPES = ("bool", "int32", "int64", "float32", "float64")
+
+_PREAMBLE = struct.Struct("<10sHI")
+PREAMBLE_SIZE = _PREAMBLE.size
+MAC_SIZE = 32
+
+MAX_BODY_SIZE = 1 << 22
+MAX_BLOCK_SIZE = 1 << 28
+MAX_NAMES_SIZE = 1 << 32
+MAX_ELEMENTS = 1 << 48
+MAX_RANK = 32
+# Room that the names record keeps for each category, however short its name.
+NAME_ROOM = 32
+
+
+@dataclass(frozen=True)
+class Column:
+    """What everyone may know of one column.
+
+    `shape` is that of one row's value: `()` for a scalar. A category column holds int32 codes;
+    `categories` counts them, and `category_names` is there only if the owner published them.
+    """
+
+    name: str
+    kind: Literal["number", "category"]
+    dtype: str
+    shape: tuple[int, ...] = ()
+    categories: int | None = None
+    category_names: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """The public name, dtype and shape of one array in a result."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def byte_size(item: Column | ArraySpec) -> int:
+    """The bytes of a whole array, or of one row of a column."""
+    return math.prod(item.shape) * np.dtype(item.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Header:
+    """A well-formed header. Anyone can write one: only a reader, given the key, authenticates it.
+
+    Tables fill in `rows` to `names_size`; results fill in `salt` and `arrays`.
+    """
+
+    raw: bytes = field(repr=False)
+    version: int
+    kind: Literal["table", "result"]
+    tables: tuple[bytes, ...]
+    rows: int = 0
+    columns: tuple[Column, ...] = ()
+    block_rows: int = 1
+    names_size: int = 0
+    salt: bytes = b""
+    arrays: tuple[ArraySpec, ...] = ()
+
+    @cached_property
+    def row_size(self) -> int:
+        return sum(byte_size(column) for column in self.columns)
+
+    @property
+    def records(self) -> int:
+        """How many records follow: a result's arrays, or a table's names, blocks and statistics."""
+        if self.kind == "result":
+            return len(self.arrays)
+        return 1 + -(-self.rows // self.block_rows) + 1
+
+    def record_size(self, index: int) -> int:
+        """The plaintext bytes of one record."""
+        if self.kind == "result":
+            return byte_size(self.arrays[index])
+        if index == 0:
+            return self.names_size
+        if index == self.records - 1:
+            return 16 * len(self.columns)
+        return self.row_size * min(self.block_rows, self.rows - (index - 1) * self.block_rows)
+
+
+def header_size(preamble: bytes) -> int:
+    """The size of the whole header, from the file's first `PREAMBLE_SIZE` bytes."""
+    if len(preamble) < PREAMBLE_SIZE or preamble[: len(MAGIC)] != MAGIC:
+        raise IntegrityError(
+            "This is not a sealed file, or its start is damaged. `glovebox seal` makes one."
+        )
+    _, version, body_size = _PREAMBLE.unpack_from(preamble)
+    if version > VERSION:
+        raise UnsupportedError(
+            f"This file has format {version}, and this Glovebox reads format {VERSION}. "
+            "Upgrade glovebox-ml."
+        )
+    integer(version, VERSION, VERSION, "version")
+    return PREAMBLE_SIZE + integer(body_size, 1, MAX_BODY_SIZE, "header size") + MAC_SIZE
+
+
+def parse_header(raw: bytes) -> Header:
+    """Check the form of a whole header, but not its HMAC."""
+    raw = bytes(raw)
+    if len(raw) != header_size(raw):
+        raise IntegrityError("The file is cut short within its header. Copy it again.")
+    body = unpack(raw[PREAMBLE_SIZE:-MAC_SIZE], "header")
+    kind = typed(body.get("kind"), str, "kind")
+    # With no table, the file's key would be derived from nothing, and anyone could forge it.
+    tables = tuple(binary(id, SALT_SIZE, "table id") for id in _some(body.get("tables"), "tables"))
+    if kind == "table":
+        return _table_header(raw, body, tables)
+    if kind == "result":
+        record(body, "kind tables salt arrays", "header")
+        arrays = tuple(_array(item) for item in _some(body["arrays"], "arrays"))
+        _require_unique(arrays)
+        salt = binary(body["salt"], SALT_SIZE, "salt")
+        return Header(raw, VERSION, "result", tables, salt=salt, arrays=arrays)
+    raise IntegrityError(
+        "This kind of sealed file is unknown: it is damaged, or needs a later glovebox-ml."
+    )
+
+
+def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
+    record(body, "kind tables rows columns block_rows names_size", "header")
+    integer(len(tables), 1, 1, "tables")
+    columns = tuple(_column(item) for item in _some(body["columns"], "columns"))
+    _require_unique(columns)
+    row_size = sum(byte_size(column) for column in columns)
+    names_room = NAME_ROOM * sum(column.categories or 0 for column in columns)
+    return Header(
+        raw,
+        VERSION,
+        "table",
+        tables,
+        rows=integer(body["rows"], 1, MAX_ELEMENTS, "row count"),
+        columns=columns,
+        block_rows=integer(body["block_rows"], 1, MAX_BLOCK_SIZE // row_size, "block size"),
+        names_size=integer(body["names_size"], names_room, MAX_NAMES_SIZE, "names size"),
+    )
+
+
+def _column(value: Any) -> Column:
+    item = record(value, "name kind dtype shape categories category_names", "column")
+    name, dtype, shape = _name_dtype_shape(item, smallest=1)
+    count, names = item["categories"], item["category_names"]
+    if item["kind"] == "number" and count is None and names is None:
+        return Column(name, "number", dtype, shape)
+    if item["kind"] != "category" or dtype != "int32" or shape:
+        raise malformed("column")
+    count = integer(count, 1, 2**31 - 1, "category count")
+    if names is not None:
+        names = tuple(typed(text, str, "category") for text in _some(names, "categories"))
+        integer(len(names), count, count, "category count")
+    return Column(name, "category", dtype, shape, count, names)
+
+
+def _array(value: Any) -> ArraySpec:
+    return ArraySpec(*_name_dtype_shape(record(value, "name dtype shape", "array"), smallest=0))
+
+
+def _name_dtype_shape(item: dict[str, Any], smallest: int) -> tuple[str, str, tuple[int, ...]]:
+    if item["dtype"] not in DTYPES:
+        raise malformed("dtype")
+    sizes = typed(item["shape"], list, "shape")
+    integer(len(sizes), 0, MAX_RANK, "shape")
+    shape = tuple(integer(size, smallest, MAX_ELEMENTS, "shape") for size in sizes)
+    integer(math.prod(max(size, 1) for size in shape), 1, MAX_ELEMENTS, "shape")
+    return typed(item["name"], str, "name"), item["dtype"], shape
+
+
+def _some(value: Any, what: str) -> list[Any]:
+    if not typed(value, list, what):
+        raise malformed(what)
+    return list(value)
+
+
+def _require_unique(items: tuple[Column, ...] | tuple[ArraySpec, ...]) -> None:
+    if len({item.name for item in items}) != len(items):
+        raise malformed("name")
+
+
+def make_header(body: dict[str, Any], file_key: bytes) -> Header:
+    """Encode and authenticate a header. Parsing it back ensures that readers will accept it."""
+    packed = msgpack.packb(body)
+    if len(packed) > MAX_BODY_SIZE:
+        raise UnsupportedError(
+            f"The public names take more than the {MAX_BODY_SIZE >> 20} MiB that a header holds. "
+            "Use fewer columns, or do not publish the categories."
+        )
+    signed = _PREAMBLE.pack(MAGIC, VERSION, len(packed)) + packed
+    return parse_header(signed + _mac(signed, file_key).finalize())
+
+
+def authenticate(header: Header, file_key: bytes) -> None:
+    """Raise IntegrityError unless a holder of `file_key` wrote this header."""
+    try:
+        _mac(header.raw[:-MAC_SIZE], file_key).verify(header.raw[-MAC_SIZE:])
+    except InvalidSignature:
+        raise IntegrityError(
+            f"The key does not open this {header.kind}: it was sealed under another key, or its "
+            "header was altered. Check that the key or grant belongs to this file."
+        ) from None
+
+
+def _mac(signed: bytes, file_key: bytes) -> HMAC:
+    mac = HMAC(derive(file_key, b"", "header"), SHA256())
+    mac.update(signed)
+    return mac
