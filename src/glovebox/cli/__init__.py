@@ -1,0 +1,1 @@
+"""The `glovebox` command: arguments in, messages out."""

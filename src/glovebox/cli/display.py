@@ -1,0 +1,40 @@
+"""Text for the terminal."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from glovebox.sealed import Column
+
+_NAMES_SHOWN = 5
+
+
+def printable(text: str) -> str:
+    """Text from a file, with control characters escaped so that it cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def aligned(rows: Sequence[tuple[str, str]]) -> str:
+    """Indented lines, each a name and its description."""
+    shown = [(printable(name), printable(text)) for name, text in rows]
+    width = min(40, max(len(name) for name, _ in shown))
+    return "\n".join(f"  {name:<{width}}  {text}" for name, text in shown)
+
+
+def format_schema(columns: Sequence["Column"]) -> str:
+    """One line for each column."""
+    return aligned([(column.name, _describe(column)) for column in columns])
+
+
+def _describe(column: "Column") -> str:
+    if column.categories is None:
+        return f"{column.dtype} {list(column.shape)}" if column.shape else column.dtype
+    text = counted(column.categories, "category", "categories")
+    if names := column.category_names:
+        text += ": " + ", ".join(name or "(missing)" for name in names[:_NAMES_SHOWN])
+        text += ", ..." if len(names) > _NAMES_SHOWN else ""
+    return text

@@ -1,0 +1,61 @@
+"""`glovebox inspect`."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from glovebox.cli.display import aligned, counted, format_schema
+
+if TYPE_CHECKING:
+    from glovebox.sealed import Header
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "show what anyone can read in a Glovebox file, without a key"
+    parser = subparsers.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("file", metavar="FILE", help="a sealed table or result, a grant or a key")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from glovebox.sealed import GRANT_PREFIX, KEY_PREFIX
+    from glovebox.sealed.files import read_header
+
+    facts: dict[str, Any]
+    with open(args.file, "rb") as stream:
+        start = stream.peek()
+        if start.startswith(KEY_PREFIX):
+            facts, text = {"kind": "key"}, "An owner's key. Keep it secret."
+        elif start.startswith(GRANT_PREFIX):
+            facts, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
+        else:
+            header = read_header(stream)
+            facts, text = _facts(header), _text(header)
+    print(json.dumps(facts, indent=2) if args.json else text)
+
+
+def _facts(header: "Header") -> dict[str, Any]:
+    tables = [id.hex() for id in header.tables]
+    facts = {"kind": header.kind, "version": header.version, "tables": tables}
+    if header.kind == "table":
+        return {**facts, "rows": header.rows, "columns": [asdict(c) for c in header.columns]}
+    return {**facts, "arrays": [asdict(array) for array in header.arrays]}
+
+
+def _text(header: "Header") -> str:
+    if header.kind == "table":
+        size = f"{counted(header.rows, 'row')} and {counted(len(header.columns), 'column')}"
+        contents = format_schema(header.columns)
+    else:
+        size = counted(len(header.arrays), "array")
+        contents = aligned([(a.name, f"{a.dtype} {list(a.shape)}") for a in header.arrays])
+    return "\n".join(
+        [
+            f"A sealed {header.kind} of format {header.version}, with {size}:",
+            contents,
+            *(f"Table id: {id.hex()}" for id in header.tables),
+            "Only the key can show that this file is whole and unaltered.",
+        ]
+    )

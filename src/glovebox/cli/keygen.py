@@ -1,0 +1,17 @@
+"""`glovebox keygen`."""
+
+import argparse
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "make the owner's secret key"
+    parser = subparsers.add_parser("keygen", help=summary, description=summary)
+    parser.add_argument("-o", "--output", required=True, metavar="KEY", help="a new file")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from glovebox.owner import keygen
+
+    keygen(args.output)
+    print(f"Wrote {args.output}. Keep it secret, and keep a copy: nothing else opens your results.")

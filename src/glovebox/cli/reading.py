@@ -1,0 +1,37 @@
+"""The flags that settle how a table is read, for every command that takes one."""
+
+import argparse
+from typing import Any
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "reading the table", "Needed only where the file is ambiguous. A message then names one."
+    )
+    group.add_argument("--separator", metavar="CHAR", help="between fields: ',', ';', tab, ...")
+    group.add_argument("--encoding", metavar="NAME", help="of the text, such as cp1252")
+    group.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether the first row has the column names, which become public",
+    )
+    group.add_argument("--skip-rows", type=int, metavar="N", help="lines above the table")
+    group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
+    group.add_argument("--date-order", choices=["dmy", "mdy"], help="how to read 01/02/2024")
+    for flag, metavar, text in (
+        ("--missing", "TEXT", "another spelling of a missing value"),
+        ("--categorical", "COLUMN", "read this column as categories"),
+        ("--numeric", "COLUMN", "read this column as numbers, even with leading zeros"),
+    ):
+        group.add_argument(
+            flag, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)"
+        )
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that `add_reading_options` added, as keyword arguments for `owner.seal`."""
+    from dataclasses import fields
+
+    from glovebox.owner.reading.options import ReadingOptions
+
+    return {field.name: getattr(args, field.name) for field in fields(ReadingOptions)}

@@ -1,0 +1,40 @@
+"""`glovebox seal`."""
+
+import argparse
+
+from glovebox.cli.display import counted, format_schema, printable
+from glovebox.cli.reading import add_reading_options, reading_options
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "encrypt a table, so that a host can carry it but not read it"
+    parser = subparsers.add_parser("seal", help=summary, description=summary)
+    parser.add_argument("table", metavar="TABLE", help="CSV or TSV (gzipped or not), or Parquet")
+    parser.add_argument("--key", required=True, help="the owner's key file")
+    parser.add_argument("-o", "--output", required=True, metavar="SEALED", help="the file to write")
+    parser.add_argument(
+        "--like", metavar="SEALED", help="use this sealed table's categories and statistics"
+    )
+    parser.add_argument(
+        "--publish-categories", action="store_true", help="let anyone read the category names"
+    )
+    add_reading_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from glovebox.owner import seal
+
+    report = seal(
+        args.table,
+        args.key,
+        args.output,
+        like=args.like,
+        publish_categories=args.publish_categories,
+        **reading_options(args),
+    )
+    size = f"{counted(report.rows, 'row')} and {counted(len(report.schema), 'column')}"
+    print(f"Sealed {size} into {args.output}. Anyone who has that file can read this much:")
+    print(format_schema(report.schema))
+    for note in report.notes:
+        print(f"Note: {printable(note)}")

@@ -1,0 +1,55 @@
+"""Opening a sealed result or table."""
+
+from typing import BinaryIO
+
+import numpy as np
+
+from glovebox.owner.paths import pieces, refuse_overwriting, sealed_file
+from glovebox.owner.writing import writer_for
+from glovebox.sealed import Header, OwnerKey, ResultReader, TableReader
+from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
+
+UNSEEN_NAME = "(unseen)"
+
+
+def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str, np.ndarray]:
+    """Decrypt a result or a table into arrays, by name. Categories come back as strings.
+
+    With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
+    Raises IntegrityError, and writes nothing, if the file was altered or belongs to another key.
+    """
+    if output is None:
+        return _decrypt(path, key)
+    refuse_overwriting(output, path, key)
+    write = writer_for(output)
+    with atomic_write(output, private=True) as stream:
+        arrays = _decrypt(path, key)
+        write(arrays, stream)
+    return arrays
+
+
+def _decrypt(path: StrPath, key: StrPath) -> dict[str, np.ndarray]:
+    owner = read_owner_key(key)
+    with sealed_file(path) as (header, stream):
+        return (_table if header.kind == "table" else _result)(header, stream, owner)
+
+
+def _result(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
+    reader = ResultReader(header, [owner.table_key(id) for id in header.tables])
+    for piece in pieces(stream):
+        reader.feed(piece)
+    return reader.finish()
+
+
+def _table(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
+    reader = TableReader(header, owner.table_key(header.tables[0]))
+    blocks = [block for piece in pieces(stream) for block in reader.feed(piece)]
+    reader.finish()
+    arrays = {}
+    for index, (column, names) in enumerate(
+        zip(header.columns, reader.category_names, strict=True)
+    ):
+        values = np.concatenate([block[index] for block in blocks])
+        # An unseen category's code, -1, picks the extra name at the end.
+        arrays[column.name] = np.array([*names, UNSEEN_NAME], object)[values] if names else values
+    return arrays

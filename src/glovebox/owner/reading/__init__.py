@@ -1,0 +1,32 @@
+"""Reading tables as people save them.
+
+Nobody downstream can look at the data, so nobody would notice a misread. Whatever could be read in
+two ways raises a TableError that gives the line, the cause and the option that settles it.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from glovebox.errors import TableError
+from glovebox.owner.reading.options import ReadingOptions
+from glovebox.owner.reading.source import Source
+from glovebox.owner.reading.text import TextSource
+from glovebox.owner.reading.typed import from_memory, from_parquet
+from glovebox.sealed import Column
+
+
+def read_table(source: Any, options: ReadingOptions, like: Mapping[str, Column]) -> Source:
+    """Survey a file or an in-memory table. Columns named in `like` keep their kind."""
+    if not isinstance(source, str | os.PathLike):
+        return from_memory(source, options, like)
+    path = Path(source)
+    if path.exists() and not path.is_file():
+        raise TableError("This is not a regular file. Give the path of one saved table.")
+    with path.open("rb") as stream:
+        # A text file may start with these letters, but it has no control character after them.
+        start = stream.read(5)
+    if start[:4] == b"PAR1" and start[4:] in (b"", b"\x15", b"\0"):
+        return from_parquet(path, options, like)
+    return TextSource(path, options, like)

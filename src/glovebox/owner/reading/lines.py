@@ -1,0 +1,97 @@
+"""From a file's bytes to lines of text: compression, encodings and line ends."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Generator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from glovebox.errors import TableError
+from glovebox.sealed import GRANT_PREFIX, KEY_PREFIX
+from glovebox.sealed.header import MAGIC
+
+_PIECE_SIZE = 1 << 22
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OTHER_FORMATS = (
+    (MAGIC, "already sealed"),
+    (KEY_PREFIX, "a key"),
+    (GRANT_PREFIX, "a grant"),
+    (b"PK\x03\x04", "a workbook or a zip archive"),
+    (b"\xd0\xcf\x11\xe0", "an Excel workbook"),
+    (b"\xfd7zXZ\0", "compressed with xz"),
+    (b"BZh91AY", "compressed with bzip2"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (b"PAR1\x15", "a compressed Parquet file"),
+    (b"ARROW1\0", "an Arrow file"),
+    (b"%PDF-", "a PDF document"),
+    (b'{"', "JSON"),
+    (b"[{", "JSON"),
+    (b"[\n", "JSON"),
+    (b"{\n", "JSON"),
+    (b"<?xml", "XML"),
+)
+
+
+def read_pieces(path: Path, encoding: str | None) -> Generator[list[str], None, None]:
+    """The file's lines, a few megabytes at a time. Every line end becomes "\\n"."""
+    line = 1
+    try:
+        with _open_bytes(path) as stream:
+            encoding = _encoding(stream.read(4096), encoding)
+            stream.seek(0)
+            # Bad bytes become lone surrogates, which tells us their line.
+            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+            while lines := text.readlines(_PIECE_SIZE):
+                joined = "".join(lines)
+                try:
+                    joined.encode()
+                except UnicodeEncodeError as error:
+                    line += joined.count("\n", 0, error.start)
+                    raise _not_decodable(f"Line {line}", encoding) from None
+                line += len(lines)
+                yield lines
+    except UnicodeError:
+        raise _not_decodable(f"Line {line} or a later one", encoding) from None
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise TableError("The gzip file is damaged or cut short. Get a fresh copy.") from None
+
+
+def _open_bytes(path: Path) -> BinaryIO:
+    with path.open("rb") as stream:
+        compressed = stream.read(2) == b"\x1f\x8b"
+    return cast(BinaryIO, gzip.open(path)) if compressed else path.open("rb")
+
+
+def _encoding(start: bytes, given: str | None) -> str:
+    for magic, what in _OTHER_FORMATS:
+        if start.startswith(magic):
+            raise TableError(f"This file is {what}. Give a table saved as CSV or Parquet.")
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if start.startswith(mark):
+            return encoding
+    if given:
+        return given
+    # In UTF-16, each separator and line end has a zero byte, always on the same side.
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) // 8 and min(even, odd) * 8 < max(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    if start[257:262] == b"ustar":
+        raise TableError("This file is a tar archive. Unpack it, and give one table.")
+    return "utf-8"
+
+
+def _not_decodable(where: str, encoding: str | None) -> TableError:
+    return TableError(
+        f"{where} is not valid {encoding} text. Name the file's encoding, as in "
+        "--encoding cp1252 (Windows, Western Europe), or save it as UTF-8."
+    )

@@ -1,0 +1,69 @@
+"""The options that settle how a table is read."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from glovebox.errors import TableError
+from glovebox.owner.reading.source import listing
+from glovebox.sealed import Column
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """One field for each reading flag of `glovebox seal`. None leaves the choice to the reader."""
+
+    separator: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    missing: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    numeric: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("missing", "categorical", "numeric"):
+            given = getattr(self, name)
+            values = [given] if isinstance(given, str | int | float) else given
+            object.__setattr__(self, name, tuple(map(str, values)))
+        if self.separator in ("tab", "\\t"):
+            object.__setattr__(self, "separator", "\t")
+        mark = self.separator
+        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
+            raise TableError("--separator takes one ASCII character, such as ';', or the word tab.")
+        if self.skip_rows is not None and self.skip_rows < 0:
+            raise TableError("--skip-rows takes a number of lines, 0 or more.")
+        if self.decimal not in (None, ".", ","):
+            raise TableError("--decimal takes '.' or ','.")
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise TableError("--date-order takes dmy or mdy.")
+        if both := set(self.categorical) & set(self.numeric):
+            raise TableError(f"{listing(sorted(both))} cannot be both --categorical and --numeric.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise TableError(
+                f"{self.encoding!r} is not a text encoding. Try --encoding cp1252 or utf-16."
+            ) from None
+
+    def kinds(self, names: Sequence[str], like: Mapping[str, Column]) -> dict[str, str]:
+        """The kind, "number" or "category", of each column that is not left to inference."""
+        if unknown := [name for name in (*self.categorical, *self.numeric) if name not in names]:
+            raise TableError(f"There is no column {listing(unknown)}. It has {listing(names)}.")
+        return {
+            **{name: column.kind for name, column in like.items()},
+            **dict.fromkeys(self.categorical, "category"),
+            **dict.fromkeys(self.numeric, "number"),
+        }
+
+    def refuse_text_options(self) -> None:
+        """Raise TableError if an option is set that a table with its own types would ignore."""
+        for field in fields(self):
+            if field.name != "categorical" and getattr(self, field.name) != field.default:
+                raise TableError(
+                    f"--{field.name.replace('_', '-')} is for text files, and this table has "
+                    "types of its own. Leave the option out."
+                )

@@ -1,0 +1,274 @@
+"""Tables that have types of their own: Parquet, pyarrow, pandas and dicts of arrays."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from glovebox.errors import TableError
+from glovebox.owner.reading.options import ReadingOptions
+from glovebox.owner.reading.source import Field, exact_floats, flag, listing
+from glovebox.sealed import Column
+
+_BATCH_BYTES = 1 << 23
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+# Given the indices of some columns, yields batches of them, as NumPy or pyarrow arrays.
+Batches = Callable[[Sequence[int]], Iterator[list[Any]]]
+
+
+class TypedSource:
+    """Numbers keep their dtype, widened to one that can be sealed. Strings become categories."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        batches: Batches,
+        options: ReadingOptions,
+        like: Mapping[str, Column],
+    ) -> None:
+        options.refuse_text_options()
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise TableError(f"More than one column is named {listing(repeated)}. Rename them.")
+        if not names or not all(names):
+            raise TableError("A table needs at least one column, and a name for each.")
+        kinds = options.kinds(names, like)
+        self._batches = batches
+        self.rows, self.notes = 0, list[str]()
+        surveys = [_Survey(index, name, kinds.get(name)) for index, name in enumerate(names)]
+        for batch in batches(range(len(names))):
+            self.rows += len(batch[0])
+            for survey, values in zip(surveys, batch, strict=True):
+                survey.add(values)
+        if not self.rows:
+            raise TableError("There are no rows. A sealed table needs at least one.")
+        self.fields = [survey.field(self.notes) for survey in surveys]
+
+    def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
+        for batch in self._batches([field.index for field in fields]):
+            yield [_convert(values, field) for values, field in zip(batch, fields, strict=True)]
+
+    def spellings(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
+        return {text: text for text in texts}
+
+
+def from_parquet(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> TypedSource:
+    def damaged(error: Exception) -> TableError:
+        return TableError(f"The Parquet file cannot be read ({error}). Get a fresh copy.")
+
+    try:
+        names = _without_index(pq.read_schema(path).names)
+    except (pa.ArrowException, OSError) as error:
+        raise damaged(error) from None
+
+    def batches(indices: Sequence[int]) -> Iterator[list[Any]]:
+        wanted = [names[index] for index in indices]
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                for batch in file.iter_batches(1 << 14, columns=wanted):
+                    yield [batch.column(name) for name in wanted]
+        except (pa.ArrowException, OSError) as error:
+            raise damaged(error) from None
+
+    return TypedSource(names, batches, options, like)
+
+
+def _without_index(names: Sequence[str]) -> list[str]:
+    """Leave out the columns in which pandas saves an index that has no name."""
+    return [name for name in names if not name.startswith("__index_level_")]
+
+
+def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column]) -> TypedSource:
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        kept = _without_index(table.column_names)
+        items = [i for i in zip(table.column_names, table.columns, strict=True) if i[0] in kept]
+    elif isinstance(table, Mapping):
+        items = list(table.items())
+    elif hasattr(table, "iloc") and hasattr(table, "columns"):
+        levels = [name for name in table.index.names if name is not None and name not in table]
+        items = [(name, table.index.get_level_values(name)) for name in levels]
+        items += table.items()
+    else:
+        raise TableError(
+            f"A {type(table).__name__} cannot be sealed. Give a path, a DataFrame, a pyarrow "
+            "Table or a dict of arrays."
+        )
+    names = [str(name) for name, _ in items]
+    arrays = [_as_array(values, str(name)) for name, values in items]
+    for name, array in zip(names, arrays, strict=True):
+        if len(array) != len(arrays[0]):
+            raise TableError(
+                f"Column {name!r} has {len(array):,} rows, but {names[0]!r} has "
+                f"{len(arrays[0]):,}. Give every column the same length."
+            )
+
+    def batches(indices: Sequence[int]) -> Iterator[list[Any]]:
+        rows = len(arrays[0])
+        step = max(1, _BATCH_BYTES * rows // max(1, sum(arrays[i].nbytes for i in indices)))
+        for start in range(0, rows, step):
+            parts = [arrays[index][start : start + step] for index in indices]
+            yield [p.combine_chunks() if isinstance(p, pa.ChunkedArray) else p for p in parts]
+
+    return TypedSource(names, batches, options, like)
+
+
+def _as_array(values: Any, name: str) -> Any:
+    """A NumPy array of plain numbers, or else a pyarrow array."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    try:
+        if isinstance(values, np.ma.MaskedArray):
+            return pa.array(values)
+        # NumPy would round a list's large integers, and turn its numbers into text beside a word.
+        if isinstance(values, list | tuple) or hasattr(values, "isna"):
+            return pa.array(values, from_pandas=True)
+        array = np.asarray(values)
+        if array.ndim and array.dtype.kind in "biuf":
+            return array
+        if array.ndim == 1:
+            plain = array.astype(object) if array.dtype.kind in "TU" else array
+            return pa.array(plain, from_pandas=True)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError):
+        pass
+    raise TableError(
+        f"Column {name!r} must have one value for each row, all numbers of at most 64 bits, all "
+        "arrays of one shape, all dates or all strings. Convert it to one of these."
+    )
+
+
+class _Survey:
+    """Finds the one dtype that holds every batch of a column."""
+
+    def __init__(self, index: int, name: str, kind: str | None) -> None:
+        self._index, self._name = index, name
+        self._is_category = kind == "category"
+        self._dtypes: set[np.dtype] = set()
+        self._shapes: set[tuple[int, ...]] = set()
+        self._exact, self._is_time = True, False
+
+    def add(self, values: Any) -> None:
+        kind = getattr(values, "type", pa.null())
+        self._is_category |= pa.types.is_dictionary(kind) or _is_text(kind)
+        if self._is_category or not len(values):
+            return
+        self._is_time = pa.types.is_temporal(kind)
+        numbers = _numbers(values, self._name)
+        self._dtypes.add(numbers.dtype)
+        self._shapes.add(numbers.shape[1:])
+        self._exact &= numbers.dtype != np.int64 or exact_floats(numbers)
+
+    def field(self, notes: list[str]) -> Field:
+        if self._is_category:
+            return Field(self._index, self._name, "category")
+        shape, *other_shapes = self._shapes
+        if other_shapes or 0 in shape:
+            raise _uneven(self._name)
+        dtype = np.result_type(*self._dtypes)
+        if dtype.kind == "f" and not self._exact:
+            raise _would_round(self._name)
+        if self._is_time:
+            notes.append(f"Column {self._name!r} has times, sealed as seconds (since 1970, UTC).")
+        return Field(self._index, self._name, "number", dtype.name, shape)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _convert(values: Any, field: Field) -> Any:
+    if field.kind == "number":
+        return _numbers(values, field.name)
+    try:
+        cells = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
+        return cells.cast(pa.string()).fill_null("")
+    except pa.ArrowException:
+        raise TableError(
+            f"Column {field.name!r} cannot be written as text, so it cannot hold categories."
+        ) from None
+
+
+def _numbers(values: Any, name: str) -> np.ndarray:
+    """One batch in a dtype that can be sealed. A gap makes integers and booleans float64."""
+    if isinstance(values, np.ndarray):
+        return _widened(values, name)
+    kind = values.type
+    if isinstance(kind, pa.FixedShapeTensorType) and not values.null_count:
+        return _widened(values.to_numpy_ndarray(), name)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        if values.null_count or len(pc.list_value_length(values).unique()) != 1:
+            raise _uneven(name)
+        flat = _numbers(values.flatten(), name)
+        return flat.reshape(len(values), len(flat) // len(values), *flat.shape[1:])
+    if pa.types.is_null(kind):
+        return np.full(len(values), np.nan)
+    if pa.types.is_floating(kind):
+        return _widened(values.to_numpy(zero_copy_only=False), name)
+
+    present = values.drop_null()
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        numbers = _widened(present.to_numpy(zero_copy_only=False), name)
+    elif pa.types.is_decimal(kind):
+        numbers = _decimals(present.tolist(), name)
+    elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        numbers = _seconds(present)
+    else:
+        raise TableError(
+            f"Column {name!r} has type {kind}, which cannot be sealed. Convert it to numbers or "
+            "strings, or remove it."
+        )
+    if not values.null_count:
+        return numbers
+    if numbers.dtype == np.int64 and not exact_floats(numbers):
+        raise _would_round(name)
+    with_gaps = np.full(len(values), np.nan)
+    with_gaps[values.is_valid().to_numpy(zero_copy_only=False)] = numbers
+    return with_gaps
+
+
+def _widened(array: np.ndarray, name: str) -> np.ndarray:
+    wider = {"b": ["bool"], "f": ["float32", "float64"]}.get(array.dtype.kind, ["int32", "int64"])
+    for dtype in wider:
+        if np.can_cast(array.dtype, dtype):
+            return array.astype(dtype, copy=False)
+    # What is left, uint64 and long double, fits only if the values happen to.
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(wider[-1])
+    if not np.array_equal(narrowed, array, equal_nan=True):
+        raise _would_round(name)
+    return narrowed
+
+
+def _decimals(values: list[Decimal], name: str) -> np.ndarray:
+    floats = [float(value) for value in values]
+    if any(Decimal(repr(near)) != value for near, value in zip(floats, values, strict=True)):
+        raise _would_round(name)
+    return np.array(floats, np.float64)
+
+
+def _seconds(times: pa.Array) -> np.ndarray:
+    if pa.types.is_date(times.type):
+        times = times.cast(pa.timestamp("s"))
+    ticks = times.view(pa.int64() if times.type.bit_width == 64 else pa.int32()).to_numpy()
+    per_second = _TICKS_PER_SECOND[times.type.unit]
+    whole, rest = np.divmod(ticks.astype(np.int64), per_second)
+    return np.asarray(whole + rest / per_second if rest.any() else whole)
+
+
+def _uneven(name: str) -> TableError:
+    return TableError(
+        f"Column {name!r} has lists that are missing, empty or of different lengths. "
+        "Pad them to one shape."
+    )
+
+
+def _would_round(name: str) -> TableError:
+    return TableError(
+        f"Column {name!r} has numbers that neither int64 nor float64 can keep exactly. Pass "
+        f"{flag('categorical', name)} if they are ids, or round them to float64 first."
+    )

@@ -1,0 +1,151 @@
+"""Sealing a table."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from glovebox.errors import TableError
+from glovebox.owner.categories import Codebook
+from glovebox.owner.like import Template
+from glovebox.owner.paths import naming, refuse_overwriting
+from glovebox.owner.reading import read_table
+from glovebox.owner.reading.options import ReadingOptions
+from glovebox.owner.reading.source import Field, Source, changed_while_reading, exact_floats
+from glovebox.owner.statistics import Moments
+from glovebox.sealed import Column, TableKey, TableWriter
+from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
+
+
+@dataclass(frozen=True)
+class SealReport:
+    """What `seal` wrote. `notes` are for the owner alone: each judgement made while reading."""
+
+    rows: int
+    schema: tuple[Column, ...]
+    notes: tuple[str, ...]
+
+
+def seal(
+    source: Any,
+    key: StrPath,
+    output: StrPath,
+    *,
+    like: StrPath | None = None,
+    publish_categories: bool = False,
+    separator: str | None = None,
+    encoding: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    decimal: Literal[".", ","] | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
+    missing: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    numeric: Sequence[str] = (),
+) -> SealReport:
+    """Encrypt a table under the owner's key.
+
+    `source` is the path of a text or Parquet file, a pandas DataFrame, a pyarrow Table, or a dict
+    of arrays whose first axis is the rows. `like` names a table sealed under the same key, whose
+    categories and statistics this one takes. The other options are those of `glovebox seal`.
+
+    Raises TableError, and writes nothing, if the table could be read in more than one way.
+    """
+    options = ReadingOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        skip_rows=skip_rows,
+        decimal=decimal,
+        date_order=date_order,
+        missing=missing,
+        categorical=categorical,
+        numeric=numeric,
+    )
+    refuse_overwriting(output, source, key, like)
+    owner = read_owner_key(key)
+    template = Template({}, {}, {}) if like is None else Template.read(like, owner)
+    is_file = isinstance(source, str | os.PathLike)
+    with atomic_write(output) as stream, naming(source) if is_file else nullcontext():
+        table = read_table(source, options, template.columns)
+        fields = table.fields if like is None else template.arrange(table.fields, table.notes)
+        books = _codebooks(table, fields, template)
+        schema = tuple(_column(f, books.get(f.name), publish_categories) for f in fields)
+        stream.writelines(_encrypt(table, fields, schema, books, template, owner.new_table_key()))
+    return SealReport(table.rows, schema, (*table.notes, *_category_notes(books, table.rows)))
+
+
+def _codebooks(table: Source, fields: Sequence[Field], template: Template) -> dict[str, Codebook]:
+    wanted = [field for field in fields if field.kind == "category"]
+    texts: list[set[str]] = [set() for _ in wanted]
+    for batch in table.read(wanted) if wanted else ():
+        for seen, cells in zip(texts, batch, strict=True):
+            seen.update(cells.unique().to_pylist())
+    books = {}
+    for field, seen in zip(wanted, texts, strict=True):
+        known = template.category_names.get(field.name)
+        books[field.name] = Codebook(table.spellings(seen, known), known)
+    return books
+
+
+def _column(field: Field, book: Codebook | None, publish: bool) -> Column:
+    if book is None:
+        return Column(field.name, "number", field.dtype, field.shape)
+    names = book.names if publish else None
+    return Column(field.name, "category", "int32", (), len(book.names), names)
+
+
+def _encrypt(
+    table: Source,
+    fields: Sequence[Field],
+    schema: Sequence[Column],
+    books: dict[str, Codebook],
+    template: Template,
+    key: TableKey,
+) -> Iterator[bytes]:
+    names = tuple(books[f.name].names if f.name in books else None for f in fields)
+    writer = TableWriter(key, schema, table.rows, names)
+    moments, rows = [Moments() for _ in fields], 0
+    yield from writer.start()
+    for batch in table.read(fields):
+        rows += len(batch[0])
+        if rows > table.rows:
+            raise changed_while_reading()
+        arrays = []
+        for field, values, moment in zip(fields, batch, moments, strict=True):
+            if field.name in books:
+                arrays.append(books[field.name].encode(values))
+            else:
+                arrays.append(_widen(values, field))
+                moment.add(values)
+        yield from writer.write(arrays)
+    if rows < table.rows:
+        raise changed_while_reading()
+    statistics = [
+        template.statistics.get(field.name, (moment.mean, moment.std))
+        for field, moment in zip(fields, moments, strict=True)
+    ]
+    yield from writer.finish(np.array(statistics))
+
+
+def _widen(values: np.ndarray, field: Field) -> np.ndarray:
+    if values.dtype == np.int64 and field.dtype == "float64" and not exact_floats(values):
+        raise TableError(
+            f"Column {field.name!r} is float64 in the table given to --like, which would round "
+            "its whole numbers above 2^53. Seal both tables with --categorical for that column."
+        )
+    return values.astype(field.dtype, copy=False)
+
+
+def _category_notes(books: dict[str, Codebook], rows: int) -> Iterator[str]:
+    for name, book in books.items():
+        if book.unseen_cells:
+            yield (
+                f"Column {name!r}: {book.unseen_cells:,} of {rows:,} rows get code -1, for "
+                f"categories ({book.unseen_names:,}) that the table given to --like lacks."
+            )
+        elif len(book.names) == rows > 20:
+            yield f"Column {name!r} differs in every row, as ids and free text do."
