@@ -54,18 +54,23 @@ def find_layout(lines: list[str], options: ReadingOptions) -> Layout:
     width = _usual_width(rows)
     missing = {*MISSING_NUMBER, *options.missing}
     notes = []
-    if options.skip_rows is None and (titles := _title_rows(rows, width, missing)):
+    if options.skip_rows is None and (titles := _title_rows(rows, width, missing, options.header)):
         notes.append(f"Skipped the title above line {rows[titles].line}.")
         rows = rows[titles:]
 
     first = rows[0]
     if not _fits_as_header(first, rows[1:], width):
         raise TableError(
-            f"Line {first.line} has {len(first.cells)} fields, but most lines have {width}. If the "
+            f"Line {first.line} has {fields(first.cells)}, but most lines have {width}. If the "
             "table starts further down, pass --skip-rows with the number of lines above it; "
             "otherwise correct the line, or pass --separator."
         )
     header = _is_header(rows, width, missing) if options.header is None else options.header
+    if header is None and len(rows) == 1:
+        raise TableError(
+            f"Line {first.line} is the only row. Check that the export finished, or pass "
+            "--no-header if that line is data."
+        )
     if header is None:
         raise TableError(
             f"Line {first.line} could be column names or a row of data, and column names are "
@@ -77,6 +82,11 @@ def find_layout(lines: list[str], options: ReadingOptions) -> Layout:
     if options.header is None:
         notes.append(f"Line {first.line} is data, so the columns are named by their position.")
     return Layout(separator, ("",) * width, first.line - 1, tuple(notes))
+
+
+def fields(cells: Sequence[str]) -> str:
+    """How many cells there are, for a message."""
+    return "1 field" if len(cells) == 1 else f"{len(cells)} fields"
 
 
 def _sample(lines: list[str], skipped: int, separator: str) -> list[_Row]:
@@ -137,7 +147,9 @@ def _fits_as_header(row: _Row, below: Sequence[_Row], width: int) -> bool:
     return len(row.cells) >= width and not any(row.cells[width:])
 
 
-def _title_rows(rows: Sequence[_Row], width: int, missing: Collection[str]) -> int:
+def _title_rows(
+    rows: Sequence[_Row], width: int, missing: Collection[str], header: bool | None
+) -> int:
     """How many rows are surely not part of the table."""
     for start, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         if not _fits_as_header(row, rows[start + 1 :], width) or 2 * row.filled <= width:
@@ -145,8 +157,9 @@ def _title_rows(rows: Sequence[_Row], width: int, missing: Collection[str]) -> i
         above = rows[:start]
         if not above or _is_header(rows[start:], width, missing):
             return start
-        # With no header to mark the start, a short line could be a damaged row.
-        lone = width > 2 and all(len(title.cells) == 1 for title in above)
+        # With no header to mark the start, a short line could be a damaged row, or a damaged
+        # header, in whose place --header would publish a row.
+        lone = not header and width > 2 and all(len(title.cells) == 1 for title in above)
         words = (_forms([title.cells[0] for title in above], missing) == Form.WORD).all()
         return start if lone and words else 0
     return 0

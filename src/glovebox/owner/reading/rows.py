@@ -12,12 +12,12 @@ import pyarrow.csv
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.cells import PADDING, mask, trim
-from glovebox.owner.reading.layout import Layout
+from glovebox.owner.reading.layout import Layout, fields
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Trimmed cells, by column. `dropped` counts the rows left out because all were empty."""
+    """Trimmed cells, by column. `dropped` counts the rows that had nothing but dashes."""
 
     columns: list[pa.Array]
     lines: np.ndarray
@@ -105,7 +105,7 @@ def _split_any(
             lines.append(line)
         elif any(cell.strip(PADDING) for cell in row):
             raise TableError(
-                f"Line {line} has {len(row)} fields, but the table has {width}. Correct or delete "
+                f"Line {line} has {fields(row)}, but the table has {width}. Correct or delete "
                 f"that line, putting quotes around any field that contains {layout.separator!r}, "
                 "or pass --separator."
             )
@@ -119,5 +119,5 @@ def _without_empty_rows(columns: list[pa.Array], lines: np.ndarray) -> Batch:
     for column in columns:
         if not empty.any():
             return Batch(columns, lines, 0)
-        empty &= mask(pc.equal(column, ""))
+        empty &= mask(pc.equal(pc.utf8_trim(column, "-"), ""))
     return Batch([column.filter(~empty) for column in columns], lines[~empty], int(empty.sum()))

@@ -115,7 +115,7 @@ class Survey:
         if Form.ADORNED in present:
             raise self._error(
                 [Form.ADORNED],
-                "has a unit, a currency or percent sign, brackets, a trailing minus or a two-digit year",
+                "has a unit, a currency sign, brackets, a trailing minus or a two-digit year",
                 "Write plain numbers and whole years",
             )
         self._refuse_any(present - _NUMBERS, "is not a number, but its column holds numbers")

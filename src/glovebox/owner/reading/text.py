@@ -96,7 +96,7 @@ class TextSource:
             raise TableError("There are no rows below the header. Check that the export finished.")
         _refuse_totals(last)
         if dropped:
-            self.notes.append(f"Skipped rows that have only empty cells: {dropped:,}.")
+            self.notes.append(f"Skipped rows that have only empty cells or dashes: {dropped:,}.")
         if len(names) == 1 and last.lines[-1] > self._layout.lines_before + self.rows:
             self.notes.append('Blank lines are not rows. Write a missing value as "" or NA.')
         return surveys
