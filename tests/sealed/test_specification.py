@@ -1,0 +1,109 @@
+"""A second implementation, written from docs/formats.md. Glovebox only writes the files."""
+
+import math
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives import hashes, hmac, hpke
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from glovebox import owner, sealed
+
+LETTERS = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
+
+
+def hkdf(secret, salt, purpose):
+    return HKDF(hashes.SHA256(), 32, salt, b"glovebox/1 " + purpose).derive(secret)
+
+
+def split(data):
+    magic, version, size = struct.unpack_from("<10sHI", data)
+    assert (magic, version) == (b"GLOVEBOX\x00\n", 1)
+    return msgpack.unpackb(data[16 : 16 + size]), 16 + size
+
+
+def decrypt(data, file_key, sizes):
+    at = split(data)[1]
+    mac, tag = hmac.HMAC(hkdf(file_key, b"", b"header"), hashes.SHA256()), data[at : at + 32]
+    mac.update(data[:at])
+    mac.verify(tag)
+    cipher, at, records = AESGCM(hkdf(file_key, tag, b"chunks")), at + 32, []
+    for index, size in enumerate(sizes):
+        count, record = max(1, math.ceil(size / 2**20)), b""
+        for part in range(count):
+            last = index == len(sizes) - 1 and part == count - 1
+            nonce = index.to_bytes(7, "little") + part.to_bytes(4, "little") + bytes([last])
+            length = min(2**20, size - len(record)) + 16
+            record += cipher.decrypt(nonce, data[at : at + length], b"")
+            at += length
+        records.append(record)
+    assert at == len(data)
+    return records
+
+
+def layout(item, rows=1):
+    return struct.Struct(f"<{rows * math.prod(item['shape'])}{LETTERS[item['dtype']]}")
+
+
+@pytest.fixture
+def secret(tmp_path):
+    owner.keygen(tmp_path / "key")
+    label, digits = (tmp_path / "key").read_text().split()
+    assert label == "glovebox-owner-key/1"
+    return bytes.fromhex(digits)
+
+
+def test_table(tmp_path, secret):
+    table = {"n": np.arange(60_000).reshape(-1, 2), "town": ["Köln", "Ayr", None] * 10_000}
+    owner.seal(table, tmp_path / "key", tmp_path / "table")
+    data = (tmp_path / "table").read_bytes()
+
+    header, _ = split(data)
+    columns, rows, step = header["columns"], header["rows"], header["block_rows"]
+    counts = [min(step, rows - start) for start in range(0, rows, step)]
+    row_size = sum(layout(column).size for column in columns)
+    sizes = [header["names_size"], *(n * row_size for n in counts), 16 * len(columns)]
+    names, *blocks, statistics = decrypt(data, hkdf(secret, header["tables"][0], b"table"), sizes)
+    values = {column["name"]: [] for column in columns}
+    for count, block in zip(counts, blocks, strict=True):
+        for column in columns:
+            values[column["name"]] += layout(column, count).unpack_from(block)
+            block = block[layout(column, count).size :]
+
+    assert len(blocks) > 1
+    assert values == {"n": list(range(60_000)), "town": [2, 1, 0] * 10_000}
+    assert names == (struct.pack("<3I", 0, 3, 5) + "AyrKöln".encode()).ljust(4096 + 3 * 32, b"\0")
+    assert struct.unpack("<4d", statistics) == pytest.approx((29_999.5, table["n"].std(), 0, 0))
+
+
+def test_result(secret):
+    tables = [sealed.OwnerKey(secret).new_table_key() for _ in range(2)]
+    arrays = {"loss": np.array(0.25, np.float32), "ids": np.arange(200_000)}
+    data = b"".join(sealed.seal_result(arrays, tables))
+
+    header, _ = split(data)
+    joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])
+    layouts = [layout(array) for array in header["arrays"]]
+    records = decrypt(data, hkdf(joined, header["salt"], b"combined"), [x.size for x in layouts])
+
+    assert [array["name"] for array in header["arrays"]] == ["loss", "ids"]
+    assert layouts[0].unpack(records[0]) == (0.25,)
+    assert layouts[1].unpack(records[1]) == tuple(range(200_000))
+
+
+def test_grant(secret):
+    enclave, table = X25519PrivateKey.generate(), sealed.OwnerKey(secret).new_table_key()
+    public = enclave.public_key().public_bytes_raw()
+    data = sealed.seal_grant(table, sealed.Policy(open=True), public)
+
+    assert data[:17] == b"glovebox-grant/1\n"
+    suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+    body = msgpack.unpackb(suite.decrypt(data[17:], enclave, info=data[:17]))
+
+    assert len(body.pop("id")) == 16
+    key = hkdf(secret, table.id, b"table")
+    assert body == {"table": table.id, "key": key, "policy": {"open": True}}
