@@ -1,0 +1,1 @@
+"""Secrets, the op registry, programs and automatic differentiation."""

@@ -1,0 +1,99 @@
+"""Reverse-mode differentiation. Gradients are Secrets, so they differentiate again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from glovebox.core import tree
+from glovebox.core.graph import Alias, Node, ancestors
+from glovebox.core.op import Shares
+from glovebox.core.pending import defer
+from glovebox.core.secret import Secret, constant
+from glovebox.core.types import TensorType
+from glovebox.errors import ShapeError
+
+
+def full(type: TensorType, value: float) -> Secret:
+    return constant(np.broadcast_to(np.array(value, type.dtype), type.shape))
+
+
+def grad(y: Secret, xs: Any) -> Any:
+    """The gradient of the float scalar `y` for each Secret in `xs`, in the structure of `xs`.
+
+    A Secret that `y` does not depend on gets zeros.
+    """
+    sources = tree.leaves(xs)
+    for secret in (y, *sources):
+        if not isinstance(secret, Secret):
+            raise ShapeError(
+                f"grad: expected a Secret, got {type(secret).__name__}. Pass the value through "
+                "box.encrypt first, and compute with the Secret that it returns"
+            )
+        if secret.dtype.kind != "f":
+            raise ShapeError(f"grad: only floats have gradients, got {secret._node.type}")
+    if y.shape:
+        raise ShapeError(f"grad: y must be a scalar, got shape {y.shape}; reduce it with gb.sum")
+    if any(secret._node.pending for secret in (y, *sources)):
+        found = defer(grad, (y, sources), {}, [secret._node.type for secret in sources])
+        return tree.rebuild(xs, found)
+    shares = vjp([y], sources, [full(y._node.type, 1)])
+    return tree.rebuild(
+        xs,
+        (full(x._node.type, 0) if g is None else g for x, g in zip(sources, shares, strict=True)),
+    )
+
+
+def vjp(
+    outputs: Sequence[Secret], sources: Sequence[Secret], cotangents: Sequence[Secret]
+) -> list[Secret | None]:
+    """Pull `cotangents` back from `outputs` to `sources`. None where no gradient arrives."""
+    wanted = {source._node for source in sources}
+    nodes = on_paths([secret._node for secret in outputs], wanted)
+    reached = set(nodes)
+    keeps = [secret._keeps for secret in (*outputs, *sources)]
+    totals: dict[Node, Secret] = {}
+
+    def give(nodes: Sequence[Node], shares: Shares) -> None:
+        for node, share in zip(nodes, shares, strict=True):
+            if share is None or node not in reached:
+                continue
+            total = totals.get(node)
+            if isinstance(share, Secret):
+                total = share if total is None else total + share
+            else:
+                total = share(full(node.type, 0) if total is None else total)
+            assert total._node.type == node.type, f"gradient {total} for a {node.type}"
+            totals[node] = total
+
+    give([secret._node for secret in outputs], cotangents)
+    for node in reversed(nodes):
+        inputs = differentiable_inputs(node)
+        if node not in totals or reached.isdisjoint(inputs):
+            continue
+        if isinstance(node.op, Alias):
+            assert node.op.gradient is not None
+            give(inputs, node.op.gradient(totals[node]))
+        else:
+            operands = [Secret(operand, keeps) for operand in (node, *inputs)]
+            give(inputs, node.op.gradient(totals[node], *operands))
+    return [totals.get(source._node) for source in sources]
+
+
+def differentiable_inputs(node: Node) -> tuple[Node, ...]:
+    if node.type.dtype.kind != "f":
+        return ()
+    return node.inputs[1:] if isinstance(node.op, Alias) else node.inputs
+
+
+def on_paths(outputs: Sequence[Node], wanted: set[Node]) -> list[Node]:
+    """The float nodes that carry a gradient from `outputs` to one of `wanted`, oldest first."""
+    # Nothing older than every source can depend on one, so a long history is not walked.
+    oldest = min((node.serial for node in wanted), default=0)
+    found: dict[Node, None] = {}
+    for node in ancestors(outputs, lambda n: differentiable_inputs(n) if n.serial > oldest else ()):
+        if node.type.dtype.kind == "f" and (
+            node in wanted or any(arg in found for arg in differentiable_inputs(node))
+        ):
+            found[node] = None
+    return list(found)

@@ -1,0 +1,94 @@
+"""The expression graph behind Secrets. It lives on the host; only programs reach the enclave."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from glovebox.core.types import Array, TensorType
+from glovebox.errors import EnclaveError
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Constant:
+    """A plain value, sent along with the program."""
+
+    value: Array
+
+
+@dataclass(eq=False, slots=True)
+class Stored:
+    """A value that exists only in the enclave, such as a table's column."""
+
+    handle: Any
+
+
+@dataclass(eq=False, slots=True)
+class Foreign:
+    """A framework's tensor. Its front end supplies the value and carries gradients back to it."""
+
+    tensor: Any
+
+
+@dataclass(eq=False, slots=True)
+class Placeholder:
+    """An input that is bound each time its program runs."""
+
+
+@dataclass(eq=False, slots=True)
+class Alias:
+    """The value of the first input, with `gradient` in place of its own. Programs skip it."""
+
+    gradient: Callable[..., Any] | None
+
+
+class Node:
+    """An op, or one of the sources above, applied to earlier nodes.
+
+    `cache` refers weakly to this value in the enclave. Secrets own those values, so that a history
+    kept for gradients pins no enclave memory: what was dropped is computed again if it is needed.
+    """
+
+    __slots__ = ("box", "cache", "foreign", "inputs", "op", "pending", "serial", "type")
+
+    def __init__(
+        self, op: Any, inputs: tuple["Node", ...], type: TensorType, box: Any = None
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.type = type
+        self.serial = next(_serials)
+        self.cache: weakref.ref[Any] | None = None
+        self.foreign: bool = isinstance(op, Foreign)
+        self.pending: bool = None in type.shape
+        for node in inputs:
+            self.foreign |= node.foreign
+            self.pending |= node.pending
+            if box is None:
+                box = node.box
+            elif node.box is not None and node.box is not box:
+                raise EnclaveError(
+                    "these Secrets belong to different Enclave objects; make them in the same one"
+                )
+        self.box: Any = box
+
+    def handle(self) -> Any:
+        """This value in the enclave, or None if it is not there."""
+        if isinstance(self.op, Stored):
+            return self.op.handle
+        return None if self.cache is None else self.cache()
+
+
+def ancestors(roots: Iterable[Node], follow: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """`roots` and all that `follow` reaches from them, oldest first, so inputs precede users."""
+    seen = set(roots)
+    stack = list(seen)
+    while stack:
+        for node in follow(stack.pop()):
+            if node not in seen:
+                seen.add(node)
+                stack.append(node)
+    return sorted(seen, key=lambda node: node.serial)

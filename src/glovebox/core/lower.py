@@ -1,0 +1,76 @@
+"""From Secrets to the program that computes them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glovebox.core.graph import Alias, Constant, Node, ancestors
+from glovebox.core.op import Op
+from glovebox.core.program import Instruction, Program, check
+from glovebox.core.secret import Secret
+from glovebox.core.types import Array
+
+# Equal constants up to this size share one input, so equal expressions of them merge too.
+_SHARED_BYTES = 64
+
+
+class Lowered(NamedTuple):
+    program: Program
+    # For each input: an array, a handle, or the Node of a placeholder or foreign tensor.
+    sources: list[Any]
+
+
+def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
+    """The program for `outputs`. Its inputs start with the placeholders `first`, used or not."""
+    handles: dict[Node, Any] = {}
+
+    def needs(node: Node) -> tuple[Node, ...]:
+        if (handle := node.handle()) is not None:
+            handles[node] = handle
+            return ()
+        return node.inputs[:1] if isinstance(node.op, Alias) else node.inputs
+
+    nodes = ancestors([secret._node for secret in outputs], needs)
+    sources: list[Any] = [secret._node for secret in first]
+    numbers = {node: index for index, node in enumerate(sources)}
+    types = [node.type for node in sources]
+    known: dict[object, int] = {}
+    for node in nodes:
+        if node in numbers or (node.inputs and node not in handles):
+            continue
+        source, key = handles.get(node, node), object()
+        if node in handles:
+            key = source
+        elif isinstance(node.op, Constant):
+            source = node.op.value
+            if source.nbytes <= _SHARED_BYTES:
+                key = (node.type, source.tobytes())
+        numbers[node] = known.setdefault(key, len(sources))
+        if numbers[node] == len(sources):
+            sources.append(source)
+            types.append(node.type)
+
+    instructions: dict[Instruction, int] = {}
+    for node in nodes:
+        if node in numbers:
+            continue
+        if isinstance(node.op, Op):
+            instruction = Instruction(node.op, tuple([numbers[arg] for arg in node.inputs]))
+            numbers[node] = instructions.setdefault(instruction, len(types) + len(instructions))
+        else:
+            numbers[node] = numbers[node.inputs[0]]
+    results = tuple(numbers[secret._node] for secret in outputs)
+    return Lowered(Program(tuple(types), tuple(instructions), results), sources)
+
+
+def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
+    """Run a program on plain values in this process, one op at a time, with no planning."""
+    types = check(program)
+    values = list(inputs)
+    with np.errstate(all="ignore"):
+        for op, args in program.instructions:
+            out = np.empty(*types[len(values)])
+            op.kernel(*[values[arg] for arg in args], out=out)
+            values.append(out)
+    return [values[output] for output in program.outputs]

@@ -1,0 +1,75 @@
+"""The base of every primitive, and the registry of them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, dataclass_transform
+
+from glovebox.core.secret import Secret, record
+from glovebox.core.types import Array, TensorType, check_shape
+
+OPS: dict[str, type["Op"]] = {}
+
+# A gradient rule gives each input a Secret, None, or a function that adds the input's share to a
+# running total. The last form keeps the gradient of a lookup or a slice as small as the lookup.
+Share: TypeAlias = Secret | Callable[[Secret], Secret] | None
+Shares: TypeAlias = Sequence[Share]
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """A primitive: its shape rule, cost, kernel and gradient. Calling an instance records it.
+
+    A subclass's fields are its static attributes, each an int, a str or a tuple of ints. They and
+    the input types come from an untrusted host, so `infer` must refuse whatever the kernel could
+    not run. After that a kernel is total: for any input values it writes every byte of `out`, and
+    neither raises nor warns.
+    """
+
+    name: ClassVar[str]
+    # The inputs whose memory the kernel may be given as `out`.
+    in_place: ClassVar[tuple[int, ...]] = ()
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        if name is not None:
+            if name in OPS:
+                raise ValueError(f"an op named {name} exists already")
+            cls.name = name
+            OPS[name] = cls
+
+    def __call__(self, *inputs: Secret) -> Secret:
+        type = self.infer(*[secret._node.type for secret in inputs])
+        check_shape(type.shape)
+        return record(self, inputs, type)
+
+    def infer(self, *inputs: Any, **unused: Any) -> TensorType:
+        """The output's type, from the inputs' types. Raises ShapeError."""
+        raise NotImplementedError
+
+    def cost(self, out: TensorType, *inputs: TensorType) -> int:
+        """The work, in units of one simple operation on one element: about a nanosecond."""
+        return max([out.size, *(type.size for type in inputs)])
+
+    def kernel(self, *inputs: Any, **out: Any) -> None:
+        """Write the result into `out`, which is contiguous. Inputs may have any strides."""
+        raise NotImplementedError
+
+    def gradient(self, *args: Any, **unused: Any) -> Shares:
+        """Given the cotangent, the output and the inputs, each input's share. By default, none."""
+        return [None] * (len(args) - 2)
+
+
+class View(Op):
+    """An op that only looks at its input's memory in another way."""
+
+    # Whether `view` needs a contiguous input, and so gives a contiguous output.
+    contiguous: ClassVar[bool] = False
+
+    def view(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def cost(self, out: TensorType, *inputs: TensorType) -> int:
+        return 0
+
+    def kernel(self, x: Array, out: Array) -> None:
+        out[...] = self.view(x)

@@ -1,0 +1,101 @@
+"""Functions on Secrets whose shapes are not known yet.
+
+A framework may trace with a size of None. Ops need real sizes, so a function that meets such a
+Secret is only noted down, and `resolve` calls it once the sizes are known. Everything made from a
+pending Secret is pending too.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from glovebox.core import tree
+from glovebox.core.graph import Node, ancestors
+from glovebox.core.secret import Secret, placeholder, record
+from glovebox.core.types import TensorType
+from glovebox.errors import ShapeError
+
+# Stand-ins for None, to learn a function's output types. Many small numbers divide them.
+_STAND_INS = (5040, 10080)
+
+
+@dataclass(eq=False)
+class _Call:
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def run(self, substitute: Callable[[Secret], Secret]) -> Any:
+        args, kwargs = tree.map_leaves(
+            lambda leaf: substitute(leaf) if isinstance(leaf, Secret) else leaf, self.arguments
+        )
+        return self.function(*args, **kwargs)
+
+    def secrets(self) -> tuple[Secret, ...]:
+        return tuple(leaf for leaf in tree.leaves(self.arguments) if isinstance(leaf, Secret))
+
+
+@dataclass(eq=False, slots=True)
+class _Result:
+    call: _Call
+    index: int
+
+
+def defer(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    types: Sequence[TensorType] | None = None,
+) -> Any:
+    """Note a call for later. Without `types`, find its results' types by trying some sizes."""
+    call = _Call(function, (args, kwargs))
+    structure: Any = None if types is None else [None] * len(types)
+    if types is None:
+        structure, types = _probe(call)
+    inputs = call.secrets()
+    results = (record(_Result(call, index), inputs, type) for index, type in enumerate(types))
+    return tree.rebuild(structure, results)
+
+
+def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
+    def attempt(size: int) -> Any:
+        def stand_in(secret: Secret) -> Secret:
+            shape = tuple(size if known is None else known for known in secret.shape)
+            return placeholder(TensorType(shape, secret.dtype))
+
+        return call.run(stand_in)
+
+    # The unknown size may have to equal a known one. Size 1 shows that x[:5] is not always 5 long.
+    known = {size for secret in call.secrets() for size in secret.shape if size}
+    trials, errors = [], []
+    for size in (*_STAND_INS, 1, *sorted(known - {1})):
+        try:
+            trials.append(attempt(size))
+        except ShapeError as error:
+            errors.append(str(error).replace(str(size), "None"))
+        if size == 1 and not errors:
+            break
+    if not trials:
+        raise ShapeError(errors[0])
+    types = []
+    for versions in zip(*map(tree.leaves, trials), strict=False):
+        shapes = [secret.shape for secret in versions if secret.ndim == versions[0].ndim]
+        shape: Any = tuple(s[0] if len(set(s)) == 1 else None for s in zip(*shapes, strict=True))
+        types.append(TensorType(shape, versions[0].dtype))
+    return trials[0], types
+
+
+def resolve(outputs: Sequence[Secret], sources: Mapping[Node, Secret]) -> list[Secret]:
+    """`outputs` with real shapes, given a replacement for each pending source."""
+    resolved = dict(sources)
+    results: dict[_Call, list[Secret]] = {}
+
+    def substitute(secret: Secret) -> Secret:
+        return resolved.get(secret._node, secret)
+
+    for node in ancestors([s._node for s in outputs], lambda n: n.inputs if n.pending else ()):
+        if isinstance(node.op, _Result):
+            call = node.op.call
+            if call not in results:
+                results[call] = tree.leaves(call.run(substitute))
+            resolved[node] = results[call][node.op.index]
+    return [substitute(secret) for secret in outputs]

@@ -1,0 +1,51 @@
+"""Where higher layers register what this one needs of them."""
+
+from collections.abc import Callable
+from importlib import import_module
+from sys import modules
+from typing import Any, Protocol
+
+# Functions on Secrets by their NumPy names: what Python's operators and `np.exp(secret)` call.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+class FrontEnd(Protocol):
+    """A framework whose tensors mix with Secrets."""
+
+    def owns(self, value: object) -> bool:
+        """Whether `value` is one of the framework's tensors or variables."""
+
+    def capture(self, value: Any) -> Any:
+        """A Secret that holds the present value of `value`."""
+
+    def is_tracing(self) -> bool:
+        """Whether operations are being recorded into a graph instead of run."""
+
+    def step_seed(self, seed: int | None) -> Any:
+        """While tracing: a tensor of two integers that changes each time the graph runs."""
+
+    def value(self, tensor: Any) -> Any:
+        """A captured tensor as an array."""
+
+    def release(self, box: Any, secrets: list[Any]) -> list[Any]:
+        """The Secrets' values as tensors that the framework can differentiate."""
+
+
+# A front end is loaded only once the user has imported its framework.
+_FRONT_ENDS = {"tensorflow": "glovebox.tensorflow.tape"}
+
+
+def front_ends() -> list[FrontEnd]:
+    return [
+        (modules.get(ours) or import_module(ours)).FRONT_END
+        for framework, ours in _FRONT_ENDS.items()
+        if framework in modules
+    ]
+
+
+def front_end_of(value: object) -> FrontEnd | None:
+    return next((front for front in front_ends() if front.owns(value)), None)
+
+
+def tracing_front_end() -> FrontEnd | None:
+    return next((front for front in front_ends() if front.is_tracing()), None)

@@ -1,0 +1,230 @@
+"""Secret: a lazy, immutable tensor whose shape and dtype are public."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from glovebox.core.graph import Alias, Constant, Node, Placeholder
+from glovebox.core.registry import FUNCTIONS, front_end_of
+from glovebox.core.types import Array, DType, Shape, TensorType, widen
+from glovebox.errors import ShapeError, UnsupportedError
+
+
+class NotPlainError(UnsupportedError, TypeError):
+    """A Secret was used where only a plain value can work."""
+
+
+def _method(name: str) -> Callable[..., "Secret"]:
+    def method(*args: Any, **kwargs: Any) -> "Secret":
+        result: Secret = FUNCTIONS[name](*args, **kwargs)
+        return result
+
+    method.__doc__ = f"The same as `{name}(self, ...)`."
+    return method
+
+
+def _reflected(name: str) -> Callable[["Secret", Any], "Secret"]:
+    forward = _method(name)
+    return lambda self, other: forward(other, self)
+
+
+class Secret:
+    """A tensor in the enclave, or a recipe for one. Operators only record.
+
+    Make one with `Enclave.encrypt` or from a table, and get its value with `Enclave.decrypt`.
+    """
+
+    __slots__ = ("__weakref__", "_keeps", "_node")
+    __array_priority__ = 1000
+
+    def __init__(self, node: Node, keeps: object = None) -> None:
+        self._node = node
+        # Owns, through nested tuples, the enclave values that this recipe starts from.
+        self._keeps = keeps
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        self._require_known(self.shape)
+        return self._node.type.size
+
+    @property
+    def T(self) -> "Secret":
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> "Secret":
+        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> "Secret":
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    astype, sum, mean, prod = map(_method, ("astype", "sum", "mean", "prod"))
+    max, min, var, std = map(_method, ("max", "min", "var", "std"))
+    argmax, argmin, cumsum = map(_method, ("argmax", "argmin", "cumsum"))
+
+    __getitem__ = _method("getitem")
+    __neg__, __abs__, __invert__ = map(_method, ("negative", "abs", "invert"))
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _method("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _method("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if other is None else FUNCTIONS["equal"](self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if other is None else FUNCTIONS["not_equal"](self, other)
+
+    def __pos__(self) -> "Secret":
+        return self
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise NotPlainError("a Secret with no axes has no length")
+        self._require_known(self.shape[:1])
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Secret"]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Secret(shape={self.shape}, dtype={self.dtype.name})"
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise NotPlainError("a Secret is immutable; build a new one with gb.where")
+
+    def __bool__(self) -> NoReturn:
+        raise NotPlainError(
+            "Python cannot branch on a Secret. Choose with gb.where, or ask for the value "
+            "with box.decrypt"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise NotPlainError("a Secret is not a plain number; ask for its value with box.decrypt")
+
+    __int__ = __float__
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise NotPlainError(
+            "a Secret cannot become a plain array. To run TensorFlow code or a Keras layer on it, "
+            "use gb.tensorflow.function(fn)(secret); to ask for its value, use box.decrypt"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise NotPlainError("a Secret lives in its enclave; save it with box.export")
+
+    def __copy__(self) -> "Secret":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Secret":
+        return self
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "__call__" or kwargs:
+            raise NotPlainError(
+                f"np.{ufunc.__name__} takes Secrets only in a plain call, without `out` or other "
+                "options. In place of `array += secret`, write `array = array + secret`"
+            )
+        return self.__array_function__(ufunc, (), args, kwargs)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
+            return getattr(self, name)
+        name = {"absolute": "abs", "amax": "max", "amin": "min"}.get(name, name)
+        # np.linalg and others reuse top-level names with different rules.
+        if name not in FUNCTIONS or getattr(np, function.__name__, None) is not function:
+            raise NotPlainError(f"NumPy's {name} cannot run on Secrets; compose it from gb.*")
+        return FUNCTIONS[name](*args, **kwargs)
+
+    def _require_known(self, sizes: Shape) -> None:
+        if None in sizes:
+            raise ShapeError(
+                f"shape {self.shape} is not fully known while TensorFlow traces. Write the "
+                "computation without the missing size: use gb.mean, or -1 in gb.reshape"
+            )
+
+
+def record(op: object, inputs: tuple[Secret, ...], type: TensorType) -> Secret:
+    node = Node(op, tuple([secret._node for secret in inputs]), type)
+    return Secret(node, [secret._keeps for secret in inputs if secret._keeps] or None)
+
+
+def placeholder(type: TensorType) -> Secret:
+    return record(Placeholder(), (), type)
+
+
+def with_gradient(
+    value: Secret, gradient: Callable[..., Any] | None, sources: tuple[Secret, ...] = ()
+) -> Secret:
+    """`value`, whose gradient goes to `sources` by the rule `gradient(cotangent)`, or nowhere."""
+    return record(Alias(gradient), (value, *sources), value._node.type)
+
+
+def snapshot(value: Any, dtype: DType | None = None) -> Array:
+    """A private, contiguous copy of a plain value, in a supported dtype."""
+    try:
+        array = np.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ShapeError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ShapeError(
+            f"expected numbers or booleans, got a {type(value).__name__} of dtype {array.dtype}"
+        )
+    if type(value).__name__ == "MaskedArray" and np.ma.is_masked(value):
+        raise ShapeError("a Secret has no mask; fill the masked array first, with its .filled()")
+    return np.array(array, dtype=widen(array.dtype), order="C")
+
+
+def constant(value: Any, dtype: DType | None = None) -> Secret:
+    if isinstance(value, np.ndarray) and value.size > 1 and 0 in value.strides:
+        # Keep a broadcast array as small as it is in memory.
+        stored = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
+        if stored.size < value.size:
+            return _method("broadcast_to")(constant(stored, dtype), value.shape)
+    array = snapshot(value, dtype)
+    return record(Constant(array), (), TensorType(array.shape, array.dtype))
+
+
+def as_secret(value: Any) -> Secret:
+    """Any operand as a Secret: itself, a framework's tensor, or a plain value."""
+    if isinstance(value, Secret):
+        return value
+    if not isinstance(value, np.ndarray | np.generic | int | float):
+        if front := front_end_of(value):
+            captured: Secret = front.capture(value)
+            return captured
+        if isinstance(value, list | tuple) and any(map(is_lazy, value)):
+            return _method("stack")(value)
+    return constant(value)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether this is or holds a Secret or a framework's tensor, so that NumPy must not read it."""
+    if isinstance(value, int | float | np.ndarray | np.generic):
+        return False
+    if isinstance(value, list | tuple):
+        return any(map(is_lazy, value))
+    return isinstance(value, Secret) or front_end_of(value) is not None

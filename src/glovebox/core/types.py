@@ -1,0 +1,124 @@
+"""The public part of a tensor: its shape and dtype."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from glovebox.errors import ShapeError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = int | Iterable[int] | None
+
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ["?", "i4", "i8", "f4", "f8"])
+DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (BOOL, INT32, INT64, FLOAT32, FLOAT64)}
+MAX_RANK = 32
+MAX_ELEMENTS = 2**48
+
+_WIDENED: dict[DType, DType] = {
+    **{dtype: dtype for dtype in DTYPES.values()},
+    **dict.fromkeys(map(np.dtype, ("i1", "u1", "i2", "u2")), INT32),
+    np.dtype("u4"): INT64,
+    np.dtype("f2"): FLOAT32,
+}
+
+
+class TensorType(NamedTuple):
+    """A shape and a dtype. The shape holds None only while a framework traces (see `pending`)."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+def check_shape(shape: Shape) -> None:
+    """Refuse a shape that NumPy could not represent, even if it has no elements."""
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+    if shape and min(shape) < 0:
+        raise ShapeError(f"sizes cannot be negative, got {shape}")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {shape} is too large")
+
+
+def widen(dtype: DTypeLike) -> DType:
+    """The smallest supported dtype that holds every value of `dtype`."""
+    found = np.dtype(dtype)
+    if (wide := _WIDENED.get(found if found.isnative else found.newbyteorder())) is None:
+        raise ShapeError(f"dtype {found} is not supported; convert to one of {', '.join(DTYPES)}")
+    return wide
+
+
+def named_dtype(name: str) -> DType:
+    if name not in DTYPES:
+        raise ShapeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+    return DTYPES[name]
+
+
+def as_int(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        kind = type(value).__name__
+        raise ShapeError(f"{what} must be a plain integer, not {kind}") from None
+
+
+def as_ints(values: Any, what: str) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    single = not isinstance(values, Iterable) or (
+        isinstance(values, SupportsIndex) and not getattr(values, "shape", ())
+    )
+    return tuple(as_int(value, what) for value in ([values] if single else values))
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    index = as_int(axis, "an axis")
+    if not -rank <= index < rank:
+        raise ShapeError(f"axis {index} is out of range for {rank} axes")
+    return index % rank
+
+
+def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    """Distinct, non-negative axes in the order given. None means all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(as_axis(axis, rank) for axis in as_ints(axes, "an axis"))
+    if len(set(found)) != len(found):
+        raise ShapeError(f"axes {found} name an axis twice")
+    return found
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    if all(shape == shapes[0] or not shape for shape in shapes):
+        return shapes[0]
+    rank = max(map(len, shapes))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            raise ShapeError(
+                f"shapes {' and '.join(map(str, shapes))} do not broadcast: "
+                "from the last axis back, sizes must be equal or 1"
+            )
+        result.append(others.pop() if others else 1)
+    return tuple(result)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ShapeError(message)

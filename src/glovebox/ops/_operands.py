@@ -1,0 +1,36 @@
+"""NumPy's type promotion. Primitives take equal dtypes, so functions convert operands first."""
+
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.registry import FUNCTIONS
+from glovebox.core.secret import Secret, as_secret, constant
+from glovebox.core.types import FLOAT64, DType, widen
+
+
+def is_weak(value: object) -> bool:
+    """Python's numbers take the precision of the other operand."""
+    return isinstance(value, int | float) and not isinstance(value, np.generic | bool)
+
+
+def convert(value: Any, dtype: DType) -> Secret:
+    if is_weak(value):
+        with np.errstate(over="ignore"):
+            return constant(value, dtype)
+    converted: Secret = FUNCTIONS["astype"](value, dtype)
+    return converted
+
+
+def promote(*values: Any) -> list[Secret]:
+    """The operands as Secrets of their common dtype."""
+    operands = [value if is_weak(value) else as_secret(value) for value in values]
+    kinds = [value.dtype if isinstance(value, Secret) else value for value in operands]
+    dtype = widen(np.result_type(*kinds))
+    return [convert(value, dtype) for value in operands]
+
+
+def floating(value: Any) -> Secret:
+    """The operand as floats: integers and booleans become float64."""
+    secret = as_secret(value)
+    return secret if secret.dtype.kind == "f" else convert(secret, FLOAT64)

@@ -1,0 +1,272 @@
+"""Ops that rearrange a tensor without changing its values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.function import function
+from glovebox.core.op import Op, Shares, View
+from glovebox.core.secret import Secret, as_secret, with_gradient
+from glovebox.core.types import (
+    Array,
+    Axes,
+    Shape,
+    TensorType,
+    as_axes,
+    as_axis,
+    as_ints,
+    broadcast_shapes,
+    require,
+)
+from glovebox.ops._operands import convert, promote
+
+
+class Reshape(View, name="reshape"):
+    """The same elements in another shape."""
+
+    shape: tuple[int, ...]
+    contiguous = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(math.prod(self.shape) == x.size, f"cannot reshape {x.shape} to {self.shape}")
+        return TensorType(self.shape, x.dtype)
+
+    def view(self, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def kernel(self, x: Array, out: Array) -> None:
+        out.reshape(x.shape)[...] = x
+
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+        return [reshape(g, x.shape)]
+
+
+class Transpose(View, name="transpose"):
+    """The axes in another order."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        rank = len(x.shape)
+        require(sorted(self.axes) == list(range(rank)), f"axes must name each of {rank} axes once")
+        return TensorType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def view(self, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+        return [transpose(g, [self.axes.index(axis) for axis in range(x.ndim)])]
+
+
+class Broadcast(View, name="broadcast"):
+    """The input repeated along new axes and along axes of size 1."""
+
+    shape: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        fits = broadcast_shapes(self.shape, x.shape) == self.shape
+        require(fits, f"cannot broadcast {x.shape} to {self.shape}")
+        return TensorType(self.shape, x.dtype)
+
+    def view(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)
+
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+        return [unbroadcast(g, x.shape)]
+
+
+class Concatenate(Op, name="concatenate"):
+    """The inputs joined along one axis."""
+
+    axis: int
+
+    def infer(self, first: TensorType, *rest: TensorType) -> TensorType:
+        require(0 <= self.axis < len(first.shape), f"{first.shape} has no axis {self.axis}")
+        before, after = first.shape[: self.axis], first.shape[self.axis + 1 :]
+        for part in rest:
+            require(part.dtype == first.dtype, "the parts must have one dtype")
+            require(
+                len(part.shape) == len(first.shape)
+                and (part.shape[: self.axis], part.shape[self.axis + 1 :]) == (before, after),
+                f"shapes {first.shape} and {part.shape} may differ only on axis {self.axis}",
+            )
+        length = sum(part.shape[self.axis] for part in (first, *rest))
+        return TensorType((*before, length, *after), first.dtype)
+
+    def kernel(self, *parts: Array, out: Array) -> None:
+        np.concatenate(parts, self.axis, out=out)
+
+    def gradient(self, g: Secret, y: Secret, *parts: Secret) -> Shares:
+        ends = list(itertools.accumulate(part.shape[self.axis] for part in parts))
+        return split(g, ends[:-1], self.axis)
+
+
+def unbroadcast(g: Secret, shape: Shape) -> Secret:
+    """Sum a cotangent over the axes along which an operand of `shape` was broadcast."""
+    if g.shape == shape:
+        return g
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != g.shape[axis]]
+    return reshape(g.sum(axes), shape)
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """An index that applies `index` to a non-negative `axis`."""
+    return (*[slice(None)] * axis, index)
+
+
+@function
+def reshape(x: Any, shape: int | Sequence[int]) -> Secret:
+    """The same elements in another shape. One size may be -1."""
+    x, sizes = as_secret(x), as_ints(shape, "a size (use -1 for an unknown one)")
+    require(sizes.count(-1) <= 1 and min(sizes, default=0) >= -1, f"{sizes} is not a shape")
+    if -1 in sizes:
+        rest = -math.prod(sizes)
+        require(rest and x.size % rest == 0, f"cannot reshape {x.shape} to {sizes}")
+        sizes = tuple(x.size // rest if size == -1 else size for size in sizes)
+    return x if sizes == x.shape else Reshape(sizes)(x)
+
+
+@function
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Secret:
+    """Reorder the axes; by default, reverse them."""
+    x = as_secret(x)
+    order = tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim)
+    return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
+
+
+@function
+def moveaxis(x: Any, source: Axes, destination: Axes) -> Secret:
+    """Move some axes to new places, and leave the others in their order."""
+    x = as_secret(x)
+    sources, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    require(len(sources) == len(places), "source and destination must be equally long")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return transpose(x, order)
+
+
+@function
+def broadcast_to(x: Any, shape: int | Sequence[int]) -> Secret:
+    """Repeat along new axes and axes of size 1."""
+    x, sizes = as_secret(x), as_ints(shape, "a size")
+    return x if sizes == x.shape else Broadcast(sizes)(x)
+
+
+@function
+def expand_dims(x: Any, axis: int | Sequence[int]) -> Secret:
+    """Insert axes of size 1."""
+    x = as_secret(x)
+    rank = x.ndim + len(as_ints(axis, "an axis"))
+    new, sizes = as_axes(axis, rank), iter(x.shape)
+    return reshape(x, [1 if place in new else next(sizes) for place in range(rank)])
+
+
+@function
+def squeeze(x: Any, axis: Axes = None) -> Secret:
+    """Remove axes of size 1."""
+    x = as_secret(x)
+    ones = [place for place, size in enumerate(x.shape) if size == 1]
+    axes = ones if axis is None else as_axes(axis, x.ndim)
+    require(set(axes) <= set(ones), "only an axis of size 1 can be removed")
+    return reshape(x, [size for place, size in enumerate(x.shape) if place not in axes])
+
+
+@function
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Secret:
+    """Join along an existing axis. With `axis=None`, flatten first."""
+    require(len(arrays), "there is nothing to join")
+    parts = promote(*arrays)
+    if axis is None:
+        parts, axis = [reshape(part, part.size) for part in parts], 0
+    place = as_axis(axis, parts[0].ndim)
+    return parts[0] if len(parts) == 1 else Concatenate(place)(*parts)
+
+
+@function
+def stack(arrays: Sequence[Any], axis: int = 0) -> Secret:
+    """Join tensors of one shape along a new axis."""
+    require(len(arrays), "there is nothing to stack")
+    parts = promote(*arrays)
+    require(len({part.shape for part in parts}) == 1, "all parts must have the same shape")
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
+@function
+def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Secret]:
+    """Cut into a number of equal parts, or at the given positions."""
+    x = as_secret(x)
+    axis = as_axis(axis, x.ndim)
+    length = x.shape[axis]
+    cuts = as_ints(indices_or_sections, "a position")
+    if np.ndim(indices_or_sections) == 0:
+        (count,) = cuts
+        require(count > 0 and length % count == 0, f"{length} does not split into {count} parts")
+        cuts = tuple(length // count * part for part in range(1, count))
+    return [x[along(axis, slice(*ends))] for ends in itertools.pairwise((0, *cuts, length))]
+
+
+@function
+def flip(x: Any, axis: Axes = None) -> Secret:
+    """Reverse the order along some axes; by default, along all."""
+    secret = as_secret(x)
+    axes = as_axes(axis, secret.ndim)
+    return secret[tuple(slice(None, None, -1 if a in axes else 1) for a in range(secret.ndim))]
+
+
+@function
+def tile(x: Any, reps: int | Sequence[int]) -> Secret:
+    """Repeat the whole tensor `reps` times along each axis."""
+    x, counts = as_secret(x), as_ints(reps, "a count")
+    require(min(counts, default=0) >= 0, f"counts cannot be negative, got {counts}")
+    rank = max(x.ndim, len(counts))
+    x = reshape(x, (1,) * (rank - x.ndim) + x.shape)
+    for axis, count in enumerate((1,) * (rank - len(counts)) + counts):
+        if count != 1:
+            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+            copies = broadcast_to(expand_dims(x, axis), (*before, count, size, *after))
+            x = reshape(copies, (*before, count * size, *after))
+    return as_secret(x)
+
+
+@function
+def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Secret:
+    """Extend each axis at both ends. `mode` is constant, edge, reflect, symmetric or wrap."""
+    x = as_secret(x)
+    modes = ("constant", "edge", "reflect", "symmetric", "wrap")
+    require(mode in modes, f"mode must be one of {', '.join(modes)}, not {mode!r}")
+    widths = np.asarray(pad_width)
+    require(widths.dtype.kind in "iu" or not widths.size, "pad_width must hold plain integers")
+    require((widths >= 0).all(), "pad_width cannot be negative")
+    fills = convert(constant_values, x.dtype)
+    for name, shape in (("pad_width", widths.shape), ("constant_values", fills.shape)):
+        sizes = zip(reversed(shape), (2, x.ndim), strict=False)
+        fits = len(shape) <= 2 and all(size in (1, whole) for size, whole in sizes)
+        require(fits, f"{name} must give a pair for each of {x.ndim} axes, not shape {shape}")
+    fills = broadcast_to(fills, (x.ndim, 2)) if fills.ndim else fills
+    for axis, pair in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
+        if not any(pair):
+            continue
+        if mode == "constant":
+            before, after = (
+                broadcast_to(
+                    fills[axis, end] if fills.ndim else fills,
+                    (*x.shape[:axis], width, *x.shape[axis + 1 :]),
+                )
+                for end, width in enumerate(pair)
+            )
+            x = concatenate([before, x, after], axis)
+        else:
+            require(x.shape[axis], f"an empty axis cannot be extended with mode {mode!r}")
+            x = x[along(axis, np.pad(np.arange(x.shape[axis]), pair, mode))]  # type: ignore[call-overload]
+    return as_secret(x)
+
+
+@function
+def stop_gradient(x: Any) -> Secret:
+    """The same value, through which no gradient flows."""
+    return with_gradient(as_secret(x), None)
