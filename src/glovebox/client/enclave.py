@@ -1,0 +1,211 @@
+"""Enclave: the host's way to put values in, compute on them, and ask for results."""
+
+import functools
+import logging
+import math
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from glovebox.client.connection import DEFAULT_TIMEOUT, Connection
+from glovebox.client.embedded import Child
+from glovebox.client.loading import load_table
+from glovebox.client.session import Handle, Session
+from glovebox.client.table import Table
+from glovebox.core import tree
+from glovebox.core.graph import Constant, Node, Stored
+from glovebox.core.lower import lower
+from glovebox.core.registry import front_ends, tracing_front_end
+from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot
+from glovebox.core.types import TensorType
+from glovebox.errors import EnclaveError, PolicyError, ShapeError, UnsupportedError
+from glovebox.sealed.files import atomic_write
+
+StrPath = str | os.PathLike[str]
+
+
+@functools.cache
+def _say_unprotected() -> None:
+    logging.getLogger("glovebox").warning(
+        "Glovebox: the embedded enclave is for development. It protects nothing from this host."
+    )
+
+
+def _shut_down(connection: Connection, child: Child | None) -> None:
+    connection.close()
+    if child is not None:
+        child.stop()
+
+
+def _check_timeout(timeout: float) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise ShapeError(f"timeout must be a positive number of seconds, not {timeout!r}")
+
+
+class Enclave:
+    """A connection to an enclave. `Enclave()` starts an embedded one, which dies with this object.
+
+    The embedded enclave is for development: it protects nothing from its host. A call raises
+    EnclaveError once the enclave has been silent for `timeout` seconds; a busy one is not silent.
+    """
+
+    def __init__(self, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        _check_timeout(timeout)
+        child = Child(max(timeout, 10))
+        try:
+            self._attach(Connection(child.address, child.fingerprint, child.token, timeout), child)
+        except BaseException:
+            child.stop()
+            raise
+        _say_unprotected()
+
+    @classmethod
+    def connect(cls, address: str, *, trust_key: str, timeout: float = DEFAULT_TIMEOUT) -> Self:
+        """Connect to `glovebox serve` at HOST:PORT, if its key has the fingerprint `trust_key`."""
+        _check_timeout(timeout)
+        box = cls.__new__(cls)
+        box._attach(Connection(address, trust_key, None, timeout), None)
+        return box
+
+    def _attach(self, connection: Connection, child: Child | None) -> None:
+        self._session = Session(connection)
+        self._child = child
+        self._finalizer = weakref.finalize(self, _shut_down, connection, child)
+
+    def close(self) -> None:
+        """End the connection, and free all that it holds in the enclave."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        place = self._session.connection.address
+        if self._child is not None:
+            place = "embedded: protects nothing from this host"
+        return f"Enclave({place}{'' if self._finalizer.alive else ', closed'})"
+
+    def encrypt(self, values: Any) -> Secret:
+        """A snapshot of an array, a TensorFlow tensor or a variable, as a Secret."""
+        if is_lazy(values):
+            secret = as_secret(values)
+            self._require_own([secret])
+            secret._node.box = self
+            return secret
+        array = snapshot(values)
+        node = Node(Constant(array), (), TensorType(array.shape, array.dtype), self)
+        return _holding(node, self._session.upload([array])[0])
+
+    def decrypt(self, values: Any) -> Any:
+        """The plain value of a Secret, or of each one in nested lists, tuples and dicts.
+
+        Gives arrays, or tensors that TensorFlow can differentiate if TensorFlow values went in.
+        Raises PolicyError, before anything is computed, unless the grants allow all of them.
+        """
+        secrets = self._secrets_in(values)
+        front = tracing_front_end()
+        if front is None and any(secret._node.foreign for secret in secrets):
+            (front,) = front_ends()
+        plain = front.release(self, secrets) if front else self._evaluate(secrets, keep=False)
+        return _replace_secrets(values, plain)
+
+    def compute(self, values: Any) -> Any:
+        """Evaluate now, and keep the values in the enclave. Takes what `decrypt` takes.
+
+        Gradients still flow through the result, so it remembers how it was made. In a long loop,
+        pass `gb.stop_gradient(x)` to let go of that history.
+        """
+        secrets = self._secrets_in(values)
+        if tracing_front_end():  # Nothing has a value yet.
+            return values
+        held = []
+        for secret, handle in zip(secrets, self._handles(secrets), strict=True):
+            node = secret._node
+            if getattr(node.op, "gradient", True) is None:
+                held.append(self._stored(handle))
+            else:
+                node.box = self
+                held.append(_holding(node, handle))
+        return _replace_secrets(values, held)
+
+    def load(
+        self, path: StrPath, *, grant: StrPath | None = None, key: StrPath | None = None
+    ) -> Table:
+        """Carry a sealed table into the enclave, under the owner's `grant`.
+
+        For development, the embedded enclave takes the owner's `key` instead, with an open policy.
+        Raises IntegrityError if the file was altered, or the grant or key is not this table's.
+        """
+        if (grant is None) == (key is None):
+            raise PolicyError("load needs either grant= from the owner, or key= when embedded")
+        if key is not None and self._child is None:
+            raise PolicyError(
+                "key= is for the embedded enclave only. For this one the owner runs "
+                "`glovebox grant`, and you pass the file as grant="
+            )
+        return load_table(self, path, grant, key)
+
+    def export(self, values: Mapping[str, Secret], path: StrPath) -> None:
+        """Write named Secrets to a file that only the owner of their tables can open."""
+        if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+            raise ShapeError('export takes a dict of names to Secrets, such as {"score": y}')
+        secrets = list(map(as_secret, values.values()))
+        self._require_own(secrets)
+        with atomic_write(path) as file:
+            handles = self._handles(secrets)
+            request = {"type": "export", "names": list(values), "ids": [h.id for h in handles]}
+            file.write(self._session.request(request)["file"])
+
+    def _stored(self, handle: Handle) -> Secret:
+        """A Secret with no history, for a value that exists only in the enclave."""
+        return Secret(Node(Stored(handle), (), handle.type, self))
+
+    def _handles(self, secrets: Sequence[Secret]) -> list[Handle]:
+        """Each Secret's value in the enclave, computed if it is not there yet."""
+        self._require_own(secrets)
+        found = {secret._node: secret._node.handle() for secret in secrets}
+        missing = {secret._node: secret for secret in secrets if found[secret._node] is None}
+        found.update(zip(missing, self._evaluate(list(missing.values()), keep=True), strict=True))
+        return [found[secret._node] for secret in secrets]
+
+    def _evaluate(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
+        if not secrets:
+            return []
+        program, sources = lower(secrets)
+        inputs = [_foreign_value(s) if isinstance(s, Node) else s for s in sources]
+        return self._session.run(program, inputs, [s._node.type if keep else None for s in secrets])
+
+    def _secrets_in(self, values: Any) -> list[Secret]:
+        if isinstance(values, Table):
+            raise ShapeError('a table is not a tensor; pick columns, as in table[["age", "job"]]')
+        secrets = [leaf for leaf in tree.leaves(values) if isinstance(leaf, Secret)]
+        self._require_own(secrets)
+        return secrets
+
+    def _require_own(self, secrets: Sequence[Secret]) -> None:
+        if any(secret._node.box not in (None, self) for secret in secrets):
+            raise EnclaveError("this Secret belongs to another Enclave object; use that one")
+
+
+def _holding(node: Node, handle: Handle) -> Secret:
+    node.cache = weakref.ref(handle)
+    return Secret(node, handle)
+
+
+def _replace_secrets(values: Any, new: Sequence[Any]) -> Any:
+    remaining = iter(new)
+    return tree.map_leaves(lambda v: next(remaining) if isinstance(v, Secret) else v, values)
+
+
+def _foreign_value(node: Node) -> Any:
+    if not node.foreign:
+        raise UnsupportedError("this Secret was made while a model was traced, and has no value")
+    (front,) = front_ends()
+    return front.value(node.op.tensor)

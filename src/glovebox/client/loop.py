@@ -1,0 +1,63 @@
+"""A step that the enclave repeats many times in one crossing."""
+
+from collections.abc import Sequence
+
+from glovebox.client.session import Handle, Session
+from glovebox.core.lower import lower
+from glovebox.core.program import check
+from glovebox.core.secret import Secret
+from glovebox.core.types import Array, TensorType
+
+# In the units of `Op.cost`: calling a kernel, and the work that one crossing should have.
+_CALL_COST = 1000
+_CROSSING_COST = 500_000_000
+_RESIDENT_BYTES = 1 << 16
+
+
+class Loop:
+    """A compiled step over placeholders.
+
+    `carried` pairs each piece of state with its next value. Each step gets one entry of every
+    `scanned` input and all of every `fixed` one, and adds one entry to every `collected` output.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        carried: Sequence[tuple[Secret, Secret]],
+        scanned: Sequence[Secret],
+        fixed: Sequence[Secret],
+        collected: Sequence[Secret],
+    ) -> None:
+        self._session = session
+        self._key = object()
+        self._carried, self._scanned = len(carried), len(scanned)
+        first = [*(old for old, _ in carried), *scanned, *fixed]
+        self.program, sources = lower([*(new for _, new in carried), *collected], first)
+        self._constants = [
+            source
+            if isinstance(source, Handle) or source.nbytes < _RESIDENT_BYTES
+            else session.upload([source])[0]
+            for source in sources[len(first) :]
+        ]
+        types = check(self.program)
+        self._types = [types[output] for output in self.program.outputs]
+        cost = _CALL_COST + sum(
+            _CALL_COST + op.cost(types[value], *[types[arg] for arg in args])
+            for value, (op, args) in enumerate(self.program.instructions, len(sources))
+        )
+        # Enough steps to hide the crossing, and few enough to keep progress and Ctrl-C lively.
+        self.steps_per_crossing = max(1, _CROSSING_COST // cost)
+
+    def run(
+        self, steps: int, inputs: Sequence[Handle | Array]
+    ) -> tuple[list[Handle], list[Handle]]:
+        """Given the carried, scanned and fixed inputs, the last state and what was collected."""
+        keep = self._types[: self._carried] + [
+            TensorType((steps, *type.shape), type.dtype) for type in self._types[self._carried :]
+        ]
+        loop = (steps, self._carried, self._scanned)
+        results = self._session.run(
+            self.program, [*inputs, *self._constants], keep, loop, self._key
+        )
+        return results[: self._carried], results[self._carried :]

@@ -1,0 +1,109 @@
+"""The values and programs that one connection holds in its enclave."""
+
+import itertools
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from typing import Any
+
+from glovebox.client.connection import Connection
+from glovebox.core import program as programs
+from glovebox.core.program import Program
+from glovebox.core.types import Array, TensorType
+from glovebox.wire.codec import Message
+
+_CACHED_PROGRAMS = 128
+# A dropped value of this size is freed at once. Smaller ones wait for the next request.
+_LARGE = 1 << 20
+
+
+class Handle:
+    """A value in the enclave, which is freed when this object is.
+
+    The host picks the id before it asks, so even an interrupted request leaves nothing behind.
+    """
+
+    __slots__ = ("__weakref__", "_session", "free", "id", "type")
+
+    def __init__(self, session: "Session", type: TensorType) -> None:
+        self._session = session
+        self.id = next(session.ids)
+        self.type = type
+        # Whether the grants let it back to the host without limit.
+        self.free = False
+
+    def __del__(self) -> None:
+        self._session.dropped.append(self.id)
+        if self.type.nbytes >= _LARGE:
+            self._session.flush()
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.ids = itertools.count()
+        self.dropped: deque[int] = deque()
+        # Held across requests that must not be interleaved with another thread's.
+        self.lock = threading.RLock()
+        self._programs: OrderedDict[object, int] = OrderedDict()
+
+    def request(self, message: Message) -> Message:
+        self.flush()
+        return self.connection.request(message)
+
+    def flush(self) -> None:
+        ids: list[int] = []
+        try:
+            while len(ids) < 1_000_000:
+                ids.append(self.dropped.popleft())
+        except IndexError:
+            pass
+        if ids and not self.connection.notify({"type": "free", "ids": ids}):
+            self.dropped.extend(ids)
+
+    def run(
+        self,
+        program: Program,
+        inputs: Sequence[Handle | Array],
+        keep: Sequence[TensorType | None],
+        loop: tuple[int, int, int] | None = None,
+        key: object = None,
+    ) -> list[Any]:
+        """One crossing. Each output with a type in `keep` becomes a Handle, the others arrays.
+
+        The program is sent only the first time. `key` stands for it, to save hashing a long one.
+        """
+        handles = [None if type is None else Handle(self, type) for type in keep]
+        message: Message = {
+            "type": "run",
+            "inputs": [item.id if isinstance(item, Handle) else item for item in inputs],
+            "keep": [None if handle is None else handle.id for handle in handles],
+            "loop": loop,
+        }
+        key = program if key is None else key
+        with self.lock:
+            # Out of the cache while in doubt: after a failure it is sent again.
+            id = self._programs.pop(key, None)
+            if id is None:
+                id, message["define"] = next(self.ids), programs.encode(program)
+            try:
+                reply = self.request({**message, "program": id})
+            except BaseException:
+                self.dropped.append(id)
+                raise
+            self._programs[key] = id
+            if len(self._programs) > _CACHED_PROGRAMS:
+                self.dropped.append(self._programs.popitem(last=False)[1])
+        for handle, free in zip(handles, reply["free"], strict=True):
+            if handle is not None:
+                handle.free = free
+        values = iter(reply["values"])
+        return [next(values) if handle is None else handle for handle in handles]
+
+    def upload(self, arrays: Sequence[Array]) -> list[Handle]:
+        types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
+        return self.run(Program(types, (), tuple(range(len(types)))), arrays, types)
+
+    def download(self, handles: Sequence[Handle]) -> list[Array]:
+        types = tuple(handle.type for handle in handles)
+        return self.run(Program(types, (), tuple(range(len(types)))), handles, [None] * len(types))

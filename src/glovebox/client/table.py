@@ -1,0 +1,140 @@
+"""A sealed table as the host sees it: a public schema, and columns that are Secrets."""
+
+import copy
+import difflib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.secret import Secret
+from glovebox.core.types import FLOAT32, FLOAT64
+from glovebox.errors import TableError
+from glovebox.ops.elementwise import clip, isfinite, isnan
+from glovebox.ops.index import gather, one_hot
+from glovebox.ops.select import where
+from glovebox.ops.shape import concatenate, stack
+from glovebox.sealed import Column
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a table's grant still lets back to the host. `open` means anything."""
+
+    open: bool
+
+
+class Table:
+    """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows."""
+
+    def __init__(
+        self, box: Any, schema: Sequence[Column], columns: Sequence[Secret], statistics: Secret
+    ) -> None:
+        self._box = box
+        self._schema = {column.name: column for column in schema}
+        self._columns = dict(zip(self._schema, columns, strict=True))
+        self._places = {name: place for place, name in enumerate(self._schema)}
+        self._statistics = statistics
+        self._rows: Secret | None = None
+        self._length = len(columns[0])
+
+    @property
+    def schema(self) -> Mapping[str, Column]:
+        """Each column's `name`, `kind`, `dtype`, `shape` and number of `categories`, by name."""
+        return MappingProxyType(self._schema)
+
+    @property
+    def budget(self) -> Budget:
+        request = {"type": "budget", "id": self._statistics._node.handle().id}
+        return Budget(**self._box._session.request(request))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._schema)
+
+    def __repr__(self) -> str:
+        return f"Table({len(self)} rows, {len(self._schema)} columns)"
+
+    def __getitem__(self, names: str | Iterable[str]) -> Secret:
+        """One column as [rows], or several as [rows, columns] in their common dtype."""
+        if isinstance(names, str):
+            column = self._columns[self._known(names)]
+            return column if self._rows is None else gather(column, self._rows)
+        return stack([self[name] for name in self._several(names)], axis=1)
+
+    def split(self, fraction: float, seed: int | None = None) -> tuple["Table", "Table"]:
+        """Shuffle the rows, and cut them after `fraction` of them. A seed gives the same parts."""
+        if not isinstance(fraction, Real) or not 0 < fraction < 1:
+            raise TableError(f"the fraction must lie between 0 and 1, not {fraction!r}")
+        cut = round(len(self) * fraction)
+        if cut in (0, len(self)):
+            raise TableError(f"splitting {len(self)} rows at {fraction} leaves one part empty")
+        # RandomState, because NumPy never changes its stream.
+        order = np.random.RandomState(seed).permutation(len(self))
+        return self._subset(order[:cut]), self._subset(order[cut:])
+
+    def features(
+        self, columns: Iterable[str], ranges: Mapping[str, tuple[float, float]] | None = None
+    ) -> Secret:
+        """A float32 matrix: numbers standardised, gaps filled and categories one-hot.
+
+        A number is scaled by the mean and deviation that were sealed with the whole table, and a
+        gap becomes 0, the mean. One with a public (low, high) in `ranges` is instead clipped and
+        scaled to [0, 1], and a gap becomes 0.5.
+        """
+        names = self._several(columns)
+        bounds = {name: self._range(name, pair, names) for name, pair in (ranges or {}).items()}
+        return concatenate([self._feature(name, bounds.get(name)) for name in names], axis=1)
+
+    def _feature(self, name: str, bounds: tuple[float, float] | None) -> Secret:
+        if categories := self._schema[name].categories:
+            return one_hot(self[name], categories)
+        values = self[name].astype(FLOAT64).reshape(len(self), -1)
+        if bounds is not None:
+            low, high = bounds
+            scaled = where(isnan(values), 0.5, clip((values - low) / (high - low), 0, 1))
+        else:
+            mean, deviation = self._statistics[self._places[name]]
+            scaled = where(isfinite(values) & (deviation > 0), (values - mean) / deviation, 0)
+        return scaled.astype(FLOAT32)
+
+    def _range(self, name: str, pair: Any, names: list[str]) -> tuple[float, float]:
+        if self._schema[self._known(name)].categories or name not in names:
+            raise TableError(f"ranges names {name!r}, which is not a number among the columns")
+        try:
+            low, high = map(float, pair)
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not 0 < high - low < math.inf:
+            raise TableError(f"the range of {name!r} must be finite (low, high), not {pair!r}")
+        return low, high
+
+    def _subset(self, rows: np.ndarray) -> "Table":
+        part = copy.copy(self)
+        chosen = self._box.encrypt(rows)
+        part._rows = chosen if self._rows is None else gather(self._rows, chosen)
+        part._length = len(rows)
+        return part
+
+    def _several(self, names: Any) -> list[str]:
+        if isinstance(names, Secret) or not isinstance(names, Iterable):
+            raise TableError(
+                'a table is indexed by column names. For rows, index a column: table["age"][:10]'
+            )
+        found = [self._known(name) for name in ([names] if isinstance(names, str) else names)]
+        if not found:
+            raise TableError("name at least one column")
+        return found
+
+    def _known(self, name: Any) -> str:
+        if not isinstance(name, str) or name not in self._schema:
+            close = difflib.get_close_matches(str(name), self._schema, 1)
+            hint = f"did you mean {close[0]!r}?" if close else "table.schema lists the columns"
+            raise TableError(f"the table has no column {name!r}; {hint}")
+        return name

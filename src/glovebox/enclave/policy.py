@@ -1,0 +1,95 @@
+"""Labels, and the one function that decides what may go back to the host."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from glovebox.core.program import Program
+from glovebox.errors import PolicyError
+from glovebox.sealed import Grant
+
+
+class Account:
+    """The state of one grant, shared by every connection that presents it."""
+
+    def __init__(self, grant: Grant) -> None:
+        self.grant = grant
+        self.void = False
+
+
+# The grants of all the tables that a value depends on.
+Label: TypeAlias = frozenset[Account]
+PUBLIC: Label = frozenset()
+
+
+class Accounts:
+    def __init__(self) -> None:
+        # Keyed by the whole grant, key included: anyone can copy an id into a grant of their own.
+        self._accounts: dict[Grant, Account] = {}
+        self._lock = threading.Lock()
+
+    def find(self, grant: Grant) -> Account:
+        with self._lock:
+            return self._accounts.setdefault(grant, Account(grant))
+
+
+def join(labels: Iterable[Label]) -> Label:
+    result = PUBLIC
+    for label in labels:
+        if not label <= result:
+            result = result | label if result else label
+    return result
+
+
+def propagate(program: Program, inputs: Sequence[Label], carried: int) -> list[Label]:
+    """The label of each output, from the program as the host sent it.
+
+    In a loop the first `carried` outputs feed the first inputs, so labels spread until they settle.
+    """
+    values = [*inputs, *[PUBLIC] * len(program.instructions)]
+    users: list[list[int]] = [[] for _ in values]
+    for value, (_, args) in enumerate(program.instructions, len(inputs)):
+        for arg in args:
+            users[arg].append(value)
+    for state, output in enumerate(program.outputs[:carried]):
+        users[output].append(state)
+    changed = [value for value, label in enumerate(inputs) if label]
+    while changed:
+        value = changed.pop()
+        for user in users[value]:
+            if not values[value] <= values[user]:
+                values[user] = join((values[user], values[value]))
+                changed.append(user)
+    return [values[output] for output in program.outputs]
+
+
+def require_live(label: Label) -> None:
+    if any(account.void for account in label):
+        raise PolicyError(
+            "a grant that this value needs became void after an internal error; "
+            "ask the owner for a new one"
+        )
+
+
+def void(label: Label) -> None:
+    for account in label:
+        account.void = True
+
+
+def is_free(label: Label) -> bool:
+    """Whether such a value can go to the host without limit."""
+    return all(account.grant.policy.open and not account.void for account in label)
+
+
+def authorize(labels: Sequence[Label]) -> None:
+    """Allow one reply to hold plain values with these labels, or raise PolicyError.
+
+    Every plain value that leaves the enclave passes here, before it is computed.
+    """
+    for label in labels:
+        require_live(label)
+        if not is_free(label):
+            raise PolicyError(
+                "this value depends on a sealed table whose grant lets nothing back to the host. "
+                "Seal it for the owner with box.export, or ask the owner for a wider grant"
+            )

@@ -1,0 +1,191 @@
+"""Answers one connection's requests. Every field of a request is untrusted."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import NoneType
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from glovebox.core import program as programs
+from glovebox.core.types import TensorType, check_shape, require
+from glovebox.enclave import policy
+from glovebox.enclave.executor import Frame, Loop
+from glovebox.enclave.memory import Lease, Memory
+from glovebox.enclave.planner import Plan, plan
+from glovebox.enclave.policy import PUBLIC, Accounts, Label
+from glovebox.enclave.store import Store, Value
+from glovebox.enclave.tables import Upload
+from glovebox.errors import EnclaveError, Error
+from glovebox.sealed import open_grant, parse_header, seal_result
+from glovebox.wire import codec
+from glovebox.wire.codec import Message, items
+
+INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
+# Roughly what the enclave keeps for each value of a program that it has planned.
+_BYTES_PER_VALUE = 1024
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all connections of one enclave have in common."""
+
+    memory: Memory
+    accounts: Accounts = field(default_factory=Accounts)
+    grant_key: X25519PrivateKey = field(default_factory=X25519PrivateKey.generate)
+
+
+@contextmanager
+def touching(label: Label) -> Iterator[None]:
+    """Around all work on plaintext. That it failed at all may tell something, so it can't recur."""
+    policy.require_live(label)
+    try:
+        yield
+    except Exception:
+        policy.void(label)
+        raise EnclaveError(INTERNAL_ERROR) from None
+
+
+class Session:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._store = Store(shared.memory)
+        self._plans: dict[int, tuple[Plan, Lease]] = {}
+        self._upload: Upload | None = None
+
+    def answer(self, request: Message) -> Message | None:
+        """The reply to a request, which may be a refusal. `free` gets none."""
+        handlers: dict[str, Callable[[Message], Message | None]] = {
+            "run": self._run,
+            "free": self._free,
+            "load": self._load,
+            "load_data": self._load_data,
+            "budget": self._budget,
+            "export": self._export,
+        }
+        try:
+            kind = codec.field(request, "type", str)
+            if kind not in handlers:
+                raise EnclaveError(f"this enclave knows no request {kind[:40]!r}")
+            return handlers[kind](request)
+        except Error as error:
+            return codec.encode_error(error)
+        except Exception:
+            return codec.encode_error(EnclaveError(INTERNAL_ERROR))
+
+    def _run(self, request: Message) -> Message:
+        """Run a program. An output is kept under its id in `keep`, or sent back if it has none."""
+        loop = _parse_loop(request)
+        planned = self._plan(request, loop)
+        inputs = [
+            Value(item, PUBLIC) if isinstance(item, np.ndarray) else self._store.get(item)
+            for item in items(request, "inputs", int, np.ndarray)
+        ]
+        keep = items(request, "keep", int, NoneType)
+        types = _result_types(planned, loop, inputs)
+        require(len(keep) == len(types), f"the program has {len(types)} outputs")
+        returned = [place for place, id in enumerate(keep) if id is None]
+        codec.check_size(0, sum(types[place].nbytes for place in returned), codec.CAPS)
+        leases = [self._store.reserve(type.nbytes) for type in types]
+        scratch = self._store.reserve(sum(planned.sizes))
+
+        given = [value.label for value in inputs]
+        labels = policy.propagate(planned.program, given, loop.carried if loop else 0)
+        policy.authorize([labels[place] for place in returned])
+        with touching(policy.join(given)):
+            frame = Frame(planned, [value.array for value in inputs])
+            arrays = frame.run_loop(loop) if loop else frame.run()
+        del scratch
+        for id, array, label, lease in zip(keep, arrays, labels, leases, strict=True):
+            if id is not None:
+                self._store.put(id, Value(array, label, lease))
+        return {
+            "values": [arrays[place] for place in returned],
+            "free": [policy.is_free(label) for label in labels],
+        }
+
+    def _plan(self, request: Message, loop: Loop | None) -> Plan:
+        id = codec.field(request, "program", int)
+        owned = loop.carried + loop.scanned if loop else 0
+        if "define" in request:
+            program = programs.decode(request["define"])
+            types = programs.check(program)
+            require(owned <= len(program.inputs), "the loop names more inputs than there are")
+            lease = self._store.reserve(_BYTES_PER_VALUE * len(types))
+            self._plans[id] = plan(program, types, owned), lease
+        if id not in self._plans or self._plans[id][0].owned != owned:
+            raise EnclaveError(f"this connection has no program {id} for such a run")
+        return self._plans[id][0]
+
+    def _free(self, request: Message) -> None:
+        for id in items(request, "ids", int):
+            self._store.drop(id)
+            self._plans.pop(id, None)
+
+    def _load(self, request: Message) -> Message:
+        """Start taking in a table. `load_data` requests bring the rest of its file."""
+        self._upload = None
+        grant = open_grant(codec.field(request, "grant", bytes), self._shared.grant_key)
+        header = parse_header(codec.field(request, "header", bytes))
+        account = self._shared.accounts.find(grant)
+        policy.require_live(frozenset([account]))
+        self._upload = Upload(header, account, items(request, "ids", int), self._store)
+        return {"free": policy.is_free(frozenset([account]))}
+
+    def _load_data(self, request: Message) -> Message:
+        """The next bytes of the file, or no bytes at its end."""
+        upload, self._upload = self._upload, None
+        if upload is None:
+            raise EnclaveError("no table is being loaded")
+        if data := codec.field(request, "data", bytes):
+            upload.feed(data)
+            self._upload = upload
+        else:
+            upload.finish()
+        return {}
+
+    def _budget(self, request: Message) -> Message:
+        return {"open": policy.is_free(self._store.get(codec.field(request, "id", int)).label)}
+
+    def _export(self, request: Message) -> Message:
+        """Seal values under the keys of all their tables. The host learns only their shapes."""
+        names = items(request, "names", str)
+        values = [self._store.get(id) for id in items(request, "ids", int)]
+        require(len(set(names)) == len(names) == len(values), "each value needs a name of its own")
+        label = policy.join(value.label for value in values)
+        size = sum(value.array.nbytes for value in values)
+        codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
+        scratch = self._store.reserve(2 * size)
+        arrays = {name: value.array for name, value in zip(names, values, strict=True)}
+        pieces = seal_result(arrays, [account.grant.table for account in label])
+        with touching(label):
+            file = np.frombuffer(b"".join(pieces), np.uint8)
+        del scratch
+        return {"file": file}
+
+
+def _parse_loop(request: Message) -> Loop | None:
+    if request.get("loop") is None:
+        return None
+    numbers = items(request, "loop", int)
+    require(len(numbers) == 3 and numbers[0] > 0 and min(numbers) >= 0, "malformed loop")
+    return Loop(*numbers)
+
+
+def _result_types(planned: Plan, loop: Loop | None, inputs: list[Value]) -> list[TensorType]:
+    """Check the inputs against the program, and give the types of what the run returns."""
+    expected = list(planned.program.inputs)
+    results = [planned.types[output] for output in planned.program.outputs]
+    if loop:
+        carried, scanned = slice(loop.carried), slice(loop.carried, planned.owned)
+        require(results[carried] == expected[carried], "carried state must keep its type")
+        expected[scanned] = map(loop.widen, expected[scanned])
+        results[loop.carried :] = map(loop.widen, results[loop.carried :])
+        for type in results:
+            check_shape(type.shape)
+    require(len(inputs) == len(expected), f"the program takes {len(expected)} inputs")
+    for place, (value, type) in enumerate(zip(inputs, expected, strict=True)):
+        if (value.array.shape, value.array.dtype) != type:
+            require(False, f"input {place} must be {type}")
+    return results

@@ -1,0 +1,1 @@
+"""Messages between processes: their bytes, and the encrypted connection that carries them."""

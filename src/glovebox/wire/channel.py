@@ -1,0 +1,75 @@
+"""Frames over a socket."""
+
+import select
+import ssl
+from collections.abc import Iterable
+
+import numpy as np
+
+from glovebox.wire import codec
+from glovebox.wire.codec import CAPS, Caps, Message
+
+_WRITE_SIZE = 1 << 16
+
+
+class Channel:
+    """Raises OSError if the peer is gone or silent, and EnclaveError if it breaks the framing.
+
+    After either, the position in the stream is lost and the channel can only be closed.
+    """
+
+    def __init__(self, socket: ssl.SSLSocket) -> None:
+        self.socket = socket
+
+    def send(self, pieces: Iterable[bytes | memoryview]) -> None:
+        """Write the pieces of one or more frames, with small ones joined."""
+        small = bytearray()
+        for piece in pieces:
+            if len(piece) < _WRITE_SIZE:
+                small += piece
+            if small and max(len(small), len(piece)) >= _WRITE_SIZE:
+                self.socket.sendall(small)
+                small.clear()
+            if len(piece) >= _WRITE_SIZE:
+                # In parts, so that the timeout limits a stall and not the whole transfer.
+                for start in range(0, len(piece), 16 * _WRITE_SIZE):
+                    self.socket.sendall(piece[start : start + 16 * _WRITE_SIZE])
+        if small:
+            self.socket.sendall(small)
+
+    def wait(self) -> None:
+        """Block until there is something to read. Being interrupted here loses nothing."""
+        if not self.socket.pending():
+            timeout = self.socket.gettimeout()
+            poll = select.poll()
+            poll.register(self.socket, select.POLLIN)
+            if not poll.poll(None if timeout is None else 1000 * timeout):
+                raise TimeoutError
+
+    def receive(self, caps: Caps = CAPS) -> Message | None:
+        """The next message, or None for a heartbeat."""
+        (length,) = codec.LENGTH.unpack(self._read(codec.LENGTH.size))
+        if not length:
+            return None
+        codec.check_size(length, 0, caps)
+        message, arrays = codec.decode(self._read(length), caps)
+        for array in arrays:
+            self._fill(codec.raw(array))
+            if array.dtype == bool:  # Kernels rely on a boolean being 0 or 1.
+                np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+        return message
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._fill(memoryview(data))
+        return data
+
+    def _fill(self, view: memoryview) -> None:
+        while view:
+            count = self.socket.recv_into(view, min(len(view), _WRITE_SIZE))
+            if not count:
+                raise ConnectionResetError
+            view = view[count:]

@@ -1,0 +1,131 @@
+"""Messages as bytes. No I/O happens here.
+
+A frame is a 4-byte length, a MessagePack map of that length, and then the raw bytes of each array
+that the map mentions, in order. A length of zero is a heartbeat.
+"""
+
+import math
+import struct
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import msgpack
+import numpy as np
+
+from glovebox import errors
+from glovebox.errors import EnclaveError
+
+Message: TypeAlias = dict[str, Any]
+T = TypeVar("T")
+
+PROTOCOL = 1
+LENGTH = struct.Struct("<I")
+HEARTBEAT = LENGTH.pack(0)
+
+_DTYPES = tuple(map(np.dtype, ("?", "<i4", "<i8", "<f4", "<f8", "u1")))
+_MAX_RANK = 32
+_MAX_MAPS = 16
+
+
+class Caps(NamedTuple):
+    """The most bytes that one message may have in its map, and in its arrays."""
+
+    map: int
+    arrays: int
+
+
+CAPS = Caps(16 << 20, 4 << 30)
+# Before a peer has shown its token.
+GREETING_CAPS = Caps(4096, 0)
+
+
+def encode(message: Message) -> list[bytes | memoryview]:
+    """The pieces of a frame. Raises EnclaveError if the peer would refuse its size."""
+    arrays: list[np.ndarray] = []
+
+    def describe(array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"a message cannot hold a {type(array).__name__}")
+        arrays.append(array)
+        head = struct.pack(f"<B{array.ndim}Q", _DTYPES.index(array.dtype), *array.shape)
+        return msgpack.ExtType(0, head)
+
+    packed = msgpack.packb(message, default=describe)
+    check_size(len(packed), sum(array.nbytes for array in arrays), CAPS)
+    return [LENGTH.pack(len(packed)), packed, *(raw(np.ascontiguousarray(a)) for a in arrays)]
+
+
+def check_size(map_bytes: int, array_bytes: int, caps: Caps) -> None:
+    if map_bytes > caps.map:
+        raise EnclaveError(
+            f"a request of {map_bytes:,} bytes is over the limit of {caps.map:,}; "
+            "evaluate a long computation in parts with box.compute"
+        )
+    if array_bytes > caps.arrays:
+        raise EnclaveError(
+            f"{array_bytes:,} bytes of arrays are over one message's limit of {caps.arrays:,}; "
+            "move them in slices"
+        )
+
+
+def decode(packed: bytes | bytearray, caps: Caps) -> tuple[Message, list[np.ndarray]]:
+    """A frame's message, and its arrays, which are still to be filled from the frame's rest."""
+    arrays: list[np.ndarray] = []
+    total = maps = 0
+
+    def allocate(code: int, head: bytes) -> np.ndarray:
+        nonlocal total
+        rank = (len(head) - 1) // 8
+        if code or rank > _MAX_RANK:
+            raise ValueError
+        kind, *shape = struct.unpack(f"<B{rank}Q", head)
+        total += math.prod(shape) * _DTYPES[kind].itemsize
+        check_size(0, total, caps)
+        arrays.append(np.empty(shape, _DTYPES[kind]))
+        return arrays[-1]
+
+    def count(found: Message) -> Message:
+        nonlocal maps
+        if (maps := maps + 1) > _MAX_MAPS:  # One byte of input would cost a whole dict.
+            raise ValueError
+        return found
+
+    try:
+        message = msgpack.unpackb(packed, use_list=False, ext_hook=allocate, object_hook=count)
+    except (ValueError, TypeError, IndexError, OverflowError, MemoryError, struct.error):
+        message = None
+    if not isinstance(message, dict):
+        raise EnclaveError("the peer sent a malformed message")
+    return message, arrays
+
+
+def raw(array: np.ndarray) -> memoryview:
+    """The bytes of a contiguous array, without a copy."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def field(message: Message, name: str, kind: type[T]) -> T:
+    value = message.get(name)
+    if type(value) is not kind:
+        raise EnclaveError(f"malformed message: {name} must be of type {kind.__name__}")
+    return value
+
+
+def items(message: Message, name: str, *kinds: type) -> tuple[Any, ...]:
+    """A field that is a list of values of the given types."""
+    values = field(message, name, tuple)
+    if not all(type(value) in kinds for value in values):
+        raise EnclaveError(f"malformed message: {name} holds a value of the wrong type")
+    return values
+
+
+def encode_error(error: errors.Error) -> Message:
+    kind = next(cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
+    return {"error": kind.__name__, "text": str(error)}
+
+
+def decode_error(message: Message) -> errors.Error:
+    kind = vars(errors).get(field(message, "error", str))
+    if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
+        kind = EnclaveError
+    error: errors.Error = kind(field(message, "text", str))
+    return error
