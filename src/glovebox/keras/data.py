@@ -1,0 +1,135 @@
+"""Keras's data arguments, as values in the enclave and the row numbers of each batch."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from glovebox.client.enclave import Enclave
+from glovebox.client.table import Table
+from glovebox.core import tree
+from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import Array, TensorType, as_int, require
+from glovebox.errors import UnsupportedError
+from glovebox.ops.elementwise import rint
+from glovebox.ops.select import where
+
+
+def as_secrets(x: Any, y: Any, sample_weight: Any, class_weight: Any = None) -> tuple[Any, ...]:
+    """(x, y, sample_weight) as Keras's steps get them, with as many of the three as there are."""
+    require(x is not None, "x is missing; pass the model's inputs")
+    x, y, weights = map(_convert, (x, y, sample_weight))
+    if class_weight is not None:
+        require(weights is None, "pass sample_weight or class_weight, not both")
+        require(isinstance(y, Secret), "class_weight needs a model with one output, and its y")
+        weights = _class_weights(y, class_weight)
+    if isinstance(weights, Secret) and y is not None:
+        weights = tree.map_leaves(lambda _, shared=weights: shared, y)  # type: ignore[misc]
+    data = (x,) if y is None else (x, y) if weights is None else (x, y, weights)
+    shapes = [leaf.shape for leaf in tree.leaves(data) if leaf is not None]
+    require(
+        shapes and all(shape and shape[0] == shapes[0][0] for shape in shapes),
+        f"x, y and the weights must have one number of rows, but their shapes are {shapes}",
+    )
+    require(shapes[0][0], "there are no rows")
+    return data
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _convert(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_convert, value))
+    if value is None:
+        return None
+    if isinstance(value, Table) or not hasattr(value, "shape"):
+        raise UnsupportedError(
+            f"a {type(value).__name__} cannot be a model's data here. Pass Secrets or arrays, such "
+            "as table.features([...]), and let batch_size do the batching"
+        )
+    secret = as_secret(value)
+    return secret.astype(keras.config.floatx()) if secret.dtype.kind == "f" else secret
+
+
+def _class_weights(y: Secret, class_weight: Any) -> Secret:
+    require(isinstance(class_weight, Mapping), "class_weight must be a dict of classes to weights")
+    require(y.ndim in (1, 2), f"class_weight needs one label for each row, not shape {y.shape}")
+    if y.ndim == 2:
+        y = y[:, 0] if y.shape[1] == 1 else y.argmax(1)
+    classes, weights = rint(y), as_secret(np.ones(len(y), keras.config.floatx()))
+    for label, weight in class_weight.items():
+        number = int(label) if str(label).lstrip("-").isdigit() else label
+        code = as_int(number, "a key of class_weight (a category's code)")
+        weights = where(classes == code, float(weight), weights)
+    return weights
+
+
+def split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
+    """The first rows, and the last `fraction` of them, as `validation_split` cuts."""
+    rows = len(next(leaf for leaf in tree.leaves(data) if leaf is not None))
+    cut = math.floor(rows * (1.0 - fraction))
+    require(0 < cut < rows, f"validation_split={fraction} of {rows} rows leaves one part empty")
+
+    def part(chosen: slice) -> Any:
+        return tree.map_leaves(lambda leaf: None if leaf is None else leaf[chosen], data)
+
+    return part(slice(cut)), part(slice(cut, None))
+
+
+class Data:
+    """The tensors of one call, evaluated in the enclave."""
+
+    def __init__(self, box: Enclave, data: tuple[Any, ...]) -> None:
+        self.secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
+        self.handles = box._handles(self.secrets)
+        self.rows = len(self.secrets[0])
+        self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
+
+    def batch_types(self, size: int) -> tuple[TensorType, ...]:
+        return tuple(TensorType((size, *s.shape[1:]), s.dtype) for s in self.secrets)
+
+    def signature(self, size: int) -> object:
+        """Equal for two batches that trace alike."""
+        return repr(self._structure), self.batch_types(size)
+
+    def pack(self, tensors: Any) -> Any:
+        remaining = iter(tensors)
+        return tree.map_leaves(lambda given: next(remaining) if given else None, self._structure)
+
+
+class Batches:
+    """Which rows go into which step, by Keras's rules. The order is the host's, and public."""
+
+    def __init__(self, rows: int, batch_size: int | None, steps: int | None, shuffle: Any) -> None:
+        for name, value in (("batch_size", batch_size), ("the number of steps", steps)):
+            require(value is None or as_int(value, name) > 0, f"{name} must be at least 1")
+        self._rows, self._shuffle, self._limited = rows, shuffle, steps is not None
+        self._size = min(rows, int(batch_size or (math.ceil(rows / steps) if steps else 32)))
+        self.steps = int(steps or math.ceil(rows / self._size))
+        self.sizes = [size for size in (self._size, rows % self._size) if size]
+        self._left = np.empty(0, np.int64)
+
+    def restart(self) -> None:
+        self._left = self._left[:0]
+
+    def epoch(self) -> list[Array]:
+        """Row numbers as [steps, batch size]: first the full batches, then any short one.
+
+        With a fixed number of steps an epoch goes on where the last one stopped.
+        """
+        if not self._limited or not len(self._left):
+            self._left = self._order()
+        taken, self._left = np.split(self._left, [self.steps * self._size])
+        if math.ceil(len(taken) / self._size) < self.steps:
+            warnings.warn("The rows ran out before the number of steps was reached.", stacklevel=2)
+        whole, short = np.split(taken, [len(taken) // self._size * self._size])
+        return [block for block in (whole.reshape(-1, self._size), short[None]) if block.size]
+
+    def _order(self) -> Array:
+        # NumPy's global generator, which keras.utils.set_random_seed seeds.
+        if self._shuffle == "batch":
+            return np.lexsort((np.random.random(self._rows), np.arange(self._rows) // self._size))
+        return np.random.permutation(self._rows) if self._shuffle else np.arange(self._rows)

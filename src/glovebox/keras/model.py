@@ -1,0 +1,233 @@
+"""SecretModel: Keras's fit, evaluate and predict, run by the enclave."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import keras
+
+from glovebox.client.enclave import Enclave
+from glovebox.client.session import Handle
+from glovebox.core import tree
+from glovebox.core.secret import Secret, with_gradient
+from glovebox.core.types import require
+from glovebox.errors import UnsupportedError
+from glovebox.keras.callbacks import Callbacks
+from glovebox.keras.data import Batches, Data, as_secrets, split_off
+from glovebox.keras.state import State, refs
+from glovebox.keras.steps import Step, Steps
+from glovebox.ops.shape import concatenate
+
+
+class SecretModel:
+    """A compiled Keras model whose steps run in `box`, on Secrets or plain arrays.
+
+    Weights, optimizer state and metrics move to the enclave on first use and stay there. The
+    wrapped model's own variables are left alone until `to_keras`, or until a callback reads them.
+    """
+
+    def __init__(self, model: Any, box: Enclave) -> None:
+        require(isinstance(model, keras.Model), "SecretModel takes a keras.Model, then an Enclave")
+        require(isinstance(box, Enclave), "SecretModel takes a keras.Model, then an Enclave")
+        if keras.config.backend() != "tensorflow":
+            raise UnsupportedError("Keras must use TensorFlow; set KERAS_BACKEND=tensorflow")
+        self._model, self._box = model, box
+        self._state = State(box._session)
+        self._steps = Steps(model, box._session, self._state)
+
+    def __repr__(self) -> str:
+        return f"SecretModel({self._model.name!r})"
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: Any = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+    ) -> Any:
+        """As `keras.Model.fit`. The History and the logs are empty where the grant hides them.
+
+        Raises UnsupportedError before the first step, listing every part that cannot run.
+        """
+        self._require_compiled("fit")
+        require(self._model.optimizer is not None, "fit needs a model compiled with an optimizer")
+        require(
+            isinstance(validation_freq, list)
+            or (isinstance(validation_freq, int) and validation_freq > 0),
+            "validation_freq must be a positive integer or a list of epochs",
+        )
+        training, held_out = as_secrets(x, y, sample_weight, class_weight), None
+        if validation_data is not None:
+            require(
+                isinstance(validation_data, list | tuple) and 1 <= len(validation_data) <= 3,
+                "validation_data must be (x, y) or (x, y, sample_weight)",
+            )
+            held_out = as_secrets(*[*validation_data, None, None][:3])
+        elif validation_split:
+            training, held_out = split_off(training, validation_split)
+            # As in Keras, class weights are for the training rows alone.
+            held_out = held_out if class_weight is None else held_out[:2]
+        data = Data(self._box, training)
+        passes = {"train": (data, Batches(data.rows, batch_size, steps_per_epoch, shuffle))}
+        if held_out is not None:
+            data, size = Data(self._box, held_out), validation_batch_size or batch_size
+            passes["test"] = data, Batches(data.rows, size, validation_steps, False)
+        hooks = self._start(passes, callbacks, verbose, epochs=epochs, add_history=True)
+        history = self._model.history
+
+        hooks.begin("train")
+        logs = None
+        for epoch in range(self._model._initial_epoch or initial_epoch, epochs):
+            self._steps.action("reset_metrics").run()
+            hooks.all.on_epoch_begin(epoch)
+            self._run("train", *passes["train"], hooks)
+            logs = self._logs() if hooks.visible else {}
+            if "test" in passes and self._model._should_eval(epoch, validation_freq):
+                validated = self._test(*passes["test"], hooks)
+                logs.update({f"val_{name}": value for name, value in validated.items()})
+            hooks.all.on_epoch_end(epoch, logs)
+            if hooks.stopped("train"):
+                break
+        hooks.push_changes()
+        if epochs > 0:
+            self._steps.action("finalize").run()
+        hooks.all.on_train_end(logs)
+        hooks.push_changes()
+        return history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        *,
+        decrypt: bool = True,
+    ) -> Any:
+        """As `keras.Model.evaluate`. Raises PolicyError if the grant hides the figures.
+
+        With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
+        """
+        self._require_compiled("evaluate")
+        data = Data(self._box, as_secrets(x, y, sample_weight))
+        batches = Batches(data.rows, batch_size, steps, False)
+        hooks = self._start({"test": (data, batches)}, callbacks, verbose, epochs=1)
+        logs = self._test(data, batches, hooks)
+        if not (decrypt and hooks.visible):
+            logs = self._logs() if decrypt else self._secret_logs()
+        return logs if return_dict else self._model._flatten_metrics_in_order(logs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """As `keras.Model.predict`, but each output is a Secret."""
+        data = Data(self._box, as_secrets(x, None, None))
+        batches = Batches(data.rows, batch_size, steps, False)
+        hooks = self._start({"predict": (data, batches)}, callbacks, verbose, epochs=1)
+        hooks.begin("predict")
+        step, chunks = self._run("predict", data, batches, hooks)
+        hooks.all.on_predict_end()
+        joined = [concatenate(list(map(self._rows, parts))) for parts in zip(*chunks, strict=True)]
+        outputs = map(self._box._stored, self._box._handles(joined))
+        sources = tuple(Secret(secret._node) for secret in data.secrets if not secret._node.foreign)
+        return step.pack([with_gradient(output, _no_gradient, sources) for output in outputs])
+
+    def to_keras(self) -> Any:
+        """Copy the enclave's weights and optimizer state into the wrapped model, and return it.
+
+        Raises PolicyError, and changes nothing, if a grant does not let the weights out.
+        """
+        weights = refs(self._model.weights)
+        self._state.pull(weights)
+        return self._model
+
+    def _require_compiled(self, action: str) -> None:
+        require(self._model.compiled, f"call model.compile(...) before {action}")
+
+    def _start(
+        self, passes: dict[str, tuple[Data, Batches]], callbacks: Any, verbose: Any, **params: Any
+    ) -> Callbacks:
+        """All that can refuse a call, before its first step."""
+        self._steps.prepare(*[(kind, data, plan.sizes) for kind, (data, plan) in passes.items()])
+        weights = refs(self._model.weights)
+        self._state.push(weights=weights)
+        visible = self._state.are_free(weights) and all(
+            handle.free for data, _ in passes.values() for handle in data.handles
+        )
+        steps = next(iter(passes.values()))[1].steps
+        return Callbacks(
+            callbacks, self._model, self._state, visible, verbose, steps=steps, **params
+        )
+
+    def _test(self, data: Data, batches: Batches, hooks: Callbacks) -> dict[str, Any]:
+        hooks.begin("test")
+        self._steps.action("reset_metrics").run()
+        batches.restart()
+        self._run("test", data, batches, hooks)
+        logs = self._logs() if hooks.visible else {}
+        hooks.all.on_test_end(logs)
+        return logs
+
+    def _run(
+        self, kind: str, data: Data, batches: Batches, hooks: Callbacks
+    ) -> tuple[Step, list[Sequence[Handle]]]:
+        """One epoch. Returns what each crossing collected, and the last step that ran."""
+        watched, done, chunks = hooks.watch_batches(kind), 0, list[Sequence[Handle]]()
+        for block in batches.epoch():
+            step = self._steps.batch_step(kind, data, block.shape[1])
+            stride = step.steps_per_crossing
+            if watched:
+                stride = getattr(self._model, "steps_per_execution", 1)
+            for start in range(0, len(block), stride):
+                getattr(hooks.all, f"on_{kind}_batch_begin")(done)
+                hooks.push_changes()
+                rows = block[start : start + stride]
+                chunks.append(step.run(rows, data.handles))
+                done += len(rows)
+                if kind == "predict":
+                    logs = {"outputs": step.pack(list(map(self._rows, chunks[-1])))}
+                else:
+                    logs = self._logs() if hooks.want_logs(kind) else {}
+                getattr(hooks.all, f"on_{kind}_batch_end")(done - 1, logs)
+                if hooks.stopped(kind):
+                    return step, chunks
+        return step, chunks
+
+    def _rows(self, collected: Handle) -> Secret:
+        """[steps, batch, ...] as [rows, ...]."""
+        steps, *shape = collected.type.shape
+        return self._box._stored(collected).reshape(steps * (shape or [1])[0], *shape[1:])
+
+    def _secret_logs(self) -> dict[str, Any]:
+        step = self._steps.action("get_metrics_result")
+        logs: dict[str, Any] = step.pack([self._box._stored(handle)[0] for handle in step.run()])
+        return logs
+
+    def _logs(self) -> dict[str, Any]:
+        values = self._box.decrypt(self._secret_logs())
+        logs: dict[str, Any] = tree.map_leaves(lambda v: v if v.ndim else float(v), values)
+        return logs
+
+
+def _no_gradient(cotangent: Secret) -> NoReturn:
+    raise UnsupportedError("predict has no gradient; use gb.tensorflow.function(model)(x)")

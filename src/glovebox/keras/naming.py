@@ -1,0 +1,78 @@
+"""Finds the layer, loss or metric that an unsupported op came from."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from glovebox.errors import UnsupportedError
+from glovebox.tensorflow.replay import Problem
+
+_MISSING = object()
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for a while, unseen by Keras's tracking."""
+    old = vars(owner).get(name, _MISSING)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if old is _MISSING:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = old
+
+
+class Names:
+    """Keras's own scopes will not do: TensorFlow renames a second "dense" to "dense_1"."""
+
+    def __init__(self) -> None:
+        self._titles: list[str] = []
+
+    def scope(self, title: str) -> Any:
+        """A TensorFlow name scope whose ops are reported under `title`."""
+        if title not in self._titles:
+            self._titles.append(title)
+        return tf.name_scope(f"glovebox.{self._titles.index(title)}.")
+
+    @contextlib.contextmanager
+    def marking(self, model: Any) -> Iterator[None]:
+        """While tracing `model`: put each layer and metric in a scope of its own."""
+        parts = [("layer", layer, "call") for layer in model._flatten_layers()]
+        for group in model.metrics:
+            parts += [("metric", m, "update_state") for m in getattr(group, "metrics", [group])]
+        with contextlib.ExitStack() as stack:
+            for kind, part, method in parts:
+                title = f"{kind} {part.name!r} ({type(part).__name__})"
+                marked = self._within(title, getattr(part, method))
+                stack.enter_context(_replaced(part, method, marked))
+                if getattr(part, "use_cudnn", False):  # On a host with a GPU, one opaque op.
+                    stack.enter_context(_replaced(part, "use_cudnn", False))
+            yield
+
+    def _within(self, title: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            with self.scope(title):
+                return method(*args, **kwargs)
+
+        return marked
+
+    def refuse(self, problems: Sequence[Problem]) -> None:
+        """Raise one error that lists every problem, if there are any."""
+        reasons: dict[str, dict[str, None]] = {}
+        for scope, reason in problems:
+            marks = re.findall(r"glovebox\.([0-9]+)\.", scope)
+            title = self._titles[int(marks[-1])] if marks else "the model"
+            reasons.setdefault(title, {})[reason] = None
+        if reasons:
+            lines = [f"  {title}: {'; '.join(found)}" for title, found in reasons.items()]
+            raise UnsupportedError(
+                "the enclave cannot run these parts of the model:\n" + "\n".join(lines) + "\n"
+                "Replace them, or write them with the ops listed in docs/tensorflow-ops.md."
+            )

@@ -1,0 +1,211 @@
+"""Turns a model's training, test and prediction steps into loops for the enclave."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from glovebox.client.loop import Loop
+from glovebox.client.session import Handle, Session
+from glovebox.core import tree
+from glovebox.core.secret import Secret, placeholder
+from glovebox.core.types import INT64, Array, TensorType
+from glovebox.keras.data import Data
+from glovebox.keras.naming import Names
+from glovebox.keras.state import State
+from glovebox.keras.training import apply_gradients, loss_function
+from glovebox.ops.index import gather
+from glovebox.tensorflow.replay import Problem
+from glovebox.tensorflow.trace import Trace
+from glovebox.tensorflow.variables import Variables, type_of
+
+_CACHED = 32
+
+
+class Step:
+    """A compiled step. It advances `state`, and collects the tensors of `structure`."""
+
+    def __init__(
+        self,
+        session: Session,
+        state: State,
+        variables: Variables,
+        outputs: Any,
+        ids: Sequence[Secret] = (),
+        data: Sequence[Secret] = (),
+    ) -> None:
+        self._state = state
+        self._written = list(variables.written)
+        self._read = [ref for ref in variables.versions if ref not in variables.written]
+        self.structure = tree.map_leaves(lambda leaf: leaf is not None, outputs)
+        self._loop = Loop(
+            session,
+            carried=[(variables.versions[ref][0], new) for ref, new in variables.written.items()],
+            scanned=ids,
+            fixed=[*(variables.versions[ref][0] for ref in self._read), *data],
+            collected=[leaf for leaf in tree.leaves(outputs) if leaf is not None],
+        )
+        self.steps_per_crossing = self._loop.steps_per_crossing
+
+    def run(self, rows: Array | None = None, data: Sequence[Handle] = ()) -> list[Handle]:
+        """One step for each line of row numbers in `rows`, or just one, in one crossing."""
+        scanned = [] if rows is None else [rows]
+        held = self._state.handles(self._written + self._read)
+        inputs: list[Handle | Array] = [
+            *held[: len(self._written)],
+            *scanned,
+            *held[len(self._written) :],
+            *data,
+        ]
+        new, collected = self._loop.run(1 if rows is None else len(rows), inputs)
+        self._state.advance(self._written, new)
+        return collected
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        remaining = iter(values)
+        return tree.map_leaves(lambda given: next(remaining) if given else None, self.structure)
+
+
+class Steps:
+    """Traces and compiles steps when they are first needed, and keeps the recent ones."""
+
+    def __init__(self, model: Any, session: Session, state: State) -> None:
+        self._model, self._session, self._state = model, session, state
+        self._names = Names()
+        self._version: object = None
+        self._cache: dict[object, Any] = {}
+        self._seed = tf.Variable(np.random.randint(2**31, size=2), dtype=tf.int64, trainable=False)
+
+    def prepare(self, *needs: tuple[str, Data, Sequence[int]]) -> None:
+        """Compile each kind of step for its batch sizes, or list all that is unsupported."""
+        model, problems = self._model, list[Problem]()
+        for kind, data, sizes in needs:
+            self._build(kind, data, sizes[0])
+        # Compiling the model again, or freezing a layer, outdates every trace.
+        layers = [(id(layer), layer.trainable) for layer in model._flatten_layers()]
+        weights = list(map(id, model.trainable_weights))
+        version = (getattr(model, "_loss_tracker", None), getattr(model, "optimizer", None))
+        if self._version != (*version, layers, weights):
+            self._version, self._cache = (*version, layers, weights), {}
+        for kind, data, sizes in needs:
+            for size in sizes:
+                self._batch_step(kind, data, size, problems)
+            if kind != "predict":
+                self._action("get_metrics_result", problems)
+        self._names.refuse(problems)
+
+    def batch_step(self, kind: str, data: Data, size: int) -> Step:
+        return self._checked(lambda problems: self._batch_step(kind, data, size, problems))
+
+    def action(self, name: str) -> Step:
+        """A step without data: reset_metrics, get_metrics_result or finalize."""
+        return self._checked(lambda problems: self._action(name, problems))
+
+    def _checked(self, make: Callable[[list[Problem]], Step | None]) -> Step:
+        problems: list[Problem] = []
+        step = make(problems)
+        self._names.refuse(problems)
+        assert step is not None
+        return step
+
+    def _cached(self, key: object, make: Callable[[], Any]) -> Any:
+        if (found := self._cache.pop(key, None) or make()) is not None:
+            self._cache[key] = found
+            if len(self._cache) > _CACHED:
+                del self._cache[next(iter(self._cache))]
+        return found
+
+    def _trace(self, key: object, function: Any, types: Sequence[TensorType]) -> Trace:
+        def make() -> Trace:
+            with self._names.marking(self._model):
+                return Trace(function, types)
+
+        trace: Trace = self._cached(("trace", key), make)
+        return trace
+
+    def _build(self, kind: str, data: Data, size: int) -> None:
+        types = data.batch_types(size)
+        batch = data.pack(keras.KerasTensor(type.shape, type.dtype.name) for type in types)
+        if kind != "predict":
+            self._model._symbolic_build(data_batch=batch)
+        elif not self._model.built:
+            self._model(batch[0])
+
+    def _variables(self) -> Variables:
+        def seed() -> Secret:
+            if self._seed.ref() not in variables.written:
+                variables.write(self._seed, variables.first(self._seed) + np.array([1, 0]))
+            return variables.first(self._seed)
+
+        variables = Variables(lambda variable: placeholder(type_of(variable)), seed)
+        return variables
+
+    def _batch_step(self, kind: str, data: Data, size: int, problems: list[Problem]) -> Step | None:
+        model, key = self._model, (kind, data.signature(size))
+        run = {"test": model.test_step, "predict": model.predict_step}.get(kind)
+
+        def function(*tensors: Any) -> Any:
+            with self._names.scope("the loss"):
+                return (run or loss_function(model))(data.pack(tensors))
+
+        def make() -> Step | None:
+            known = len(problems)
+            trace = self._trace(key, function, data.batch_types(size))
+            ids = placeholder(TensorType((size,), INT64))
+            whole = [placeholder(handle.type) for handle in data.handles]
+            variables = self._variables()
+            outputs = trace.replay([gather(part, ids) for part in whole], variables, problems)
+            if kind == "train":
+                self._update(outputs, variables, problems)
+            own_test = kind == "test" and _overrides(model, "test_step")
+            if own_test and set(trace.structure) != set(model.get_metrics_result()):
+                problems.append(Problem("", "a test_step that returns other than its metrics"))
+            if len(problems) > known:
+                return None
+            collected = outputs if kind == "predict" else None
+            return Step(self._session, self._state, variables, collected, [ids], whole)
+
+        step: Step | None = self._cached((key, data.rows), make)
+        return step
+
+    def _update(self, loss: Secret | None, variables: Variables, problems: list[Problem]) -> None:
+        if _overrides(self._model, "train_step"):
+            problems.append(Problem("", "its own train_step (override compute_loss instead)"))
+        if not self._model.trainable_weights:
+            warnings.warn("The model does not have any trainable weights.", stacklevel=2)
+            return
+
+        def trace(key: object, function: Callable[..., None], types: list[TensorType]) -> Trace:
+            def scoped(*tensors: Any) -> None:
+                with self._names.scope(f"optimizer {type(self._model.optimizer).__name__}"):
+                    function(*tensors)
+
+            return self._trace(key, scoped, types)
+
+        apply_gradients(self._model, loss, variables, problems, trace)
+
+    def _action(self, name: str, problems: list[Problem]) -> Step | None:
+        model = self._model
+
+        def function() -> Any:
+            if name == "finalize":
+                return model.optimizer.finalize_variable_values(model.trainable_weights)
+            with self._names.scope("the metrics"):
+                return getattr(model, name)()
+
+        def make() -> Step | None:
+            variables, known = self._variables(), len(problems)
+            outputs = self._trace(name, function, []).replay([], variables, problems)
+            if len(problems) > known:
+                return None
+            return Step(self._session, self._state, variables, outputs)
+
+        step: Step | None = self._cached(name, make)
+        return step
+
+
+def _overrides(model: Any, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)

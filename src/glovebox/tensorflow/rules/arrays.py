@@ -1,0 +1,249 @@
+"""Rules for ops that make, reshape, slice and index tensors."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.autodiff import full
+from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import TensorType, require
+from glovebox.errors import UnsupportedError
+from glovebox.ops import shape as s
+from glovebox.ops.index import gather_along, gather_nd, one_hot, scatter_add
+from glovebox.ops.select import astype, mask, where
+from glovebox.tensorflow.rules.table import Context, direct, plain, rule
+
+
+def _broadcast(x: Any, shape: Any) -> Any:
+    return (s.broadcast_to if isinstance(x, Secret) else np.broadcast_to)(x, plain(shape))
+
+
+direct(
+    {
+        "BroadcastTo": _broadcast,
+        "CheckNumerics": lambda x: x,
+        "ConcatV2": lambda *inputs: s.concatenate(inputs[:-1], plain(inputs[-1])),
+        "EnsureShape": lambda x: x,
+        "ExpandDims": lambda x, axis: s.expand_dims(x, plain(axis)),
+        "Fill": lambda shape, x: _broadcast(x, shape),
+        "Identity": lambda x: x,
+        "OnesLike": lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape),
+        "Pad": lambda x, widths: s.pad(x, plain(widths)),
+        "PadV2": lambda x, widths, fill: s.pad(x, plain(widths), constant_values=fill),
+        "Rank": lambda x: np.array(x.ndim),
+        "Reshape": lambda x, shape: s.reshape(x, plain(shape)),
+        "ReverseV2": lambda x, axes: s.flip(x, plain(axes)),
+        "Shape": lambda x: np.array(x.shape),
+        "ShapeN": lambda *inputs: [np.array(x.shape) for x in inputs],
+        "Size": lambda x: np.array(x.size),
+        "Snapshot": lambda x: x,
+        "StopGradient": s.stop_gradient,
+        "Tile": lambda x, counts: s.tile(x, plain(counts)),
+        "Transpose": lambda x, axes: s.transpose(x, plain(axes)),
+        "ZerosLike": lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape),
+    }
+)
+
+
+@rule("Squeeze")
+def _squeeze(context: Context, x: Secret) -> Secret:
+    return s.squeeze(x, context.attr("squeeze_dims") or None)
+
+
+@rule("Pack")
+def _pack(context: Context, *parts: Any) -> Secret:
+    return s.stack(parts, context.attr("axis"))
+
+
+@rule("Unpack")
+def _unpack(context: Context, x: Secret) -> list[Secret]:
+    return list(s.moveaxis(x, context.attr("axis"), 0))
+
+
+@rule("Split")
+def _split(context: Context, axis: Any, x: Secret) -> list[Secret]:
+    return s.split(x, context.attr("num_split"), plain(axis))
+
+
+@rule("SplitV")
+def _split_sizes(context: Context, x: Secret, sizes: Any, axis: Any) -> list[Secret]:
+    rest = x.shape[plain(axis)] - sum(plain(sizes)) - 1
+    ends = itertools.accumulate(rest if size == -1 else size for size in plain(sizes))
+    return s.split(x, list(ends)[:-1], plain(axis))
+
+
+@rule("MirrorPad")
+def _mirror_pad(context: Context, x: Secret, widths: Any) -> Secret:
+    return s.pad(x, plain(widths), context.attr("mode").lower())
+
+
+@rule("Roll")
+def _roll(context: Context, x: Secret, shifts: Any, axes: Any) -> Secret:
+    for shift, axis in zip(np.ravel(plain(shifts)), np.ravel(plain(axes)), strict=True):
+        x = gather_along(x, as_secret(np.roll(np.arange(x.shape[axis]), shift)), axis % x.ndim)
+    return x
+
+
+@rule("Slice")
+def _slice(context: Context, x: Any, begin: Any, sizes: Any) -> Secret:
+    pairs = zip(plain(begin), plain(sizes), strict=True)
+    return as_secret(x)[tuple(slice(at, None if size < 0 else at + size) for at, size in pairs)]
+
+
+@rule("StridedSlice")
+def _strided_slice(context: Context, x: Any, begin: Any, end: Any, strides: Any) -> Secret:
+    masks = ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
+    flags = {name: context.attr(f"{name}_mask") for name in masks}
+    index: list[Any] = []
+    for place, step in enumerate(plain(strides)):
+        has = {name for name, bits in flags.items() if bits >> place & 1}
+        if "ellipsis" in has:
+            index.append(...)
+        elif "new_axis" in has:
+            index.append(None)
+        elif "shrink_axis" in has:
+            index.append(begin[place])
+        else:
+            start = None if "begin" in has else plain(begin)[place]
+            index.append(slice(start, None if "end" in has else plain(end)[place], step))
+    return as_secret(x)[tuple(index)]
+
+
+def gather(x: Any, ids: Any, axis: int, batch_dims: int) -> Secret:
+    x, ids = as_secret(x), as_secret(ids)
+    axis, batch_dims = axis % x.ndim, batch_dims + ids.ndim * (batch_dims < 0)
+    if not batch_dims:
+        return gather_along(x, ids, axis)
+    found = gather_nd(s.moveaxis(x, axis, batch_dims), [*_batch_grid(ids.shape, batch_dims), ids])
+    return s.moveaxis(found, range(batch_dims, ids.ndim), range(axis, axis + ids.ndim - batch_dims))
+
+
+def _batch_grid(shape: tuple[int, ...], count: int) -> list[Secret]:
+    grid = np.indices(shape[:count] + (1,) * (len(shape) - count), sparse=True)
+    return list(map(as_secret, grid[:count]))
+
+
+@rule("GatherV2")
+def _gather(context: Context, x: Any, ids: Any, axis: Any) -> Secret:
+    return gather(x, ids, plain(axis), context.attr("batch_dims"))
+
+
+@rule("GatherNd")
+def _gather_nd(context: Context, x: Any, ids: Any) -> Secret:
+    return gather_nd(as_secret(x), list(s.moveaxis(ids, -1, 0)))
+
+
+@rule("OneHot")
+def _one_hot(context: Context, ids: Any, depth: Any, on: Any, off: Any) -> Secret:
+    return where(one_hot(ids, plain(depth), context.attr("axis"), bool), on, off)
+
+
+def _scatter_nd(base: Any, ids: Any, updates: Any) -> Secret:
+    base, depth = as_secret(base), ids.shape[-1]
+    # Looking the indices up among the row numbers from 1 leaves 0 for those out of range.
+    numbers = np.arange(1, math.prod(base.shape[:depth]) + 1).reshape(base.shape[:depth])
+    rows = gather_nd(as_secret(numbers), list(s.moveaxis(ids, -1, 0))) - 1
+    flat = s.reshape(base, (numbers.size, *base.shape[depth:]))
+    return s.reshape(scatter_add(flat, rows, as_secret(updates)), base.shape)
+
+
+def _scatter_update(base: Any, ids: Any, updates: Any) -> Secret:
+    """Of repeated indices TensorFlow leaves open which one wins. Here they give their mean."""
+    zeros, ones = (full(as_secret(x)._node.type, fill) for x, fill in ((base, 0), (updates, 1)))
+    hits, total = _scatter_nd(zeros, ids, ones), _scatter_nd(zeros, ids, updates)
+    if total.dtype.kind == "b":
+        return where(hits, total, base)
+    count = where(hits > 0, hits, 1)
+    return where(hits > 0, total / count if total.dtype.kind == "f" else total // count, base)
+
+
+def _zeros(shape: Any, like: Any) -> Secret:
+    return full(TensorType(tuple(shape), like.dtype), 0)
+
+
+def _segment_sum(x: Any, ids: Any, count: Any) -> Secret:
+    totals = _zeros([plain(count), *x.shape[ids.ndim :]], x)
+    return scatter_add(totals, as_secret(ids), as_secret(x))
+
+
+direct(
+    {
+        "ScatterNd": lambda ids, x, shape: _scatter_nd(_zeros(plain(shape), x), ids, x),
+        "TensorScatterAdd": _scatter_nd,
+        "TensorScatterUpdate": _scatter_update,
+        "UnsortedSegmentSum": _segment_sum,
+    }
+)
+
+
+@rule("DenseBincount")
+def _bincount(context: Context, ids: Any, size: Any, weights: Any) -> Secret:
+    hits = one_hot(ids, plain(size), dtype=context.dtype)
+    counts = (hits * s.expand_dims(weights, -1) if weights.size else hits).sum(-2)
+    return astype(counts, bool) if context.attr("binary_output") else counts
+
+
+@rule("MatrixBandPart")
+def _band(context: Context, x: Secret, below: Any, above: Any) -> Secret:
+    offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    low, high = (math.inf if plain(count) < 0 else plain(count) for count in (below, above))
+    return mask(x, as_secret((-low <= offsets) & (offsets <= high)))
+
+
+def _require_main_diagonal(offset: Any) -> None:
+    if np.any(plain(offset)):
+        raise UnsupportedError("a diagonal other than the main one")
+
+
+@rule("MatrixDiagPartV3")
+def _diagonal(context: Context, x: Secret, offset: Any, fill: Any) -> Secret:
+    _require_main_diagonal(offset)
+    places = np.arange(min(x.shape[-2:]))
+    return x[..., places, places]
+
+
+@rule("MatrixDiagV3")
+def _diagonal_matrix(context: Context, x: Any, offset: Any, rows: Any, cols: Any, fill: Any) -> Any:
+    _require_main_diagonal(offset)
+    if not {plain(rows), plain(cols)} <= {-1, x.shape[-1]}:
+        raise UnsupportedError("a matrix that is not square")
+    return where(np.eye(x.shape[-1], dtype=bool), s.expand_dims(x, -1), fill)
+
+
+# A TensorList is a tuple, with None in the places that have not been set.
+
+
+def _set_item(items: tuple[Any, ...], place: Any, item: Any) -> tuple[Any, ...]:
+    at = plain(place)
+    return (*items[:at], *[None] * (at - len(items)), item, *items[at + 1 :])
+
+
+def _items(context: Context, items: tuple[Any, ...], shape: Any) -> list[Any]:
+    known = next((item.shape for item in items if item is not None), None)
+    if known is None:
+        known = tuple(np.ravel(plain(shape)))
+        require(min(known, default=0) >= 0, "an empty TensorArray needs an element_shape")
+    return [np.zeros(known, context.dtype) if item is None else item for item in items]
+
+
+@rule("TensorListGetItem")
+def _get_item(context: Context, items: tuple[Any, ...], place: Any, shape: Any) -> Any:
+    item = items[plain(place)]
+    return _items(context, items, shape)[plain(place)] if item is None else item
+
+
+@rule("TensorListStack")
+def _stack_list(context: Context, items: tuple[Any, ...], shape: Any) -> Secret:
+    return s.stack(_items(context, items, shape))
+
+
+direct(
+    {
+        "TensorListFromTensor": lambda x, shape: tuple(as_secret(x)),
+        "TensorListLength": lambda items: np.array(len(items)),
+        "TensorListReserve": lambda shape, count: (None,) * plain(count),
+        "TensorListSetItem": _set_item,
+    }
+)

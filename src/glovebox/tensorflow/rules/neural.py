@@ -1,0 +1,55 @@
+"""Rules for activations and losses."""
+
+from typing import Any
+
+from glovebox import nn
+from glovebox.core.secret import Secret, as_secret
+from glovebox.ops import elementwise as e
+from glovebox.ops.index import one_hot
+from glovebox.ops.select import where
+from glovebox.ops.shape import broadcast_to, reshape
+from glovebox.tensorflow.rules.table import Context, direct, rule
+
+direct(
+    {
+        "Elu": nn.elu,
+        "L2Loss": lambda x: e.square(x).sum() / 2,
+        "LogSoftmax": nn.log_softmax,
+        "Relu": nn.relu,
+        "Relu6": lambda x: where(x >= 6, 6, nn.relu(x)),
+        "Selu": nn.selu,
+        "Sigmoid": nn.sigmoid,
+        "Softmax": nn.softmax,
+        "Softplus": nn.softplus,
+        "Softsign": lambda x: x / (1 + e.abs(x)),
+    }
+)
+
+
+@rule("LeakyRelu")
+def _leaky_relu(context: Context, x: Secret) -> Secret:
+    return nn.leaky_relu(x, context.attr("alpha"))
+
+
+@rule("BiasAdd")
+def _bias_add(context: Context, x: Any, bias: Any) -> Secret:
+    if context.attr("data_format") == "NCHW":
+        bias = reshape(bias, (-1, *[1] * (x.ndim - 2)))
+    return e.add(x, bias)
+
+
+# The second output of these two is the gradient, which TensorFlow's own backward pass reads.
+
+
+@rule("SoftmaxCrossEntropyWithLogits")
+def _cross_entropy(context: Context, logits: Any, labels: Any) -> list[Secret]:
+    labels = broadcast_to(labels, logits.shape)
+    return [nn.softmax_cross_entropy_with_logits(labels, logits), nn.softmax(logits) - labels]
+
+
+@rule("SparseSoftmaxCrossEntropyWithLogits")
+def _sparse_cross_entropy(context: Context, logits: Any, labels: Any) -> list[Secret]:
+    return [
+        nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
+        nn.softmax(logits) - one_hot(as_secret(labels), logits.shape[-1], dtype=logits.dtype),
+    ]

@@ -1,0 +1,87 @@
+"""Rules for variables and random numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import DTYPES
+from glovebox.errors import UnsupportedError
+from glovebox.ops.elementwise import floor, minimum
+from glovebox.ops.index import scatter_add
+from glovebox.ops.random import Normal, Uniform
+from glovebox.ops.shape import broadcast_to
+from glovebox.tensorflow.rules.arrays import gather
+from glovebox.tensorflow.rules.table import Context, plain, rule
+
+# TensorFlow's numbers for the Philox generator, and for leaving the choice to the device.
+_PHILOX = (1, 3)
+
+
+@rule("ReadVariableOp")
+def _read(context: Context, variable: Any) -> Secret:
+    return context.variables.read(variable)
+
+
+@rule("VariableShape")
+def _variable_shape(context: Context, variable: Any) -> Any:
+    return np.array(context.variables.read(variable).shape)
+
+
+@rule("ResourceGather")
+def _read_rows(context: Context, variable: Any, ids: Any) -> Secret:
+    batch_dims = context.attr("batch_dims")
+    return gather(context.variables.read(variable), ids, batch_dims, batch_dims)
+
+
+@rule("AssignVariableOp")
+def _assign(context: Context, variable: Any, value: Any) -> None:
+    context.variables.write(variable, as_secret(value))
+
+
+@rule("AssignAddVariableOp")
+def _assign_add(context: Context, variable: Any, value: Any) -> None:
+    context.variables.write(variable, context.variables.read(variable) + value)
+
+
+@rule("AssignSubVariableOp")
+def _assign_subtract(context: Context, variable: Any, value: Any) -> None:
+    context.variables.write(variable, context.variables.read(variable) - value)
+
+
+@rule("ResourceScatterAdd", "ResourceScatterSub")
+def _add_to_rows(context: Context, variable: Any, ids: Any, updates: Any) -> None:
+    table, updates = context.variables.read(variable), as_secret(updates)
+    signed = -updates if context.op.type.endswith("Sub") else updates
+    rows = broadcast_to(signed, ids.shape + table.shape[1:])
+    context.variables.write(variable, scatter_add(table, as_secret(ids), rows))
+
+
+def _draw(context: Context, shape: Any, seed: Any) -> Secret:
+    if context.dtype.name not in DTYPES or context.dtype.kind != "f":
+        raise UnsupportedError(f"dtype {context.dtype.name}")
+    kind = Normal if "Normal" in context.op.type else Uniform
+    return kind(tuple(plain(shape)), context.dtype.name)(as_secret(seed))
+
+
+@rule("StatelessRandomGetKeyCounter")
+def _key_and_counter(context: Context, seed: Any) -> list[Secret]:
+    return [as_secret(seed)] * 2  # The random op derives both from the seed itself.
+
+
+@rule("StatelessRandomUniformV2", "StatelessRandomNormalV2")
+def _seeded(context: Context, shape: Any, seed: Any, counter: Any, algorithm: Any) -> Secret:
+    if not isinstance(seed, Secret) or plain(algorithm) not in _PHILOX:
+        raise UnsupportedError("a generator other than Philox from a seed")
+    return _draw(context, shape, seed)
+
+
+@rule("RandomUniform", "RandomStandardNormal")
+def _unseeded(context: Context, shape: Any) -> Secret:
+    return _draw(context, shape, context.variables.next_seed())
+
+
+@rule("RandomUniformInt")
+def _unseeded_integers(context: Context, shape: Any, low: Any, high: Any) -> Secret:
+    fraction = Uniform(tuple(plain(shape)), "float64")(context.variables.next_seed())
+    return minimum(floor(fraction * (high - low)).astype(context.dtype) + low, high - 1)

@@ -1,0 +1,49 @@
+"""A Python function traced into a TensorFlow graph, ready to be replayed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import TensorType
+from glovebox.tensorflow.replay import Problem, Replay
+from glovebox.tensorflow.variables import Variables
+
+
+class Trace:
+    """`function` takes one tensor for each of `types`, and returns any structure of tensors."""
+
+    def __init__(
+        self, function: Callable[..., Any], types: Sequence[TensorType], autograph: bool = False
+    ) -> None:
+        specs = [tf.TensorSpec(type.shape, type.dtype) for type in types]
+        self._concrete = tf.function(function, autograph=autograph).get_concrete_function(*specs)
+        self.graph = self._concrete.graph
+        self.structure = self.graph.structured_outputs
+        owners = {id(variable.handle): variable for variable in self.graph.variables}
+        # What the function uses from outside: variables, and tensors that it closed over.
+        self.captures = [owners.get(id(tensor), tensor) for tensor in self.graph.external_captures]
+
+    def replay(
+        self,
+        inputs: Sequence[Secret],
+        variables: Variables,
+        problems: list[Problem],
+        captures: Sequence[Any] | None = None,
+    ) -> Any:
+        """The outputs as Secrets, in their structure. Useless if `problems` has grown."""
+        known = len(problems)
+        closed = list(map(static_value, self.captures)) if captures is None else captures
+        outputs = Replay(variables, problems).graph(self.graph, [*inputs, *closed])
+        if len(problems) > known:
+            return None
+        secrets = map(as_secret, outputs)
+        return tf.nest.map_structure(lambda t: t if t is None else next(secrets), self.structure)
+
+
+def static_value(capture: Any) -> Any:
+    if isinstance(capture, tf.Variable) or capture.dtype in (tf.resource, tf.variant):
+        return capture
+    return np.asarray(capture.numpy())
