@@ -163,9 +163,9 @@ class Enclave:
             request = {"type": "export", "names": list(values), "ids": [h.id for h in handles]}
             file.write(self._session.request(request)["file"])
 
-    def _stored(self, handle: Handle) -> Secret:
+    def _stored(self, handle: Handle, categories: int | None = None) -> Secret:
         """A Secret with no history, for a value that exists only in the enclave."""
-        return Secret(Node(Stored(handle), (), handle.type, self))
+        return Secret(Node(Stored(handle, categories), (), handle.type, self))
 
     def _handles(self, secrets: Sequence[Secret]) -> list[Handle]:
         """Each Secret's value in the enclave, computed if it is not there yet."""

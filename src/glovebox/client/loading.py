@@ -53,5 +53,5 @@ def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | No
         raise IntegrityError(f"cannot load {os.fspath(path)}: {error}") from None
     for handle in handles:
         handle.free = free
-    *columns, statistics = map(box._stored, handles)
-    return Table(box, header.columns, columns, statistics)
+    columns = list(map(box._stored, handles, [column.categories for column in header.columns]))
+    return Table(box, header.columns, columns, box._stored(handles[-1]))

@@ -24,6 +24,7 @@ class Stored:
     """A value that exists only in the enclave, such as a table's column."""
 
     handle: Any
+    categories: int | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +37,8 @@ class Foreign:
 @dataclass(eq=False, slots=True)
 class Placeholder:
     """An input that is bound each time its program runs."""
+
+    categories: int | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -172,8 +172,8 @@ def record(op: object, inputs: tuple[Secret, ...], type: TensorType) -> Secret:
     return Secret(node, [secret._keeps for secret in inputs if secret._keeps] or None)
 
 
-def placeholder(type: TensorType) -> Secret:
-    return record(Placeholder(), (), type)
+def placeholder(type: TensorType, categories: int | None = None) -> Secret:
+    return record(Placeholder(categories), (), type)
 
 
 def with_gradient(

@@ -43,7 +43,7 @@ class ModelView:
     def _settings(self) -> list[Any]:
         """The optimizer's scalars, such as its learning rate and its step count."""
         variables = getattr(getattr(self._model, "optimizer", None), "variables", [])
-        return refs(variable for variable in variables if not variable.shape)
+        return refs(variable for variable in variables if variable.ndim == 0)
 
     def _push_changes(self) -> None:
         self._state.push(None if self._exposed else self._settings())

@@ -14,6 +14,7 @@ from glovebox.core import tree
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import Array, TensorType, as_int, require
 from glovebox.errors import UnsupportedError
+from glovebox.ops.codes import categories
 from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
 
@@ -86,6 +87,7 @@ class Data:
         self.secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
         self.handles = box._handles(self.secrets)
         self.rows = len(self.secrets[0])
+        self.categories = tuple(map(categories, self.secrets))
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
 
     def batch_types(self, size: int) -> tuple[TensorType, ...]:

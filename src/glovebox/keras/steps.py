@@ -155,7 +155,7 @@ class Steps:
             known = len(problems)
             trace = self._trace(key, function, data.batch_types(size))
             ids = placeholder(TensorType((size,), INT64))
-            whole = [placeholder(handle.type) for handle in data.handles]
+            whole = list(map(placeholder, [h.type for h in data.handles], data.categories))
             variables = self._variables()
             outputs = trace.replay([gather(part, ids) for part in whole], variables, problems)
             if kind == "train":
@@ -168,7 +168,7 @@ class Steps:
             collected = outputs if kind == "predict" else None
             return Step(self._session, self._state, variables, collected, [ids], whole)
 
-        step: Step | None = self._cached((key, data.rows), make)
+        step: Step | None = self._cached((key, data.rows, data.categories), make)
         return step
 
     def _update(self, loss: Secret | None, variables: Variables, problems: list[Problem]) -> None:

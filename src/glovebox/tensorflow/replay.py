@@ -5,6 +5,7 @@ tuple of values for a TensorList. Ops whose inputs are all arrays are left to Te
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -62,7 +63,9 @@ class Replay:
             try:
                 results = self._apply(op, [values[tensor.ref()] for tensor in op.inputs], values)
             except UnsupportedError as error:
-                self.problems.append(Problem(f"{self._scope}{op.name}", str(error)))
+                # Keras casts a layer's input outside that layer's scope.
+                blamed = [*op.outputs[0].consumers(), op][0] if op.type == "Cast" else op
+                self.problems.append(Problem(f"{self._scope}{blamed.name}", str(error)))
                 results = list(map(_stand_in, op.outputs))
             values.update(zip([tensor.ref() for tensor in op.outputs], results, strict=True))
         return [values[tensor.ref()] for tensor in wanted]
@@ -86,7 +89,8 @@ class Replay:
         except UnsupportedError as error:
             raise UnsupportedError(f"TensorFlow op {op.type} with {error}") from None
         except ShapeError as error:
-            raise ShapeError(f"{self._scope}{op.name}: {error}") from None
+            name = re.sub(r"glovebox\.[0-9]+\./", "", f"{self._scope}{op.name}")
+            raise ShapeError(f"{name}: {error}") from None
         results = results if isinstance(results, list) else [results] * len(op.outputs)
         return list(map(_conform, results, op.outputs))
 

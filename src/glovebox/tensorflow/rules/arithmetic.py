@@ -191,9 +191,9 @@ def _top_k(context: Context, x: Secret, k: Any) -> list[Secret]:
 @rule("InTopKV2")
 def _in_top_k(context: Context, scores: Any, targets: Any, k: Any) -> Secret:
     scores, targets = as_secret(scores), as_secret(targets)
-    valid: Secret = (targets >= 0) & (targets < scores.shape[1]) & reduce.all(e.isfinite(scores), 1)
+    valid = (targets >= 0) & (targets < scores.shape[1]) & reduce.all(e.isfinite(scores), 1)
     own = take_along_axis(scores, where(valid, targets, 0)[:, None])
-    return valid & (reduce.sum(scores > own, 1) < k)
+    return e.logical_and(valid, reduce.sum(scores > own, 1) < k)
 
 
 @rule("Bucketize")

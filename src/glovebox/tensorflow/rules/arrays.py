@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import TensorType, require
 from glovebox.errors import UnsupportedError
 from glovebox.ops import shape as s
+from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import gather_along, gather_nd, one_hot, scatter_add
 from glovebox.ops.select import astype, mask, where
 from glovebox.tensorflow.rules.table import Context, direct, plain, rule
@@ -114,6 +115,7 @@ def _strided_slice(context: Context, x: Any, begin: Any, end: Any, strides: Any)
 def gather(x: Any, ids: Any, axis: int, batch_dims: int) -> Secret:
     x, ids = as_secret(x), as_secret(ids)
     axis, batch_dims = axis % x.ndim, batch_dims + ids.ndim * (batch_dims < 0)
+    check_lookup(ids, x.shape[axis])
     if not batch_dims:
         return gather_along(x, ids, axis)
     found = gather_nd(s.moveaxis(x, axis, batch_dims), [*_batch_grid(ids.shape, batch_dims), ids])

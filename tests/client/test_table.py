@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from support import people
+
+import glovebox as gb
+
+PEOPLE = people()
+JOBS = np.unique(PEOPLE["job"], return_inverse=True)[1]
+
+
+@pytest.fixture
+def table(owner, box):
+    return owner.lend(PEOPLE, box)
+
+
+def test_the_public_facts(table):
+    assert len(table) == 40
+    assert list(table) == list(table.schema) == list(PEOPLE)
+    assert "job" in table
+    job = table.schema["job"]
+    assert (job.kind, job.categories, job.category_names) == ("category", 3, None)
+    assert repr(table) == "Table(40 rows, 4 columns)"
+    assert repr(table["hours"]) == "Secret(shape=(40,), dtype=float64)"
+
+
+def test_columns(table, box):
+    jobs, pair = box.decrypt([table["job"], table[["age", "hours"]]])
+    np.testing.assert_array_equal(jobs, JOBS.astype(np.int32), strict=True)
+    np.testing.assert_array_equal(pair, np.stack([PEOPLE["age"], PEOPLE["hours"]], 1))
+
+
+def test_a_table_of_many_blocks_and_pieces(owner, box):
+    images = np.random.default_rng(0).random((3000, 28, 28), np.float32)
+    table = owner.lend({"image": images}, box)
+    np.testing.assert_array_equal(box.decrypt(table["image"]), images, strict=True)
+    assert table.features(["image"]).shape == (3000, 784)
+
+
+def test_features_are_standardised_filled_and_one_hot(owner, box):
+    gappy = np.array([1e9 + 1, np.nan, 1e9 + 5, np.inf])
+    columns = {"gappy": gappy, "flat": np.full(4, 7), "kind": np.array(["b", "a", "b", "c"])}
+    found = box.decrypt(owner.lend(columns, box).features(["kind", "gappy", "flat"]))
+    expected = [[0, 1, 0, -1, 0], [1, 0, 0, 0, 0], [0, 1, 0, 1, 0], [0, 0, 1, 0, 0]]
+    np.testing.assert_array_equal(found, np.float32(expected), strict=True)
+
+
+def test_public_ranges_take_the_place_of_statistics(owner, box):
+    table = owner.lend({"age": np.array([-5, 25, np.nan, 300])}, box)
+    found = table.features(["age"], ranges={"age": (0, 100)})
+    assert box.decrypt(found).tolist() == [[0], [0.25], [0.5], [1]]
+
+
+def test_a_second_file_is_scaled_like_the_first(owner, box):
+    first = owner.seal({"x": np.array([1.0, 3.0]), "k": np.array(["a", "b"])})
+    second = owner.seal({"x": np.array([5.0, 2.0]), "k": np.array(["b", "new"])}, like=first)
+    features = box.load(second, key=owner.key).features(["x", "k"])
+    assert box.decrypt(features).tolist() == [[3, 0, 1], [0, 0, 0]]
+
+
+def test_split_is_a_seeded_partition_that_keeps_rows_whole(table, box):
+    def rows(part):
+        return [tuple(row) for row in box.decrypt(part[["hours", "age", "job"]])]
+
+    train, test = table.split(0.8, seed=0)
+    assert (len(train), len(test)) == (32, 8)
+    assert sorted(rows(train) + rows(test)) == sorted(rows(table))
+    assert rows(train) == rows(table.split(0.8, seed=0)[0]) != rows(table.split(0.8, seed=1)[0])
+    left, right = train.split(0.5, seed=0)
+    assert sorted(rows(left) + rows(right)) == sorted(rows(train))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "complaint"),
+    [
+        (lambda t: t["Age"], "did you mean 'age'"),
+        (lambda t: t[["age", "zzz"]], "no column 'zzz'"),
+        (lambda t: t[[]], "at least one"),
+        (lambda t: t[0], "index a column"),
+        (lambda t: t[:5], "index a column"),
+        (lambda t: t[t["age"] > 3], "index a column"),
+        (lambda t: t.split(80), "between 0 and 1"),
+        (lambda t: t.split(0.001), "one part empty"),
+        (lambda t: t.features(["age"], ranges={"age": (5, 5)}), "finite"),
+        (lambda t: t.features(["age"], ranges={"age": 100}), "finite"),
+        (lambda t: t.features(["job"], ranges={"job": (0, 1)}), "not a number"),
+        (lambda t: t.features(["age"], ranges={"hours": (0, 1)}), "among the columns"),
+    ],
+)
+def test_mistakes_are_named(table, mistake, complaint):
+    with pytest.raises(gb.TableError, match=complaint):
+        mistake(table)
+
+
+def test_load_names_what_is_wrong(owner, box, table):
+    with pytest.raises(gb.PolicyError, match="either grant="):
+        box.load(owner.seal(PEOPLE))
+    (text := owner.path()).write_text("age,job\n1,nurse\n2,clerk\n")
+    with pytest.raises(gb.IntegrityError, match="not a sealed file"):
+        box.load(text, key=owner.key)
+    box.export({"age": table["age"]}, result := owner.path())
+    with pytest.raises(gb.TableError, match="not a table"):
+        box.load(result, key=owner.key)
