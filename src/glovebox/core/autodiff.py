@@ -9,6 +9,7 @@ from glovebox.core import tree
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.op import Shares
 from glovebox.core.pending import defer
+from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import TensorType
 from glovebox.errors import ShapeError
@@ -18,6 +19,7 @@ def full(type: TensorType, value: float) -> Secret:
     return constant(np.broadcast_to(np.array(value, type.dtype), type.shape))
 
 
+@opaque
 def grad(y: Secret, xs: Any) -> Any:
     """The gradient of the float scalar `y` for each Secret in `xs`, in the structure of `xs`.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from glovebox.core import tree
 from glovebox.core.pending import defer
-from glovebox.core.registry import FUNCTIONS, front_end_of
+from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
 from glovebox.core.secret import Secret, as_secret
 from glovebox.errors import ShapeError
 
@@ -48,7 +48,10 @@ def function(body: Callable[P, R]) -> Callable[P, R]:
 
         _depth.inside = True
         try:
-            args, kwargs = tree.map_leaves(capture, (args, kwargs))
+            if kwargs or not all(isinstance(arg, _PLAIN) for arg in args):
+                args, kwargs = tree.map_leaves(capture, (args, kwargs))
+            else:
+                operands = [arg for arg in args if isinstance(arg, Secret)]
             if any(secret._node.pending for secret in operands):
                 return cast(R, defer(body, args, kwargs))
             return body(*args, **kwargs)
@@ -58,7 +61,7 @@ def function(body: Callable[P, R]) -> Callable[P, R]:
             _depth.inside = False
 
     FUNCTIONS.setdefault(body.__name__, wrapper)
-    return wrapper
+    return opaque(wrapper)
 
 
 def _describe(*arguments: Any) -> str:

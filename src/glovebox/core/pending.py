@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from glovebox.core import tree
 from glovebox.core.graph import Node, ancestors
 from glovebox.core.secret import Secret, placeholder, record
@@ -17,6 +19,7 @@ from glovebox.errors import ShapeError
 
 # Stand-ins for None, to learn a function's output types. Many small numbers divide them.
 _STAND_INS = (5040, 10080)
+_SHAPED = (Secret, np.ndarray)
 
 
 @dataclass(eq=False)
@@ -65,23 +68,27 @@ def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
         return call.run(stand_in)
 
     # The unknown size may have to equal a known one. Size 1 shows that x[:5] is not always 5 long.
-    known = {size for secret in call.secrets() for size in secret.shape if size}
-    trials, errors = [], []
+    shapes = [leaf.shape for leaf in tree.leaves(call.arguments) if isinstance(leaf, _SHAPED)]
+    known = {size for shape in shapes for size in shape if size}
+    trials, errors = {}, []
     for size in (*_STAND_INS, 1, *sorted(known - {1})):
         try:
-            trials.append(attempt(size))
+            trials[size] = attempt(size)
         except ShapeError as error:
             errors.append(str(error).replace(str(size), "None"))
         if size == 1 and not errors:
             break
     if not trials:
         raise ShapeError(errors[0])
+    # A size counts as known if no trial changed it, and if it may not be the stand-in itself.
+    doubtful = set(trials) if len(trials) == 1 else set()
     types = []
-    for versions in zip(*map(tree.leaves, trials), strict=False):
-        shapes = [secret.shape for secret in versions if secret.ndim == versions[0].ndim]
-        shape: Any = tuple(s[0] if len(set(s)) == 1 else None for s in zip(*shapes, strict=True))
+    for versions in zip(*map(tree.leaves, trials.values()), strict=False):
+        found = [secret.shape for secret in versions if secret.ndim == versions[0].ndim]
+        sizes = map(set, zip(*found, strict=True))
+        shape: Any = tuple(s.pop() if len(s) == 1 and s != doubtful else None for s in sizes)
         types.append(TensorType(shape, versions[0].dtype))
-    return trials[0], types
+    return next(iter(trials.values())), types
 
 
 def resolve(outputs: Sequence[Secret], sources: Mapping[Node, Secret]) -> list[Secret]:

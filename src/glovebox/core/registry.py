@@ -3,10 +3,21 @@
 from collections.abc import Callable
 from importlib import import_module
 from sys import modules
-from typing import Any, Protocol
+from types import FunctionType
+from typing import Any, Protocol, TypeVar
 
 # Functions on Secrets by their NumPy names: what Python's operators and `np.exp(secret)` call.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+T = TypeVar("T")
+
+
+def opaque(thing: T) -> T:
+    """Mark a function, or a class's methods, so that TensorFlow's AutoGraph does not rewrite it."""
+    for member in vars(thing).values() if isinstance(thing, type) else [thing]:
+        if isinstance(member, FunctionType):
+            vars(member)["autograph_info__"] = None
+    return thing
 
 
 class FrontEnd(Protocol):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
-from glovebox.core.registry import FUNCTIONS, front_end_of
+from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
 from glovebox.core.types import Array, DType, Shape, TensorType, widen
 from glovebox.errors import ShapeError, UnsupportedError
 
@@ -29,6 +29,7 @@ def _reflected(name: str) -> Callable[["Secret", Any], "Secret"]:
     return lambda self, other: forward(other, self)
 
 
+@opaque
 class Secret:
     """A tensor in the enclave, or a recipe for one. Operators only record.
 
@@ -129,7 +130,8 @@ class Secret:
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise NotPlainError(
             "a Secret cannot become a plain array. To run TensorFlow code or a Keras layer on it, "
-            "use gb.tensorflow.function(fn)(secret); to ask for its value, use box.decrypt"
+            "use gb.tensorflow.function(fn)(secret); to combine it with a Keras variable, put it "
+            "on the left or use gb.multiply and the like; to ask for its value, use box.decrypt"
         )
 
     def __reduce__(self) -> NoReturn:

@@ -11,6 +11,14 @@ from glovebox.nn.activations import (
     softmax,
     softplus,
 )
+from glovebox.nn.layers import (
+    batch_normalization,
+    dropout,
+    embedding_lookup,
+    moments,
+    normal_log_prob,
+    random_normal,
+)
 from glovebox.nn.losses import (
     huber,
     log_loss,
@@ -18,14 +26,34 @@ from glovebox.nn.losses import (
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
+from glovebox.nn.windows import (
+    avg_pool,
+    conv1d,
+    conv2d,
+    conv2d_transpose,
+    depthwise_conv2d,
+    max_pool,
+)
 
 __all__ = [
+    "avg_pool",
+    "batch_normalization",
+    "conv1d",
+    "conv2d",
+    "conv2d_transpose",
+    "depthwise_conv2d",
+    "dropout",
     "elu",
+    "embedding_lookup",
     "gelu",
     "huber",
     "leaky_relu",
     "log_loss",
     "log_softmax",
+    "max_pool",
+    "moments",
+    "normal_log_prob",
+    "random_normal",
     "relu",
     "selu",
     "sigmoid",

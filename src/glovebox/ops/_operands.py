@@ -18,15 +18,22 @@ def convert(value: Any, dtype: DType) -> Secret:
     if is_weak(value):
         with np.errstate(over="ignore"):
             return constant(value, dtype)
+    if isinstance(value, Secret) and value.dtype == dtype:
+        return value
     converted: Secret = FUNCTIONS["astype"](value, dtype)
     return converted
 
 
+def operand(value: Any) -> Any:
+    """A Python number, or something with a dtype. A plain array keeps its own, however narrow."""
+    is_plain = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return value if is_plain or is_weak(value) else as_secret(value)
+
+
 def promote(*values: Any) -> list[Secret]:
     """The operands as Secrets of their common dtype."""
-    operands = [value if is_weak(value) else as_secret(value) for value in values]
-    kinds = [value.dtype if isinstance(value, Secret) else value for value in operands]
-    dtype = widen(np.result_type(*kinds))
+    operands = list(map(operand, values))
+    dtype = widen(np.result_type(*[getattr(value, "dtype", value) for value in operands]))
     return [convert(value, dtype) for value in operands]
 
 

@@ -10,7 +10,7 @@ from glovebox.core.op import Op, Shares
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, require, widen
 from glovebox.errors import ShapeError
-from glovebox.ops._operands import convert, is_weak
+from glovebox.ops._operands import convert, is_weak, operand
 from glovebox.ops.select import astype, mask, where
 from glovebox.ops.shape import unbroadcast
 
@@ -65,14 +65,12 @@ def _ufunc(
     op: Op = type(name.title().replace("_", ""), (Elementwise,), members, name=name)()
 
     def apply(*values: Any) -> Secret:
-        operands = [value if is_weak(value) else as_secret(value) for value in values]
+        operands = list(map(operand, values))
         if kinds == "b":
             return op(*[astype(value, BOOL) for value in operands])
-        given = [
-            x.dtype if isinstance(x, Secret) else float if isinstance(x, float) else int
-            for x in operands
-        ]
-        if all(map(is_weak, operands)):
+        given = [getattr(x, "dtype", float if isinstance(x, float) else int) for x in operands]
+        # Python's numbers have no dtype to adapt to if they are alone, and always compare.
+        if all(map(is_weak, operands)) or (members["predicate"] and any(map(_is_long, operands))):
             given = [np.dtype(kind) for kind in given]
         try:
             dtype = widen(ufunc.resolve_dtypes((*given, None))[0])
@@ -90,6 +88,10 @@ def _ufunc(
     body.__name__ = body.__qualname__ = name
     body.__doc__ = doc
     return function(body)
+
+
+def _is_long(value: object) -> bool:
+    return isinstance(value, int) and not -(2**31) <= value < 2**31
 
 
 def _power(a: Array, b: Array, out: Array) -> None:
