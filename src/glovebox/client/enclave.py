@@ -16,7 +16,7 @@ from glovebox.client.table import Table
 from glovebox.core import tree
 from glovebox.core.graph import Constant, Node, Stored
 from glovebox.core.lower import lower
-from glovebox.core.registry import front_ends, tracing_front_end
+from glovebox.core.registry import front_ends, opaque, tracing_front_end
 from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot
 from glovebox.core.types import TensorType
 from glovebox.errors import EnclaveError, PolicyError, ShapeError, UnsupportedError
@@ -43,6 +43,7 @@ def _check_timeout(timeout: float) -> None:
         raise ShapeError(f"timeout must be a positive number of seconds, not {timeout!r}")
 
 
+@opaque
 class Enclave:
     """A connection to an enclave. `Enclave()` starts an embedded one, which dies with this object.
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import TableError
@@ -28,6 +29,7 @@ class Budget:
     open: bool
 
 
+@opaque
 class Table:
     """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows."""
 

@@ -14,10 +14,10 @@ from glovebox.core import tree
 from glovebox.core.secret import Secret, placeholder
 from glovebox.core.types import INT64, Array, TensorType
 from glovebox.keras.data import Data
-from glovebox.keras.naming import Names
 from glovebox.keras.state import State
 from glovebox.keras.training import apply_gradients, loss_function
 from glovebox.ops.index import gather
+from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
 from glovebox.tensorflow.variables import Variables, type_of

@@ -9,3 +9,7 @@ if importlib.util.find_spec("tensorflow") is None:
         "this needs TensorFlow and Keras; install Glovebox with its extra, as in "
         "`pip install '.[tensorflow]'`"
     )
+
+from glovebox.tensorflow.wrapping import function
+
+__all__ = ["function"]

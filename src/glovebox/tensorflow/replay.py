@@ -17,13 +17,14 @@ from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret, as_secret, placeholder, with_gradient
 from glovebox.errors import ShapeError, UnsupportedError
 from glovebox.ops.select import mask, where
+from glovebox.tensorflow.effects import READS, function_graph
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.table import SHAPE_ONLY, Context
 from glovebox.tensorflow.variables import Variables, type_of
 
 _MAX_UNROLLED = 10_000
 # Ops that are marked stateful but change no variable. Nothing may raise or print on a secret.
-_NO_EFFECT = {"Assert", "PrintV2", "ReadVariableOp", "ResourceGather", "VariableShape"}
+_NO_EFFECT = {"Assert", "PrintV2", *READS}
 # Stands for the output of an unsupported op, where not even its type can be imitated.
 _UNKNOWN = object()
 
@@ -129,7 +130,7 @@ class Replay:
         ]
 
     def _function(self, op: Any, attribute: str, inputs: Sequence[Any]) -> list[Any]:
-        return self.graph(op.graph._get_function(op.get_attr(attribute).name).graph, inputs)
+        return self.graph(function_graph(op, attribute), inputs)
 
     def _call(self, op: Any, inputs: list[Any]) -> list[Any]:
         return self._function(op, "f", inputs)

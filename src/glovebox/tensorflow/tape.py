@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.record import could_possibly_record
+from tensorflow.python.eager.record import could_possibly_record, should_record_backprop
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from glovebox.core.autodiff import full, on_paths, vjp
 from glovebox.core.graph import Foreign, Node, ancestors
@@ -97,6 +98,14 @@ def _crossing(
     box: Any, build: Builder, tensors: list[Any], types: list[TensorType], live: list[int]
 ) -> list[Any]:
     """One TensorFlow op that runs a program on `tensors`. Those at `live` get gradients."""
+    if tf.executing_eagerly():
+        # Each gradient is a release. A graph may be differentiated later, so there all are kept.
+        live = [place for place in live if should_record_backprop([tensors[place]])]
+    elif GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        raise UnsupportedError(
+            "XLA cannot compile a crossing to the enclave. Pass jit_compile=False to tf.function "
+            "or to model.compile: Keras turns XLA on by itself when it sees a GPU"
+        )
     build = functools.lru_cache(_CACHED_SHAPES)(build)
 
     @functools.lru_cache(_CACHED_SHAPES)
@@ -153,7 +162,8 @@ def _crossing(
 
     if not live:
         return [tf.stop_gradient(output) for output in forward(*tensors)[0]]
-    return list(tf.custom_gradient(forward)(*tensors))
+    # The identities bring an outer graph's tensors into this one, where `backward` can use them.
+    return list(tf.custom_gradient(forward)(*map(tf.identity, tensors)))
 
 
 FRONT_END = TensorFlow()

@@ -15,11 +15,9 @@ from glovebox.tensorflow.variables import Variables
 class Trace:
     """`function` takes one tensor for each of `types`, and returns any structure of tensors."""
 
-    def __init__(
-        self, function: Callable[..., Any], types: Sequence[TensorType], autograph: bool = False
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], types: Sequence[TensorType]) -> None:
         specs = [tf.TensorSpec(type.shape, type.dtype) for type in types]
-        self._concrete = tf.function(function, autograph=autograph).get_concrete_function(*specs)
+        self._concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.graph = self._concrete.graph
         self.structure = self.graph.structured_outputs
         owners = {id(variable.handle): variable for variable in self.graph.variables}

@@ -1,0 +1,206 @@
+"""gb.tensorflow.function: TensorFlow code and Keras layers, on Secrets."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
+
+from glovebox.core import tree
+from glovebox.core.pending import defer
+from glovebox.core.registry import opaque
+from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import require
+from glovebox.errors import PolicyError
+from glovebox.ops.random import draw_seed
+from glovebox.tensorflow.effects import is_self_contained, writers
+from glovebox.tensorflow.naming import Names
+from glovebox.tensorflow.replay import Problem, Replay
+from glovebox.tensorflow.tape import FRONT_END
+from glovebox.tensorflow.trace import Trace, static_value
+from glovebox.tensorflow.variables import Variables, type_of
+
+_CACHED_TRACES = 16
+
+
+@opaque
+def function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, a TensorFlow function or a Keras layer, as a function from Secrets to Secrets.
+
+    Secrets, arrays and tensors among the arguments become the graph's inputs. Other arguments are
+    fixed into it, as with `tf.function`. Gradients reach the variables and tensors that `fn` uses.
+    Raises one UnsupportedError that lists whatever the enclave cannot run.
+    """
+    require(callable(fn), f"gb.tensorflow.function takes a function, not a {type(fn).__name__}")
+    traces: dict[object, _Traced] = {}
+
+    def on_secrets(*args: Any, **kwargs: Any) -> Any:
+        call = tree.map_leaves(lambda v: as_secret(v) if _is_tensor(v) else v, (args, kwargs))
+        inputs = [leaf for leaf in tree.leaves(call) if isinstance(leaf, Secret)]
+        template = tree.map_leaves(lambda v: _Input(v) if isinstance(v, Secret) else v, call)
+        if FRONT_END.is_tracing() or in_stateless_scope():  # The trace would be tied to these.
+            return _Traced(fn, template).run(inputs)
+        key = _key(fn, template)
+        traces[key] = traces.pop(key) if key in traces else _Traced(fn, template)
+        if len(traces) > _CACHED_TRACES:
+            del traces[next(iter(traces))]
+        return traces[key].run(inputs)
+
+    return opaque(functools.wraps(fn, updated=())(on_secrets))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or FRONT_END.owns(value)
+
+
+class _Input:
+    def __init__(self, secret: Secret) -> None:
+        self.type = secret._node.type
+
+
+def _outer_layer_call() -> Any:
+    """Set while a Keras layer runs. Inner layers read `training` from it."""
+    return global_state.get_global_attribute("current_call_ctx")
+
+
+def _key(fn: Any, template: Any) -> object:
+    def part(leaf: Any) -> object:
+        if isinstance(leaf, _Input):
+            return leaf.type
+        # The trace keeps the template, so an id cannot pass to another object.
+        return repr(leaf) if isinstance(leaf, int | float | str | slice | None) else id(leaf)
+
+    outer = _outer_layer_call()
+    frozen = [layer.trainable for layer in _layers(fn)]
+    return repr((tree.map_leaves(part, template), outer and [outer.get_value("training")], frozen))
+
+
+def _layers(fn: Any) -> list[Any]:
+    return list(fn._flatten_layers()) if isinstance(fn, keras.Layer) else []
+
+
+class _Traced:
+    """One trace of `fn`, and the side effects that replaying it has on plain objects."""
+
+    def __init__(self, fn: Any, template: Any) -> None:
+        self._template, self._names = template, Names()
+        self._loss_owners: list[Any] = []
+        types = [leaf.type for leaf in tree.leaves(template) if isinstance(leaf, _Input)]
+
+        converted = fn if _layers(fn) else _with_autograph(fn)
+
+        def call(*tensors: Any) -> Any:
+            given = iter(tensors)
+            args, kwargs = tree.map_leaves(
+                lambda leaf: next(given) if isinstance(leaf, _Input) else leaf, template
+            )
+            return converted(*args, **kwargs), self._take_losses(fn)
+
+        with self._names.marking(fn) if _layers(fn) else contextlib.nullcontext():
+            self._trace = Trace(call, types)
+        graph = self._trace.graph
+        # Variables whose next value needs the inputs, and the ops that assign the other ones.
+        self._assigned: list[tf.Variable] = []
+        self._advancing: list[Any] = []
+        for handle, capture in zip(graph.inputs[len(types) :], self._trace.captures, strict=True):
+            if isinstance(capture, tf.Variable) and (ops := writers(handle)):
+                if is_self_contained(handle, ops):
+                    self._advancing += ops
+                else:
+                    self._assigned.append(capture)
+
+    def _take_losses(self, fn: Any) -> list[Any]:
+        """What `add_loss` recorded, if an outer Keras model will want it."""
+        found = []
+        self._loss_owners.clear()
+        for layer in _layers(fn):
+            own = [t for t in layer._losses if getattr(t, "graph", None) is _current_graph()]
+            layer._losses[:] = [t for t in layer._losses if not any(t is o for o in own)]
+            if _outer_layer_call():
+                found += own
+                self._loss_owners += [layer] * len(own)
+        return found
+
+    def run(self, inputs: list[Secret]) -> Any:
+        captures = self._trace.captures
+        values = [as_secret(c) if _is_operand(c) else None for c in captures]
+        operands = (inputs, values, draw_seed(None))
+        if any(leaf is not None and leaf._node.pending for leaf in tree.leaves(operands)):
+            types = [*map(type_of, self._trace.graph.outputs), *map(type_of, self._assigned)]
+            results = defer(self._replay, operands, {}, types)
+        else:
+            results = self._replay(*operands)
+        remaining = iter(results)
+        outputs, losses = tf.nest.map_structure(
+            lambda tensor: None if tensor is None else next(remaining), self._trace.structure
+        )
+        self._release(losses, list(remaining))
+        self._advance(values)
+        return outputs
+
+    def _variables(self, values: Sequence[Secret | None], seed: Any = None) -> Variables:
+        pairs = zip(self._trace.captures, values, strict=True)
+        initial = {c.ref(): value for c, value in pairs if isinstance(c, tf.Variable)}
+        return Variables(lambda variable: as_secret(initial[variable.ref()]), lambda: seed)
+
+    def _replay(self, inputs: list[Secret], values: list[Any], seed: Secret) -> list[Secret]:
+        variables, problems = self._variables(values, seed), list[Problem]()
+        captures = [
+            static_value(capture) if value is None or isinstance(capture, tf.Variable) else value
+            for capture, value in zip(self._trace.captures, values, strict=True)
+        ]
+        outputs = self._trace.replay(inputs, variables, problems, captures)
+        self._names.refuse(problems)
+        found = [leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]
+        return found + list(map(variables.read, self._assigned))
+
+    def _release(self, losses: list[Secret], assigned: list[Secret]) -> None:
+        """Plain variables and Keras's list of losses can hold only plain values."""
+        secrets = [*losses, *assigned]
+        box = next((secret._node.box for secret in secrets if secret._node.box), None)
+        try:
+            plain = FRONT_END.release(box, secrets)
+        except PolicyError:
+            raise PolicyError(
+                "this function puts values of a sealed table into plain variables or losses, and "
+                "the grant forbids that. Call it with training=False, or use gb.keras.SecretModel"
+            ) from None
+        for layer, loss in zip(self._loss_owners, plain, strict=False):
+            layer.add_loss(loss)
+        for variable, value in zip(self._assigned, plain[len(losses) :], strict=True):
+            variable.assign(value)
+
+    def _advance(self, values: list[Secret | None]) -> None:
+        """Step seeds and counters here on the host, without a crossing."""
+        if self._advancing:
+            graph, variables = self._trace.graph, self._variables(values)
+            pairs = zip(graph.internal_captures, self._trace.captures, strict=True)
+            handles = {t.ref(): capture for t, capture in pairs if isinstance(capture, tf.Variable)}
+            Replay(variables, []).tensors([], handles, self._advancing)
+            new = FRONT_END.release(None, list(variables.written.values()))
+            for ref, value in zip(variables.written, new, strict=True):
+                ref.deref().assign(value)
+
+
+def _is_operand(capture: Any) -> bool:
+    """Closed-over integer constants stay constants, so that they can serve as sizes and axes."""
+    if isinstance(capture, tf.Variable):
+        return True
+    is_number = capture.dtype.is_numeric or capture.dtype.is_bool
+    return bool(capture.dtype.is_floating or (is_number and tf.is_symbolic_tensor(capture)))
+
+
+def _with_autograph(fn: Any) -> Any:
+    """`fn` with its `if` and `while` on tensors turned into graph ops, as tf.function does."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(fn, ControlStatusCtx(Status.ENABLED), user_requested=False)
+
+
+def _current_graph() -> Any:
+    return tf.compat.v1.get_default_graph()
