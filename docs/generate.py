@@ -1,8 +1,13 @@
 """Writes the pages that are made from the code: `python docs/generate.py`. A test keeps them true."""
 
+import inspect
 import textwrap
 from pathlib import Path
+from typing import Any
 
+import glovebox as gb
+from glovebox.core.op import OPS
+from glovebox.core.registry import FUNCTIONS
 from glovebox.tensorflow.replay import CONTROL
 from glovebox.tensorflow.rules import RULES
 
@@ -37,7 +42,60 @@ Write a rule in `src/glovebox/tensorflow/rules/` with the functions on Secrets. 
 """
 
 
-PAGES = {"tensorflow-ops.md": tensorflow_ops}
+def summary(thing: object) -> str:
+    return " ".join((inspect.getdoc(thing) or "").split()).replace("|", "\\|").replace("*", "\\*")
+
+
+def functions(prefix: str, module: Any) -> str:
+    rows = ["| Function | Result |", "|---|---|"]
+    for name in sorted(FUNCTIONS.keys() & module.__all__):
+        function = getattr(module, name)
+        signature = inspect.signature(function)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        rows.append(f"| `{prefix}.{name}{inspect.Signature(bare)}` | {summary(function)} |")
+    return "\n".join(rows)
+
+
+def operators() -> str:
+    others = sorted(FUNCTIONS.keys() - {*gb.__all__, *gb.nn.__all__, "getitem"})
+    primitives = "\n".join(f"| `{name}` | {summary(op)} |" for name, op in sorted(OPS.items()))
+    return f"""{NOTICE}
+
+# Operators
+
+Any operand may be a Secret, an array, a number or a TensorFlow tensor, and every float operand gets a gradient.
+Shapes, axes and slice bounds are plain. A mistake raises `ShapeError` where the op is written. No value makes an
+op fail: the tables say what an undefined case gives. Kinks and ties take TensorFlow's gradients.
+
+## By NumPy's rules
+
+Broadcasting, dtype promotion, negative axes, `keepdims` and empty tensors work as in NumPy 2. Python's operators
+and indexing work, and so does NumPy's function of the same name, as in `np.exp(secret)`.
+
+{functions("gb", gb)}
+
+These have no `gb.` name; call NumPy's:
+
+{names(others)}
+
+## By TensorFlow's rules
+
+Channels come last. A random function takes `seed=None` for a fresh seed, an integer for a repeatable one, or two
+integers as TensorFlow's stateless ops do. Inside a `tf.function`, the first two give new numbers on each run.
+
+{functions("gb.nn", gb.nn)}
+
+## Primitives
+
+The enclave runs only these; all else is composed of them. See [Adding an op](architecture.md#adding-an-op).
+
+| Op | Result |
+|---|---|
+{primitives}
+"""
+
+
+PAGES = {"operators.md": operators, "tensorflow-ops.md": tensorflow_ops}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

@@ -1,0 +1,137 @@
+"""Every registered op and function, driven by the registry: one without a case fails here."""
+
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from op_cases import CASES, Call, Draw
+from op_checker import check_gradient, check_value
+
+import glovebox as gb
+from glovebox.core import tree
+from glovebox.core.lower import lower
+from glovebox.core.op import OPS
+from glovebox.core.program import Instruction, Program, check
+from glovebox.core.registry import FUNCTIONS
+from glovebox.core.secret import placeholder
+from glovebox.core.types import DTYPES, TensorType
+from glovebox.enclave import executor
+from glovebox.enclave.planner import plan
+
+
+@pytest.mark.parametrize("name", sorted({*OPS, *FUNCTIONS}))
+def test_value_and_gradient(box, name):
+    assert name in CASES, f"add a case for {name} to op_cases.py"
+
+    @settings(max_examples=20)
+    @given(st.data(), st.sampled_from(["float64", "float64", "float32"]))
+    def check_one(data, dtype):
+        call = CASES[name](Draw(data, dtype))
+        check_value(box, call)
+        if dtype == "float64":
+            check_gradient(box, call)
+
+    check_one()
+
+
+def test_every_public_function_is_in_the_registry():
+    public = [getattr(module, name) for module in (gb, gb.nn) for name in module.__all__]
+    names = {thing.__name__ for thing in public if callable(thing) and not isinstance(thing, type)}
+    assert names - FUNCTIONS.keys() == {"grad"}
+
+
+@pytest.mark.parametrize("reference", ["finite differences", "TensorFlow's gradient"])
+def test_the_checker_fails_a_gradient_that_is_a_thousandth_off(box, monkeypatch, reference):
+    x = np.array([0.3, -0.8])
+    call = Call([x], gb.tanh, np.tanh, tf.tanh)
+    check_gradient(box, call)
+    if reference == "finite differences":
+        wrong = staticmethod(lambda g, y, x: [g * (1 - y * y) * 1.001])
+        monkeypatch.setattr(OPS["tanh"], "partials", wrong)
+    else:
+        call = call._replace(tensorflow=lambda x: tf.tanh(x) * 1.001)
+    with pytest.raises(AssertionError, match=reference):
+        check_gradient(box, call)
+
+
+def wild(type, random):
+    """Every awkward value of the dtype, among ordinary ones."""
+    if type.dtype.kind == "f":
+        limits = np.finfo(type.dtype)
+        values = [
+            np.nan,
+            np.inf,
+            -np.inf,
+            0,
+            -0.0,
+            limits.max,
+            limits.min,
+            limits.smallest_subnormal,
+        ]
+    else:
+        limits = np.iinfo(type.dtype if type.dtype.kind == "i" else np.uint8)
+        values = [limits.min, limits.max, 0, 1 << 20, -(1 << 20)]
+    return np.asarray(random.choice(np.array([*values, -1, 1, 2]).astype(type.dtype), type.shape))
+
+
+def instructions_of(name, call):
+    """The uses of one op in a call, each in every dtype that the op takes in place of its first."""
+    inputs = [placeholder(TensorType(x.shape, x.dtype)) for x in call.inputs]
+    program, _ = lower(tree.leaves(call.ours(*inputs)), inputs)
+    types = check(program)
+    for op, args in program.instructions:
+        for dtype in DTYPES.values() if op.name == name else ():
+            old = [types[arg] for arg in args]
+            new = tuple(t._replace(dtype=dtype) if t.dtype == old[0].dtype else t for t in old)
+            alone = Program(new, (Instruction(op, tuple(range(len(new)))),), (len(new),))
+            try:
+                yield alone, check(alone)
+            except gb.ShapeError:
+                continue
+
+
+def assert_total(program, types, random, monkeypatch):
+    inputs, results = [wild(type, random) for type in program.inputs], []
+    for poison in (0x00, 0xA5):
+        monkeypatch.setattr(executor, "allocate", lambda size, p=poison: np.full(size, p, np.uint8))
+        with warnings.catch_warnings(action="error"), np.errstate(all="raise"):
+            results.append(executor.Frame(plan(program, types, 0), inputs).run()[0])
+    assert (results[0].shape, results[0].dtype) == types[-1]
+    assert results[0].tobytes() == results[1].tobytes(), "a byte was left unwritten"
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_the_kernel_is_total(name, monkeypatch):
+    runs = []
+
+    @settings(max_examples=30)
+    @given(st.data())
+    def check_one(data):
+        draw = Draw(data, "float32")
+        for program, types in instructions_of(name, CASES[name](draw)):
+            assert_total(program, types, draw.random, monkeypatch)
+            runs.append(types[-1].size)
+
+    check_one()
+    assert any(runs), f"the case for {name} never runs that op"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "failure"),
+    [
+        (lambda x, out: np.tanh(x, out=out, where=~np.isnan(x)), AssertionError),
+        (lambda x, out: np.asarray_chkfinite(x), ValueError),
+        (
+            lambda x, out: np.nanmax(np.where(np.isnan(x), x, np.nan), out=out[0, ...]),
+            RuntimeWarning,
+        ),
+    ],
+)
+def test_a_kernel_that_is_not_total_would_be_caught(monkeypatch, kernel, failure):
+    monkeypatch.setattr(OPS["tanh"], "kernel", staticmethod(kernel))
+    program, types = next(instructions_of("tanh", Call([np.zeros(99)], gb.tanh, None, None)))
+    with pytest.raises(failure):
+        assert_total(program, types, np.random.default_rng(0), monkeypatch)
