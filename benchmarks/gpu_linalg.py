@@ -1,0 +1,333 @@
+"""Checks gb.linalg on a CUDA GPU, then times logdet_inverse beside cuBLAS, PyTorch and JAX.
+
+    PYTHONPATH=src python benchmarks/gpu_linalg.py [--only check | --only time]
+
+Needs NumPy and CuPy; PyTorch and JAX are used if present. Exits with 1 if a check fails.
+"""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import itertools
+import os
+import statistics
+import sys
+import time
+import traceback
+import types
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+DTYPES = (np.float32, np.float64)
+SIZES = (*range(1, 35), 63, 64, 65, 96, 97, 100, 127, 128, 129, 200)
+COUNTS = (65_536, 262_144, 524_289)
+TIMED = ((100_000, 4), (40_000, 8), (10_000, 16), (4_000, 32), (777, 100), (8, 512))
+STALL = """extern "C" __global__ void stall(long long cycles) {
+    for (const long long start = clock64(); clock64() - start < cycles;) {}
+}"""
+
+
+def load_gpu_module():
+    """glovebox.linalg.gpu without its parents' imports, which need the compiled extension."""
+    root = importlib.util.find_spec("glovebox").submodule_search_locations
+    for name, folder in (("glovebox", ""), ("glovebox.linalg", "linalg")):
+        package = sys.modules.setdefault(name, types.ModuleType(name))
+        package.__path__ = [os.path.join(path, folder) for path in root]
+    return importlib.import_module("glovebox.linalg.gpu")
+
+
+def well_conditioned(batch, n, dtype):
+    """Dominant entries of either sign, in shuffled rows: every step has to pivot."""
+    rng = np.random.default_rng(n)
+    a = rng.uniform(-1, 1, (batch, n, n)) + np.eye(n) * (n + 1) * rng.choice([-1, 1], (batch, n, 1))
+    order = rng.random((batch, n)).argsort(axis=1)
+    return (np.take_along_axis(a, order[:, :, None], axis=1) / (n + 1)).astype(dtype)
+
+
+def assert_close(found, wanted, dtype):
+    tolerance = 500 * np.finfo(dtype).eps
+    assert (found.shape, found.dtype) == (wanted.shape, dtype)
+    assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+# In the checks of values, `run(name, *arrays)` calls a function, from and to NumPy arrays.
+
+
+def check_inversion(run, dtype, batch, n):
+    a = well_conditioned(batch, n, dtype)
+    sign, logdet = np.linalg.slogdet(a.astype(float))
+    found = (*run("logdet_inverse", a), *run("slogdet", a))
+    for x, wanted in zip(
+        found, (logdet, np.linalg.inv(a.astype(float)), sign, logdet), strict=True
+    ):
+        assert_close(x, wanted, dtype)
+
+
+def check_other_functions(run, dtype, batch, n):
+    a = well_conditioned(batch, n, dtype)
+    wide, b = a.astype(float), np.random.default_rng(0).normal(size=(batch, n, 3)).astype(dtype)
+    assert_close(run("det", a), np.linalg.det(wide), dtype)
+    assert_close(run("inv", a), np.linalg.inv(wide), dtype)
+    assert_close(run("solve", a, b), np.linalg.solve(wide, b), dtype)
+    factor, below = np.linalg.cholesky(wide @ wide.mT), np.tri(n, dtype=bool)
+    assert_close(run("cholesky", np.where(below, a @ a.mT, np.nan)), factor, dtype)
+    for lower, triangle, read in ((True, factor, below), (False, factor.mT, below.T)):
+        found = run(
+            "solve_triangular", np.where(read, triangle, np.nan).astype(dtype), b, lower=lower
+        )
+        assert_close(found, np.linalg.solve(triangle, b), dtype)
+
+
+def check_known_values(run, dtype):
+    for a, sign, logdet in (
+        (np.ones((4, 4)), 0, -np.inf),
+        (np.zeros((2, 2)), 0, -np.inf),
+        ([[2, 1], [4, 3]], 1, 0.693147),
+        ([[0, 2], [3, 0]], -1, 1.791759),
+        (np.eye(200) * 0.001, 1, -1381.551),
+        (np.eye(200) * 1000, 1, 1381.551),
+        (np.eye(128) * 1e30, 1, 8841.927),
+        (np.eye(32) * 1e-30, 1, -2210.482),
+    ):
+        assert_allclose(run("slogdet", np.array(a, dtype)), (sign, logdet), rtol=1e-6)
+    assert run("det", np.array([[2, 1], [4, 3]], dtype)) == 2
+    factor = run("cholesky", np.array([[4, 2], [2, 3]], dtype))
+    assert_allclose(2 * np.log(factor.diagonal()).sum(), 2.079442, rtol=1e-6)
+    eye, b = np.eye(2, dtype=dtype), np.array([[2, 4], [8, 12]], dtype)
+    assert_array_equal(run("solve", np.stack([2 * eye, 4 * eye]), b), [b / 2, b / 4])
+    for place, value in itertools.product(range(4), (np.nan, np.inf)):
+        a = np.array([[2, 1], [4, 3]], dtype)
+        a.flat[place] = value
+        found = (*run("slogdet", a), *run("logdet_inverse", a), run("solve", a, b))
+        assert all(np.isnan(x).all() for x in found)
+
+
+def check_empty_shapes(run, dtype):
+    for shape in ((0, 0), (3, 0, 0), (0, 3, 3)):
+        a, ones = np.zeros(shape, dtype), np.ones(shape[:-2], dtype)
+        b = np.zeros((*shape[:-1], 2), dtype)
+        found = (*run("slogdet", a), run("det", a), *run("logdet_inverse", a), run("cholesky", a))
+        found += (run("solve", a, b), run("solve_triangular", a, b, lower=True))
+        for x, wanted in zip(found, (ones, 0 * ones, ones, 0 * ones, a, a, b, b), strict=True):
+            assert_array_equal(x, wanted, strict=True)
+
+
+def check_bad_matrices(run, dtype, n):
+    """Between 2I and 4I: a singular matrix, one with a NaN too, and one with an infinity."""
+    eye = np.eye(n, dtype=dtype)
+    a = np.stack([2 * eye, np.ones_like(eye), 0 * eye, eye, 4 * eye])
+    a[2, -1, 0], a[3, -1, -1] = np.nan, np.inf
+    scale = np.array([2, np.nan, np.nan, np.nan, 4], dtype)[:, None, None]
+    logs = [n * np.log(2), -np.inf, np.nan, np.nan, n * np.log(4)]
+    logdet, inverse = run("logdet_inverse", a)
+    assert_allclose(logdet, logs, rtol=1e-6)
+    assert_allclose(run("slogdet", a), ([1, 0, np.nan, np.nan, 1], logs), rtol=1e-6)
+    assert_array_equal(run("det", a[1:4]), [0, np.nan, np.nan])
+    assert_array_equal(inverse, eye / scale)
+    assert_allclose(run("solve", a, eye), eye / scale, rtol=1e-6)
+    a[1, -1, -1] = 0
+    assert_allclose(run("cholesky", a), eye * np.sqrt(scale), rtol=1e-6)
+    assert_allclose(run("solve_triangular", a, eye, lower=True), eye / scale, rtol=1e-6)
+    assert_allclose(run("solve_triangular", a.mT, eye, lower=False), eye / scale, rtol=1e-6)
+
+
+def check_equal_rows(run, dtype, n):
+    a = np.random.default_rng(n).normal(size=(5, n, n)).astype(dtype)
+    a[:, -1] = a[:, 0]
+    assert_array_equal(run("slogdet", a), ([0] * 5, [-np.inf] * 5))
+    assert np.isnan(run("inv", a)).all()
+    assert np.isnan(run("solve", a, a)).all()
+
+
+def check_broadcasting(run, dtype):
+    a = np.tril(well_conditioned(2, 3, dtype) + 3 * np.eye(3, dtype=dtype))[:, None]
+    b = np.arange(24, dtype=dtype).reshape(4, 3, 2)
+    assert_close(run("solve_triangular", a, b, lower=True), np.linalg.solve(a, b), dtype)
+    a = well_conditioned(2, 3, dtype)[:, None]
+    assert_close(run("solve", a, b), np.linalg.solve(a, b), dtype)
+    assert_close(run("solve", a[0, 0], b[0, :, :1]), np.linalg.solve(a[0, 0], b[0, :, :1]), dtype)
+
+
+def check_stream_order(gpu, cupy, library):
+    """The operand is written late, behind a stall. The call must neither run early nor wait."""
+    a = well_conditioned(1000, 8, np.float32)
+    stall = cupy.RawKernel(STALL, "stall")
+    stream = library.cuda.Stream() if library is not cupy else cupy.cuda.Stream(non_blocking=True)
+    handle = None if library is cupy else gpu.exchange._StreamHandle(stream.cuda_stream)
+    same_stream = stream if library is cupy else cupy.cuda.Stream.from_external(handle)
+    operands = [a, a @ a.mT, np.tril(a @ a.mT), well_conditioned(2, 200, np.float32)]
+    values = [library.from_dlpack(cupy.asarray(x)) for x in operands]
+    for cycles in (0, 0, 2 * 10**9):  # The first rounds compile, and fill the memory pools.
+        late = [library.zeros_like(x) for x in values]
+        cupy.cuda.Device().synchronize()
+        with same_stream:
+            stall((1,), (1,), (np.int64(cycles),))
+            stalled = same_stream.record()
+        with stream if library is cupy else library.cuda.stream(stream):
+            for x, value in zip(late, values, strict=True):
+                x += value
+            found = [gpu.inv(late[0]), gpu.solve(late[0], late[0]), gpu.cholesky(late[1])]
+            found += [gpu.solve_triangular(late[2], late[2], True), gpu.inv(late[3])]
+        waited = stalled.done
+        stream.synchronize()
+        found = [to_numpy(x) for x in found]
+    eye = np.broadcast_to(np.eye(8), a.shape)
+    wanted = [
+        np.linalg.inv(a),
+        eye,
+        np.linalg.cholesky(operands[1]),
+        eye,
+        np.linalg.inv(operands[3]),
+    ]
+    for x, reference in zip(found, wanted, strict=True):
+        assert_close(x, reference, np.float32)
+    assert not waited, "the host waited for the stream"
+
+
+def check_strides(gpu, cupy):
+    a = well_conditioned(6, 5, np.float64)
+    for view in (lambda x: x.swapaxes(1, 2), lambda x: x[::2, ::-1], lambda x: x[1:, :, ::-1]):
+        assert_close(gpu.inv(view(cupy.asarray(a))).get(), np.linalg.inv(view(a)), np.float64)
+
+
+def check_torch_gradient(gpu, torch):
+    try:
+        gpu.inv(torch.eye(2, device="cuda", requires_grad=True))
+    except sys.modules["glovebox.errors"].UnsupportedError:
+        return
+    raise AssertionError("a gradient was dropped silently")
+
+
+def to_numpy(x):
+    return x.get() if hasattr(x, "get") else np.asarray(x.cpu() if hasattr(x, "cpu") else x)
+
+
+def runner(gpu, to_device):
+    def run(name, *arrays, **options):
+        operands = [to_device(np.array(x, order="C")) for x in arrays]
+        found = getattr(gpu, name)(*operands, **options)
+        results = found if isinstance(found, tuple) else (found,)
+        assert all(type(x) is type(operands[0]) and gpu.owns(x) for x in results)
+        return tuple(map(to_numpy, found)) if isinstance(found, tuple) else to_numpy(found)
+
+    return run
+
+
+def checks(gpu, cupy, torch, jax):
+    """(label, function, arguments) for every check that the installed libraries allow."""
+    runs = {"CuPy": runner(gpu, cupy.asarray)}
+    if torch:
+        runs["PyTorch"] = runner(gpu, lambda x: torch.from_numpy(x).cuda())
+    if jax:
+        runs["JAX"] = runner(gpu, jax.numpy.asarray)
+    for (library, run), dtype in itertools.product(runs.items(), DTYPES):
+        cases = [(check_known_values,), (check_empty_shapes,), (check_broadcasting,)]
+        cases += [(check_bad_matrices, n) for n in (4, 33, 129)]
+        cases += [(check_equal_rows, n) for n in (4, 32, 128)]
+        cases += [(check_other_functions, 7, n) for n in (1, 4, 33, 129)]
+        if library == "CuPy":
+            cases += [(check_inversion, 131, n) for n in SIZES]
+            cases += [(check_inversion, count, n) for count in COUNTS for n in (2, 8)]
+            cases += [(check_other_functions, count, 2) for count in COUNTS]
+            cases += [(check_inversion, 65_537, 33)]
+        for check, *sizes in cases:
+            yield f"{library} {dtype.__name__} {sizes}", check, (run, dtype, *sizes)
+    yield "CuPy", check_strides, (gpu, cupy)
+    yield "CuPy", check_stream_order, (gpu, cupy, cupy)
+    if torch:
+        yield "PyTorch", check_stream_order, (gpu, cupy, torch)
+        yield "PyTorch", check_torch_gradient, (gpu, torch)
+
+
+def median_ms(cupy, function, inputs, rounds=30):
+    """Between CUDA events on the default stream, so the host's time to enqueue is included."""
+    times = []
+    for x in itertools.islice(itertools.cycle(inputs), rounds + 3):
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        cupy.cuda.Device().synchronize()
+        start.record()
+        function(x)
+        end.record()
+        end.synchronize()
+        times.append(cupy.cuda.get_elapsed_time(start, end))
+    return statistics.median(times[3:])
+
+
+def time_all(gpu, cupy, torch, jax):
+    def with_cublas(a):
+        # One factorization, of the transpose: it gives the same results without any copy but this.
+        count, n, _ = a.shape
+        lu, inverse = a.copy(), cupy.empty_like(a)
+        pivots, status = cupy.empty((count, n), np.int32), cupy.empty(count, np.int32)
+        pointers = [gpu.vendor._pointers(cupy, x) for x in (lu, inverse)]
+        lu_at, inverse_at, pivots_at, status_at = (x.data.ptr for x in (*pointers, pivots, status))
+        handle = cupy.cuda.device.get_cublas_handle()
+        routine = functools.partial(gpu.vendor._routine, cupy.cuda.cublas, a)
+        routine("getrfBatched")(handle, n, lu_at, n, pivots_at, status_at, count)
+        routine("getriBatched")(handle, n, lu_at, n, pivots_at, inverse_at, n, status_at, count)
+        return cupy.log(cupy.abs(lu.diagonal(0, 1, 2))).sum(axis=1), inverse
+
+    sides = {"Glovebox": (gpu.logdet_inverse, cupy.asarray), "cuBLAS": (with_cublas, cupy.asarray)}
+    if torch:
+        sides["PyTorch"] = (
+            lambda a: (torch.linalg.slogdet(a), torch.linalg.inv_ex(a)),
+            lambda a: torch.from_numpy(a).cuda(),
+        )
+    if jax:
+        # JAX has a stream of its own, so the host waits for it between the two events.
+        both = jax.jit(lambda a: (jax.numpy.linalg.slogdet(a), jax.numpy.linalg.inv(a)))
+        sides["JAX"] = (lambda a: jax.block_until_ready(both(a)), jax.numpy.asarray)
+    print(f"\nlogdet_inverse, median ms\n| dtype | batch x n | {' | '.join(sides)} |")
+    print("|---" * (len(sides) + 2) + "|")
+    for dtype, (count, n) in itertools.product(DTYPES, TIMED):
+        a = np.random.default_rng(0).normal(size=(count, n, n)).astype(dtype)
+        copies = 1 + 2**27 // a.nbytes  # More than the L2 cache holds.
+        times = [
+            f"{median_ms(cupy, function, [to_device(a) for _ in range(copies)]):.3f}"
+            for function, to_device in sides.values()
+        ]
+        print(f"| {dtype.__name__} | {count:,} x {n} | {' | '.join(times)} |", flush=True)
+
+
+def optional(name, has_gpu):
+    module = importlib.import_module(name) if importlib.util.find_spec(name) else None
+    usable = module is not None and has_gpu(module)
+    print(
+        f"{name} {module.__version__}" if usable else f"{name}: skipped, missing or without a GPU"
+    )
+    return module if usable else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", choices=["check", "time"])
+    only = parser.parse_args().only
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("JAX_ENABLE_X64", "true")
+    gpu = load_gpu_module()
+    torch = optional("torch", lambda torch: torch.cuda.is_available())
+    jax = optional("jax", lambda jax: jax.default_backend() == "gpu")
+    cupy = optional("cupy", lambda cupy: cupy.cuda.is_available())
+    if not cupy:
+        sys.exit("this script needs CuPy and a CUDA GPU")
+    print(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
+
+    cases = [] if only == "time" else list(checks(gpu, cupy, torch, jax))
+    failed, start = 0, time.perf_counter()
+    for label, check, arguments in cases:
+        try:
+            check(*arguments)
+        except Exception:
+            failed += 1
+            print(f"FAILED {check.__name__}: {label}\n{traceback.format_exc()}", flush=True)
+    elapsed = time.perf_counter() - start
+    if only != "check":
+        time_all(gpu, cupy, torch, jax)
+    print(f"{len(cases) - failed} of {len(cases)} checks passed in {elapsed:.0f} s")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
