@@ -99,3 +99,26 @@ def test_an_error_in_a_callback_leaves_the_steps_before_it(box):
         net.fit(X, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[stop])
     (plain := compiled(mlp)).fit(X[:16], Y[:16], batch_size=8, shuffle=False, verbose=0)
     assert_close(net.to_keras().get_weights(), plain.get_weights())
+
+
+@pytest.mark.parametrize("swap_on_epoch", [False, True])
+def test_validation_on_averaged_weights(box, swap_on_epoch):
+    options = {"optimizer": lambda: keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.8)}
+    swap = lambda: [callbacks.SwapEMAWeights(swap_on_epoch)]  # noqa: E731
+    train_both(box, built, X, Y, compile=options, callbacks=swap, epochs=3, validation_split=0.3)
+
+
+def test_a_callback_may_hold_the_model_or_any_variable_itself(box):
+    def story(wrap):
+        scale, seen = keras.Variable(1.0, trainable=False), []
+        model = compiled(built, loss=lambda truth, x: scale * keras.ops.square(x - truth))
+        kernel = model.layers[0].kernel
+        closures = callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, logs: scale.assign(epoch + 1.0),
+            on_train_batch_end=lambda batch, logs: kernel.assign(kernel * 0.9),
+            on_epoch_end=lambda epoch, logs: seen.append(model.get_weights()),
+        )
+        options = {"batch_size": 8, "epochs": 3, "shuffle": False, "verbose": 0}
+        return wrap(model).fit(X, Y, callbacks=[closures], **options).history, seen
+
+    assert_close(story(lambda model: gb.keras.SecretModel(model, box)), story(lambda model: model))

@@ -155,3 +155,21 @@ def test_an_embedding_too_small_for_its_column_is_refused(owner, box):
     assert fit(5).history["loss"]
     with pytest.raises(gb.ShapeError, match=r"jobs.*5 categories is looked up in only 4 rows"):
         fit(4)
+
+
+def test_several_columns_plain_ids_and_labels_are_checked_too(owner, box):
+    columns = {"few": np.resize(list("ab"), 24), "many": np.resize(list("abcde"), 24)}
+    table = owner.lend(columns, box).split(0.8)[0]
+    both, y = table[["few", "many"]], Y[:19]
+
+    def fit(x, y, *stack, loss="mse"):
+        model = compiled(lambda: keras.Sequential([*stack, layers.Dense(2)]), loss=loss)
+        return gb.keras.SecretModel(model, box).fit(x, y, verbose=0).history
+
+    assert fit(both, y, layers.Lambda(lambda x: x[:, 0]), layers.Embedding(2, 1))
+    assert fit(table[["few", "many"]].T[0], y, layers.Embedding(2, 1))
+    for ids in (both, np.arange(19) % 5):
+        with pytest.raises(gb.ShapeError, match="5 categories is looked up in only 4 rows"):
+            fit(ids, y, layers.Embedding(4, 1), layers.Flatten())
+    with pytest.raises(gb.ShapeError, match="5 categories is looked up in only 2 classes"):
+        fit(X[:19], table["many"], loss="sparse_categorical_crossentropy")

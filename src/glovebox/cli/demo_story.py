@@ -33,9 +33,10 @@ def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
             print(f"\n3. Training DeepCrossing to predict {label!r}: {task}.\n", flush=True)
             compare(box, task)
     print(
-        "\nBoth sides start from equal weights and see the same batches. The times include "
-        "tracing.\nThe demo holds the owner's key, so its policy is open and it may print these "
-        "figures."
+        "\nBoth sides start from equal weights and see the same batches. Times include tracing.\n"
+        "Embeddings make the figures differ a little: Keras's Adam does not first sum the\n"
+        "gradients of an id that occurs twice in a batch, and ours does.\n"
+        "The demo holds the owner's key, so its policy is open and it may print these figures."
     )
 
 

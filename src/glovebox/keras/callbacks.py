@@ -21,17 +21,14 @@ class ModelView:
     """What a callback gets as `self.model`. Looking at the weights fetches them first."""
 
     def __init__(self, model: Any, state: State) -> None:
-        vars(self).update(_model=model, _state=state, _exposed=False)
+        vars(self).update(_model=model, _state=state)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._model, name)
-        if name == "optimizer":
-            self._state.pull(if_free=self._settings())
-        elif name == "metrics":
-            self._state.pull(if_free=refs(self._model.metrics_variables))
+        if name in ("metrics", "optimizer"):  # The learning rate is free even if the rest is not.
+            self._state.pull()
         elif name not in _PASSIVE and name not in _FLAGS.values():
             self._state.pull(refs(self._model.weights))
-            vars(self)["_exposed"] = True
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -39,15 +36,6 @@ class ModelView:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__getattr__("__call__")(*args, **kwargs)
-
-    def _settings(self) -> list[Any]:
-        """The optimizer's scalars, such as its learning rate and its step count."""
-        variables = getattr(getattr(self._model, "optimizer", None), "variables", [])
-        return refs(variable for variable in variables if variable.ndim == 0)
-
-    def _push_changes(self) -> None:
-        self._state.push(None if self._exposed else self._settings())
-        vars(self)["_exposed"] = False
 
 
 class Callbacks:
@@ -57,46 +45,61 @@ class Callbacks:
         self, given: Any, model: Any, state: State, visible: bool, verbose: Any, **params: Any
     ) -> None:
         ready = isinstance(given, keras.callbacks.CallbackList)
-        self._own = keras.tree.flatten(given.callbacks if ready else given) if given else []
+        own = keras.tree.flatten(given.callbacks if ready else given) if given else []
         if not visible:
-            _refuse_blind(self._own)
-        self._model, self._view = model, ModelView(model, state)
-        self.visible = visible
-        self.all = keras.callbacks.CallbackList(
-            self._own,
+            _refuse_blind(own)
+        self._model, self._state, self.visible = model, state, visible
+        self._own = [c for c in own if type(c) is not keras.callbacks.ProgbarLogger]
+        self._all = keras.callbacks.CallbackList(
+            own,
             add_history=params.pop("add_history", False),
             add_progbar=verbose != 0,
-            model=self._view,
+            model=ModelView(model, state),
             verbose=verbose,
             **params,
         )
         self._has_bar = verbose not in (0, 2)
 
-    def push_changes(self) -> None:
-        """Send the enclave whatever the callbacks have assigned."""
-        self._view._push_changes()
+    def call(self, hook: str, *args: Any) -> None:
+        """Run a hook with the host's variables current, and send back whatever it assigned."""
+        acting = self._acting(hook)
+        # Keras's own callbacks look through `self.model`. Others may hold the model itself.
+        if any(map(_runs_users_code, acting)):
+            self._state.pull()
+        getattr(self._all, hook)(*args)
+        if acting:
+            self._state.push(refs(self._model.weights))
 
     def watch_batches(self, kind: str) -> bool:
         """Whether some callback acts around each batch, so that steps cannot run many at a time."""
-        hooks = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
-        hooks += ["on_batch_begin", "on_batch_end"] * (kind == "train")
-        return any(
-            getattr(getattr(callback, hook), "__func__", None)
-            is not getattr(keras.callbacks.Callback, hook)
-            for callback in self._own
-            if type(callback) is not keras.callbacks.ProgbarLogger
-            for hook in hooks
-        )
+        return any(self._acting(f"on_{kind}_batch_{end}") for end in ("begin", "end"))
 
     def want_logs(self, kind: str) -> bool:
         return self.visible and (self._has_bar or self.watch_batches(kind))
 
     def begin(self, kind: str) -> None:
         setattr(self._model, _FLAGS[kind], False)
-        getattr(self.all, f"on_{kind}_begin")()
+        self.call(f"on_{kind}_begin")
 
     def stopped(self, kind: str) -> bool:
         return bool(getattr(self._model, _FLAGS[kind]))
+
+    def _acting(self, hook: str) -> list[Any]:
+        names = {hook, hook.replace("on_train_batch", "on_batch")}
+        return [
+            callback
+            for callback in self._own
+            if any(
+                getattr(getattr(callback, name), "__func__", None)
+                is not getattr(keras.callbacks.Callback, name)
+                for name in names
+            )
+        ]
+
+
+def _runs_users_code(callback: Any) -> bool:
+    lambdas = isinstance(callback, keras.callbacks.LambdaCallback)
+    return lambdas or not type(callback).__module__.startswith("keras.")
 
 
 def _refuse_blind(callbacks: list[Any]) -> None:

@@ -48,8 +48,8 @@ def _convert(value: Any) -> Any:
         return None
     if isinstance(value, Table) or not hasattr(value, "shape"):
         raise UnsupportedError(
-            f"a {type(value).__name__} cannot be a model's data here. Pass Secrets or arrays, such "
-            "as table.features([...]), and let batch_size do the batching"
+            f"found {type(value).__name__} in a model's data. Pass Secrets or arrays, such as "
+            "table.features([...]) or np.array([...]), and let batch_size do the batching"
         )
     secret = as_secret(value)
     return secret.astype(keras.config.floatx()) if secret.dtype.kind == "f" else secret
@@ -87,7 +87,7 @@ class Data:
         self.secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
         self.handles = box._handles(self.secrets)
         self.rows = len(self.secrets[0])
-        self.categories = tuple(map(categories, self.secrets))
+        self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
 
     def batch_types(self, size: int) -> tuple[TensorType, ...]:

@@ -10,11 +10,11 @@ from glovebox.client.session import Handle
 from glovebox.core import tree
 from glovebox.core.secret import Secret, with_gradient
 from glovebox.core.types import require
-from glovebox.errors import UnsupportedError
+from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.keras.callbacks import Callbacks
 from glovebox.keras.data import Batches, Data, as_secrets, split_off
 from glovebox.keras.state import State, refs
-from glovebox.keras.steps import Step, Steps
+from glovebox.keras.steps import Step, Steps, overrides
 from glovebox.ops.shape import concatenate
 
 
@@ -60,7 +60,7 @@ class SecretModel:
 
         Raises UnsupportedError before the first step, listing every part that cannot run.
         """
-        self._require_compiled("fit")
+        self._require_compiled("fit", y)
         require(self._model.optimizer is not None, "fit needs a model compiled with an optimizer")
         require(
             isinstance(validation_freq, list)
@@ -90,20 +90,18 @@ class SecretModel:
         logs = None
         for epoch in range(self._model._initial_epoch or initial_epoch, epochs):
             self._steps.action("reset_metrics").run()
-            hooks.all.on_epoch_begin(epoch)
+            hooks.call("on_epoch_begin", epoch)
             self._run("train", *passes["train"], hooks)
             logs = self._logs() if hooks.visible else {}
             if "test" in passes and self._model._should_eval(epoch, validation_freq):
                 validated = self._test(*passes["test"], hooks)
                 logs.update({f"val_{name}": value for name, value in validated.items()})
-            hooks.all.on_epoch_end(epoch, logs)
+            hooks.call("on_epoch_end", epoch, logs)
             if hooks.stopped("train"):
                 break
-        hooks.push_changes()
         if epochs > 0:
             self._steps.action("finalize").run()
-        hooks.all.on_train_end(logs)
-        hooks.push_changes()
+        hooks.call("on_train_end", logs)
         return history
 
     def evaluate(
@@ -123,13 +121,18 @@ class SecretModel:
 
         With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
         """
-        self._require_compiled("evaluate")
+        self._require_compiled("evaluate", y)
         data = Data(self._box, as_secrets(x, y, sample_weight))
         batches = Batches(data.rows, batch_size, steps, False)
         hooks = self._start({"test": (data, batches)}, callbacks, verbose, epochs=1)
+        if decrypt and not hooks.visible:
+            raise PolicyError(
+                "the table's grant hides these figures. Pass decrypt=False and return_dict=True, "
+                "and seal the result for the owner with box.export"
+            )
         logs = self._test(data, batches, hooks)
-        if not (decrypt and hooks.visible):
-            logs = self._logs() if decrypt else self._secret_logs()
+        if not decrypt:
+            logs = self._secret_logs()
         return logs if return_dict else self._model._flatten_metrics_in_order(logs)
 
     def predict(
@@ -146,7 +149,7 @@ class SecretModel:
         hooks = self._start({"predict": (data, batches)}, callbacks, verbose, epochs=1)
         hooks.begin("predict")
         step, chunks = self._run("predict", data, batches, hooks)
-        hooks.all.on_predict_end()
+        hooks.call("on_predict_end")
         joined = [concatenate(list(map(self._rows, parts))) for parts in zip(*chunks, strict=True)]
         outputs = map(self._box._stored, self._box._handles(joined))
         sources = tuple(Secret(secret._node) for secret in data.secrets if not secret._node.foreign)
@@ -161,8 +164,10 @@ class SecretModel:
         self._state.pull(weights)
         return self._model
 
-    def _require_compiled(self, action: str) -> None:
+    def _require_compiled(self, action: str, y: Any) -> None:
         require(self._model.compiled, f"call model.compile(...) before {action}")
+        needs_y = self._model.loss is not None and not overrides(self._model, "compute_loss")
+        require(y is not None or not needs_y, "y is missing, and the model's loss needs targets")
 
     def _start(
         self, passes: dict[str, tuple[Data, Batches]], callbacks: Any, verbose: Any, **params: Any
@@ -170,7 +175,7 @@ class SecretModel:
         """All that can refuse a call, before its first step."""
         self._steps.prepare(*[(kind, data, plan.sizes) for kind, (data, plan) in passes.items()])
         weights = refs(self._model.weights)
-        self._state.push(weights=weights)
+        self._state.push(weights)
         visible = self._state.are_free(weights) and all(
             handle.free for data, _ in passes.values() for handle in data.handles
         )
@@ -185,7 +190,7 @@ class SecretModel:
         batches.restart()
         self._run("test", data, batches, hooks)
         logs = self._logs() if hooks.visible else {}
-        hooks.all.on_test_end(logs)
+        hooks.call("on_test_end", logs)
         return logs
 
     def _run(
@@ -199,8 +204,7 @@ class SecretModel:
             if watched:
                 stride = getattr(self._model, "steps_per_execution", 1)
             for start in range(0, len(block), stride):
-                getattr(hooks.all, f"on_{kind}_batch_begin")(done)
-                hooks.push_changes()
+                hooks.call(f"on_{kind}_batch_begin", done)
                 rows = block[start : start + stride]
                 chunks.append(step.run(rows, data.handles))
                 done += len(rows)
@@ -208,7 +212,7 @@ class SecretModel:
                     logs = {"outputs": step.pack(list(map(self._rows, chunks[-1])))}
                 else:
                     logs = self._logs() if hooks.want_logs(kind) else {}
-                getattr(hooks.all, f"on_{kind}_batch_end")(done - 1, logs)
+                hooks.call(f"on_{kind}_batch_end", done - 1, logs)
                 if hooks.stopped(kind):
                     return step, chunks
         return step, chunks
@@ -229,5 +233,5 @@ class SecretModel:
         return logs
 
 
-def _no_gradient(cotangent: Secret) -> NoReturn:
+def _no_gradient(*_: Secret) -> NoReturn:
     raise UnsupportedError("predict has no gradient; use gb.tensorflow.function(model)(x)")

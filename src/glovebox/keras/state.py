@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from glovebox.client.session import Handle, Session
 from glovebox.core.secret import snapshot
 from glovebox.core.types import Array
+from glovebox.ops.select import bits
 
 
 @dataclass
@@ -55,16 +57,14 @@ class State:
     def are_free(self, keys: Iterable[Any]) -> bool:
         return all(self._copies[ref].handle.free for ref in keys if ref in self._copies)
 
-    def push(self, keys: Iterable[Any] | None = None, weights: Iterable[Any] = ()) -> None:
+    def push(self, weights: Iterable[Any]) -> None:
         """Take over what was assigned on the host, unless that would discard training."""
         ignored = set()
-        for ref in list(self._copies) if keys is None else keys:
-            if (copy := self._copies.get(ref)) is None:
-                continue
-            if (value := _host_value(ref)).tobytes() == copy.seen.tobytes():
+        for ref, copy in list(self._copies.items()):
+            if np.array_equal(bits(np.asarray(ref.deref().value())), bits(copy.seen)):
                 continue
             if copy.ahead:
-                copy.seen = value
+                copy.seen = _host_value(ref)
                 ignored.add(ref)
             else:
                 del self._copies[ref]
@@ -75,13 +75,13 @@ class State:
                 stacklevel=4,
             )
 
-    def pull(self, needed: Iterable[Any] = (), if_free: Iterable[Any] | None = None) -> None:
-        """Assign the enclave's values to the host's variables: all that are `needed`, or none."""
-        optional = self._copies if if_free is None else if_free
-        wanted = dict.fromkeys([*needed, *(ref for ref in optional if self.are_free([ref]))])
+    def pull(self, needed: Iterable[Any] = ()) -> None:
+        """Assign to the host's variables all that is free and all that is `needed`, or nothing."""
+        wanted = dict.fromkeys([*needed, *(r for r, c in self._copies.items() if c.handle.free)])
         behind = [ref for ref in wanted if ref in self._copies and self._copies[ref].ahead]
         if behind:
             values = self._session.download(self.handles(behind))
             for ref, value in zip(behind, values, strict=True):
                 ref.deref().assign(value)
-                self._copies[ref] = _Copy(self._copies[ref].handle, value)
+                # A copy: TensorFlow may adopt the array's memory, and later write to it.
+                self._copies[ref] = _Copy(self._copies[ref].handle, value.copy())

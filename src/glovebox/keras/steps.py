@@ -74,7 +74,7 @@ class Steps:
 
     def __init__(self, model: Any, session: Session, state: State) -> None:
         self._model, self._session, self._state = model, session, state
-        self._names = Names()
+        self._names = Names("the model")
         self._version: object = None
         self._cache: dict[object, Any] = {}
         self._seed = tf.Variable(np.random.randint(2**31, size=2), dtype=tf.int64, trainable=False)
@@ -160,7 +160,7 @@ class Steps:
             outputs = trace.replay([gather(part, ids) for part in whole], variables, problems)
             if kind == "train":
                 self._update(outputs, variables, problems)
-            own_test = kind == "test" and _overrides(model, "test_step")
+            own_test = kind == "test" and overrides(model, "test_step")
             if own_test and set(trace.structure) != set(model.get_metrics_result()):
                 problems.append(Problem("", "a test_step that returns other than its metrics"))
             if len(problems) > known:
@@ -172,7 +172,7 @@ class Steps:
         return step
 
     def _update(self, loss: Secret | None, variables: Variables, problems: list[Problem]) -> None:
-        if _overrides(self._model, "train_step"):
+        if overrides(self._model, "train_step"):
             problems.append(Problem("", "its own train_step (override compute_loss instead)"))
         if not self._model.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=2)
@@ -207,5 +207,5 @@ class Steps:
         return step
 
 
-def _overrides(model: Any, method: str) -> bool:
+def overrides(model: Any, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
