@@ -28,7 +28,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # The stem names the extra to install.
-$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+$(VENV)/%.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.*) | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-def in_turn(sides: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def in_turn(
+    sides: dict[str, Callable[[], object]], rounds: int, pause: float = 0.2
+) -> dict[str, float]:
     """Each side's median seconds. The first call, which traces and compiles, is not counted."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds + 1):
         for name, run in sides.items():
-            time.sleep(0.2)  # The other side's threads spin for a while before they sleep.
+            time.sleep(pause)  # The other side's threads spin for a while before they sleep.
             start = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - start)

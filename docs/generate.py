@@ -5,6 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import glovebox as gb
 from glovebox.core.op import OPS
 from glovebox.core.registry import FUNCTIONS
@@ -57,20 +59,21 @@ def functions(prefix: str, module: Any) -> str:
 
 
 def operators() -> str:
-    others = sorted(FUNCTIONS.keys() - {*gb.__all__, *gb.nn.__all__, "getitem"})
+    others = [name for name in FUNCTIONS.keys() - gb.__all__ if hasattr(np, name)]
     primitives = "\n".join(f"| `{name}` | {summary(op)} |" for name, op in sorted(OPS.items()))
     return f"""{NOTICE}
 
 # Operators
 
 Any operand may be a Secret, an array, a number or a TensorFlow tensor, and every float operand gets a gradient.
-Shapes, axes and slice bounds are plain. A mistake raises `ShapeError` where the op is written. No value makes an
+Shapes, axes and slice bounds are plain; shapes and axes may be TensorFlow tensors. A mistake raises `ShapeError` where the op is written. No value makes an
 op fail: the tables say what an undefined case gives. Kinks and ties take TensorFlow's gradients.
 
 ## By NumPy's rules
 
-Broadcasting, dtype promotion, negative axes, `keepdims` and empty tensors work as in NumPy 2. Python's operators
-and indexing work, and so does NumPy's function of the same name, as in `np.exp(secret)`.
+Broadcasting, dtype promotion, negative axes, `keepdims` and empty tensors work as in NumPy 2, except that a Python
+number always takes its partner's precision. Python's operators and indexing work, and so does NumPy's function of
+the same name, as in `np.exp(secret)`.
 
 {functions("gb", gb)}
 
@@ -80,7 +83,8 @@ These have no `gb.` name; call NumPy's:
 
 ## By TensorFlow's rules
 
-Channels come last. A random function takes `seed=None` for a fresh seed, an integer for a repeatable one, or two
+Channels come last, `name=` is ignored, and `max_pool2d` and `avg_pool2d` are the pools' other names.
+A random function takes `seed=None` for a fresh seed, an integer for a repeatable one, or two
 integers as TensorFlow's stateless ops do. Inside a `tf.function`, the first two give new numbers on each run.
 
 {functions("gb.nn", gb.nn)}

@@ -471,7 +471,13 @@ def _(draw, name):
 def _(draw, name):
     shape = draw.shape(1, min_side=1)
     labels = draw.floats(shape, 0.1, 1)
-    return like_tensorflow(name, [labels / labels.sum(-1, keepdims=True), draw.floats(shape)])
+    call = like_tensorflow(name, [labels, draw.floats(shape)])
+    if "sigmoid" in name:
+        return call
+    # TensorFlow's rule is the derivative only while the labels sum to 1, so they are kept so.
+    ours = lambda y, x: call.ours(y / gb.sum(y, -1, keepdims=True), x)  # noqa: E731
+    theirs = lambda y, x: call.tensorflow(y / tf.reduce_sum(y, -1, keepdims=True), x)  # noqa: E731
+    return call._replace(ours=ours, tensorflow=theirs)
 
 
 @case("sparse_softmax_cross_entropy_with_logits")
@@ -576,3 +582,52 @@ def _(draw, name):
     window, strides = ([draw.between(1, 3) for _ in space] for _ in range(2))
     x = draw.floats((draw.between(1, 2), *space, draw.between(1, 2)))
     return like_tensorflow(name, [x], window, strides, draw.among("SAME", "VALID"))
+
+
+def matrices(draw, batch):
+    """Well conditioned, with determinants of either sign and rows that need pivoting."""
+    n = draw.among(3, 2, 1, 4)
+    a = draw.floats((*batch, n, n), -0.4, 0.4) + 2 * np.eye(n, dtype=draw.dtype)
+    return a[..., draw.random.permutation(n), :]
+
+
+@case("det", "inv", "slogdet", "logdet_inverse")
+@case("linalg.det", "linalg.inv", "linalg.slogdet", "linalg.logdet_inverse")
+def _(draw, name):
+    name = name.removeprefix("linalg.")
+
+    def reference(m, a):
+        sign, log = m.slogdet(a)[0], (np if m is np.linalg else tf.math).log(abs(m.det(a)))
+        both = {"slogdet": (tf.stop_gradient(sign), log), "logdet_inverse": (log, m.inv(a))}
+        return both.get(name) or getattr(m, name)(a)
+
+    functions = (lambda a, m=m: reference(m, a) for m in (np.linalg, tf.linalg))
+    return Call([matrices(draw, draw.shape(0, 2))], getattr(gb.linalg, name), *functions)
+
+
+@case("cholesky", "linalg.cholesky")
+def _(draw, name):
+    # Through a product, so that finite differences keep the matrix symmetric.
+    ours, numpy = (lambda a, m=m: m.linalg.cholesky(a @ a.mT) for m in (gb, np))
+    theirs = lambda a: tf.linalg.cholesky(tf.matmul(a, a, transpose_b=True))  # noqa: E731
+    return Call([matrices(draw, draw.shape(0, 2))], ours, numpy, theirs)
+
+
+@case("solve", "solve_lower", "solve_upper", "linalg.solve", "linalg.solve_triangular")
+def _(draw, name):
+    batches = draw.among(((), ()), ((2,), (2,)), ((2, 1), (3,)), ((), (2,)), ((0,), ()))
+    a = matrices(draw, batches[0])
+    n, batch = a.shape[-1], np.broadcast_shapes(*batches)
+    b = draw.floats((*batches[1], n, draw.between(1, 3)))
+    ours, kept = gb.linalg.solve, np.ones((n, n), draw.dtype)
+    if not name.endswith("solve"):
+        lower = draw.among(False, True) if "." in name else "lower" in name
+        a, kept = a / 4 + 2 * np.eye(n, dtype=draw.dtype), (np.tril if lower else np.triu)(kept)
+        ours = lambda a, b: gb.linalg.solve_triangular(a, b, lower=lower)  # noqa: E731
+
+    def theirs(a, b):
+        return tf.linalg.solve(
+            *[tf.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a * kept, b)]
+        )
+
+    return Call([a, b], ours, lambda a, b: np.linalg.solve(a * kept, b), theirs)

@@ -3,7 +3,7 @@
 import importlib
 import typing
 
-from glovebox import nn
+from glovebox import linalg, nn
 from glovebox.core.autodiff import grad
 from glovebox.core.secret import Secret
 from glovebox.errors import (
@@ -110,6 +110,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "log",
     "log1p",
     "logical_and",

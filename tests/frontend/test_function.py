@@ -57,6 +57,15 @@ def reversed_gradient(x, scale):
     return x * 1.0, lambda g: (-g * scale, None)
 
 
+def with_a_tape(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        names = ("relu", "elu", "leaky_relu", "softplus", "sigmoid", "tanh")
+        y = sum(getattr(tf.nn, name)(tf.nn.bias_add(x, tf.reduce_sum(x, 0))) for name in names)
+        y *= sum(f(x * x + 1) for f in (tf.sqrt, tf.math.rsqrt, tf.math.reciprocal))
+    return tape.gradient(y, x) / 10
+
+
 def asserting(x):
     tf.debugging.assert_less(x, 100.0)
     return tf.debugging.check_numerics(tf.ensure_shape(x, [4, 6]), "x")
@@ -184,7 +193,7 @@ FUNCTIONS = {
     ],
     "matrices": lambda x: [tf.linalg.band_part(x, 1, 2), tf.linalg.diag_part(x), tf.linalg.diag(x)],
     "cross-entropy": lambda x: [
-        tf.nn.softmax_cross_entropy_with_logits(tf.nn.softmax(x[::-1]), x),
+        tf.nn.softmax_cross_entropy_with_logits(tf.nn.sigmoid(x[::-1]), x),
         tf.nn.sparse_softmax_cross_entropy_with_logits(IDS, x),
         tf.nn.sigmoid_cross_entropy_with_logits(tf.sigmoid(x[::-1]), x),
     ],
@@ -194,6 +203,7 @@ FUNCTIONS = {
     ],
     "a branch on data": branching,
     "a loop": scanning,
+    "a tape inside": with_a_tape,
     "map_fn": lambda x: tf.map_fn(tf.cumsum, x),
     "a nested tf.function": lambda x: tf.function(tf.nn.silu)(x),
     "a custom gradient": lambda x: reversed_gradient(x, tf.abs(x)) ** 2,

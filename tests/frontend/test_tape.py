@@ -215,3 +215,48 @@ def test_a_secret_that_escapes_its_graph_is_refused(box):
     tf.function(lambda x: escaped.append(box.encrypt(x)))(X)
     with pytest.raises(gb.UnsupportedError, match="same function"):
         box.decrypt(escaped[0])
+
+
+def test_forward_mode_is_refused_and_not_silently_wrong(box, mode):
+    def jvp(x):
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+            return accumulator.jvp(box.decrypt(box.encrypt(x) ** 2) + x)
+
+    with pytest.raises(gb.UnsupportedError, match="forward-mode"):
+        mode(jvp)(X)
+
+
+def test_tensorflows_tensors_serve_as_sizes_and_axes(box, mode):
+    def formula(m, reshape, x, value):
+        grown = m.tile(reshape(value, (tf.shape(x)[0], -1, 1)), tf.constant([1, 1, 2]))
+        return reshape(m.sum(grown**2, axis=tf.constant(2)), tf.shape(x))
+
+    @mode
+    def ours(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = box.decrypt(formula(gb, gb.reshape, x, box.encrypt(x)))
+        assert y.shape[1:] == (3,)
+        return y, tape.gradient(y, x)
+
+    for x in (X, X[:2]):
+        assert_close(ours(x), (2 * x**2, 4 * x), 1e-6)
+
+
+def test_a_keras_mask_travels_in_through_layers_and_out(box, mode):
+    embed = keras.layers.Embedding(4, 3, mask_zero=True)
+    inner, outer = keras.layers.GRU(2, return_sequences=True), keras.layers.LSTM(2)
+    expected = outer(inner(embed(ids := tf.constant([[1.0, 2, 0], [3, 0, 0]]))))
+
+    def ours(ids):
+        hidden = gb.tensorflow.function(inner)(box.encrypt(embed(ids)))
+        return outer(box.decrypt(box.compute(hidden)))
+
+    assert_close(mode(ours)(ids), expected, 1e-6)
+
+
+def test_the_tape_says_that_it_needs_decrypt(box):
+    with tf.GradientTape() as tape:
+        loss = box.encrypt(w := tf.Variable(1.0)) ** 2
+    with pytest.raises(gb.UnsupportedError, match=r"box\.decrypt"):
+        tape.gradient(loss, w)

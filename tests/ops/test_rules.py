@@ -287,3 +287,15 @@ def test_a_mistake_is_refused_when_recorded_with_the_ops_name_and_shapes(message
 def test_treating_a_secret_as_plain_names_the_remedy(misuse, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         misuse(X)
+
+
+def test_options_that_change_nothing_are_taken_and_the_others_refused(box):
+    x = box.encrypt([[3.0, 1, 2]])
+    found = [np.clip(x, a_min=1.5, a_max=2), np.argsort(x, kind="stable"), gb.nn.relu(x, name="a")]
+    assert_array_equal(box.decrypt(found), [[[2, 1.5, 2]], [[1, 2, 0]], [[3, 1, 2]]])
+    assert gb.nn.embedding_lookup([x.T], [0, 0]).shape == (2, 1)
+    assert gb.nn.max_pool2d(IMAGE, 2, 2, "SAME", data_format="NHWC").shape == (1, 2, 2, 3)
+    with pytest.raises(gb.ShapeError, match="data_format can only be"):
+        gb.nn.max_pool2d(IMAGE, 2, 2, "SAME", data_format="NCHW")
+    with pytest.raises(gb.ShapeError, match="order can only be"):
+        np.reshape(x, (3, 1), order="F")

@@ -134,6 +134,7 @@ class Enclave:
             else:
                 node.box = self
                 held.append(_holding(node, handle))
+            held[-1]._mask = secret._mask
         return _replace_secrets(values, held)
 
     def load(
@@ -166,7 +167,7 @@ class Enclave:
 
     def _stored(self, handle: Handle, categories: int | None = None) -> Secret:
         """A Secret with no history, for a value that exists only in the enclave."""
-        return Secret(Node(Stored(handle, categories), (), handle.type, self))
+        return Secret(Node(Stored(handle, (categories or 0,) * 2), (), handle.type, self))
 
     def _handles(self, secrets: Sequence[Secret]) -> list[Handle]:
         """Each Secret's value in the enclave, computed if it is not there yet."""

@@ -137,6 +137,8 @@ class Table:
     def _known(self, name: Any) -> str:
         if not isinstance(name, str) or name not in self._schema:
             close = difflib.get_close_matches(str(name), self._schema, 1)
-            hint = f"did you mean {close[0]!r}?" if close else "table.schema lists the columns"
+            names = list(self._schema)
+            shown = ", ".join(names if len(names) <= 12 else [*names[:9], "...", *names[-2:]])
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {shown}"
             raise TableError(f"the table has no column {name!r}; {hint}")
         return name

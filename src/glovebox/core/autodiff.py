@@ -75,7 +75,7 @@ def vjp(
             continue
         if isinstance(node.op, Alias):
             assert node.op.gradient is not None
-            give(inputs, node.op.gradient(totals[node]))
+            give(inputs, node.op.gradient(totals[node], *[Secret(x, keeps) for x in inputs]))
         else:
             operands = [Secret(operand, keeps) for operand in (node, *inputs)]
             give(inputs, node.op.gradient(totals[node], *operands))

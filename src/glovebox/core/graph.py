@@ -24,7 +24,7 @@ class Stored:
     """A value that exists only in the enclave, such as a table's column."""
 
     handle: Any
-    categories: int | None = None
+    categories: tuple[int, int] = (0, 0)  # See `ops.codes`.
 
 
 @dataclass(eq=False, slots=True)
@@ -32,13 +32,15 @@ class Foreign:
     """A framework's tensor. Its front end supplies the value and carries gradients back to it."""
 
     tensor: Any
+    # Whether this is a size, known only when a traced graph runs. It then becomes a plain integer.
+    is_size: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Placeholder:
     """An input that is bound each time its program runs."""
 
-    categories: int | None = None
+    categories: tuple[int, int] = (0, 0)  # See `ops.codes`.
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +68,7 @@ class Node:
         self.serial = next(_serials)
         self.cache: weakref.ref[Any] | None = None
         self.foreign: bool = isinstance(op, Foreign)
-        self.pending: bool = None in type.shape
+        self.pending: bool = None in type.shape or (self.foreign and op.is_size)
         for node in inputs:
             self.foreign |= node.foreign
             self.pending |= node.pending

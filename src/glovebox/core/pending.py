@@ -61,7 +61,9 @@ def defer(
 
 def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
     def attempt(size: int) -> Any:
-        def stand_in(secret: Secret) -> Secret:
+        def stand_in(secret: Secret) -> Any:
+            if getattr(secret._node.op, "is_size", False):
+                return size
             shape = tuple(size if known is None else known for known in secret.shape)
             return placeholder(TensorType(shape, secret.dtype))
 
@@ -91,12 +93,12 @@ def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
     return next(iter(trials.values())), types
 
 
-def resolve(outputs: Sequence[Secret], sources: Mapping[Node, Secret]) -> list[Secret]:
+def resolve(outputs: Sequence[Secret], sources: Mapping[Node, Any]) -> list[Secret]:
     """`outputs` with real shapes, given a replacement for each pending source."""
     resolved = dict(sources)
     results: dict[_Call, list[Secret]] = {}
 
-    def substitute(secret: Secret) -> Secret:
+    def substitute(secret: Secret) -> Any:
         return resolved.get(secret._node, secret)
 
     for node in ancestors([s._node for s in outputs], lambda n: n.inputs if n.pending else ()):

@@ -29,6 +29,9 @@ class FrontEnd(Protocol):
     def capture(self, value: Any) -> Any:
         """A Secret that holds the present value of `value`."""
 
+    def sizes(self, value: Any) -> Any:
+        """A tensor as Python numbers. One that is unknown while tracing is a pending Secret."""
+
     def is_tracing(self) -> bool:
         """Whether operations are being recorded into a graph instead of run."""
 
@@ -37,6 +40,9 @@ class FrontEnd(Protocol):
 
     def value(self, tensor: Any) -> Any:
         """A captured tensor as an array."""
+
+    def apply(self, compute: Any, shares: Any, inputs: list[Any], types: list[Any]) -> list[Any]:
+        """`compute(*arrays)` as tensors, with the gradients `shares(index, g, outputs, inputs)`."""
 
     def release(self, box: Any, secrets: list[Any]) -> list[Any]:
         """The Secrets' values as tensors that the framework can differentiate."""

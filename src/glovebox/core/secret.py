@@ -36,13 +36,15 @@ class Secret:
     Make one with `Enclave.encrypt` or from a table, and get its value with `Enclave.decrypt`.
     """
 
-    __slots__ = ("__weakref__", "_keeps", "_node")
+    __slots__ = ("__weakref__", "_keeps", "_mask", "_node")
     __array_priority__ = 1000
 
     def __init__(self, node: Node, keeps: object = None) -> None:
         self._node = node
         # Owns, through nested tuples, the enclave values that this recipe starts from.
         self._keeps = keeps
+        # A Keras mask. As on a tensor, layers pass it on and other ops drop it.
+        self._mask: Secret | None = None
 
     @property
     def shape(self) -> Shape:
@@ -65,6 +67,19 @@ class Secret:
     def T(self) -> "Secret":
         return self.transpose()
 
+    @property
+    def mT(self) -> "Secret":
+        return _method("moveaxis")(self, -1, -2)
+
+    @property
+    def _id(self) -> NoReturn:  # What TensorFlow's tape asks of a tensor first.
+        raise NotPlainError("the tape differentiates box.decrypt(secret); for Secrets, use gb.grad")
+
+    def ravel(self) -> "Secret":
+        return self.reshape(-1)
+
+    flatten = ravel
+
     def reshape(self, *shape: Any) -> "Secret":
         return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
@@ -74,6 +89,8 @@ class Secret:
     astype, sum, mean, prod = map(_method, ("astype", "sum", "mean", "prod"))
     max, min, var, std = map(_method, ("max", "min", "var", "std"))
     argmax, argmin, cumsum = map(_method, ("argmax", "argmin", "cumsum"))
+
+    clip, dot, squeeze = map(_method, ("clip", "dot", "squeeze"))
 
     __getitem__ = _method("getitem")
     __neg__, __abs__, __invert__ = map(_method, ("negative", "abs", "invert"))
@@ -129,7 +146,8 @@ class Secret:
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise NotPlainError(
-            "a Secret cannot become a plain array. To run TensorFlow code or a Keras layer on it, "
+            "a Secret cannot become a plain array. To train on it, use gb.keras.SecretModel(model, "
+            "box). To run TensorFlow code or a Keras layer on it, "
             "use gb.tensorflow.function(fn)(secret); to combine it with a Keras variable, put it "
             "on the left or use gb.multiply and the like; to ask for its value, use box.decrypt"
         )
@@ -156,8 +174,9 @@ class Secret:
         if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
             return getattr(self, name)
         name = {"absolute": "abs", "amax": "max", "amin": "min"}.get(name, name)
-        # np.linalg and others reuse top-level names with different rules.
-        if name not in FUNCTIONS or getattr(np, function.__name__, None) is not function:
+        if getattr(np, function.__name__, None) is not function:
+            name = f"{function.__module__}.{name}".removeprefix("numpy.")
+        if name not in FUNCTIONS:
             raise NotPlainError(f"NumPy's {name} cannot run on Secrets; compose it from gb.*")
         return FUNCTIONS[name](*args, **kwargs)
 
@@ -174,14 +193,14 @@ def record(op: object, inputs: tuple[Secret, ...], type: TensorType) -> Secret:
     return Secret(node, [secret._keeps for secret in inputs if secret._keeps] or None)
 
 
-def placeholder(type: TensorType, categories: int | None = None) -> Secret:
+def placeholder(type: TensorType, categories: tuple[int, int] = (0, 0)) -> Secret:
     return record(Placeholder(categories), (), type)
 
 
 def with_gradient(
     value: Secret, gradient: Callable[..., Any] | None, sources: tuple[Secret, ...] = ()
 ) -> Secret:
-    """`value`, whose gradient goes to `sources` by the rule `gradient(cotangent)`, or nowhere."""
+    """`value`, whose gradient goes to `sources` by `gradient(cotangent, *sources)`, or nowhere."""
     return record(Alias(gradient), (value, *sources), value._node.type)
 
 

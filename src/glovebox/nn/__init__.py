@@ -34,9 +34,14 @@ from glovebox.nn.windows import (
     depthwise_conv2d,
     max_pool,
 )
+from glovebox.ops.elementwise import tanh
+
+# TensorFlow's other names for these.
+avg_pool2d, max_pool2d = avg_pool, max_pool
 
 __all__ = [
     "avg_pool",
+    "avg_pool2d",
     "batch_normalization",
     "conv1d",
     "conv2d",
@@ -51,6 +56,7 @@ __all__ = [
     "log_loss",
     "log_softmax",
     "max_pool",
+    "max_pool2d",
     "moments",
     "normal_log_prob",
     "random_normal",
@@ -62,4 +68,5 @@ __all__ = [
     "softmax_cross_entropy_with_logits",
     "softplus",
     "sparse_softmax_cross_entropy_with_logits",
+    "tanh",
 ]

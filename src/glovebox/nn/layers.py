@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-import numpy as np
-
 from glovebox.core.function import function
 from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret, as_secret
@@ -29,6 +27,7 @@ def _random(body: Callable[P, Secret]) -> Callable[P, Secret]:
 
     @functools.wraps(body)
     def seeded(*args: P.args, **kwargs: P.kwargs) -> Secret:
+        kwargs.pop("name", None)
         given = signature.bind(*args, **kwargs)
         given.arguments["seed"] = draw_seed(given.arguments.get("seed"))
         return recorded(*given.args, **given.kwargs)
@@ -38,6 +37,7 @@ def _random(body: Callable[P, Secret]) -> Callable[P, Secret]:
 
 def _completed(shape: Any, like: Shape) -> Shape:
     """`shape`, with each None taken from `like`. They are aligned at their last axes."""
+    shape = [shape] if isinstance(shape, int) else shape
     known = dict(enumerate(like, len(shape) - len(like)))
     sizes = [known.get(axis) if size is None else size for axis, size in enumerate(shape)]
     return as_ints(sizes, "a size")
@@ -62,6 +62,11 @@ def batch_normalization(
 @function
 def embedding_lookup(params: Any, ids: Any) -> Secret:
     """Rows of `params`. Both may be secret. An id outside [0, rows) gives zeros."""
+    if isinstance(params, list | tuple) and params and len(getattr(params[0], "shape", ())) > 1:
+        require(
+            len(params) == 1, "a table in shards is not supported; join them in their ids' order"
+        )
+        (params,) = params
     table, rows = as_secret(params), as_secret(ids)
     found = gather(table, rows)
     check_lookup(rows, len(table))
@@ -93,7 +98,7 @@ def random_normal(
     if dtype is not None or (is_weak(mean) and is_weak(stddev)):
         centre, spread = (x.astype(FLOAT32 if dtype is None else dtype) for x in (centre, spread))
     common = broadcast_shapes(centre.shape, spread.shape)
-    sizes = common if shape is None else _completed(np.atleast_1d(shape).tolist(), common)
+    sizes = common if shape is None else _completed(shape, common)
     require(broadcast_shapes(sizes, common) == sizes, f"mean and stddev must broadcast to {sizes}")
     return centre + spread * Normal(sizes, centre.dtype.name)(seed)
 

@@ -4,14 +4,16 @@ import math
 from typing import Any
 
 from glovebox.core.function import function
-from glovebox.core.secret import Secret, as_secret
+from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import broadcast_shapes, require
-from glovebox.nn.activations import log_softmax, softplus
+from glovebox.nn.activations import log_softmax, softmax, softplus
 from glovebox.ops import elementwise, reduce
 from glovebox.ops._operands import convert, floating
+from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, square
 from glovebox.ops.index import take_along_axis
 from glovebox.ops.select import where
+from glovebox.ops.shape import expand_dims
 
 
 def _matching(labels: Any, scores: Any) -> tuple[Secret, Secret]:
@@ -34,9 +36,17 @@ def sigmoid_cross_entropy_with_logits(labels: Any, logits: Any) -> Secret:
 
 @function
 def softmax_cross_entropy_with_logits(labels: Any, logits: Any, axis: int = -1) -> Secret:
-    """The cross-entropy along `axis`, for labels that are probabilities."""
+    """The cross-entropy along `axis`, for labels that are probabilities.
+
+    As in TensorFlow, the logits' gradient is softmax - labels, even if the labels do not sum to 1.
+    """
+
+    def gradient(g: Secret, truth: Secret, x: Secret) -> list[Secret]:
+        spread = expand_dims(g, axis)
+        return [-spread * log_softmax(x, axis), spread * (softmax(x, axis) - truth)]
+
     truth, x = _matching(labels, logits)
-    return -reduce.sum(truth * log_softmax(x, axis), axis)
+    return with_gradient(-reduce.sum(truth * log_softmax(x, axis), axis), gradient, (truth, x))
 
 
 @function
@@ -48,6 +58,7 @@ def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> Secret
         x.ndim and ids.shape == x.shape[:-1],
         f"the labels' shape {ids.shape} must be the logits' {x.shape} without its last axis",
     )
+    check_lookup(ids, x.shape[-1], "classes")
     valid = (ids >= 0) & (ids < x.shape[-1])
     chosen = take_along_axis(log_softmax(x), where(valid, ids, 0)[..., None])[..., 0]
     return chosen * where(valid, convert(-1, x.dtype), math.nan)

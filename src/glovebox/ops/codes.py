@@ -1,4 +1,4 @@
-"""Catches a lookup table that is too small for a column's categories.
+"""Catches a lookup table or a softmax that is too small for a column's categories.
 
 The enclave may not complain of an index that is out of range, so the host would never learn of
 it. But the number of categories is public, and the mistake can be refused when it is recorded.
@@ -9,21 +9,45 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import require
 from glovebox.ops.index import Gather, Slice
 from glovebox.ops.select import Cast, Where
-from glovebox.ops.shape import Broadcast, Reshape, Transpose
+from glovebox.ops.shape import Broadcast, Concatenate, Reshape, Transpose
 
 _REARRANGING = (Alias, Broadcast, Cast, Gather, Reshape, Slice, Transpose)
+_MAX_JOINS = 2
 
 
-def categories(ids: Secret) -> int | None:
-    """How many categories there are, if these are the codes of one column, however arranged."""
-    node = ids._node
+def categories(ids: Secret, plain: bool = False) -> tuple[int, int]:
+    """The least and the greatest number of categories among the columns that `ids` rearranges.
+
+    0 stands for a column that is not known to hold codes. With `plain`, integers that the host
+    has itself count as codes too.
+    """
+    return _counts(ids._node, plain, _MAX_JOINS)
+
+
+def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:
+    picked = chosen = False  # Whether some columns, or some rows, may have been left behind.
     while True:
-        if isinstance(node.op, _REARRANGING) and node.type.dtype != bool:
-            node = node.inputs[0]
-        elif isinstance(node.op, Where) and _wraps_negatives(*node.inputs):
+        if isinstance(node.op, Where) and _wraps_negatives(*node.inputs):
             node = node.inputs[2]
+        elif isinstance(node.op, _REARRANGING) and node.type.dtype != bool:
+            shape, source = node.type.shape, node.inputs[0].type.shape
+            if isinstance(node.op, Slice):
+                picked |= shape[1:] != source[1:]
+            elif isinstance(node.op, Reshape | Transpose | Broadcast):
+                # What was chosen as rows above may be columns below.
+                picked |= chosen and (shape[:1] != source[:1] or isinstance(node.op, Transpose))
+            chosen |= isinstance(node.op, Gather | Slice)
+            node = node.inputs[0]
         else:
-            return getattr(node.op, "categories", None)
+            break
+    low, high = getattr(node.op, "categories", (0, 0))
+    if isinstance(node.op, Concatenate) and node.op.axis and joins:
+        lows, highs = zip(*[_counts(part, plain, joins - 1) for part in node.inputs], strict=True)
+        low, high = min(lows), max(highs)
+    elif plain and isinstance(node.op, Constant) and node.type.dtype.kind == "i" and node.type.size:
+        tops = node.op.value.max(0 if node.type.shape else None)
+        low, high = int(tops.min()) + 1, int(tops.max()) + 1
+    return low, low if picked else high
 
 
 def _wraps_negatives(condition: Node, wrapped: Node, ids: Node) -> bool:
@@ -34,10 +58,10 @@ def _wraps_negatives(condition: Node, wrapped: Node, ids: Node) -> bool:
     return isinstance(limit, Constant) and not limit.value.any()
 
 
-def check_lookup(ids: Secret, rows: int) -> None:
-    count = categories(ids) or 0
+def check_lookup(ids: Secret, size: int, what: str = "rows") -> None:
+    _, count = categories(ids)
     require(
-        count <= rows,
-        f"a column of {count} categories is looked up in only {rows} rows; "
-        "size the embedding with table.schema[column].categories",
+        count <= size,
+        f"a column of {count} categories is looked up in only {size} {what}; "
+        "size the layer with table.schema[column].categories",
     )

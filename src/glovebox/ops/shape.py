@@ -121,7 +121,7 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 @function
 def reshape(x: Any, shape: int | Sequence[int]) -> Secret:
     """The same elements in another shape. One size may be -1."""
-    x, sizes = as_secret(x), as_ints(shape, "a size (use -1 for an unknown one)")
+    x, sizes = as_secret(x), as_ints(shape, "a size (for an unknown one, use -1 or tf.shape)")
     require(sizes.count(-1) <= 1 and min(sizes, default=0) >= -1, f"{sizes} is not a shape")
     if -1 in sizes:
         rest = -math.prod(sizes)

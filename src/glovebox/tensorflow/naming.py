@@ -31,7 +31,8 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 class Names:
     """Keras's own scopes will not do: TensorFlow renames a second "dense" to "dense_1"."""
 
-    def __init__(self) -> None:
+    def __init__(self, whole: str) -> None:
+        self._whole = whole
         self._titles: list[str] = []
 
     def scope(self, title: str) -> Any:
@@ -68,11 +69,11 @@ class Names:
         reasons: dict[str, dict[str, None]] = {}
         for scope, reason in problems:
             marks = re.findall(r"glovebox\.([0-9]+)\.", scope)
-            title = self._titles[int(marks[-1])] if marks else "the model"
+            title = self._titles[int(marks[-1])] if marks else self._whole
             reasons.setdefault(title, {})[reason] = None
         if reasons:
             lines = [f"  {title}: {'; '.join(found)}" for title, found in reasons.items()]
             raise UnsupportedError(
-                "the enclave cannot run these parts of the model:\n" + "\n".join(lines) + "\n"
+                f"the enclave cannot run these parts of {self._whole}:\n" + "\n".join(lines) + "\n"
                 "Replace them, or write them with the ops listed in docs/tensorflow-ops.md."
             )

@@ -101,8 +101,8 @@ class Replay:
             return inputs
         places = [place for place, value in enumerate(inputs) if isinstance(value, Secret)]
 
-        def rule(output: int) -> Callable[[Secret], list[Secret | None]]:
-            def gradient(g: Secret) -> list[Secret | None]:
+        def rule(output: int) -> Callable[..., list[Secret | None]]:
+            def gradient(g: Secret, *_: Secret) -> list[Secret | None]:
                 with op.graph.as_default():
                     seeds = [tf.compat.v1.placeholder(t.dtype, t.shape) for t in op.outputs]
                     shares = get_gradient_function(op)(op, *seeds)
@@ -148,7 +148,7 @@ class Replay:
                 # The other branch's gradient is zero times something, which may be NaN.
                 if not isinstance(value, Secret):
                     return value
-                return with_gradient(value, lambda g: [mask(g, taken)], (value,))
+                return with_gradient(value, lambda g, _: [mask(g, taken)], (value,))
 
             sides.append(self.variables.branch(guard))
             inner = Replay(sides[-1], self.problems, self._scope)

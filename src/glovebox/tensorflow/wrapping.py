@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -42,7 +42,8 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def on_secrets(*args: Any, **kwargs: Any) -> Any:
         call = tree.map_leaves(lambda v: as_secret(v) if _is_tensor(v) else v, (args, kwargs))
-        inputs = [leaf for leaf in tree.leaves(call) if isinstance(leaf, Secret)]
+        given = [leaf for leaf in tree.leaves(call) if isinstance(leaf, Secret)]
+        inputs = [part for secret in given for part in _with_mask(secret)]
         template = tree.map_leaves(lambda v: _Input(v) if isinstance(v, Secret) else v, call)
         if FRONT_END.is_tracing() or in_stateless_scope():  # The trace would be tied to these.
             return _Traced(fn, template).run(inputs)
@@ -59,9 +60,24 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, np.ndarray) or FRONT_END.owns(value)
 
 
+def _with_mask(secret: Secret) -> list[Secret]:
+    return [secret] if secret._mask is None else [secret, secret._mask]
+
+
+def _twin(secret: Secret) -> Secret:
+    """An output may be an input itself, whose mask must stay as it is."""
+    return Secret(secret._node, secret._keeps)
+
+
 class _Input:
     def __init__(self, secret: Secret) -> None:
-        self.type = secret._node.type
+        self.types = [part._node.type for part in _with_mask(secret)]
+
+    def take(self, tensors: Iterator[Any]) -> Any:
+        tensor = next(tensors)
+        if len(self.types) > 1:
+            tensor._keras_mask = next(tensors)
+        return tensor
 
 
 def _outer_layer_call() -> Any:
@@ -72,7 +88,7 @@ def _outer_layer_call() -> Any:
 def _key(fn: Any, template: Any) -> object:
     def part(leaf: Any) -> object:
         if isinstance(leaf, _Input):
-            return leaf.type
+            return leaf.types
         # The trace keeps the template, so an id cannot pass to another object.
         return repr(leaf) if isinstance(leaf, int | float | str | slice | None) else id(leaf)
 
@@ -89,18 +105,22 @@ class _Traced:
     """One trace of `fn`, and the side effects that replaying it has on plain objects."""
 
     def __init__(self, fn: Any, template: Any) -> None:
-        self._template, self._names = template, Names()
+        self._template, self._names = template, Names("the function")
         self._loss_owners: list[Any] = []
-        types = [leaf.type for leaf in tree.leaves(template) if isinstance(leaf, _Input)]
+        types = [
+            t for leaf in tree.leaves(template) if isinstance(leaf, _Input) for t in leaf.types
+        ]
 
         converted = fn if _layers(fn) else _with_autograph(fn)
 
         def call(*tensors: Any) -> Any:
             given = iter(tensors)
             args, kwargs = tree.map_leaves(
-                lambda leaf: next(given) if isinstance(leaf, _Input) else leaf, template
+                lambda leaf: leaf.take(given) if isinstance(leaf, _Input) else leaf, template
             )
-            return converted(*args, **kwargs), self._take_losses(fn)
+            outputs = converted(*args, **kwargs)
+            masks = [getattr(leaf, "_keras_mask", None) for leaf in tf.nest.flatten(outputs)]
+            return outputs, masks, self._take_losses(fn)
 
         with self._names.marking(fn) if _layers(fn) else contextlib.nullcontext():
             self._trace = Trace(call, types)
@@ -137,9 +157,12 @@ class _Traced:
         else:
             results = self._replay(*operands)
         remaining = iter(results)
-        outputs, losses = tf.nest.map_structure(
-            lambda tensor: None if tensor is None else next(remaining), self._trace.structure
+        outputs, masks, losses = tf.nest.map_structure(
+            lambda tensor: None if tensor is None else _twin(next(remaining)), self._trace.structure
         )
+        for output, mask in zip(tf.nest.flatten(outputs), masks, strict=True):
+            if output is not None:
+                output._mask = mask
         self._release(losses, list(remaining))
         self._advance(values)
         return outputs

@@ -53,3 +53,29 @@ def _sparse_cross_entropy(context: Context, logits: Any, labels: Any) -> list[Se
         nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
         nn.softmax(logits) - one_hot(as_secret(labels), logits.shape[-1], dtype=logits.dtype),
     ]
+
+
+# What a tape inside the traced function emits for the commonest ops.
+direct(
+    {
+        "EluGrad": lambda g, y: where(y < 0, g * (y + 1), g),
+        "ReciprocalGrad": lambda y, g: -g * y * y,
+        "ReluGrad": lambda g, x: where(x > 0, g, 0),
+        "RsqrtGrad": lambda y, g: -0.5 * g * y * y * y,
+        "SigmoidGrad": lambda y, g: g * y * (1 - y),
+        "SoftplusGrad": lambda g, x: g * nn.sigmoid(x),
+        "SqrtGrad": lambda y, g: 0.5 * g / y,
+        "TanhGrad": lambda y, g: g * (1 - y * y),
+    }
+)
+
+
+@rule("LeakyReluGrad")
+def _leaky_relu_gradient(context: Context, g: Any, x: Any) -> Secret:
+    return where(x > 0, g, g * context.attr("alpha"))
+
+
+@rule("BiasAddGrad")
+def _bias_gradient(context: Context, g: Secret) -> Secret:
+    channel = 1 if context.attr("data_format") == "NCHW" else g.ndim - 1
+    return g.sum([axis for axis in range(g.ndim) if axis != channel])

@@ -1,0 +1,260 @@
+// Middle sizes, one matrix at a time. A few columns are eliminated together, so that the rest of
+// the matrix is updated by a matrix product.
+#pragma once
+
+#include "matrix.h"
+
+namespace glovebox {
+namespace {
+namespace blocked {
+
+// The columns of one block: at least 8, and whole vectors.
+template <class T>
+constexpr Size kBlock = kLanes<T> > 8 ? kLanes<T> : 8;
+
+// A block of columns, stored as rows, so that finding a pivot and eliminating run along vectors.
+template <class T>
+struct Panel {
+    using V = Vector<T>;
+    static constexpr Size W = kLanes<T>, B = kBlock<T>;
+
+    Matrix<T> columns;
+    Scratch<T> numbers;  // 0, 1, 2, ...: each lane's row. -1 past the last row.
+    Scratch<Size> swaps;
+    Scratch<T> pivots;
+
+    explicit Panel(Size n)
+        : columns(B, n), numbers(round_up(n, W)), swaps(n), pivots(round_up(n, W)) {
+        for (Size i = 0; i < round_up(n, W); ++i) {
+            numbers[i] = i < n ? i : -1;
+            pivots[i] = 1;
+        }
+    }
+
+    // Takes in a's columns from `first`, in the rows from `top`.
+    void read(const Matrix<T>& a, Size first, Size top) {
+        for (Size i = top; i < a.rows; i += W) {
+            for (Size j = 0; j < B && first + j < a.width; j += W) {
+                V square[W];
+                UNROLL for (Size w = 0; w < W; ++w) square[w] = load(a[i + w] + first + j);
+                transpose<T>(square);
+                UNROLL for (Size w = 0; w < W; ++w) store(columns[j + w] + i, square[w]);
+            }
+        }
+    }
+
+    // Brings the largest entry of column c from row k on into row k, and returns it.
+    ALWAYS_INLINE T pivot(Size c, Size k) {
+        V best = splat<T>(-1), rows = splat<T>(k);
+        for (Size i = k / W * W; i < columns.width; i += W) {
+            const V number = load(numbers + i), size = magnitude<T>(load(columns[c] + i));
+            const Mask<T> better = (size > best) & (number >= T(k));
+            best = better ? size : best;
+            rows = better ? number : rows;
+        }
+        const V largest = fold<T>(best, [](V a, V b) { return a > b ? a : b; });
+        rows = best == largest ? rows : splat<T>(columns.width);
+        const Size row = swaps[k] = Size(fold<T>(rows, [](V a, V b) { return a < b ? a : b; })[0]);
+        const T found = columns[c][row];
+        pivots[k] = row == k ? found : -found;
+        UNROLL for (Size j = 0; j < B; ++j) {
+            top[j] = columns[j][row];
+            columns[j][row] = columns[j][k];
+        }
+        return found;
+    }
+
+    // One step of elimination on columns from `first` and rows from `start`. Column c is left
+    // holding the multipliers. Row k is left for the caller to set.
+    ALWAYS_INLINE void eliminate(Size c, T found, Size first, Size start) {
+        T* const data = columns[0];
+        const Size stride = columns.stride;
+        V tops[B];
+        UNROLL for (Size j = 0; j < B; ++j) tops[j] = splat(top[j]);
+        for (Size i = start / W * W, end = columns.width; i < end; i += W) {
+            const V factors = load(data + c * stride + i) / found;
+            UNROLL for (Size j = 0; j < B; ++j)
+                if (j >= first) store(data + j * stride + i, load(data + j * stride + i) - factors * tops[j]);
+            store(data + c * stride + i, factors);
+        }
+    }
+
+    // Writes the determinant, and tells whether the matrix failed.
+    bool finish(bool finite, Determinants<T> out, Size index) const {
+        // Lane w multiplies pivots w, w + W, ...; then lane 0 takes in the others' fractions.
+        PivotProduct<T> parts, whole;
+        for (Size i = 0; i < columns.width; i += W) parts.multiply(load(pivots + i));
+        for (Size w = 0; w < W; ++w) {
+            whole.multiply(splat(parts.fraction[w]));
+            whole.exponent += parts.exponent[w];
+        }
+        // The first pivot that went wrong decides between singular and not finite.
+        Size k = 0;
+        while (k < columns.columns && pivots[k] != 0 && pivots[k] - pivots[k] == 0) ++k;
+        const bool stopped = k < columns.columns, zero = stopped && pivots[k] == 0;
+        whole.spoilt = splat<T>(!finite || (stopped && !zero)) != 0;
+        whole.singular = splat<T>(zero) != 0;
+        whole.write(out, index, 1);
+        return stopped || !finite;
+    }
+
+    T top[B] = {};  // The pivot's row.
+};
+
+// Gauss-Jordan elimination in place.
+template <class T>
+void invert(Size count, Size n, const T* input, T* output, Determinants<T> determinants) {
+    constexpr Size W = kLanes<T>, B = kBlock<T>;
+    Matrix<T> a(n, n), pivot_rows(B, n);
+    Panel<T> panel(n);
+    Scratch<int> order(n);
+    for (Size index = 0; index < count; ++index, input += n * n, output += n * n) {
+        const bool finite = a.read(input);
+        for (Size first = 0; first < n; first += B) {
+            const Size depth = smaller(B, n - first);
+            panel.read(a, first, 0);
+            // The panel becomes minus the transformation that this block applies to whole rows.
+            for (Size c = 0; c < depth; ++c) {
+                const T found = panel.pivot(c, first + c), reciprocal = 1 / found;
+                panel.eliminate(c, found, 0, 0);
+                panel.top[c] = -1;
+                UNROLL for (Size j = 0; j < B; ++j) panel.columns[j][first + c] = panel.top[j] * reciprocal;
+            }
+            for (Size k = first; k < first + depth; ++k) {
+                T *const own = a[k], *const other = a[panel.swaps[k]], *const kept = pivot_rows[k - first];
+                for (Size j = 0, end = a.width; j < end; j += W) {
+                    store(kept + j, load(other + j));
+                    store(other + j, load(own + j));
+                    store(own + j, Vector<T>{});
+                }
+            }
+            // With these columns as those of the identity, the product writes the panel back too.
+            for (Size j = first; j < smaller(first + B, a.width); j += W) {
+                for (Size i = 0; i < n; ++i) store(a[i] + j, Vector<T>{});
+                for (Size c = 0; c < depth; ++c) store(pivot_rows[c] + j, Vector<T>{});
+            }
+            for (Size c = 0; c < depth; ++c) pivot_rows[c][first + c] = 1;
+            a.subtract_product(0, n, panel.columns.transposed(), depth, pivot_rows[0]);
+        }
+        if (panel.finish(finite, determinants, index)) {
+            a.write(output, true);
+            continue;
+        }
+        // That was the inverse of the matrix with its rows swapped: swap the columns back.
+        for (Size j = 0; j < n; ++j) order[j] = int(j);
+        for (Size k = n - 1; k >= 0; --k) {
+            const int other = order[panel.swaps[k]];
+            order[panel.swaps[k]] = order[k];
+            order[k] = other;
+        }
+        Size i = 0;
+        for (; i + 4 <= n; i += 4)
+            for (Size j = 0; j < n; ++j) {
+                const T* const from = a[i] + order[j];
+                UNROLL for (Size r = 0; r < 4; ++r) output[(i + r) * n + j] = from[r * a.stride];
+            }
+        for (; i < n; ++i)
+            for (Size j = 0; j < n; ++j) output[i * n + j] = a[i][order[j]];
+    }
+}
+
+// Overwrites b with the solution for one triangle of a.
+template <class T>
+void substitute(Strided<T> a, Matrix<T>& b, bool lower) {
+    const Size n = b.rows;
+    for (Size done = 0; done < n; done += kBlock<T>) {
+        const Size depth = smaller(kBlock<T>, n - done), first = lower ? done : n - done - depth;
+        const Size last = first + depth;
+        for (Size step = 0; step < depth; ++step) {
+            const Size k = lower ? first + step : last - 1 - step, known = lower ? first : k + 1;
+            if (step) b.subtract_product(k, k + 1, a.from(k, known), step, b[known]);
+            b.divide_row(k, a(k, k));
+        }
+        const Size top = lower ? last : 0, bottom = lower ? n : first;
+        if (top < bottom) b.subtract_product(top, bottom, a.from(top, first), depth, b[first]);
+    }
+}
+
+// LU, applied to the right side as it goes. Below the diagonal `a` is left with nothing of use.
+template <class T>
+void solve(Size count, Size n, Size m, const T* left, const T* right, T* x,
+           Determinants<T> determinants) {
+    Matrix<T> a(n, n), b(n, m);
+    Panel<T> panel(n);
+    for (Size index = 0; index < count; ++index) {
+        const bool finite = a.read(left + index * n * n);
+        b.read(right + index * n * m);
+        for (Size first = 0; first < n; first += kBlock<T>) {
+            const Size depth = smaller(kBlock<T>, n - first), last = first + depth;
+            panel.read(a, first, first);
+            // The multipliers of the block's own rows: later steps overwrite them in the panel.
+            T triangle[kBlock<T>][kBlock<T>];
+            for (Size c = 0; c < depth; ++c) {
+                panel.eliminate(c, panel.pivot(c, first + c), c + 1, first + c);
+                for (Size j = 0; j < c; ++j) triangle[c][j] = panel.top[j];
+            }
+            const auto apply = [&](Matrix<T>& rows, Size from, Size rest) {
+                for (Size k = first; k < last; ++k) rows.swap_rows(k, panel.swaps[k], from);
+                for (Size c = 1; c < depth; ++c)
+                    rows.subtract_product(first + c, first + c + 1, {triangle[c], 0, 1}, c, rows[first], from);
+                const Strided<T> multipliers = panel.columns.transposed().from(last, 0);
+                rows.subtract_product(last, n, multipliers, depth, rows[first], rest);
+            };
+            apply(a, first, last);
+            if (m) apply(b, 0, 0);
+        }
+        const bool failed = panel.finish(finite, determinants, index);
+        if (m) substitute(a.strided(), b, false);
+        b.write(x + index * n * m, failed);
+    }
+}
+
+// Works on the transpose, whose rows are the factor's columns.
+template <class T>
+void cholesky(Size count, Size n, const T* input, T* output) {
+    Matrix<T> u(n, n);
+    for (Size index = 0; index < count; ++index, input += n * n, output += n * n) {
+        for (Size i = 0; i < n; ++i) {
+            for (Size j = u.aligned(i); j < u.width; j += kLanes<T>) store(u[i] + j, Vector<T>{});
+            for (Size j = i; j < n; ++j) u[i][j] = input[j * n + i];
+        }
+        bool failed = false;
+        for (Size first = 0; first < n; first += kBlock<T>) {
+            const Size last = smaller(first + kBlock<T>, n);
+            u.subtract_product(first, last, u.transposed().from(first, 0), first, u[0], first);
+            for (Size k = first; k < last; ++k) {
+                u.subtract_product(k, k + 1, u.transposed().from(k, first), k - first, u[first], k);
+                // Whatever is not finite in a column ends up in its diagonal.
+                const T square = u[k][k];
+                failed |= !(square > 0 && square - square == 0);
+                u.divide_row(k, root(square), k);
+                u[k][k] = root(square);
+            }
+        }
+        for (Size i = 0; i < n; ++i) {
+            for (Size j = 0; j <= i; ++j) output[i * n + j] = u[j][i];
+            for (Size j = i + 1; j < n; ++j) output[i * n + j] = 0;
+        }
+        if (failed) u.write(output, true);
+    }
+}
+
+template <class T>
+void solve_triangular(Size count, Size n, Size m, bool lower, const T* left, const T* right, T* x) {
+    Matrix<T> b(n, m);
+    for (Size index = 0; index < count; ++index, left += n * n) {
+        int failed = 0;
+        for (Size i = 0; i < n; ++i) {
+            const T* const row = left + i * n;
+            failed |= row[i] == 0;
+            for (Size j = lower ? 0 : i; j < (lower ? i + 1 : n); ++j) failed |= row[j] - row[j] != 0;
+        }
+        b.read(right + index * n * m);
+        substitute<T>({left, n, 1}, b, lower);
+        b.write(x + index * n * m, failed);
+    }
+}
+
+}  // namespace blocked
+}  // namespace
+}  // namespace glovebox

@@ -1,0 +1,41 @@
+// Batched kernels over contiguous, row-major matrices. They know nothing of Python or of threads.
+//
+// Every kernel writes all of its outputs. A matrix that is singular, not positive definite or not
+// finite gets NaN results, and leaves its neighbours alone.
+#pragma once
+
+#include <cstddef>
+
+namespace glovebox {
+
+using Size = std::ptrdiff_t;
+
+// Each determinant as fraction * 2^exponent, which cannot overflow. The fraction's magnitude is in
+// [sqrt(1/2), sqrt(2)). It is 0 after a zero pivot, and NaN if the matrix was not finite.
+template <class T>
+struct Determinants {
+    T* fraction;
+    T* exponent;
+};
+
+// `a` is [count, n, n] with n > 0. `b` and `x` are [count, n, m].
+template <class T>
+struct Kernels {
+    void (*invert)(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants);
+    // With m = 0, only the determinants.
+    void (*solve)(Size count, Size n, Size m, const T* a, const T* b, T* x, Determinants<T>);
+    // These two read one triangle of `a`.
+    void (*cholesky)(Size count, Size n, const T* a, T* lower);
+    void (*solve_triangular)(Size count, Size n, Size m, bool lower, const T* a, const T* b, T* x);
+};
+
+// kernels.cpp is compiled once for each instruction set, and defines one of these each time.
+struct Target {
+    const char* name;
+    Kernels<float> float32;
+    Kernels<double> float64;
+};
+
+extern const Target baseline, avx2, avx512;
+
+}  // namespace glovebox

@@ -1,0 +1,244 @@
+// Small matrices, one to each lane of a vector. No branch or address depends on a value.
+#pragma once
+
+#include "simd.h"
+
+namespace glovebox {
+namespace {
+namespace lanes {
+
+constexpr Size kLargest = 32;
+
+// Up to kLanes consecutive matrices of a batch. A short last group repeats its last matrix.
+template <class T>
+struct Group {
+    using V = Vector<T>;
+    static constexpr Size W = kLanes<T>;
+
+    Size first, count;
+
+    Group(Size first, Size total) : first(first), count(smaller(W, total - first)) {}
+
+    // to[e] gets element e of every matrix.
+    ALWAYS_INLINE void gather(const T* batch, Size size, V* to) const {
+        const T* from[W];
+        UNROLL for (Size w = 0; w < W; ++w) from[w] = batch + (first + smaller(w, count - 1)) * size;
+        if (size < W) {
+            for (Size e = 0; e < size; ++e)
+                for (Size w = 0; w < W; ++w) to[e][w] = from[w][e];
+            return;
+        }
+        for (Size start = 0; start < size; start += W) {
+            const Size e = smaller(start, size - W);
+            V square[W];
+            UNROLL for (Size w = 0; w < W; ++w) square[w] = load(from[w] + e);
+            transpose<T>(square);
+            UNROLL for (Size w = 0; w < W; ++w) to[e + w] = square[w];
+        }
+    }
+
+    // The reverse, with NaN in the lanes that `failed`.
+    ALWAYS_INLINE void scatter(const V* from, Size size, Mask<T> failed, T* batch) const {
+        const auto element = [&](Size e) { return failed ? splat(kNaN<T>) : from[e]; };
+        if (size < W || count < W) {
+            for (Size e = 0; e < size; ++e)
+                for (Size w = 0; w < count; ++w) batch[(first + w) * size + e] = element(e)[w];
+            return;
+        }
+        for (Size start = 0; start < size; start += W) {
+            const Size e = smaller(start, size - W);
+            V square[W];
+            UNROLL for (Size w = 0; w < W; ++w) square[w] = element(e + w);
+            transpose<T>(square);
+            UNROLL for (Size w = 0; w < W; ++w) store(batch + (first + w) * size + e, square[w]);
+        }
+    }
+};
+
+template <class T>
+ALWAYS_INLINE Mask<T> not_finite(const Vector<T>* values, Size count) {
+    Mask<T> found = {};
+    for (Size e = 0; e < count; ++e) found |= (Mask<T>)(values[e] - values[e]);
+    return (Vector<T>)found != 0;
+}
+
+// For each lane: the first row from k on whose entry in column k is largest.
+template <class T>
+ALWAYS_INLINE Vector<T> pivot_row(const Vector<T>* a, Size n, Size k) {
+    Vector<T> row = splat<T>(k), best = magnitude<T>(a[k * n + k]);
+    for (Size i = k + 1; i < n; ++i) {
+        const Vector<T> size = magnitude<T>(a[i * n + k]);
+        row = size > best ? splat<T>(i) : row;
+        best = size > best ? size : best;
+    }
+    return row;
+}
+
+// Swaps the first `length` entries of row k with those of row `other`, which differs by lane.
+template <class T>
+ALWAYS_INLINE void swap_rows(Vector<T>* a, Size n, Size stride, Size k, Vector<T> other,
+                             Size length) {
+    for (Size i = k + 1; i < n; ++i) {
+        const Mask<T> chosen = other == T(i);
+        for (Size j = 0; j < length; ++j) {
+            const Vector<T> x = a[k * stride + j], y = a[i * stride + j];
+            a[k * stride + j] = chosen ? y : x;
+            a[i * stride + j] = chosen ? x : y;
+        }
+    }
+}
+
+template <class T>
+ALWAYS_INLINE void subtract_multiple(Vector<T>* row, Vector<T> factor, const Vector<T>* source,
+                                     Size length) {
+    for (Size j = 0; j < length; ++j) row[j] -= factor * source[j];
+}
+
+// Gauss-Jordan elimination in place. Rows below a pivot change exactly as in LU.
+// `Known` is n, to unroll by, or 0 if n is known only at run time.
+template <class T, Size Known>
+void invert(Size count, Size size, const T* input, T* output, Determinants<T> determinants) {
+    using V = Vector<T>;
+    constexpr Size kRoom = Known ? Known : kLargest;
+    const Size n = Known ? Known : size;
+    Scratch<V> scratch(n * n);
+    V* const __restrict a = scratch;
+    for (Size first = 0; first < count; first += kLanes<T>) {
+        const Group<T> group(first, count);
+        group.gather(input, n * n, a);
+        PivotProduct<T> product;
+        product.spoilt = not_finite<T>(a, n * n);
+        V swaps[kRoom], top[kRoom];
+        for (Size k = 0; k < n; ++k) {
+            swaps[k] = pivot_row<T>(a, n, k);
+            V* const own = a + k * n;
+            UNROLL for (Size j = 0; j < n; ++j) top[j] = own[j];
+            V pivot = own[k];
+            for (Size i = k + 1; i < n; ++i) {
+                const Mask<T> chosen = swaps[k] == T(i);
+                V* const row = a + i * n;
+                pivot = chosen ? row[k] : pivot;
+                UNROLL for (Size j = 0; j < n; ++j) {
+                    top[j] = chosen ? row[j] : top[j];
+                    row[j] = chosen ? own[j] : row[j];
+                }
+            }
+            product.multiply(pivot);
+            for (Size i = 0; i < n; ++i) {
+                if (i == k) continue;
+                V* const row = a + i * n;
+                const V factor = row[k] / pivot;
+                UNROLL for (Size j = 0; j < n; ++j) row[j] -= factor * top[j];
+                row[k] = -factor;
+            }
+            const V reciprocal = 1 / pivot;
+            UNROLL for (Size j = 0; j < n; ++j) own[j] = top[j] * reciprocal;
+            own[k] = reciprocal;
+            product.fraction = swaps[k] == T(k) ? product.fraction : -product.fraction;
+        }
+        // That was the inverse of the matrix with its rows swapped: swap the columns back.
+        for (Size k = n - 2; k >= 0; --k) {
+            UNROLL for (Size i = 0; i < n; ++i) top[i] = a[i * n + k];
+            for (Size j = k + 1; j < n; ++j) {
+                const Mask<T> chosen = swaps[k] == T(j);
+                UNROLL for (Size i = 0; i < n; ++i) {
+                    const V other = a[i * n + j];
+                    a[i * n + j] = chosen ? top[i] : other;
+                    top[i] = chosen ? other : top[i];
+                }
+            }
+            UNROLL for (Size i = 0; i < n; ++i) a[i * n + k] = top[i];
+        }
+        group.scatter(a, n * n, product.failed(), output);
+        product.write(determinants, first, group.count);
+    }
+}
+
+// Overwrites b [n, m] with the solution for one triangle of a.
+template <class T>
+ALWAYS_INLINE void substitute(const Vector<T>* a, Vector<T>* b, Size n, Size m, bool lower) {
+    for (Size step = 0; step < n; ++step) {
+        const Size k = lower ? step : n - 1 - step;
+        for (Size j = 0; j < m; ++j) b[k * m + j] /= a[k * n + k];
+        for (Size i = lower ? k + 1 : 0; i < (lower ? n : k); ++i)
+            subtract_multiple<T>(b + i * m, a[i * n + k], b + k * m, m);
+    }
+}
+
+template <class T>
+void solve(Size count, Size n, Size m, const T* left, const T* right, T* x,
+           Determinants<T> determinants) {
+    using V = Vector<T>;
+    Scratch<V> a(n * n), b(n * m);
+    for (Size first = 0; first < count; first += kLanes<T>) {
+        const Group<T> group(first, count);
+        group.gather(left, n * n, a);
+        group.gather(right, n * m, b);
+        PivotProduct<T> product;
+        product.spoilt = not_finite<T>(a, n * n);
+        for (Size k = 0; k < n; ++k) {
+            const V swap = pivot_row<T>(a, n, k);
+            swap_rows<T>(a + k, n, n, k, swap, n - k);
+            swap_rows<T>(b, n, m, k, swap, m);
+            const V pivot = a[k * n + k];
+            product.multiply(swap == T(k) ? pivot : -pivot);
+            for (Size i = k + 1; i < n; ++i) {
+                const V factor = a[i * n + k] / pivot;
+                subtract_multiple<T>(a + i * n + k + 1, factor, a + k * n + k + 1, n - k - 1);
+                subtract_multiple<T>(b + i * m, factor, b + k * m, m);
+            }
+        }
+        substitute<T>(a, b, n, m, false);
+        group.scatter(b, n * m, product.failed(), x);
+        product.write(determinants, first, group.count);
+    }
+}
+
+template <class T>
+void cholesky(Size count, Size n, const T* input, T* output) {
+    using V = Vector<T>;
+    Scratch<V> a(n * n);
+    for (Size first = 0; first < count; first += kLanes<T>) {
+        const Group<T> group(first, count);
+        group.gather(input, n * n, a);
+        Mask<T> failed = {};
+        for (Size k = 0; k < n; ++k) {
+            V* const own = a + k * n;
+            for (Size i = k; i < n; ++i) {
+                V sum = a[i * n + k];
+                for (Size j = 0; j < k; ++j) sum -= a[i * n + j] * own[j];
+                if (i > k) {
+                    a[i * n + k] = sum / own[k];
+                    own[i] = V{};
+                    continue;
+                }
+                // Whatever is not finite in a row ends up in its diagonal.
+                failed |= ~(sum > 0) | not_finite<T>(&sum, 1);
+                for (Size w = 0; w < kLanes<T>; ++w) sum[w] = root(sum[w]);
+                own[k] = sum;
+            }
+        }
+        group.scatter(a, n * n, failed, output);
+    }
+}
+
+template <class T>
+void solve_triangular(Size count, Size n, Size m, bool lower, const T* left, const T* right, T* x) {
+    Scratch<Vector<T>> a(n * n), b(n * m);
+    for (Size first = 0; first < count; first += kLanes<T>) {
+        const Group<T> group(first, count);
+        group.gather(left, n * n, a);
+        group.gather(right, n * m, b);
+        Mask<T> failed = {};
+        for (Size i = 0; i < n; ++i) {
+            failed |= a[i * n + i] == 0;
+            failed |= not_finite<T>(a + i * n + (lower ? 0 : i), lower ? i + 1 : n - i);
+        }
+        substitute<T>(a, b, n, m, lower);
+        group.scatter(b, n * m, failed, x);
+    }
+}
+
+}  // namespace lanes
+}  // namespace
+}  // namespace glovebox

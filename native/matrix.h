@@ -1,0 +1,128 @@
+// One matrix in scratch memory, with each row padded to whole vectors, and operations on its rows.
+#pragma once
+
+#include "simd.h"
+
+namespace glovebox {
+namespace {
+
+// Any matrix, by its strides.
+template <class T>
+struct Strided {
+    const T* data;
+    Size row_step, column_step;
+
+    ALWAYS_INLINE T operator()(Size i, Size j) const { return data[i * row_step + j * column_step]; }
+    ALWAYS_INLINE Strided from(Size i, Size j) const {
+        return {data + i * row_step + j * column_step, row_step, column_step};
+    }
+};
+
+template <class T>
+struct Matrix {
+    static constexpr Size W = kLanes<T>;
+    const Size rows, columns, width, stride;
+    Scratch<T> data;
+
+    // A stride of many cache lines that is a power of two would put every row in the same set.
+    Matrix(Size rows, Size columns)
+        : rows(rows),
+          columns(columns),
+          width(round_up(columns, W)),
+          stride(width + (width * sizeof(T) % 512 ? 0 : 64 / sizeof(T))),
+          data(round_up(rows, W) * stride) {}
+
+    ALWAYS_INLINE T* operator[](Size i) const { return data + i * stride; }
+    Strided<T> strided() const { return {data, stride, 1}; }
+    Strided<T> transposed() const { return {data, 1, stride}; }
+
+    // Copies a contiguous matrix in, and tells whether all of it is finite.
+    bool read(const T* from) {
+        Mask<T> found = {};
+        for (Size i = 0; i < rows && columns; ++i, from += columns) {
+            T* const row = (*this)[i];
+            store(row + width - W, Vector<T>{});
+            if (columns < W) {
+                for (Size j = 0; j < columns; ++j) row[j] = from[j];
+                found |= (Mask<T>)(load(row) - load(row));
+                continue;
+            }
+            for (Size start = 0; start < columns; start += W) {
+                const Size j = smaller(start, columns - W);
+                const Vector<T> values = load(from + j);
+                store(row + j, values);
+                found |= (Mask<T>)(values - values);
+            }
+        }
+        bool finite = true;
+        for (Size w = 0; w < W; ++w) finite &= !found[w];
+        return finite;
+    }
+
+    // Copies the matrix out, or NaN in its place.
+    void write(T* to, bool failed) const {
+        for (Size i = 0; i < rows; ++i)
+            for (Size j = 0; j < columns; ++j) to[i * columns + j] = failed ? kNaN<T> : (*this)[i][j];
+    }
+
+    // The row operations start at the vector that holds column `first`.
+    static constexpr Size aligned(Size first) { return first / W * W; }
+
+    ALWAYS_INLINE void swap_rows(Size i, Size k, Size first = 0) {
+        T *const a = (*this)[i], *const b = (*this)[k];
+        for (Size j = aligned(first), end = width; j < end; j += W) {
+            const Vector<T> x = load(a + j);
+            store(a + j, load(b + j));
+            store(b + j, x);
+        }
+    }
+
+    ALWAYS_INLINE void divide_row(Size i, T divisor, Size first = 0) {
+        T* const row = (*this)[i];
+        for (Size j = aligned(first), end = width; j < end; j += W)
+            store(row + j, load(row + j) / divisor);
+    }
+
+    // Rows [top, bottom) lose factors[bottom - top, depth] times `depth` rows of `source`.
+    // Nearly all the arithmetic of a factorization is here.
+    void subtract_product(Size top, Size bottom, Strided<T> factors, Size depth, const T* source,
+                          Size first = 0) {
+        Size i = top;
+        for (; i + kTileRows <= bottom; i += kTileRows)
+            strip<kTileRows>(i, factors.from(i - top, 0), depth, source, first);
+        for (; i < bottom; ++i) strip<1>(i, factors.from(i - top, 0), depth, source, first);
+    }
+
+  private:
+    // A tile's sums, one row of `source` and a factor fill the 16 registers of AVX2.
+    static constexpr Size kTileRows = 4, kTileVectors = 3;
+
+    template <Size Rows>
+    ALWAYS_INLINE void strip(Size i, Strided<T> factors, Size depth, const T* source, Size first) {
+        Size j = aligned(first);
+        // Two tiles of two vectors keep the processor busier than one of three and one of one.
+        for (; j + kTileVectors * W <= width && j + 4 * W != width; j += kTileVectors * W)
+            tile<Rows, kTileVectors>((*this)[i] + j, factors, depth, source + j);
+        for (; j + 2 * W <= width; j += 2 * W) tile<Rows, 2>((*this)[i] + j, factors, depth, source + j);
+        if (j < width) tile<Rows, 1>((*this)[i] + j, factors, depth, source + j);
+    }
+
+    template <Size Rows, Size Vectors>
+    ALWAYS_INLINE void tile(T* corner, Strided<T> factors, Size depth, const T* source) const {
+        const Size step = stride;
+        Vector<T> sums[Rows][Vectors];
+        UNROLL for (Size r = 0; r < Rows; ++r)
+            UNROLL for (Size v = 0; v < Vectors; ++v) sums[r][v] = load(corner + r * step + v * W);
+        _Pragma("GCC unroll 4") for (Size k = 0; k < depth; ++k) {
+            Vector<T> row[Vectors];
+            UNROLL for (Size v = 0; v < Vectors; ++v) row[v] = load(source + k * step + v * W);
+            UNROLL for (Size r = 0; r < Rows; ++r)
+                UNROLL for (Size v = 0; v < Vectors; ++v) sums[r][v] -= factors(r, k) * row[v];
+        }
+        UNROLL for (Size r = 0; r < Rows; ++r)
+            UNROLL for (Size v = 0; v < Vectors; ++v) store(corner + r * step + v * W, sums[r][v]);
+    }
+};
+
+}  // namespace
+}  // namespace glovebox

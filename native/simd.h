@@ -1,0 +1,164 @@
+// Vectors of VECTOR_BYTES bytes, through the vector extensions of GCC and Clang.
+//
+// All is in an unnamed namespace, and no library template is instantiated: the linker could
+// otherwise hand one instruction set's copy of a function to another's callers.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <new>
+#include <utility>
+
+#include "kernels.h"
+
+#ifndef ALWAYS_INLINE
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace glovebox {
+namespace {
+
+template <class T, int Bytes = VECTOR_BYTES>
+struct VectorOf {
+    typedef T Type __attribute__((vector_size(Bytes)));
+};
+
+template <class T>
+using Vector = typename VectorOf<T>::Type;
+// A comparison's result: integers of the same width, with all bits set where it holds.
+template <class T>
+using Mask = decltype(Vector<T>{} < Vector<T>{});
+template <class T>
+constexpr Size kLanes = VECTOR_BYTES / sizeof(T);
+template <class T>
+constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+
+constexpr Size smaller(Size a, Size b) { return a < b ? a : b; }
+constexpr Size round_up(Size size, Size step) { return (size + step - 1) / step * step; }
+
+template <class T>
+ALWAYS_INLINE Vector<T> splat(T value) {
+    return value - Vector<T>{};
+}
+
+template <class T>
+ALWAYS_INLINE Vector<T> load(const T* from) {
+    Vector<T> vector;
+    __builtin_memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class T>
+ALWAYS_INLINE void store(T* to, Vector<T> vector) {
+    __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+template <class T>
+ALWAYS_INLINE Vector<T> magnitude(Vector<T> x) {
+    return (Vector<T>)((Mask<T>)x & ~(Mask<T>)splat<T>(-0.0));
+}
+
+ALWAYS_INLINE float root(float x) { return __builtin_sqrtf(x); }
+ALWAYS_INLINE double root(double x) { return __builtin_sqrt(x); }
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Mask<T>{__VA_ARGS__})
+#endif
+
+// Swaps the off-diagonal blocks of side `Side`, and then of each smaller power of two.
+template <class T, int Side, int... Lane>
+ALWAYS_INLINE void swap_blocks(Vector<T>* rows, std::integer_sequence<int, Lane...> lanes) {
+    constexpr int width = kLanes<T>;
+    UNROLL for (int i = 0; i < width; ++i) {
+        if (i & Side) continue;
+        const Vector<T> a = rows[i], b = rows[i | Side];
+        rows[i] = SHUFFLE(a, b, (Lane & Side ? width + Lane - Side : Lane)...);
+        rows[i | Side] = SHUFFLE(a, b, (Lane & Side ? width + Lane : Lane + Side)...);
+    }
+    if constexpr (Side > 1) swap_blocks<T, Side / 2>(rows, lanes);
+}
+
+// A square of kLanes vectors.
+template <class T>
+ALWAYS_INLINE void transpose(Vector<T>* rows) {
+    swap_blocks<T, kLanes<T> / 2>(rows, std::make_integer_sequence<int, kLanes<T>>());
+}
+
+template <class T, int Side, class Combine, int... Lane>
+ALWAYS_INLINE Vector<T> fold_from(Vector<T> x, Combine combine,
+                                  std::integer_sequence<int, Lane...> lanes) {
+    x = combine(x, SHUFFLE(x, x, (Lane ^ Side)...));
+    if constexpr (Side > 1) return fold_from<T, Side / 2>(x, combine, lanes);
+    return x;
+}
+
+// All lanes combined, in every lane.
+template <class T, class Combine>
+ALWAYS_INLINE Vector<T> fold(Vector<T> x, Combine combine) {
+    return fold_from<T, kLanes<T> / 2>(x, combine, std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// Scratch memory, aligned for vectors and zeroed.
+template <class T>
+class Scratch {
+    static constexpr std::align_val_t kAlignment{64};
+    T* data_;
+
+  public:
+    explicit Scratch(Size count)
+        : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
+        __builtin_memset(static_cast<void*>(data_), 0, count * sizeof(T));
+    }
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { ::operator delete(data_, kAlignment); }
+    operator T*() const { return data_; }
+};
+
+// A determinant in each lane, as the product of its pivots.
+template <class T>
+struct PivotProduct {
+    using V = Vector<T>;
+    using M = Mask<T>;
+
+    V fraction = splat<T>(1);
+    M exponent = {}, singular = {}, spoilt = {};
+
+    ALWAYS_INLINE void multiply(V pivot) {
+        constexpr T kSmallest = std::numeric_limits<T>::min();
+        constexpr T kLargest = std::numeric_limits<T>::max();
+        // What follows a zero pivot is 0/0, and means nothing.
+        spoilt |= ~(magnitude<T>(pivot) <= kLargest) & ~singular;
+        singular |= (pivot == 0) & ~spoilt;
+        const M subnormal = magnitude<T>(pivot) < kSmallest;
+        exponent -= subnormal & 64;
+        fraction = split(fraction * split(subnormal ? pivot * T(0x1p64) : pivot));
+    }
+
+    ALWAYS_INLINE M failed() const { return singular | spoilt; }
+
+    ALWAYS_INLINE void write(Determinants<T> out, Size first, Size count) const {
+        const V fractions = spoilt ? splat(kNaN<T>) : singular ? V{} : fraction;
+        const M exponents = exponent & ~failed();
+        for (Size lane = 0; lane < count; ++lane) {
+            out.fraction[first + lane] = fractions[lane];
+            out.exponent[first + lane] = T(exponents[lane]);
+        }
+    }
+
+  private:
+    // Moves the power of two out of x and into `exponent`. Centring on 1 keeps log(fraction) exact.
+    ALWAYS_INLINE V split(V x) {
+        constexpr int kBits = std::numeric_limits<T>::digits - 1;
+        const M size = (M)magnitude<T>(x);
+        const M offset = size - (M)splat<T>(0.70710678118654752);
+        const M low_bits = offset & ((M)splat<T>(2) - (M)splat<T>(1) - 1);
+        exponent += offset >> kBits;
+        return (V)((low_bits + (M)splat<T>(0.70710678118654752)) | ((M)x ^ size));
+    }
+};
+
+}  // namespace
+}  // namespace glovebox

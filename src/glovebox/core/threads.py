@@ -1,0 +1,68 @@
+"""Shares work among threads. There is one setting for how many: that of NumPy's BLAS."""
+
+import contextvars
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+# In floating-point operations: the least work that is worth waking a thread for.
+_SHARD_COST = 1_000_000
+# More shards than threads, so that a core that is held up takes fewer of them.
+_SHARDS_PER_THREAD = 4
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def thread_count() -> int:
+    """Set by OMP_NUM_THREADS at start-up, or by threadpoolctl at any time."""
+    if counts := [library.num_threads for library in _blas()]:
+        return max(1, int(min(counts)))
+    setting = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(setting)) if setting.isdecimal() else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(os.cpu_count() or 1, thread_count()), "glovebox")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def shard(work: Callable[[slice], None], count: int, cost: int) -> None:
+    """Call `work` on slices that cover range(count), where one item costs `cost`.
+
+    The calling thread takes part, and does a small job alone. An error is raised once all is quiet.
+    """
+    shards = min(count, count * cost // _SHARD_COST)
+    threads = min(shards, thread_count()) if shards > 1 else 1
+    if threads == 1:
+        work(slice(0, count))
+        return
+    size = -(-count // min(shards, threads * _SHARDS_PER_THREAD))
+    # Whole groups of the widest vector, where that leaves the shards about even.
+    size += -size % 16 if size > 64 else 0
+    starts = iter(range(0, count, size))
+
+    def drain() -> None:
+        try:
+            for start in starts:
+                work(slice(start, start + size))
+        finally:
+            for _ in starts:  # After an error, the others take no more.
+                pass
+
+    helpers = [_pool().submit(contextvars.copy_context().run, drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error
