@@ -2,6 +2,7 @@
 // the matrix is updated by a matrix product.
 #pragma once
 
+#include "determinant.h"
 #include "matrix.h"
 
 namespace glovebox {

@@ -9,7 +9,7 @@ namespace {
 
 // Up to here a group of matrices stays in the first-level cache, and lanes are the faster.
 template <class T>
-constexpr Size kLaneSize = kLanes<T> >= 8 ? 20 : 12;
+constexpr Size kLaneSize = smaller(4 * kLanes<T>, 24);
 
 template <class T, Size Known = 8>
 void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {

@@ -10,12 +10,11 @@ namespace glovebox {
 
 using Size = std::ptrdiff_t;
 
-// Each determinant as fraction * 2^exponent, which cannot overflow. The fraction's magnitude is in
-// [sqrt(1/2), sqrt(2)). It is 0 after a zero pivot, and NaN if the matrix was not finite.
+// Where to write each matrix's determinant, in whichever forms are not null. A zero pivot gives
+// 0, -inf and 0. A matrix that is not finite gives NaN.
 template <class T>
 struct Determinants {
-    T* fraction;
-    T* exponent;
+    T *sign, *log, *value;
 };
 
 // `a` is [count, n, n] with n > 0. `b` and `x` are [count, n, m].

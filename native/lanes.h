@@ -1,7 +1,9 @@
 // Small matrices, one to each lane of a vector. No branch or address depends on a value.
 #pragma once
 
-#include "simd.h"
+#include <type_traits>
+
+#include "determinant.h"
 
 namespace glovebox {
 namespace {
@@ -94,6 +96,15 @@ ALWAYS_INLINE void subtract_multiple(Vector<T>* row, Vector<T> factor, const Vec
     for (Size j = 0; j < length; ++j) row[j] -= factor * source[j];
 }
 
+// Calls visit(start, width) over [0, n) in chunks, each narrow enough to be kept in registers.
+template <class Visit>
+ALWAYS_INLINE void in_chunks(Size n, Visit visit) {
+    Size start = 0;
+    for (; start + 4 <= n; start += 4) visit(start, std::integral_constant<Size, 4>());
+    if (n & 2) visit(start, std::integral_constant<Size, 2>());
+    if (n & 1) visit(n - 1, std::integral_constant<Size, 1>());
+}
+
 // Gauss-Jordan elimination in place. Rows below a pivot change exactly as in LU.
 // `Known` is n, to unroll by, or 0 if n is known only at run time.
 template <class T, Size Known>
@@ -103,51 +114,68 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
     const Size n = Known ? Known : size;
     Scratch<V> scratch(n * n);
     V* const __restrict a = scratch;
+    V swaps[kRoom], factors[kRoom];
+    Mask<T> chosen[kRoom];
     for (Size first = 0; first < count; first += kLanes<T>) {
         const Group<T> group(first, count);
         group.gather(input, n * n, a);
         PivotProduct<T> product;
         product.spoilt = not_finite<T>(a, n * n);
-        V swaps[kRoom], top[kRoom];
         for (Size k = 0; k < n; ++k) {
             swaps[k] = pivot_row<T>(a, n, k);
-            V* const own = a + k * n;
-            UNROLL for (Size j = 0; j < n; ++j) top[j] = own[j];
-            V pivot = own[k];
+            V pivot = a[k * n + k];
             for (Size i = k + 1; i < n; ++i) {
-                const Mask<T> chosen = swaps[k] == T(i);
-                V* const row = a + i * n;
-                pivot = chosen ? row[k] : pivot;
-                UNROLL for (Size j = 0; j < n; ++j) {
-                    top[j] = chosen ? row[j] : top[j];
-                    row[j] = chosen ? own[j] : row[j];
-                }
+                chosen[i] = swaps[k] == T(i);
+                pivot = choose<T>(chosen[i], a[i * n + k], pivot);
             }
-            product.multiply(pivot);
-            for (Size i = 0; i < n; ++i) {
-                if (i == k) continue;
-                V* const row = a + i * n;
-                const V factor = row[k] / pivot;
-                UNROLL for (Size j = 0; j < n; ++j) row[j] -= factor * top[j];
-                row[k] = -factor;
-            }
+            product.multiply(swaps[k] == T(k) ? pivot : -pivot);
+            for (Size i = 0; i < k; ++i) factors[i] = a[i * n + k] / pivot;
+            for (Size i = k + 1; i < n; ++i)
+                factors[i] = choose<T>(chosen[i], a[k * n + k], a[i * n + k]) / pivot;
             const V reciprocal = 1 / pivot;
-            UNROLL for (Size j = 0; j < n; ++j) own[j] = top[j] * reciprocal;
-            own[k] = reciprocal;
-            product.fraction = swaps[k] == T(k) ? product.fraction : -product.fraction;
+            // Stores are the bottleneck, so the swap is made in the pass that eliminates.
+            in_chunks(n, [&](Size start, auto chunk) LAMBDA_INLINE {
+                constexpr Size width = decltype(chunk)::value;
+                V own[width], top[width];
+                V* row = a + start;
+                UNROLL for (Size j = 0; j < width; ++j) own[j] = top[j] = row[k * n + j];
+                for (Size i = k + 1; i < n; ++i)
+                    UNROLL for (Size j = 0; j < width; ++j)
+                        top[j] = choose<T>(chosen[i], row[i * n + j], top[j]);
+                for (Size i = 0; i < k; ++i, row += n) {
+                    const V factor = factors[i];
+                    UNROLL for (Size j = 0; j < width; ++j) row[j] -= factor * top[j];
+                }
+                UNROLL for (Size j = 0; j < width; ++j) row[j] = top[j] * reciprocal;
+                for (Size i = k + 1; i < n; ++i) {
+                    const V factor = factors[i];
+                    const Mask<T> swapped = chosen[i];
+                    row += n;
+                    UNROLL for (Size j = 0; j < width; ++j)
+                        row[j] = choose<T>(swapped, own[j], row[j]) - factor * top[j];
+                }
+            });
+            factors[k] = -reciprocal;
+            for (Size i = 0; i < n; ++i) a[i * n + k] = -factors[i];
         }
         // That was the inverse of the matrix with its rows swapped: swap the columns back.
         for (Size k = n - 2; k >= 0; --k) {
-            UNROLL for (Size i = 0; i < n; ++i) top[i] = a[i * n + k];
-            for (Size j = k + 1; j < n; ++j) {
-                const Mask<T> chosen = swaps[k] == T(j);
-                UNROLL for (Size i = 0; i < n; ++i) {
-                    const V other = a[i * n + j];
-                    a[i * n + j] = chosen ? top[i] : other;
-                    top[i] = chosen ? other : top[i];
+            for (Size j = k + 1; j < n; ++j) chosen[j] = swaps[k] == T(j);
+            in_chunks(n, [&](Size start, auto chunk) LAMBDA_INLINE {
+                constexpr Size height = decltype(chunk)::value;
+                V own[height], found[height];
+                V* const rows = a + start * n;
+                UNROLL for (Size i = 0; i < height; ++i) own[i] = found[i] = rows[i * n + k];
+                for (Size j = k + 1; j < n; ++j) {
+                    const Mask<T> swapped = chosen[j];
+                    UNROLL for (Size i = 0; i < height; ++i) {
+                        const V other = rows[i * n + j];
+                        rows[i * n + j] = choose<T>(swapped, own[i], other);
+                        found[i] = choose<T>(swapped, other, found[i]);
+                    }
                 }
-            }
-            UNROLL for (Size i = 0; i < n; ++i) a[i * n + k] = top[i];
+                UNROLL for (Size i = 0; i < height; ++i) rows[i * n + k] = found[i];
+            });
         }
         group.scatter(a, n * n, product.failed(), output);
         product.write(determinants, first, group.count);

@@ -40,10 +40,12 @@ struct Squares {
         return m;
     }
 
+    // An empty array asks for nothing.
     template <class T>
-    Determinants<T> determinants(const Stack<T, 2>& parts) const {
-        require_shape(parts, {2, count});
-        return {parts.data(), parts.data() + count};
+    T* optional(const Stack<T, 1>& values) const {
+        if (!values.size()) return nullptr;
+        require_shape(values, {count});
+        return values.data();
     }
 };
 
@@ -51,22 +53,24 @@ template <class T>
 void bind(nb::module_& module, const Kernels<T>& kernels) {
     using In = Stack<const T>;
     using Out = Stack<T>;
+    using Each = Stack<T, 1>;
     // A converted output would be a copy, and the result would be lost.
     const auto exact = nb::arg().noconvert();
-    module.def("invert", [&kernels](In a, Out inverse, Stack<T, 2> parts) {
+    module.def("invert", [&kernels](In a, Out inverse, Each log) {
         const Squares size(a);
         require_shape(inverse, {size.count, size.n, size.n});
-        const auto determinants = size.determinants(parts);
+        const Determinants<T> determinants = {nullptr, size.optional(log), nullptr};
         nb::gil_scoped_release released;
         kernels.invert(size.count, size.n, a.data(), inverse.data(), determinants);
     }, exact, exact, exact);
-    module.def("solve", [&kernels](In a, In b, Out x, Stack<T, 2> parts) {
+    module.def("solve", [&kernels](In a, In b, Out x, Each sign, Each log, Each value) {
         const Squares size(a);
         const Size m = size.columns(b, x);
-        const auto determinants = size.determinants(parts);
+        const Determinants<T> determinants = {
+            size.optional(sign), size.optional(log), size.optional(value)};
         nb::gil_scoped_release released;
         kernels.solve(size.count, size.n, m, a.data(), b.data(), x.data(), determinants);
-    }, exact, exact, exact, exact);
+    }, exact, exact, exact, exact, exact, exact);
     module.def("cholesky", [&kernels](In a, Out lower) {
         const Squares size(a);
         require_shape(lower, {size.count, size.n, size.n});

@@ -13,6 +13,7 @@
 
 #ifndef ALWAYS_INLINE
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define LAMBDA_INLINE __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
@@ -57,6 +58,12 @@ ALWAYS_INLINE void store(T* to, Vector<T> vector) {
 template <class T>
 ALWAYS_INLINE Vector<T> magnitude(Vector<T> x) {
     return (Vector<T>)((Mask<T>)x & ~(Mask<T>)splat<T>(-0.0));
+}
+
+// By the sign bit, which is what a blend instruction reads: a stored mask needs no comparison.
+template <class T>
+ALWAYS_INLINE Vector<T> choose(Mask<T> mask, Vector<T> chosen, Vector<T> otherwise) {
+    return mask < 0 ? chosen : otherwise;
 }
 
 ALWAYS_INLINE float root(float x) { return __builtin_sqrtf(x); }
@@ -115,49 +122,6 @@ class Scratch {
     Scratch(const Scratch&) = delete;
     ~Scratch() { ::operator delete(data_, kAlignment); }
     operator T*() const { return data_; }
-};
-
-// A determinant in each lane, as the product of its pivots.
-template <class T>
-struct PivotProduct {
-    using V = Vector<T>;
-    using M = Mask<T>;
-
-    V fraction = splat<T>(1);
-    M exponent = {}, singular = {}, spoilt = {};
-
-    ALWAYS_INLINE void multiply(V pivot) {
-        constexpr T kSmallest = std::numeric_limits<T>::min();
-        constexpr T kLargest = std::numeric_limits<T>::max();
-        // What follows a zero pivot is 0/0, and means nothing.
-        spoilt |= ~(magnitude<T>(pivot) <= kLargest) & ~singular;
-        singular |= (pivot == 0) & ~spoilt;
-        const M subnormal = magnitude<T>(pivot) < kSmallest;
-        exponent -= subnormal & 64;
-        fraction = split(fraction * split(subnormal ? pivot * T(0x1p64) : pivot));
-    }
-
-    ALWAYS_INLINE M failed() const { return singular | spoilt; }
-
-    ALWAYS_INLINE void write(Determinants<T> out, Size first, Size count) const {
-        const V fractions = spoilt ? splat(kNaN<T>) : singular ? V{} : fraction;
-        const M exponents = exponent & ~failed();
-        for (Size lane = 0; lane < count; ++lane) {
-            out.fraction[first + lane] = fractions[lane];
-            out.exponent[first + lane] = T(exponents[lane]);
-        }
-    }
-
-  private:
-    // Moves the power of two out of x and into `exponent`. Centring on 1 keeps log(fraction) exact.
-    ALWAYS_INLINE V split(V x) {
-        constexpr int kBits = std::numeric_limits<T>::digits - 1;
-        const M size = (M)magnitude<T>(x);
-        const M offset = size - (M)splat<T>(0.70710678118654752);
-        const M low_bits = offset & ((M)splat<T>(2) - (M)splat<T>(1) - 1);
-        exponent += offset >> kBits;
-        return (V)((low_bits + (M)splat<T>(0.70710678118654752)) | ((M)x ^ size));
-    }
 };
 
 }  // namespace

@@ -55,15 +55,15 @@ void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
         return [&values, n, columns](Size k, Size i, Size j) { return values[(k * n + i) * columns + j]; };
     };
 
-    Values out(count * n * n), x(count * n * m), fraction(count), exponent(count);
-    const auto log = [&] { return std::log2(std::abs(fraction.back())) + exponent.back(); };
-    kernels.invert(count, n, general.data(), out.data(), {fraction.data(), exponent.data()});
+    Values out(count * n * n), x(count * n * m), sign(count), log(count), value(count);
+    const glovebox::Determinants<T> determinants = {sign.data(), log.data(), value.data()};
+    kernels.invert(count, n, general.data(), out.data(), determinants);
     expect(solves(entries(general, n), out, n, [](Size, Size i, Size j) { return i == j; }), "invert", n);
-    expect(std::isnan(fraction[0]) && fraction[1] == 0, "the failed determinants", n);
-    const double first = log();
+    expect(std::isnan(value[0]) && sign[1] == 0, "the failed determinants", n);
+    const double first = log.back();
     for (const Size columns : {Size(0), m}) {
-        kernels.solve(count, n, columns, general.data(), b.data(), x.data(), {fraction.data(), exponent.data()});
-        expect(std::abs(log() - first) < 1e-3, "the determinant", n);
+        kernels.solve(count, n, columns, general.data(), b.data(), x.data(), determinants);
+        expect(std::abs(log.back() - first) < 1e-3, "the determinant", n);
     }
     expect(solves(entries(general, n), x, m, entries(b, m)), "solve", n);
 

@@ -121,7 +121,7 @@ def test_every_size_up_to_130(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("n", [2, 3, 4, 7, 8, 16, 20, 21, 32, 50, 100])
+@pytest.mark.parametrize("n", [2, 3, 4, 7, 8, 16, 24, 25, 32, 50, 100])
 def test_hard_matrices(dtype, n, monkeypatch):
     check_size(n, 11, dtype, HARD[np.dtype(dtype).name], monkeypatch)
 

@@ -153,8 +153,8 @@ def test_the_gradient_reuses_the_one_factorization(box, monkeypatch):
     names = {op.name for op, _ in lower([gb.grad(logdet, x)]).program.instructions}
     assert names.isdisjoint(["matmul", "inv"])
 
-    calls, factor = [], factorizations._determinants
-    monkeypatch.setattr(factorizations, "_determinants", lambda *a: calls.append(a) or factor(*a))
+    calls, factor = [], factorizations._invert
+    monkeypatch.setattr(factorizations, "_invert", lambda *a: calls.append(a) or factor(*a))
     with tf.GradientTape() as tape:
         logdet, inverse = linalg.logdet_inverse(a := tf.Variable(tf.eye(3)))
     assert_array_equal(tape.gradient([logdet, inverse], a), np.eye(3) - 1)

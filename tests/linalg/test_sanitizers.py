@@ -23,7 +23,7 @@ def test_the_kernels_pass_under_the_sanitizers(tmp_path):
     def build_and_run(width):
         program, source = tmp_path / f"test{width}", Path(__file__).with_name("kernels_test.cpp")
         macros = ["-DTARGET=baseline", '-DTARGET_NAME="test"', f"-DVECTOR_BYTES={width}"]
-        macros += ["-DALWAYS_INLINE=inline", "-DUNROLL="]  # Or it takes minutes to compile.
+        macros += ["-DALWAYS_INLINE=inline", "-DLAMBDA_INLINE=", "-DUNROLL="]  # To compile fast.
         compiler = os.environ.get("CXX", "c++")
         subprocess.run(
             [compiler, *FLAGS, *macros, f"-I{ROOT}/native", source, "-o", program], check=True

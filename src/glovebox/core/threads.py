@@ -11,6 +11,8 @@ from typing import Any
 _SHARD_COST = 1_000_000
 # More shards than threads, so that a core that is held up takes fewer of them.
 _SHARDS_PER_THREAD = 4
+# But each shard waits for the GIL, so those extra ones must be long.
+_EXTRA_SHARD_COST = 20_000_000
 
 
 @functools.cache
@@ -46,7 +48,8 @@ def shard(work: Callable[[slice], None], count: int, cost: int) -> None:
     if threads == 1:
         work(slice(0, count))
         return
-    size = -(-count // min(shards, threads * _SHARDS_PER_THREAD))
+    each = min(max(count * cost // (threads * _EXTRA_SHARD_COST), 1), _SHARDS_PER_THREAD)
+    size = -(-count // (threads * each))
     # Whole groups of the widest vector, where that leaves the shards about even.
     size += -size % 16 if size > 64 else 0
     starts = iter(range(0, count, size))

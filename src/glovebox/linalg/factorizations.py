@@ -3,7 +3,6 @@
 import functools
 import importlib
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,30 +76,30 @@ class _Square(MatrixOp):
         return int(self.flops * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
 
 
-def _determinants(a: Array, inverse: Array | None = None) -> Array:
-    """[2, count]: each determinant's fraction, and its power of two."""
-    parts = np.empty((2, len(a)), a.dtype)
+def _invert(a: Array, inverse: Array, log: Array | None = None) -> None:
+    if a.size:
+        _kernels(a).invert(a, inverse, np.empty(0, a.dtype) if log is None else log)
+    elif log is not None:
+        log.fill(0)
+
+
+def _eliminate(a: Array, b: Array | None = None, x: Array | None = None, **forms: Array) -> None:
+    """LU, for the solution `x`, or for the determinant's `sign`, `log` or `value`."""
     if not a.size:
-        parts[0], parts[1] = 1, 0
-    elif inverse is None:
-        nothing = np.empty((*a.shape[:2], 0), a.dtype)
-        _kernels(a).solve(a, nothing, nothing, parts)
-    else:
-        _kernels(a).invert(a, inverse, parts)
-    return parts
-
-
-def _logarithm(parts: Array, out: Array) -> None:
-    with np.errstate(divide="ignore"):
-        np.log(np.abs(parts[0], out=out), out=out)
-    out += parts[1] * math.log(2)
+        for form, out in forms.items():
+            out.fill(form != "log")
+        return
+    if b is None:
+        b = x = np.empty((*a.shape[:2], 0), a.dtype)
+    unwanted = np.empty(0, a.dtype)
+    _kernels(a).solve(a, b, x, *[forms.get(form, unwanted) for form in ("sign", "log", "value")])
 
 
 class Inverse(_Square):
     """The inverse; all NaN for a matrix that is singular or not finite."""
 
     def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _determinants(a, out[0])
+        _invert(a, out[0])
 
     def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
         turned = _transposed(outputs[-1])
@@ -114,7 +113,7 @@ class LogdetInverse(Inverse):
         return [(), *super().output_shapes(a)]
 
     def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _logarithm(_determinants(a, out[1]), out[0])
+        _invert(a, out[1], out[0])
 
     def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
         shares = [] if cotangents[1] is None else super().gradient(cotangents, outputs, inputs)
@@ -133,9 +132,7 @@ class Slogdet(_Square):
         return [(), ()]
 
     def compute(self, a: Array, out: Sequence[Array]) -> None:
-        parts = _determinants(a)
-        np.sign(parts[0], out=out[0])
-        _logarithm(parts, out[1])
+        _eliminate(a, sign=out[0], log=out[1])
 
     def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
         g = cotangents[1]
@@ -149,9 +146,7 @@ class Determinant(Slogdet):
         return super().output_shapes(a)[:1]
 
     def compute(self, a: Array, out: Sequence[Array]) -> None:
-        fractions, exponents = _determinants(a)
-        with np.errstate(over="ignore", under="ignore"):
-            np.ldexp(fractions, exponents.astype(np.int32), out=out[0])
+        _eliminate(a, value=out[0])
 
     def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
         return super().gradient([None, cotangents[0] * outputs[0]], outputs, inputs)
@@ -171,7 +166,7 @@ class Solve(_Square):
         return [b]
 
     def compute(self, a: Array, b: Array, out: Sequence[Array]) -> None:
-        _kernels(a).solve(a, b, out[0], np.empty((2, len(a)), a.dtype))
+        _eliminate(a, b, out[0])
 
     def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
         for_b = solve(_transposed(inputs[0]), cotangents[0])

@@ -61,42 +61,50 @@ def _call(routine: str, matrix: Array, *arguments: bytes | int | Array) -> bool:
     return not info
 
 
-def _factor(a: Array, determinant: Array) -> tuple[Array, Array] | None:
-    """LU and its pivots, or None if it failed. Writes the determinant's two parts."""
+def _factor(a: Array) -> tuple[tuple[Array, Array] | None, float, int]:
+    """LU and its pivots, or None if it failed; then the determinant as fraction * 2**exponent."""
     n, lu, pivots = len(a), np.array(a, order="F"), _integers(np.zeros(len(a)))
-    determinant[:] = np.nan, 0
     if not np.isfinite(lu).all():
-        return None
+        return None, math.nan, 0
     if not _call("getrf", lu, n, n, lu, n, pivots):
-        determinant[0] = 0
-        return None
+        return None, 0.0, 0
     if not np.isfinite(lu.diagonal()).all():
-        return None
+        return None, math.nan, 0
     fraction, exponent = 1.0, 0
     for row, (pivot, swap) in enumerate(zip(lu.diagonal().tolist(), pivots.tolist(), strict=True)):
         own, power = math.frexp(pivot if swap == row + 1 else -pivot)
         fraction, carry = math.frexp(fraction * own)
         exponent += power + carry
-    small = abs(fraction) < math.sqrt(0.5)
-    determinant[:] = fraction * (1 + small), exponent - small
-    return lu, pivots
+    return (lu, pivots), fraction, exponent
 
 
-def invert(a: Array, inverse: Array, determinants: Array) -> None:
+def _logarithm(fraction: float, exponent: int) -> float:
+    return math.log(abs(fraction)) + exponent * math.log(2) if fraction else -math.inf
+
+
+# An empty `sign`, `log` or `value` is not wanted, and assigning to a slice of it does nothing.
+
+
+def invert(a: Array, inverse: Array, log: Array) -> None:
     n = a.shape[-1]
     work = np.empty(n * _WORK_COLUMNS, a.dtype)
     for index, matrix in enumerate(a):
-        if factors := _factor(matrix, determinants[:, index]):
-            lu, pivots = factors
-            _call("getri", lu, n, lu, n, pivots, work, len(work))
-        inverse[index] = lu if factors else np.nan
+        factors, fraction, exponent = _factor(matrix)
+        log[index : index + 1] = _logarithm(fraction, exponent)
+        if factors:
+            _call("getri", matrix, n, factors[0], n, factors[1], work, len(work))
+        inverse[index] = factors[0] if factors else np.nan
 
 
-def solve(a: Array, b: Array, x: Array, determinants: Array) -> None:
+def solve(a: Array, b: Array, x: Array, sign: Array, log: Array, value: Array) -> None:
     _, n, m = b.shape
     for index, matrix in enumerate(a):
-        right = np.array(b[index], order="F")
-        if (factors := _factor(matrix, determinants[:, index])) and m:
+        factors, fraction, exponent = _factor(matrix)
+        own, right = slice(index, index + 1), np.array(b[index], order="F")
+        with np.errstate(over="ignore", under="ignore"):
+            sign[own], value[own] = np.sign(fraction), np.ldexp(fraction, exponent)
+        log[own] = _logarithm(fraction, exponent)
+        if factors and m:
             _call("getrs", matrix, b"N", n, m, factors[0], n, factors[1], right, n)
         x[index] = right if factors else np.nan
 
