@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what anyone can read in a Glovebox file, without a key"
     parser = subparsers.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", metavar="FILE", help="a sealed table or result, a grant or a key")
+    parser.add_argument("file", metavar="FILE", help="a sealed file, a grant or a key")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 

@@ -6,9 +6,9 @@ from glovebox.cli.display import aligned
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "decrypt a sealed result or table"
+    summary = "decrypt a sealed result, checkpoint or table"
     parser = subparsers.add_parser("open", help=summary, description=summary)
-    parser.add_argument("sealed", metavar="SEALED", help="a result or a table")
+    parser.add_argument("sealed", metavar="SEALED", help="a result, a checkpoint or a table")
     parser.add_argument("--key", required=True, help="the owner's key file")
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="a .csv, .parquet or .npz file"

@@ -1,4 +1,4 @@
-"""Opening a sealed result or table."""
+"""Opening a sealed result, checkpoint or table."""
 
 from typing import BinaryIO
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from glovebox.owner.paths import pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import writer_for
-from glovebox.sealed import Header, OwnerKey, ResultReader, TableReader
+from glovebox.sealed import CheckpointReader, Header, OwnerKey, ResultReader, TableReader
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 
 UNSEEN_NAME = "(unseen)"
 
 
 def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str, np.ndarray]:
-    """Decrypt a result or a table into arrays, by name. Categories come back as strings.
+    """Decrypt a result, checkpoint or table into arrays, by name. Categories become strings.
 
     With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
     Raises IntegrityError, and writes nothing, if the file was altered or belongs to another key.
@@ -31,7 +31,8 @@ def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str
 def _decrypt(path: StrPath, key: StrPath) -> dict[str, np.ndarray]:
     owner = read_owner_key(key)
     with sealed_file(path) as (header, stream):
-        return (_table if header.kind == "table" else _result)(header, stream, owner)
+        read = {"table": _table, "result": _result, "checkpoint": _checkpoint}[header.kind]
+        return read(header, stream, owner)
 
 
 def _result(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
@@ -39,6 +40,13 @@ def _result(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.n
     for piece in pieces(stream):
         reader.feed(piece)
     return reader.finish()
+
+
+def _checkpoint(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
+    reader = CheckpointReader(header, [owner.table_key(id) for id in header.tables])
+    for piece in pieces(stream):
+        reader.feed(piece)
+    return {name: array for name, (array, _) in reader.finish().items()}
 
 
 def _table(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:

@@ -1,8 +1,9 @@
-"""Keys, sealed tables, results and grants, as docs/formats.md specifies them.
+"""Keys, sealed tables, results, checkpoints and grants, as docs/formats.md specifies them.
 
 Everything here turns bytes into values and back. Only `glovebox.sealed.files` does I/O.
 """
 
+from glovebox.sealed.checkpoint import CheckpointReader, seal_checkpoint
 from glovebox.sealed.grant import GRANT_PREFIX, Grant, Policy, open_grant, seal_grant
 from glovebox.sealed.header import (
     DTYPES,
@@ -24,6 +25,7 @@ __all__ = [
     "PREAMBLE_SIZE",
     "UNSEEN",
     "ArraySpec",
+    "CheckpointReader",
     "Column",
     "Grant",
     "Header",
@@ -37,6 +39,7 @@ __all__ = [
     "open_grant",
     "parse_header",
     "parse_owner_key",
+    "seal_checkpoint",
     "seal_grant",
     "seal_result",
 ]

@@ -11,13 +11,14 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from glovebox.errors import AttestationError, IntegrityError, UnsupportedError
-from glovebox.sealed.fields import binary, record, typed, unpack
+from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
 from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey
 
 GRANT_PREFIX = b"glovebox-grant/"
 _FIRST_LINE = GRANT_PREFIX + b"1\n"
 _ID_SIZE = 16
 _MAX_SIZE = 1 << 16
+MAX_REVEAL_BYTES = 2**63 - 1
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
@@ -26,6 +27,7 @@ class Policy:
     """What replies to the host may contain. Every field's default allows nothing."""
 
     open: bool = False
+    reveal_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -80,4 +82,10 @@ def _policy(value: Any) -> Policy:
             "This grant's policy has a field that the enclave does not know, and so cannot "
             "enforce. Upgrade the enclave."
         )
-    return Policy(open=typed(terms.get("open", False), bool, "policy"))
+    policy = Policy(
+        open=typed(terms.get("open", False), bool, "policy"),
+        reveal_bytes=integer(terms.get("reveal_bytes", 0), 0, MAX_REVEAL_BYTES, "policy"),
+    )
+    if policy.open and policy.reveal_bytes:
+        raise malformed("policy")
+    return policy

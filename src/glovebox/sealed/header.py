@@ -2,8 +2,9 @@
 
 import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 import msgpack
@@ -51,7 +52,7 @@ class Column:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """The public name, dtype and shape of one array in a result."""
+    """The public name, dtype and shape of one array in a result or a checkpoint."""
 
     name: str
     dtype: str
@@ -67,12 +68,13 @@ def byte_size(item: Column | ArraySpec) -> int:
 class Header:
     """A well-formed header. Anyone can write one: only a reader, given the key, authenticates it.
 
-    Tables fill in `rows` to `names_size`; results fill in `salt` and `arrays`.
+    Tables fill in `rows` to `names_size`; results and checkpoints fill in `salt` and `arrays`. A
+    checkpoint's `labels` give, for each array, the positions in `tables` of those it depends on.
     """
 
     raw: bytes = field(repr=False)
     version: int
-    kind: Literal["table", "result"]
+    kind: Literal["table", "result", "checkpoint"]
     tables: tuple[bytes, ...]
     rows: int = 0
     columns: tuple[Column, ...] = ()
@@ -80,6 +82,7 @@ class Header:
     names_size: int = 0
     salt: bytes = b""
     arrays: tuple[ArraySpec, ...] = ()
+    labels: tuple[tuple[int, ...], ...] = ()
 
     @cached_property
     def row_size(self) -> int:
@@ -87,14 +90,14 @@ class Header:
 
     @property
     def records(self) -> int:
-        """How many records follow: a result's arrays, or a table's names, blocks and statistics."""
-        if self.kind == "result":
+        """How many records follow: one for each array, or a table's names, blocks and statistics."""
+        if self.kind != "table":
             return len(self.arrays)
         return 1 + -(-self.rows // self.block_rows) + 1
 
     def record_size(self, index: int) -> int:
         """The plaintext bytes of one record."""
-        if self.kind == "result":
+        if self.kind != "table":
             return byte_size(self.arrays[index])
         if index == 0:
             return self.names_size
@@ -132,13 +135,36 @@ def parse_header(raw: bytes) -> Header:
         return _table_header(raw, body, tables)
     if kind == "result":
         record(body, "kind tables salt arrays", "header")
-        arrays = tuple(_array(item) for item in _some(body["arrays"], "arrays"))
-        _require_unique(arrays)
-        salt = binary(body["salt"], SALT_SIZE, "salt")
-        return Header(raw, VERSION, "result", tables, salt=salt, arrays=arrays)
+        return _result_header(raw, body, tables)
+    if kind == "checkpoint":
+        record(body, "kind tables salt arrays labels", "header")
+        header = _result_header(raw, body, tables)
+        return replace(header, kind="checkpoint", labels=_labels(body["labels"], header))
     raise IntegrityError(
         "This kind of sealed file is unknown: it is damaged, or needs a later glovebox-ml."
     )
+
+
+def _result_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
+    arrays = tuple(_array(item) for item in _some(body["arrays"], "arrays"))
+    _require_unique(arrays)
+    salt = binary(body["salt"], SALT_SIZE, "salt")
+    return Header(raw, VERSION, "result", tables, salt=salt, arrays=arrays)
+
+
+def _labels(value: Any, header: Header) -> tuple[tuple[int, ...], ...]:
+    last = len(header.tables) - 1
+    labels = tuple(
+        tuple(integer(position, 0, last, "labels") for position in typed(label, list, "labels"))
+        for label in typed(value, list, "labels")
+    )
+    if (
+        len(labels) != len(header.arrays)
+        or any(first >= second for label in labels for first, second in pairwise(label))
+        or len({position for label in labels for position in label}) != len(header.tables)
+    ):
+        raise malformed("labels")
+    return labels
 
 
 def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:

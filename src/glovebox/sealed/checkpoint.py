@@ -1,0 +1,49 @@
+"""Sealed checkpoints: named arrays, each of which keeps the tables that it depends on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from glovebox.errors import UnsupportedError
+from glovebox.sealed.arrays import ArrayReader, seal_arrays
+from glovebox.sealed.header import Header
+from glovebox.sealed.keys import TableKey, distinct
+
+
+def seal_checkpoint(
+    arrays: Mapping[str, np.ndarray], tables: Mapping[str, Sequence[TableKey]]
+) -> Iterator[bytes]:
+    """The pieces of a checkpoint file. `tables` has an entry, perhaps empty, for every array.
+
+    Raises at the call, before any piece: ShapeError for arrays that a checkpoint cannot hold, and
+    UnsupportedError if none depends on a table, so that there is no key to seal them under.
+    """
+    everything = distinct(table for name in arrays for table in tables[name])
+    if not everything:
+        raise UnsupportedError(
+            "These values depend on no sealed table, so there is no key to seal them under. "
+            "Decrypt them, and save them as plain values."
+        )
+    positions = {table: position for position, table in enumerate(everything)}
+    labels = [[positions[table] for table in distinct(tables[name])] for name in arrays]
+    return seal_arrays("checkpoint", arrays, everything, labels=labels)
+
+
+class CheckpointReader(ArrayReader):
+    """Decrypts the bytes after a checkpoint's header, given the keys of exactly its tables.
+
+    Raises IntegrityError, and then stays failed.
+    """
+
+    def __init__(self, header: Header, tables: Sequence[TableKey]) -> None:
+        super().__init__("checkpoint", header, tables)
+        self._tables = distinct(tables)
+
+    def finish(self) -> dict[str, tuple[np.ndarray, tuple[TableKey, ...]]]:
+        """Each array with the tables that it depends on, if the whole file has been fed."""
+        return {
+            name: (array, tuple(self._tables[position] for position in label))
+            for (name, array), label in zip(
+                self._finish().items(), self._header.labels, strict=True
+            )
+        }
