@@ -7,18 +7,23 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+# A turn repeats a short call for this long, or it would mostly time the processor waking up.
+TURN_SECONDS = 0.04
+
 
 def in_turn(
     sides: dict[str, Callable[[], object]], rounds: int, pause: float = 0.2
 ) -> dict[str, float]:
-    """Each side's median seconds. The first call, which traces and compiles, is not counted."""
+    """Each side's median seconds. The first turn, which traces and compiles, is not counted."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds + 1):
         for name, run in sides.items():
             time.sleep(pause)  # The other side's threads spin for a while before they sleep.
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
+            start, calls = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < TURN_SECONDS:
+                run()
+                calls += 1
+            times[name].append(elapsed / calls)
     return {name: statistics.median(found[1:]) for name, found in times.items()}
 
 

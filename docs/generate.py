@@ -89,6 +89,8 @@ integers as TensorFlow's stateless ops do. Inside a `tf.function`, the first two
 
 {functions("gb.nn", gb.nn)}
 
+[Linear algebra](linalg.md) has `gb.linalg`.
+
 ## Primitives
 
 The enclave runs only these; all else is composed of them. See [Adding an op](architecture.md#adding-an-op).

@@ -2,6 +2,8 @@
 // the matrix is updated by a matrix product.
 #pragma once
 
+#include <type_traits>
+
 #include "determinant.h"
 #include "matrix.h"
 
@@ -19,8 +21,12 @@ struct Panel {
     using V = Vector<T>;
     static constexpr Size W = kLanes<T>, B = kBlock<T>;
 
+    using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+    using Bits = Vector<std::make_unsigned_t<Integer>>;
+
     Matrix<T> columns;
-    Scratch<T> numbers;  // 0, 1, 2, ...: each lane's row. -1 past the last row.
+    Integer low_bits = 1;  // Enough for a row's number.
+    Scratch<Integer> numbers;  // 0, 1, 2, ...: each lane's row. -1 past the last row.
     Scratch<Size> swaps;
     Scratch<T> pivots;
 
@@ -30,6 +36,7 @@ struct Panel {
             numbers[i] = i < n ? i : -1;
             pivots[i] = 1;
         }
+        while (low_bits < n) low_bits = 2 * low_bits + 1;
     }
 
     // Takes in a's columns from `first`, in the rows from `top`.
@@ -44,25 +51,36 @@ struct Panel {
         }
     }
 
-    // Brings the largest entry of column c from row k on into row k, and returns it.
+    // Finds the pivot of column c from row k on, keeps its row in `top`, and puts row k there.
+    //
+    // One maximum finds both the size and the row, whose number replaces the size's lowest bits.
+    // So entries that agree in all their other bits tie, and the first of them wins.
     ALWAYS_INLINE T pivot(Size c, Size k) {
-        V best = splat<T>(-1), rows = splat<T>(k);
-        for (Size i = k / W * W; i < columns.width; i += W) {
-            const V number = load(numbers + i), size = magnitude<T>(load(columns[c] + i));
-            const Mask<T> better = (size > best) & (number >= T(k));
-            best = better ? size : best;
-            rows = better ? number : rows;
+        using M = Mask<T>;
+        const auto larger = [](V a, V b) LAMBDA_INLINE { return a > b ? a : b; };
+        V best = (V)(M{} + Integer(low_bits - k));
+        for (Size i = k / W * W, end = columns.width; i < end; i += W) {
+            const M number = (M)load<Integer>(numbers + i);
+            // Rounded up, so that nothing but zero counts as zero.
+            const M size = ((M)magnitude<T>(load(columns[c] + i)) - 1) | low_bits;
+            const M key = (M)((Bits)size + (Bits)(low_bits + 1 - number));
+            best = larger((V)(key & (number >= Integer(k))), best);
         }
-        const V largest = fold<T>(best, [](V a, V b) { return a > b ? a : b; });
-        rows = best == largest ? rows : splat<T>(columns.width);
-        const Size row = swaps[k] = Size(fold<T>(rows, [](V a, V b) { return a < b ? a : b; })[0]);
+        const Size row = swaps[k] = low_bits - (((M)fold<T>(best, larger))[0] & low_bits);
+        UNROLL for (Size j = 0; j < B; ++j) top[j] = columns[j][row];
         const T found = columns[c][row];
         pivots[k] = row == k ? found : -found;
-        UNROLL for (Size j = 0; j < B; ++j) {
-            top[j] = columns[j][row];
-            columns[j][row] = columns[j][k];
-        }
+        set_row(row, [&](Size j) LAMBDA_INLINE { return columns[j][k]; });
         return found;
+    }
+
+    // By whole vectors: loading one just after a store to a part of it would stall.
+    template <class Value>
+    ALWAYS_INLINE void set_row(Size row, Value value) {
+        const Size i = row / W * W;
+        const Mask<T> here = (Mask<T>)load<Integer>(numbers + i) == Integer(row);
+        UNROLL for (Size j = 0; j < B; ++j)
+            store(columns[j] + i, choose<T>(here, splat<T>(value(j)), load(columns[j] + i)));
     }
 
     // One step of elimination on columns from `first` and rows from `start`. Column c is left
@@ -116,10 +134,11 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
             panel.read(a, first, 0);
             // The panel becomes minus the transformation that this block applies to whole rows.
             for (Size c = 0; c < depth; ++c) {
+                if (index + 1 < count) prefetch(input + n * n, output, (first + c) * n, n);
                 const T found = panel.pivot(c, first + c), reciprocal = 1 / found;
                 panel.eliminate(c, found, 0, 0);
                 panel.top[c] = -1;
-                UNROLL for (Size j = 0; j < B; ++j) panel.columns[j][first + c] = panel.top[j] * reciprocal;
+                panel.set_row(first + c, [&](Size j) LAMBDA_INLINE { return panel.top[j] * reciprocal; });
             }
             for (Size k = first; k < first + depth; ++k) {
                 T *const own = a[k], *const other = a[panel.swaps[k]], *const kept = pivot_rows[k - first];
@@ -135,7 +154,10 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
                 for (Size c = 0; c < depth; ++c) store(pivot_rows[c] + j, Vector<T>{});
             }
             for (Size c = 0; c < depth; ++c) pivot_rows[c][first + c] = 1;
-            a.subtract_product(0, n, panel.columns.transposed(), depth, pivot_rows[0]);
+            // The usual depth is spelt out, for the compiler to unroll by.
+            const Strided<T> factors = panel.columns.transposed();
+            if (depth == B) a.subtract_inline(0, n, factors, B, pivot_rows[0], 0);
+            else a.subtract_product(0, n, factors, depth, pivot_rows[0]);
         }
         if (panel.finish(finite, determinants, index)) {
             a.write(output, true);
@@ -152,7 +174,8 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
         for (; i + 4 <= n; i += 4)
             for (Size j = 0; j < n; ++j) {
                 const T* const from = a[i] + order[j];
-                UNROLL for (Size r = 0; r < 4; ++r) output[(i + r) * n + j] = from[r * a.stride];
+                UNROLL for (Size r = 0; r < 4; ++r)
+                    __builtin_memcpy(output + (i + r) * n + j, from + r * a.stride, sizeof(T));
             }
         for (; i < n; ++i)
             for (Size j = 0; j < n; ++j) output[i * n + j] = a[i][order[j]];
@@ -240,10 +263,42 @@ void cholesky(Size count, Size n, const T* input, T* output) {
     }
 }
 
+// One right side would waste all lanes but one, so each unknown is a dot product along a row.
+template <class T>
+void solve_triangular_vector(Size n, bool lower, const T* a, const T* b, T* x) {
+    constexpr Size W = kLanes<T>;
+    Vector<T> check = {};  // Stays 0 while every entry is finite and no diagonal one is 0.
+    for (Size step = 0; step < n; ++step) {
+        const Size i = lower ? step : n - 1 - step, whole = step / W * W;
+        const T* const row = a + i * n;
+        Vector<T> sums = {};
+        // The unknowns that were found last are read one by one: they have only just been stored.
+        for (Size j = lower ? 0 : n - whole, end = j + whole; j < end; j += W) {
+            sums += load(row + j) * load(x + j);
+            check += load(row + j) * 0;
+        }
+        T rest = b[i] - fold<T>(sums, [](Vector<T> p, Vector<T> q) { return p + q; })[0];
+        T spoilt = row[i] == 0 ? kNaN<T> : row[i] * 0;
+        for (Size found = whole; found < step; ++found) {
+            const Size j = lower ? found : n - 1 - found;
+            rest -= row[j] * x[j];
+            spoilt += row[j] * 0;
+        }
+        check += spoilt;
+        x[i] = rest / row[i];
+    }
+    if (fold<T>(check, [](Vector<T> p, Vector<T> q) { return p + q; })[0] != 0)
+        for (Size i = 0; i < n; ++i) x[i] = kNaN<T>;
+}
+
 template <class T>
 void solve_triangular(Size count, Size n, Size m, bool lower, const T* left, const T* right, T* x) {
     Matrix<T> b(n, m);
     for (Size index = 0; index < count; ++index, left += n * n) {
+        if (m == 1) {
+            solve_triangular_vector(n, lower, left, right + index * n, x + index * n);
+            continue;
+        }
         int failed = 0;
         for (Size i = 0; i < n; ++i) {
             const T* const row = left + i * n;

@@ -96,6 +96,16 @@ ALWAYS_INLINE void subtract_multiple(Vector<T>* row, Vector<T> factor, const Vec
     for (Size j = 0; j < length; ++j) row[j] -= factor * source[j];
 }
 
+// Calls step(0) to step(count - 1). Unrolled if `Known`, which then equals count.
+template <Size Known, class Step>
+ALWAYS_INLINE void repeat(Size count, Step step) {
+    if constexpr (Known > 0) {
+        UNROLL for (Size k = 0; k < Known; ++k) step(k);
+    } else {
+        for (Size k = 0; k < count; ++k) step(k);
+    }
+}
+
 // Calls visit(start, width) over [0, n) in chunks, each narrow enough to be kept in registers.
 template <class Visit>
 ALWAYS_INLINE void in_chunks(Size n, Visit visit) {
@@ -112,8 +122,11 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
     using V = Vector<T>;
     constexpr Size kRoom = Known ? Known : kLargest;
     const Size n = Known ? Known : size;
+    // The smallest matrices are unrolled completely, and stay in registers.
+    constexpr bool kTiny = Known && Known <= 4;
+    V local[kTiny ? Known * Known : 1] = {};
     Scratch<V> scratch(n * n);
-    V* const __restrict a = scratch;
+    V* const __restrict a = kTiny ? local : scratch;
     V swaps[kRoom], factors[kRoom];
     Mask<T> chosen[kRoom];
     for (Size first = 0; first < count; first += kLanes<T>) {
@@ -121,7 +134,10 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
         group.gather(input, n * n, a);
         PivotProduct<T> product;
         product.spoilt = not_finite<T>(a, n * n);
-        for (Size k = 0; k < n; ++k) {
+        repeat<kTiny ? Known : 0>(n, [&](Size k) LAMBDA_INLINE {
+            if (first + 2 * kLanes<T> <= count)
+                prefetch(input + (first + kLanes<T>) * n * n, output + first * n * n,
+                         k * n * kLanes<T>, n * kLanes<T>);
             swaps[k] = pivot_row<T>(a, n, k);
             V pivot = a[k * n + k];
             for (Size i = k + 1; i < n; ++i) {
@@ -157,9 +173,10 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
             });
             factors[k] = -reciprocal;
             for (Size i = 0; i < n; ++i) a[i * n + k] = -factors[i];
-        }
+        });
         // That was the inverse of the matrix with its rows swapped: swap the columns back.
-        for (Size k = n - 2; k >= 0; --k) {
+        repeat<kTiny ? Known - 1 : 0>(n - 1, [&](Size step) LAMBDA_INLINE {
+            const Size k = n - 2 - step;
             for (Size j = k + 1; j < n; ++j) chosen[j] = swaps[k] == T(j);
             in_chunks(n, [&](Size start, auto chunk) LAMBDA_INLINE {
                 constexpr Size height = decltype(chunk)::value;
@@ -176,7 +193,7 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
                 }
                 UNROLL for (Size i = 0; i < height; ++i) rows[i * n + k] = found[i];
             });
-        }
+        });
         group.scatter(a, n * n, product.failed(), output);
         product.write(determinants, first, group.count);
     }

@@ -87,6 +87,11 @@ struct Matrix {
     // Nearly all the arithmetic of a factorization is here.
     void subtract_product(Size top, Size bottom, Strided<T> factors, Size depth, const T* source,
                           Size first = 0) {
+        subtract_inline(top, bottom, factors, depth, source, first);
+    }
+
+    ALWAYS_INLINE void subtract_inline(Size top, Size bottom, Strided<T> factors, Size depth,
+                                       const T* source, Size first) {
         Size i = top;
         for (; i + kTileRows <= bottom; i += kTileRows)
             strip<kTileRows>(i, factors.from(i - top, 0), depth, source, first);
@@ -113,9 +118,9 @@ struct Matrix {
         Vector<T> sums[Rows][Vectors];
         UNROLL for (Size r = 0; r < Rows; ++r)
             UNROLL for (Size v = 0; v < Vectors; ++v) sums[r][v] = load(corner + r * step + v * W);
-        _Pragma("GCC unroll 4") for (Size k = 0; k < depth; ++k) {
+        _Pragma("GCC unroll 1") for (Size k = 0; k < depth; ++k) {
             Vector<T> row[Vectors];
-            UNROLL for (Size v = 0; v < Vectors; ++v) row[v] = load(source + k * step + v * W);
+            UNROLL for (Size v = 0; v < Vectors; ++v) row[v] = in_register<T>(load(source + k * step + v * W));
             UNROLL for (Size r = 0; r < Rows; ++r)
                 UNROLL for (Size v = 0; v < Vectors; ++v) sums[r][v] -= factors(r, k) * row[v];
         }

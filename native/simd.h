@@ -66,6 +66,24 @@ ALWAYS_INLINE Vector<T> choose(Mask<T> mask, Vector<T> chosen, Vector<T> otherwi
     return mask < 0 ? chosen : otherwise;
 }
 
+// GCC would otherwise load a vector again for each use, and loads would set the pace.
+template <class T>
+ALWAYS_INLINE Vector<T> in_register(Vector<T> x) {
+#if defined(__AVX2__) && (VECTOR_BYTES == 32 || defined(__AVX512F__))
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
+// Called a little at each step, so that memory is fetched while the arithmetic goes on.
+template <class T>
+ALWAYS_INLINE void prefetch(const T* input, T* output, Size first, Size count) {
+    for (Size e = first; e < first + count; e += 64 / sizeof(T)) {
+        __builtin_prefetch(input + e, 0, 2);
+        __builtin_prefetch(output + e, 1, 2);
+    }
+}
+
 ALWAYS_INLINE float root(float x) { return __builtin_sqrtf(x); }
 ALWAYS_INLINE double root(double x) { return __builtin_sqrt(x); }
 

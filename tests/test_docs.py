@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from sklearn import datasets
+from sklearn.mixture import GaussianMixture
 from support import ROOT
 
 import glovebox as gb
@@ -36,7 +38,9 @@ def test_generated_pages_are_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (path or page.name)).read_bytes().decode(errors="ignore")
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        text = target.read_text() if anchor else ""
         titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in anchors
@@ -69,3 +73,26 @@ def test_the_examples_of_the_tensorflow_page_run(box):
     assert names["gradient"].shape == (3, 2)
     first, *_, last = names["history"].history["loss"]
     assert last < first
+
+
+def test_the_examples_of_the_linear_algebra_page_run():
+    names = {"gb": gb, "np": np}
+    for example in examples("docs/linalg.md"):
+        exec(example, names)
+    logs = np.log(names["eigenvalues"].astype(float)).sum(1) / 2
+    assert np.median(np.abs(logs - names["logdet"][:100])) < 1e-3
+
+
+def test_the_mixture_example_reaches_scikit_learns_likelihood():
+    flowers = datasets.load_iris().data
+    expected = GaussianMixture(3, tol=1e-8, random_state=0).fit(flowers).score(flowers)
+    found = runpy.run_path(ROOT / "examples" / "gaussian_mixture.py")["main"]()
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_regression_example_equals_least_squares():
+    x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+    solver = np.linalg.pinv(x := np.column_stack([np.ones(len(x)), x[:, :4]]))
+    variance = np.sum((y - x @ solver @ y) ** 2) / (len(x) - 5)
+    found = runpy.run_path(ROOT / "examples" / "regression.py")["main"]()
+    np.testing.assert_allclose(found, [solver @ y, np.sqrt(variance * (solver**2).sum(1))], 1e-8)

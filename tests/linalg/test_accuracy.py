@@ -126,7 +126,7 @@ def test_hard_matrices(dtype, n, monkeypatch):
     check_size(n, 11, dtype, HARD[np.dtype(dtype).name], monkeypatch)
 
 
-@pytest.mark.parametrize("n", [256, 512, 750])
+@pytest.mark.parametrize("n", [256, 512, 770])
 def test_large_matrices(n, monkeypatch):
     chosen = {"chosen by size": factorizations._kernels(np.empty((0, n, n), np.float32))}
     check_size(n, 2, np.float32, 1e5, monkeypatch, chosen)
@@ -146,6 +146,7 @@ def test_a_bad_matrix_changes_no_bit_of_its_neighbours(backend, dtype, n):
         lambda a: linalg.logdet_inverse(a)[1],
         lambda a: linalg.solve(a, b),
         lambda a: linalg.solve_triangular(a, b, lower=True),
+        lambda a: linalg.solve_triangular(a.mT, b[..., :1], lower=False),
         linalg.cholesky,
     ):
         assert np.isnan(function(a)[bad]).all()

@@ -12,7 +12,7 @@ _SHARD_COST = 1_000_000
 # More shards than threads, so that a core that is held up takes fewer of them.
 _SHARDS_PER_THREAD = 4
 # But each shard waits for the GIL, so those extra ones must be long.
-_EXTRA_SHARD_COST = 20_000_000
+_EXTRA_SHARD_COST = 4_000_000
 
 
 @functools.cache

@@ -16,8 +16,8 @@ from glovebox.linalg.matrix_op import MatrixOp
 from glovebox.ops.select import mask
 from glovebox.ops.shape import moveaxis
 
-# Beyond this many bytes a matrix has left the cache, and LAPACK's deeper blocking wins.
-_LAPACK_BYTES = 2 << 20
+# From here LAPACK has nearly caught up, and it can put many threads to work on one matrix.
+_LAPACK_SIZE = 768
 # Moving and pivoting an element takes about as long as this many operations.
 _ELEMENT_COST = 30
 
@@ -40,7 +40,7 @@ def _native() -> Any:
 
 
 def _uses_lapack(n: int) -> bool:
-    return (4 * n * n > _LAPACK_BYTES or _native() is None) and lapack.is_available()
+    return (n >= _LAPACK_SIZE or _native() is None) and lapack.is_available()
 
 
 def _kernels(a: Array) -> Any:

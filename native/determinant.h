@@ -1,0 +1,68 @@
+#pragma once
+
+#include "simd.h"
+
+namespace glovebox {
+namespace {
+
+// A determinant in each lane, as the product of its pivots. It is kept as fraction * 2^exponent,
+// which cannot overflow.
+template <class T>
+struct PivotProduct {
+    using V = Vector<T>;
+    using M = Mask<T>;
+
+    V fraction = splat<T>(1);
+    M exponent = {}, singular = {}, spoilt = {};
+
+    ALWAYS_INLINE void multiply(V pivot) {
+        constexpr T kSmallest = std::numeric_limits<T>::min();
+        constexpr T kLargest = std::numeric_limits<T>::max();
+        // What follows a zero pivot is 0/0, and means nothing.
+        spoilt |= ~(magnitude<T>(pivot) <= kLargest) & ~singular;
+        singular |= (pivot == 0) & ~spoilt;
+        const M subnormal = magnitude<T>(pivot) < kSmallest;
+        exponent -= subnormal & 64;
+        fraction = split(fraction * split(subnormal ? pivot * T(0x1p64) : pivot));
+    }
+
+    ALWAYS_INLINE M failed() const { return singular | spoilt; }
+
+    ALWAYS_INLINE void write(Determinants<T> out, Size first, Size count) const {
+        constexpr T kInfinity = std::numeric_limits<T>::infinity();
+        const auto put = [&](T* to, V regular, T if_singular) LAMBDA_INLINE {
+            const V values = spoilt ? splat(kNaN<T>) : singular ? splat(if_singular) : regular;
+            if (count == kLanes<T>) return store(to + first, values);
+            for (Size lane = 0; lane < count; ++lane) to[first + lane] = values[lane];
+        };
+        if (out.sign) put(out.sign, fraction < 0 ? splat<T>(-1) : splat<T>(1), 0);
+        if (out.log) put(out.log, logarithm(), -kInfinity);
+        if (out.value) {
+            V values = {};
+            for (Size w = 0; w < count; ++w) values[w] = T(__builtin_ldexp(fraction[w], int(exponent[w])));
+            put(out.value, values, 0);
+        }
+    }
+
+  private:
+    // log(f) = 2 (s + s^3 / 3 + s^5 / 5 + ...) with s = (f - 1) / (f + 1), and here |s| < 0.172.
+    ALWAYS_INLINE V logarithm() const {
+        const V size = magnitude<T>(fraction), s = (size - 1) / (size + 1);
+        V series = {};
+        UNROLL for (int k = sizeof(T) == 4 ? 9 : 21; k > 0; k -= 2) series = series * (s * s) + T(2) / k;
+        return series * s + __builtin_convertvector(exponent, V) * T(0.693147180559945309417);
+    }
+
+    // Moves the power of two out of x and into `exponent`. Centring on 1 keeps log(fraction) exact.
+    ALWAYS_INLINE V split(V x) {
+        constexpr int kBits = std::numeric_limits<T>::digits - 1;
+        const M size = (M)magnitude<T>(x);
+        const M offset = size - (M)splat<T>(0.70710678118654752);
+        const M low_bits = offset & ((M)splat<T>(2) - (M)splat<T>(1) - 1);
+        exponent += offset >> kBits;
+        return (V)((low_bits + (M)splat<T>(0.70710678118654752)) | ((M)x ^ size));
+    }
+};
+
+}  // namespace
+}  // namespace glovebox
