@@ -4,13 +4,16 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
+from glovebox.attest.evidence import NONCE_SIZE, Evidence, report_data
 from glovebox.errors import AttestationError, EnclaveError
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
 from glovebox.wire.codec import Message
 
 DEFAULT_TIMEOUT = 60.0
+_EVIDENCE_CAPS = codec.Caps(1 << 17, 0)
 
 
 class Connection:
@@ -23,14 +26,8 @@ class Connection:
         self._process = os.getpid()
         self._failure: str | None = None
         self._unanswered = 0
-        try:
-            secure, found = tls.connect(address, timeout)
-        except (OSError, UnicodeError) as error:
-            raise EnclaveError(
-                f"cannot reach an enclave at {address} ({error}). Check the address, and that "
-                "`glovebox serve` is running there and has a connection to spare"
-            ) from None
-        self._channel = Channel(secure)
+        self._caps = codec.CAPS
+        self._channel, found = _open(address, timeout)
         try:
             if found != str(trust_key).strip().lower():
                 raise AttestationError(
@@ -39,6 +36,7 @@ class Connection:
                 )
             hello = self.request({"protocol": codec.PROTOCOL, "token": token or ""})
             self.grant_key = codec.field(hello, "grant_key", bytes)
+            self._caps = codec.CAPS._replace(arrays=codec.field(hello, "max_arrays", int))
         except BaseException:
             self.close()
             raise
@@ -46,6 +44,7 @@ class Connection:
     def request(self, message: Message) -> Message:
         """Send a request and wait for its reply. A refusal is raised as the error that it names."""
         pieces = codec.encode(message)
+        codec.check_size(0, sum(map(len, pieces[2:])), self._caps)
         if os.getpid() != self._process:
             raise EnclaveError("an Enclave cannot be used after a fork; open one in this process")
         with self._lock:
@@ -111,7 +110,82 @@ class Connection:
         raise EnclaveError(self._failure)
 
 
-def grant_key(address: str, trust_key: str) -> bytes:
-    """The key to which grants for that enclave are encrypted."""
-    with closing(Connection(address, trust_key, None, DEFAULT_TIMEOUT)) as connection:
+def connect(
+    address: str,
+    *,
+    trust_key: str | None = None,
+    measurement: str | None = None,
+    token: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    collateral: str | os.PathLike[str] | None = None,
+    min_tcb: str | None = None,
+) -> Connection:
+    """A connection to the enclave with that key, or with that measurement: never to another."""
+    if (trust_key is None) == (measurement is None):
+        raise AttestationError(
+            "say which enclave to trust with exactly one of trust_key (the fingerprint that it "
+            "printed) and measurement (what its hardware must attest)"
+        )
+    if token is not None and not isinstance(token, str):
+        raise EnclaveError(f"the access token must be a str, not {type(token).__name__}")
+    if trust_key is not None:
+        if collateral is not None or min_tcb is not None:
+            raise AttestationError(
+                "collateral and a minimum TCB go with a measurement; trusting a key checks no "
+                "hardware. Give a measurement instead, or leave them out"
+            )
+        return Connection(address, trust_key, token, timeout)
+
+    from glovebox.attest.verify import Verifier
+
+    verifier = Verifier(str(measurement), collateral, min_tcb, timeout)
+    nonce = os.urandom(NONCE_SIZE)
+    evidence, fingerprint, key = _challenge(address, nonce, timeout)
+    verifier.check(evidence, report_data(nonce, fingerprint, key))
+    # A second connection, pinned to the attested key: none was held while collateral was fetched.
+    connection = Connection(address, fingerprint, token, timeout)
+    if connection.grant_key != key:
+        connection.close()
+        raise AttestationError(f"the enclave at {address} offers a key that it did not attest")
+    return connection
+
+
+def grant_key(address: str, trust_key: str | None = None, **trust: Any) -> bytes:
+    """The key to which grants for that enclave are encrypted. Takes the options of `connect`."""
+    with closing(connect(address, trust_key=trust_key, **trust)) as connection:
         return connection.grant_key
+
+
+def _open(address: str, timeout: float) -> tuple[Channel, str]:
+    try:
+        secure, fingerprint = tls.connect(address, timeout)
+    except (OSError, UnicodeError) as error:
+        raise EnclaveError(
+            f"cannot reach an enclave at {address} ({error}). Check the address, and that "
+            "`glovebox serve` is running there"
+        ) from None
+    return Channel(secure), fingerprint
+
+
+def _challenge(address: str, nonce: bytes, timeout: float) -> tuple[Evidence, str, bytes]:
+    """A peer's evidence, the fingerprint of its TLS key and its key for grants, all unverified."""
+    channel, fingerprint = _open(address, timeout)
+    with closing(channel):
+        try:
+            channel.send(codec.encode({"protocol": codec.PROTOCOL, "nonce": nonce}))
+            reply = channel.receive(_EVIDENCE_CAPS) or {}
+        except OSError as error:
+            raise EnclaveError(
+                f"the enclave at {address} sent no evidence ({str(error) or 'it hung up'}). Try again, "
+                "or ask its operator"
+            ) from None
+    if "error" in reply:
+        # Anyone may have written this, so it is quoted and cannot choose the error's class.
+        said = codec.field(reply, "text", str)[:300]
+        raise AttestationError(f"the enclave at {address} gave no evidence. It says: {said!r}")
+    evidence = Evidence(
+        codec.field(reply, "kind", str),
+        codec.field(reply, "report", bytes),
+        codec.field(reply, "certificates", bytes),
+    )
+    return evidence, fingerprint, codec.field(reply, "grant_key", bytes)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from glovebox.client.connection import DEFAULT_TIMEOUT, Connection
+from glovebox.client.connection import DEFAULT_TIMEOUT, Connection, connect
 from glovebox.client.embedded import Child
 from glovebox.client.loading import load_table
 from glovebox.client.session import Handle, Session
@@ -62,11 +62,36 @@ class Enclave:
         _say_unprotected()
 
     @classmethod
-    def connect(cls, address: str, *, trust_key: str, timeout: float = DEFAULT_TIMEOUT) -> Self:
-        """Connect to `glovebox serve` at HOST:PORT, if its key has the fingerprint `trust_key`."""
+    def connect(
+        cls,
+        address: str,
+        *,
+        trust_key: str | None = None,
+        measurement: str | None = None,
+        token: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        collateral: StrPath | None = None,
+        min_tcb: str | None = None,
+    ) -> Self:
+        """Connect to `glovebox serve` at HOST:PORT, or raise AttestationError if it is another.
+
+        Give either `trust_key`, the fingerprint that it printed, or `measurement`, which its
+        hardware must attest. With a measurement, `collateral` is the file or URL of the vendor's
+        certificates and `min_tcb` the lowest patch level to accept. The access `token` is sent
+        only once the enclave has passed.
+        """
         _check_timeout(timeout)
+        connection = connect(
+            address,
+            trust_key=trust_key,
+            measurement=measurement,
+            token=token,
+            timeout=timeout,
+            collateral=collateral,
+            min_tcb=min_tcb,
+        )
         box = cls.__new__(cls)
-        box._attach(Connection(address, trust_key, None, timeout), None)
+        box._attach(connection, None)
         return box
 
     def _attach(self, connection: Connection, child: Child | None) -> None:

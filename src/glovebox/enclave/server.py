@@ -2,10 +2,16 @@
 
 import contextlib
 import hmac
+import resource
 import socket
+import ssl
 import threading
+import time
+from collections.abc import Iterator
 from typing import NoReturn
 
+from glovebox.attest.devices import make_evidence
+from glovebox.attest.evidence import report_data
 from glovebox.enclave.memory import Memory, default_limit
 from glovebox.enclave.session import Session, Shared
 from glovebox.errors import EnclaveError, Error
@@ -13,6 +19,8 @@ from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
 
 MAX_CONNECTIONS = 32
+# Peers that have not shown the token yet. They are counted apart, and so displace no client.
+MAX_STRANGERS = 32
 _GREETING_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.25
 
@@ -21,57 +29,126 @@ class Server:
     """One enclave. Its keys are made here and never stored, so a restart voids every grant."""
 
     def __init__(self, address: str, token: str | None = None, memory: int | None = None) -> None:
-        self._token = token
-        self._shared = Shared(Memory(memory or default_limit()))
-        self._context, self.fingerprint = tls.server_context()
         host, port = tls.parse_address(address)
+        host = "127.0.0.1" if host == "localhost" else host
+        if not token and not tls.is_loopback(host):
+            raise EnclaveError(
+                f"{host} is not a loopback address, so the enclave needs an access token. Give "
+                "one with --token-file or in GLOVEBOX_TOKEN, or listen on 127.0.0.1"
+            )
+        _forbid_core_dumps()
+        self._token = token
+        limit = memory or default_limit()
+        self._shared = Shared(Memory(limit))
+        # Arrays are received before a session can count them, so the limit caps a message too.
+        self._caps = codec.CAPS._replace(arrays=min(codec.CAPS.arrays, max(limit, codec.CAPS.map)))
+        self._context, self.fingerprint = tls.server_context()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, port), family=family)
+        try:
+            self._listener = socket.create_server((host, port), family=family)
+        except (OSError, TypeError) as error:
+            raise EnclaveError(
+                f"cannot listen on {address} ({error}); choose another address with --listen"
+            ) from None
         self.address = tls.format_address(*self._listener.getsockname()[:2])
-        self._slots = threading.Semaphore(MAX_CONNECTIONS)
+        self._clients = threading.Semaphore(MAX_CONNECTIONS)
+        self._strangers = threading.Semaphore(MAX_STRANGERS)
 
     def serve(self) -> NoReturn:
         print(f"listening on {self.address} key {self.fingerprint}", flush=True)
         while True:
-            with contextlib.suppress(ConnectionError):
+            self._strangers.acquire()  # Meanwhile, newcomers wait in the listener's backlog.
+            try:
                 connection, _ = self._listener.accept()
-                if self._slots.acquire(blocking=False):
-                    threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
-                else:
-                    connection.close()
+                threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # Out of files or threads: live grants outlast that.
+                self._strangers.release()
+                time.sleep(0.1)
 
     def _attend(self, connection: socket.socket) -> None:
         # Nothing is logged: a traceback could hold plaintext.
-        try:
-            with contextlib.suppress(Exception), connection:
-                connection.settimeout(_GREETING_SECONDS)
+        with contextlib.suppress(Exception), contextlib.ExitStack() as cleanup:
+            try:
+                cleanup.enter_context(connection)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                with self._context.wrap_socket(connection, server_side=True) as secure:
-                    channel = Channel(secure)
-                    try:
-                        self._greet(channel)
-                        secure.settimeout(None)
-                        _converse(channel, Session(self._shared))
-                    except Error as error:
-                        channel.send(codec.encode(codec.encode_error(error)))
-        finally:
-            self._slots.release()
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                secure = self._context.wrap_socket(
+                    connection, server_side=True, do_handshake_on_connect=False
+                )
+                channel = Channel(cleanup.enter_context(secure))
+                admitted = False
+                with _deadline(secure, _GREETING_SECONDS), _reporting(channel):
+                    secure.do_handshake()
+                    admitted = self._greet(channel, cleanup)
+            finally:
+                self._strangers.release()
+            if admitted:
+                with _reporting(channel):
+                    _converse(channel, Session(self._shared), self._caps)
 
-    def _greet(self, channel: Channel) -> None:
+    def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
+        """Answer the first message. True if the peer now has a place, which `cleanup` frees."""
         hello = channel.receive(codec.GREETING_CAPS) or {}
         if codec.field(hello, "protocol", int) != codec.PROTOCOL:
             raise EnclaveError(
                 f"this enclave speaks protocol {codec.PROTOCOL}; "
                 "use the same Glovebox version on both sides"
             )
-        token = codec.field(hello, "token", str).encode()
-        if self._token is not None and not hmac.compare_digest(token, self._token.encode()):
-            raise EnclaveError("the access token is missing or wrong; ask the enclave's operator")
         key = self._shared.grant_key.public_key().public_bytes_raw()
-        channel.send(codec.encode({"grant_key": key}))
+        if "nonce" in hello:  # A verifier keeps its token to itself until it has seen evidence.
+            bound = report_data(codec.field(hello, "nonce", bytes), self.fingerprint, key)
+            channel.send(codec.encode({"grant_key": key, **make_evidence(bound)._asdict()}))
+            return False
+        token = codec.field(hello, "token", str).encode()
+        if self._token and not hmac.compare_digest(token, self._token.encode()):
+            raise EnclaveError("the access token is missing or wrong; ask the enclave's operator")
+        if not self._clients.acquire(blocking=False):
+            raise EnclaveError(
+                f"the enclave is at its limit of {MAX_CONNECTIONS} connections; close an Enclave "
+                "that you no longer need, or try again later"
+            )
+        cleanup.callback(self._clients.release)
+        channel.send(codec.encode({"grant_key": key, "max_arrays": self._caps.arrays}))
+        return True
 
 
-def _converse(channel: Channel, session: Session) -> None:
+def _forbid_core_dumps() -> None:
+    """As far as the system allows. Gramine has no such file, and its memory is encrypted."""
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Linux ignores that limit when it pipes dumps to a program. This leaves the memory out of them.
+    with contextlib.suppress(OSError), open("/proc/self/coredump_filter", "r+b", 0) as file:
+        file.write(b"0")
+
+
+@contextlib.contextmanager
+def _deadline(secure: ssl.SSLSocket, seconds: float) -> Iterator[None]:
+    """Hang up if the block lasts longer. A socket's timeout would start again with each byte."""
+
+    def hang_up() -> None:
+        with contextlib.suppress(OSError):
+            # SSLSocket.shutdown would also drop the TLS layer, under the thread that is using it.
+            socket.socket.shutdown(secure, socket.SHUT_RDWR)
+
+    timer = threading.Timer(seconds, hang_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+@contextlib.contextmanager
+def _reporting(channel: Channel) -> Iterator[None]:
+    """Tell the peer of a refusal that ends the block."""
+    try:
+        yield
+    except Error as error:
+        channel.send(codec.encode(codec.encode_error(error)))
+
+
+def _converse(channel: Channel, session: Session, caps: codec.Caps) -> None:
     """Answer requests. While one takes long, heartbeats tell the host that we are still alive."""
     lock, ended, busy = threading.Lock(), threading.Event(), False
 
@@ -85,7 +162,7 @@ def _converse(channel: Channel, session: Session) -> None:
     threading.Thread(target=beat, daemon=True).start()
     try:
         while True:
-            if (request := channel.receive()) is None:
+            if (request := channel.receive(caps)) is None:
                 continue
             # No host is reading after a `free`, so a heartbeat then would only sit in its buffer.
             busy = request.get("type") != "free"

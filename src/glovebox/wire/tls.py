@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+import ipaddress
 import os
 import re
 import socket
@@ -60,6 +61,14 @@ def parse_address(address: str) -> tuple[str, int]:
     if found is None or int(found[3]) > 65535:
         raise EnclaveError(f"{address!r} is not an address; write HOST:PORT, as in 127.0.0.1:7000")
     return found[1] or found[2], int(found[3])
+
+
+def is_loopback(host: str) -> bool:
+    """Whether this is a loopback IP address. A name is not: it could resolve to anything."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def format_address(host: str, port: int) -> str:

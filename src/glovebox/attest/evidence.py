@@ -1,0 +1,23 @@
+"""What an enclave shows to a verifier, and what ties it to one challenge and one pair of keys."""
+
+import hashlib
+from typing import NamedTuple
+
+from glovebox.errors import AttestationError
+
+NONCE_SIZE = 32
+_GRANT_KEY_SIZE = 32
+
+
+class Evidence(NamedTuple):
+    kind: str  # "sgx", "tdx" or "snp".
+    report: bytes
+    certificates: bytes = b""  # SEV-SNP's certificate table, if the platform supplies one.
+
+
+def report_data(nonce: bytes, fingerprint: str, grant_key: bytes) -> bytes:
+    """The 64 bytes that the hardware signs. Each part has a fixed size, so none can shift."""
+    if len(nonce) != NONCE_SIZE or len(grant_key) != _GRANT_KEY_SIZE:
+        raise AttestationError("malformed challenge: the nonce or the key has the wrong size")
+    parts = b"glovebox attestation 1\0", nonce, bytes.fromhex(fingerprint), grant_key
+    return hashlib.sha512(b"".join(parts)).digest()
