@@ -30,7 +30,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def size(text: str) -> int:
-    """A number of bytes, from a whole number and a binary unit."""
+    """A number of bytes, with a binary unit or none. A bare 8 or 512 is a slip, and refused."""
+    if re.fullmatch("[1-9][0-9]{3,20}", text):
+        return int(text)
     found = re.fullmatch(r"([1-9][0-9]{0,8}) ?([KMGT])(?:I?B)?", text.upper())
     if found is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 8G")

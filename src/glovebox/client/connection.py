@@ -176,8 +176,8 @@ def _challenge(address: str, nonce: bytes, timeout: float) -> tuple[Evidence, st
             reply = channel.receive(_EVIDENCE_CAPS) or {}
         except OSError as error:
             raise EnclaveError(
-                f"the enclave at {address} sent no evidence ({str(error) or 'it hung up'}). Try again, "
-                "or ask its operator"
+                f"the enclave at {address} sent no evidence ({str(error) or 'it hung up'}). "
+                "Try again, or ask its operator"
             ) from None
     if "error" in reply:
         # Anyone may have written this, so it is quoted and cannot choose the error's class.
