@@ -1,19 +1,25 @@
+import copy
+import errno
+import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from glovebox.cli.main import main
 from glovebox.client import connection
 from glovebox.errors import AttestationError
-from glovebox.sealed import Policy, open_grant
+from glovebox.sealed import Policy, files, open_grant, seal_checkpoint
 from glovebox.sealed.files import read_owner_key
 
 TABLE = "age,job\n34,baker\n41,smith\n29,baker\n"
 GRANT = "grant t.sealed --enclave 127.0.0.1:1 -o t.grant"
+MEASUREMENT = "ab" * 48
 
 
 @pytest.fixture
@@ -37,9 +43,9 @@ def run(tmp_path, monkeypatch, capsys):
 def enclave_key(monkeypatch):
     key = X25519PrivateKey.generate()
 
-    def grant_key(address, trust_key):
+    def grant_key(address, trust_key, measurement=None, **trust):
         assert address == "127.0.0.1:1"
-        if trust_key != "right":
+        if trust_key != "right" and measurement != MEASUREMENT:
             raise AttestationError("The enclave has another key.")
         return key.public_key().public_bytes_raw()
 
@@ -109,6 +115,11 @@ def test_names_cannot_drive_the_terminal(run):
         ("inspect t.csv", "not a sealed file"),
         (f"{GRANT} --key other.key --trust-key wrong", "does not open this table"),
         (f"{GRANT} --key owner.key --trust-key wrong", "The enclave has another key"),
+        (f"{GRANT} --key owner.key --trust-key wrong --reveal-bytes 8", "another key"),
+        (f"{GRANT} --key owner.key --trust-key right --reveal-bytes -1", "from 0 to"),
+        (f"{GRANT} --key owner.key --trust-key right -o owner.key.ledger", "ledger"),
+        (f"{GRANT} --key owner.key --trust-key right --reveal-bytes 8 -o no/x", "No such file"),
+        ("seal t.csv --key owner.key -o x --sheet one", "is for xlsx"),
     ],
 )
 @pytest.mark.usefixtures("enclave_key")
@@ -121,7 +132,13 @@ def test_a_failure_is_one_line_and_changes_no_file(run, tmp_path, command, messa
 
 @pytest.mark.parametrize(
     ("flag", "policy", "words"),
-    [("", Policy(), "only sealed to you"), ("--open", Policy(open=True), "every row")],
+    [
+        ("", Policy(), "only sealed to you"),
+        ("--open", Policy(open=True), "every row"),
+        ("--reveal-bytes 4", Policy(reveal_bytes=4), "part of one row, which takes 12"),
+        ("--reveal-bytes 25", Policy(reveal_bytes=25), "about 2 of its 3 rows"),
+        ("--reveal-bytes 36", Policy(reveal_bytes=36), "the whole table"),
+    ],
 )
 def test_grant(run, enclave_key, flag, policy, words):
     assert words in run(f"{GRANT} --key owner.key --trust-key right {flag}")
@@ -131,6 +148,120 @@ def test_grant(run, enclave_key, flag, policy, words):
     assert grant.policy == policy
     assert Path("t.grant").stat().st_mode & 0o777 == 0o600
     assert "A grant" in run("inspect t.grant")
+
+
+@pytest.mark.usefixtures("enclave_key")
+def test_a_second_budget_needs_again(run):
+    command = f"{GRANT} --key owner.key --trust-key right --reveal-bytes"
+    assert "may be raw data" in run(f"{command} 12")
+    assert "12 bytes so far" in run(f"{command} 8", status=1)
+    assert "makes 20 bytes in all" in run(f"{command} 8 --again")
+    assert "not allowed with" in run(f"{command} 8 --open", status=2)
+    assert "A ledger" in run("inspect owner.key.ledger")
+    assert "never overwritten" in run("seal t.csv --key owner.key -o owner.key.ledger", status=1)
+
+
+@pytest.mark.usefixtures("enclave_key")
+def test_grant_says_what_each_kind_of_trust_covers(run):
+    assert "key alone" in run(f"{GRANT} --key owner.key --trust-key right")
+    out = run(f"{GRANT} --key owner.key --measurement {MEASUREMENT}")
+    assert "launch image" in out
+    assert "key alone" not in out
+
+
+def test_a_checkpoint_can_be_inspected_and_opened(run):
+    table = read_owner_key("owner.key").new_table_key()
+    pieces = seal_checkpoint({"w": np.ones(1), "step": np.array(3)}, {"w": [table], "step": []})
+    Path("net.sealed").write_bytes(b"".join(pieces))
+    assert "A sealed checkpoint of format 1, with 2 arrays" in run("inspect net.sealed")
+    arrays = json.loads(run("inspect net.sealed --json"))["arrays"]
+    assert [array["tables"] for array in arrays] == [[table.id.hex()], []]
+    run("open net.sealed --key owner.key -o net.csv")
+    assert Path("net.csv").read_text() == "w,step\n1.0,3\n"
+
+
+def test_seal_shows_progress_on_a_terminal_and_erases_it(run, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["seal", "t.csv", "--key", "owner.key", "-o", "t.sealed"]) == 0
+    *steps, blank, rest = capsys.readouterr().err.split("\r")[1:]
+    assert [step.strip() for step in steps] == [
+        "Checking the cells: 3 rows",
+        "Listing the categories: 100% of 3 rows",
+        "Sealing: 100% of 3 rows",
+    ]
+    assert (blank, rest) == (" " * max(map(len, steps)), "")
+
+
+class Failing(io.BufferedWriter):
+    """A file that takes `room` bytes, and then raises `fault`."""
+
+    def write(self, data):
+        size = memoryview(data).nbytes
+        if size > self.room:
+            raise self.fault
+        self.room -= size
+        return super().write(data)
+
+
+def fail_writing(monkeypatch, name, fault, moment):
+    """Make the draft of one file fail: after a few bytes, or when it is synced to the disk."""
+    drafts = []
+
+    def opening(path, mode, **options):
+        if mode != "xb" or not path.name.startswith(f".{name}."):
+            return open(path, mode, **options)
+        drafts.append(stream := Failing(io.FileIO(path, mode, **options)))
+        stream.room, stream.fault = 8 if moment == "write" else 1 << 30, fault
+        return stream
+
+    def fsync(descriptor):
+        if any(not draft.closed and draft.fileno() == descriptor for draft in drafts):
+            raise fault
+
+    monkeypatch.setattr(files, "open", opening, raising=False)
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+BUDGET = f"{GRANT} --key owner.key --trust-key right --reveal-bytes 8 --again"
+FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("moment", ["write", "sync"])
+@pytest.mark.parametrize("fault", [FULL_DISK, KeyboardInterrupt()], ids=["full disk", "Ctrl-C"])
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("seal t.csv --key owner.key -o t.sealed", "t.sealed"),
+        (f"{GRANT} --key owner.key --trust-key right", "t.grant"),
+        (BUDGET, "owner.key.ledger"),
+        *(
+            (f"open t.sealed --key owner.key -o {name}", name)
+            for name in ("out.csv", "out.parquet", "out.npz")
+        ),
+    ],
+)
+@pytest.mark.usefixtures("enclave_key")
+def test_a_write_that_fails_leaves_earlier_files_whole(
+    run, tmp_path, monkeypatch, capsys, command, name, fault, moment
+):
+    run(command)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    fail_writing(monkeypatch, name, copy.copy(fault), moment)
+    status, err = main(command.split()), capsys.readouterr().err
+    if fault is FULL_DISK:
+        assert (status, err.count("\n")) == (1, 1)
+        assert f"{name}: No space left on device. Free some space" in err
+    else:
+        assert (status, err) == (130, "glovebox: Interrupted.\n")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.usefixtures("enclave_key")
+def test_a_budget_is_counted_before_any_of_its_grant_is_written(run, monkeypatch):
+    fail_writing(monkeypatch, "t.grant", copy.copy(FULL_DISK), "write")
+    assert "No space left" in run(BUDGET, status=1)
+    assert not Path("t.grant").exists()
+    assert "8 bytes so far" in run(BUDGET.removesuffix("--again"), status=1)
 
 
 def test_usage_and_version(run):

@@ -87,7 +87,7 @@ def test_what_a_result_cannot_hold_is_refused_at_the_call():
             seal_result(arrays, [FIRST])
 
 
-@pytest.mark.parametrize("policy", [Policy(), Policy(open=True)])
+@pytest.mark.parametrize("policy", [Policy(), Policy(open=True), Policy(reveal_bytes=64)])
 def test_grants_round_trip_with_fresh_ids(policy):
     blobs = [seal_grant(FIRST, policy, PUBLIC) for _ in range(2)]
     one, two = (open_grant(blob, ENCLAVE) for blob in blobs)
@@ -118,6 +118,8 @@ def test_cut_or_flipped_grants_are_refused():
     [
         ({"open": True, "expires": 5}, UnsupportedError),
         ({"open": 1}, IntegrityError),
+        ({"open": True, "reveal_bytes": 8}, IntegrityError),
+        *(({"reveal_bytes": size}, IntegrityError) for size in (-1, 2**63, 8.0, True, None)),
         (None, IntegrityError),
     ],
 )

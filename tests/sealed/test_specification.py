@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from glovebox import owner, sealed
+from glovebox.sealed.ledger import Entry, encode_ledger
 
 LETTERS = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
@@ -107,3 +108,30 @@ def test_grant(secret):
     assert len(body.pop("id")) == 16
     key = hkdf(secret, table.id, b"table")
     assert body == {"table": table.id, "key": key, "policy": {"open": True}}
+
+
+def test_checkpoint(secret):
+    first, second = (sealed.OwnerKey(secret).table_key(bytes([n]) * 32) for n in (1, 2))
+    arrays = {"both": np.array(0.5), "one": np.array(7), "none": np.array(True)}
+    tables = {"both": [second, first], "one": [second], "none": []}
+    data = b"".join(sealed.seal_checkpoint(arrays, tables))
+
+    header, _ = split(data)
+    joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])
+    records = decrypt(data, hkdf(joined, header["salt"], b"combined"), [8, 8, 1])
+
+    assert (header["kind"], header["labels"]) == ("checkpoint", [[0, 1], [1], []])
+    assert struct.unpack("<dq?", b"".join(records)) == (0.5, 7, True)
+
+
+def test_ledger(secret):
+    entry = Entry(bytes(32), sealed.Policy(reveal_bytes=8))
+    data = encode_ledger([entry], sealed.OwnerKey(secret))
+
+    mac = hmac.HMAC(hkdf(secret, b"", b"ledger"), hashes.SHA256())
+    mac.update(data[:-32])
+    mac.verify(data[-32:])
+
+    assert data[:18] == b"glovebox-ledger/1\n"
+    grants = [{"table": bytes(32), "policy": {"reveal_bytes": 8}}]
+    assert msgpack.unpackb(data[18:-32]) == {"grants": grants}

@@ -2,6 +2,8 @@
 
 import argparse
 
+from glovebox.cli.trust import add_trust_options, trust_options
+
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "let one enclave compute on a sealed table"
@@ -10,16 +12,21 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("sealed", metavar="SEALED", help="a sealed table")
     parser.add_argument("--key", required=True, help="the owner's key file")
     parser.add_argument("--enclave", required=True, metavar="HOST:PORT", help="where it listens")
-    parser.add_argument(
-        "--trust-key",
-        required=True,
-        metavar="FINGERPRINT",
-        help="what the enclave printed when it started; get it from someone you trust",
+    add_trust_options(parser)
+    group = parser.add_argument_group(
+        "what the host may read", "By default, nothing: results leave only sealed to you."
     )
-    parser.add_argument(
-        "--open",
-        action="store_true",
-        help="let the host read anything, rows included (default: results leave only sealed)",
+    policy = group.add_mutually_exclusive_group()
+    policy.add_argument(
+        "--reveal-bytes",
+        type=int,
+        default=0,
+        metavar="N",
+        help="N bytes in all; the host chooses them, so they may be raw data",
+    )
+    policy.add_argument("--open", action="store_true", help="anything, rows included")
+    group.add_argument(
+        "--again", action="store_true", help="add a budget to those that this table has had"
     )
     parser.add_argument("-o", "--output", required=True, metavar="GRANT", help="the file to write")
     parser.set_defaults(run=run)
@@ -33,7 +40,9 @@ def run(args: argparse.Namespace) -> None:
         args.key,
         args.output,
         enclave=args.enclave,
-        trust_key=args.trust_key,
         open=args.open,
+        reveal_bytes=args.reveal_bytes,
+        again=args.again,
+        **trust_options(args),
     )
     print(f"Wrote {args.output}. Send it to the host privately.\n{consequences}")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what anyone can read in a Glovebox file, without a key"
     parser = subparsers.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", metavar="FILE", help="a sealed file, a grant or a key")
+    parser.add_argument("file", metavar="FILE", help="a sealed file, grant, key or ledger")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 
@@ -22,6 +22,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     from glovebox.sealed import GRANT_PREFIX, KEY_PREFIX
     from glovebox.sealed.files import read_header
+    from glovebox.sealed.ledger import LEDGER_PREFIX
 
     facts: dict[str, Any]
     with open(args.file, "rb") as stream:
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
             facts, text = {"kind": "key"}, "An owner's key. Keep it secret."
         elif start.startswith(GRANT_PREFIX):
             facts, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
+        elif start.startswith(LEDGER_PREFIX):
+            facts, text = {"kind": "ledger"}, "A ledger of granted budgets. Keep it beside its key."
         else:
             header = read_header(stream)
             facts, text = _facts(header), _text(header)
@@ -41,7 +44,11 @@ def _facts(header: "Header") -> dict[str, Any]:
     facts = {"kind": header.kind, "version": header.version, "tables": tables}
     if header.kind == "table":
         return {**facts, "rows": header.rows, "columns": [asdict(c) for c in header.columns]}
-    return {**facts, "arrays": [asdict(array) for array in header.arrays]}
+    arrays = [asdict(array) for array in header.arrays]
+    if header.kind == "checkpoint":
+        for array, label in zip(arrays, header.labels, strict=True):
+            array["tables"] = [tables[position] for position in label]
+    return {**facts, "arrays": arrays}
 
 
 def _text(header: "Header") -> str:

@@ -8,6 +8,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "reading the table", "Needed only where the file is ambiguous. A message then names one."
     )
+    group.add_argument("--sheet", metavar="NAME", help="of a workbook that has several")
     group.add_argument("--separator", metavar="CHAR", help="between fields: ',', ';', tab, ...")
     group.add_argument("--encoding", metavar="NAME", help="of the text, such as cp1252")
     group.add_argument(

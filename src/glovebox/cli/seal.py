@@ -2,14 +2,16 @@
 
 import argparse
 
-from glovebox.cli.display import counted, format_schema, printable
+from glovebox.cli.display import counted, format_schema, printable, progress_line
 from glovebox.cli.reading import add_reading_options, reading_options
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "encrypt a table, so that a host can carry it but not read it"
     parser = subparsers.add_parser("seal", help=summary, description=summary)
-    parser.add_argument("table", metavar="TABLE", help="CSV or TSV (gzipped or not), or Parquet")
+    parser.add_argument(
+        "table", metavar="TABLE", help="CSV or TSV (gzipped or not), xlsx or Parquet"
+    )
     parser.add_argument("--key", required=True, help="the owner's key file")
     parser.add_argument("-o", "--output", required=True, metavar="SEALED", help="the file to write")
     parser.add_argument(
@@ -23,16 +25,17 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> None:
-    from glovebox.owner import seal
+    from glovebox.owner import progress, seal
 
-    report = seal(
-        args.table,
-        args.key,
-        args.output,
-        like=args.like,
-        publish_categories=args.publish_categories,
-        **reading_options(args),
-    )
+    with progress_line() as show, progress.watched_by(show):
+        report = seal(
+            args.table,
+            args.key,
+            args.output,
+            like=args.like,
+            publish_categories=args.publish_categories,
+            **reading_options(args),
+        )
     size = f"{counted(report.rows, 'row')} and {counted(len(report.schema), 'column')}"
     print(f"Sealed {size} into {args.output}. Anyone who has that file can read this much:")
     print(format_schema(report.schema))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from glovebox.errors import TableError
+from glovebox.owner import progress
 from glovebox.owner.categories import Codebook
 from glovebox.owner.like import Template
 from glovebox.owner.paths import naming, refuse_overwriting
@@ -36,6 +37,7 @@ def seal(
     *,
     like: StrPath | None = None,
     publish_categories: bool = False,
+    sheet: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
     header: bool | None = None,
@@ -48,13 +50,14 @@ def seal(
 ) -> SealReport:
     """Encrypt a table under the owner's key.
 
-    `source` is the path of a text or Parquet file, a pandas DataFrame, a pyarrow Table, or a dict
-    of arrays whose first axis is the rows. `like` names a table sealed under the same key, whose
-    categories and statistics this one takes. The other options are those of `glovebox seal`.
+    `source` is the path of a text, xlsx or Parquet file, a pandas DataFrame, a pyarrow Table, or a
+    dict of arrays whose first axis is the rows. `like` names a table sealed under the same key,
+    whose categories and statistics this one takes. The other options are those of `glovebox seal`.
 
     Raises TableError, and writes nothing, if the table could be read in more than one way.
     """
     options = ReadingOptions(
+        sheet=sheet,
         separator=separator,
         encoding=encoding,
         header=header,
@@ -81,9 +84,12 @@ def seal(
 def _codebooks(table: Source, fields: Sequence[Field], template: Template) -> dict[str, Codebook]:
     wanted = [field for field in fields if field.kind == "category"]
     texts: list[set[str]] = [set() for _ in wanted]
+    rows = 0
     for batch in table.read(wanted) if wanted else ():
         for seen, cells in zip(texts, batch, strict=True):
             seen.update(cells.unique().to_pylist())
+        rows += len(batch[0])
+        progress.report("Listing the categories", rows, table.rows)
     books = {}
     for field, seen in zip(wanted, texts, strict=True):
         known = template.category_names.get(field.name)
@@ -122,6 +128,7 @@ def _encrypt(
                 arrays.append(_widen(values, field))
                 moment.add(values)
         yield from writer.write(arrays)
+        progress.report("Sealing", rows, table.rows)
     if rows < table.rows:
         raise changed_while_reading()
     statistics = [

@@ -1,4 +1,4 @@
-"""Keys, sealed tables, results, checkpoints and grants, as docs/formats.md specifies them.
+"""Keys, sealed tables, results, checkpoints, grants and ledgers, as in docs/formats.md.
 
 Everything here turns bytes into values and back. Only `glovebox.sealed.files` does I/O.
 """

@@ -4,13 +4,14 @@ import errno
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from glovebox.errors import Error
 from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
 from glovebox.sealed.keys import KEY_PREFIX, OwnerKey, parse_owner_key
+from glovebox.sealed.ledger import LEDGER_PREFIX
 
 StrPath = str | os.PathLike[str]
 
@@ -35,14 +36,15 @@ def read_owner_key(path: StrPath) -> OwnerKey:
 
 @contextmanager
 def atomic_write(
-    path: StrPath, *, private: bool = False, overwrite: bool = True
+    path: StrPath, *, private: bool = False, overwrite: bool = True, ledger: bool = False
 ) -> Iterator[BinaryIO]:
     """Write a file that appears whole, once the block ends without an exception, or not at all.
 
     `private` gives it mode 0600 from the start. Raises FileExistsError rather than replace an owner
-    key, anything but a regular file or, unless `overwrite`, anything at all.
+    key, anything but a regular file, a ledger unless `ledger` says that this is its next state or,
+    unless `overwrite`, anything at all.
     """
-    _check_replaceable(Path(path), overwrite)
+    _check_replaceable(Path(path), overwrite, ledger)
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
     mode = 0o600 if private else 0o666
@@ -55,6 +57,7 @@ def atomic_write(
             os.replace(draft, target)
         else:
             _move_without_replacing(draft, target)
+        _sync_folder(target.parent)
     except OSError as error:
         if error.errno and error.filename in (None, draft, str(draft)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -64,13 +67,15 @@ def atomic_write(
             draft.unlink()
 
 
-def _check_replaceable(path: Path, overwrite: bool) -> None:
+def _check_replaceable(path: Path, overwrite: bool, ledger: bool) -> None:
     if not path.exists():
         return
     if not path.is_file():
         reason = "It is not a regular file"
-    elif _is_owner_key(path):
+    elif _starts_with(path, KEY_PREFIX):
         reason = "It is an owner key, and a key is never overwritten"
+    elif not ledger and _starts_with(path, LEDGER_PREFIX):
+        reason = "It is a ledger of grants, and a ledger is never overwritten"
     elif not overwrite:
         reason = "It already exists"
     else:
@@ -78,9 +83,19 @@ def _check_replaceable(path: Path, overwrite: bool) -> None:
     raise FileExistsError(errno.EEXIST, reason, str(path))
 
 
-def _is_owner_key(path: Path) -> bool:
+def _starts_with(path: Path, prefix: bytes) -> bool:
     with path.open("rb") as stream:
-        return stream.read(_MAX_KEY_FILE_SIZE).lstrip().startswith(KEY_PREFIX)
+        return stream.read(_MAX_KEY_FILE_SIZE).lstrip().startswith(prefix)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a new name survive a power cut, on the systems that can sync a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _move_without_replacing(draft: Path, target: Path) -> None:

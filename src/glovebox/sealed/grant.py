@@ -41,9 +41,7 @@ class Grant:
 
 def seal_grant(table: TableKey, policy: Policy, enclave_key: bytes) -> bytes:
     """A grant file for the enclave with this raw X25519 public key."""
-    # Defaults are left out, so that an enclave refuses only the fields that matter and it lacks.
-    defaults = asdict(Policy())
-    terms = {name: value for name, value in asdict(policy).items() if value != defaults[name]}
+    terms = encode_policy(policy)
     body = {"id": os.urandom(_ID_SIZE), "table": table.id, "key": table.key, "policy": terms}
     try:
         recipient = X25519PublicKey.from_public_bytes(enclave_key)
@@ -72,10 +70,17 @@ def open_grant(blob: bytes, private_key: X25519PrivateKey) -> Grant:
         ) from None
     body = record(unpack(plain, "grant"), "id table key policy", "grant")
     table = TableKey(binary(body["table"], SALT_SIZE, "id"), binary(body["key"], KEY_SIZE, "key"))
-    return Grant(binary(body["id"], _ID_SIZE, "grant id"), table, _policy(body["policy"]))
+    return Grant(binary(body["id"], _ID_SIZE, "grant id"), table, parse_policy(body["policy"]))
 
 
-def _policy(value: Any) -> Policy:
+def encode_policy(policy: Policy) -> dict[str, Any]:
+    """A policy's map. It leaves out defaults, so a reader refuses only fields that matter."""
+    defaults = asdict(Policy())
+    return {name: value for name, value in asdict(policy).items() if value != defaults[name]}
+
+
+def parse_policy(value: Any) -> Policy:
+    """Check a policy's map. Raises UnsupportedError for a field that this version lacks."""
     terms = typed(value, dict, "policy")
     if not set(terms) <= {field.name for field in fields(Policy)}:
         raise UnsupportedError(

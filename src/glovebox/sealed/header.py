@@ -90,7 +90,7 @@ class Header:
 
     @property
     def records(self) -> int:
-        """How many records follow: one for each array, or a table's names, blocks and statistics."""
+        """How many records follow: one per array, or a table's names, blocks and statistics."""
         if self.kind != "table":
             return len(self.arrays)
         return 1 + -(-self.rows // self.block_rows) + 1

@@ -76,6 +76,12 @@ _PATTERNS = {
 }
 
 
+def suggests_decimal_comma(text: str) -> bool:
+    """Whether the text is a number in a file whose decimal mark is, or could be, a comma."""
+    form = Form.COMMA if "," in text else Form.POINT_OR_GROUP
+    return re.fullmatch(_PATTERNS[form], text) is not None
+
+
 def trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim(cells, PADDING)
 

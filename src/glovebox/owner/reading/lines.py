@@ -5,10 +5,12 @@ import gzip
 import io
 import zlib
 from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from glovebox.errors import TableError
+from glovebox.owner.reading.source import changed_while_reading
 from glovebox.sealed import GRANT_PREFIX, KEY_PREFIX
 from glovebox.sealed.header import MAGIC
 
@@ -26,8 +28,8 @@ _OTHER_FORMATS = (
     (MAGIC, "already sealed"),
     (KEY_PREFIX, "a key"),
     (GRANT_PREFIX, "a grant"),
-    (b"PK\x03\x04", "a workbook or a zip archive"),
-    (b"\xd0\xcf\x11\xe0", "an Excel workbook"),
+    (b"PK\x03\x04", "a zip archive, or a workbook that is damaged or not xlsx"),
+    (b"\xd0\xcf\x11\xe0", "an xls workbook, or one with a password"),
     (b"\xfd7zXZ\0", "compressed with xz"),
     (b"BZh91AY", "compressed with bzip2"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
@@ -40,6 +42,29 @@ _OTHER_FORMATS = (
     (b"{\n", "JSON"),
     (b"<?xml", "XML"),
 )
+
+
+class TextFile:
+    """A text file that is read again at each pass, and must not change in between."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self._encoding = path, encoding
+        self._stamp = self._current_stamp()
+
+    def pieces(self) -> Generator[list[str], None, None]:
+        with closing(read_pieces(self._path, self._encoding)) as pieces:
+            for piece in pieces:
+                self._check_unchanged()
+                yield piece
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise changed_while_reading()
+
+    def _current_stamp(self) -> tuple[int, int, int]:
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def read_pieces(path: Path, encoding: str | None) -> Generator[list[str], None, None]:
@@ -75,7 +100,7 @@ def _open_bytes(path: Path) -> BinaryIO:
 def _encoding(start: bytes, given: str | None) -> str:
     for magic, what in _OTHER_FORMATS:
         if start.startswith(magic):
-            raise TableError(f"This file is {what}. Give a table saved as CSV or Parquet.")
+            raise TableError(f"This file is {what}. Give a table saved as CSV, xlsx or Parquet.")
     for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
             return encoding

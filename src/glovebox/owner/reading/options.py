@@ -14,6 +14,7 @@ from glovebox.sealed import Column
 class ReadingOptions:
     """One field for each reading flag of `glovebox seal`. None leaves the choice to the reader."""
 
+    sheet: str | None = None
     separator: str | None = None
     encoding: str | None = None
     header: bool | None = None
@@ -64,6 +65,6 @@ class ReadingOptions:
         for field in fields(self):
             if field.name != "categorical" and getattr(self, field.name) != field.default:
                 raise TableError(
-                    f"--{field.name.replace('_', '-')} is for text files, and this table has "
-                    "types of its own. Leave the option out."
+                    f"--{field.name.replace('_', '-')} is for text files or workbooks, and this "
+                    "table has types of its own. Leave the option out."
                 )

@@ -1,15 +1,15 @@
 """Tables in delimited text: one pass decides the types, and later ones convert the cells."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
 from glovebox.errors import TableError
+from glovebox.owner import progress
 from glovebox.owner.reading import dates
 from glovebox.owner.reading.cells import (
     MISSING_NUMBER,
@@ -20,10 +20,9 @@ from glovebox.owner.reading.cells import (
     plain_numbers,
 )
 from glovebox.owner.reading.layout import find_layout
-from glovebox.owner.reading.lines import read_pieces
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.rows import Batch, read_batches
-from glovebox.owner.reading.source import Field, changed_while_reading, listing
+from glovebox.owner.reading.source import Field, listing
 from glovebox.owner.reading.survey import Reading, Survey, cell_error
 from glovebox.sealed import Column
 
@@ -31,14 +30,23 @@ _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totale|totaal|\
 
 
 class TextSource:
-    """A CSV-like file, of which only a few megabytes are in memory at a time."""
+    """CSV-like text, of which only a few megabytes are in memory at a time.
 
-    def __init__(self, path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> None:
-        self._path, self._encoding = path, options.encoding
-        self._stamp = self._current_stamp()
+    Each call of `lines` starts a pass over it. `mark` is the decimal mark to assume in a column
+    that does not prove its own; without it, the other columns decide.
+    """
+
+    def __init__(
+        self,
+        lines: Callable[[], Generator[list[str], None, None]],
+        options: ReadingOptions,
+        like: Mapping[str, Column],
+        mark: str | None = None,
+    ) -> None:
+        self._lines, self._mark = lines, mark
         self._extra_missing = [text.strip(PADDING) for text in options.missing]
         self._missing = [*MISSING_NUMBER, *self._extra_missing]
-        with closing(read_pieces(path, options.encoding)) as pieces:
+        with closing(lines()) as pieces:
             self._layout = find_layout(_first_lines(pieces, options.skip_rows or 0), options)
         self.notes = list(self._layout.notes)
         self.rows = 0
@@ -71,16 +79,9 @@ class TextSource:
     def spellings(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
         return category_spellings(texts, self._extra_missing, known)
 
-    def _current_stamp(self) -> tuple[int, int, int]:
-        status = self._path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
     def _batches(self) -> Iterator[Batch]:
-        with closing(read_pieces(self._path, self._encoding)) as pieces:
-            for batch in read_batches(pieces, self._layout):
-                if self._current_stamp() != self._stamp:
-                    raise changed_while_reading()
-                yield batch
+        with closing(self._lines()) as pieces:
+            yield from read_batches(pieces, self._layout)
 
     def _survey(self, names: Sequence[str]) -> list[Survey]:
         surveys = [Survey(name, self._missing) for name in names]
@@ -92,6 +93,7 @@ class TextSource:
                 self.rows, last = self.rows + len(batch.lines), batch
                 for survey, cells in zip(surveys, batch.columns, strict=True):
                     survey.add(cells, batch.lines)
+                progress.report("Checking the cells", self.rows)
         if last is None:
             raise TableError("There are no rows below the header. Check that the export finished.")
         _refuse_totals(last)
@@ -124,7 +126,9 @@ class TextSource:
             if kinds.get(survey.name) != "category"
             for mark in survey.decimal_marks()
         }
-        if not marks and self._layout.separator == ";":
+        if self._mark:
+            marks = {self._mark}
+        elif not marks and self._layout.separator == ";":
             marks = {".", ","}  # semicolons are the custom where 1.234 is over a thousand
         readings, errors = [], {}
         for survey in surveys:

@@ -1,0 +1,191 @@
+"""One sheet of an xlsx workbook, spelled as text so that the rules for text decide its types."""
+
+import csv
+import datetime
+import io
+import re
+import warnings
+import zlib
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import openpyxl
+from openpyxl.cell.read_only import EMPTY_CELL
+
+from glovebox.errors import TableError
+from glovebox.owner import progress
+from glovebox.owner.reading.cells import MISSING, PADDING, suggests_decimal_comma
+from glovebox.owner.reading.options import ReadingOptions
+from glovebox.owner.reading.source import Source, listing
+from glovebox.owner.reading.text import TextSource
+from glovebox.sealed import Column
+
+_PIECE_ROWS = 2048
+_MAX_ROWS = 1 << 20  # as many as a sheet has
+_ZERO_PADDED = re.compile("00+")
+
+
+def from_workbook(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> Source:
+    """Survey the sheet that `options` names, or else the only one with anything in it."""
+    for name in ("separator", "encoding"):
+        if getattr(options, name) is not None:
+            raise TableError(f"--{name} is for text files, not workbooks. Leave the option out.")
+    with _faults(), _book(path, data_only=True) as values, _book(path, data_only=False) as formulas:
+        name = _choose_sheet(formulas, options.sheet)
+        sheet = _Lines(_spelled_rows(values[name], formulas[name], options))
+    return TextSource(sheet.pieces, replace(options, separator=","), like, mark=".")
+
+
+@contextmanager
+def _faults() -> Iterator[None]:
+    """openpyxl's warnings and errors may quote cells, and its errors are of every class."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            yield
+        except (TableError, MemoryError):
+            raise
+        except Exception:
+            raise TableError(
+                "The workbook is damaged or cannot be read. Open it in a spreadsheet, and save it "
+                "again as xlsx or CSV."
+            ) from None
+
+
+@contextmanager
+def _book(path: Path, *, data_only: bool) -> Iterator[Any]:
+    # Given a path rather than a stream, openpyxl would judge the file by its suffix.
+    with path.open("rb") as stream:
+        book = openpyxl.load_workbook(stream, read_only=True, data_only=data_only, keep_links=False)
+        with closing(book):
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some programs understate them, which would drop cells
+            yield book
+
+
+def _choose_sheet(book: Any, wanted: str | None) -> str:
+    names: list[str] = [sheet.title for sheet in book.worksheets]
+    if wanted is not None:
+        if wanted not in names:
+            raise TableError(f"There is no sheet {wanted!r}. The workbook has {listing(names)}.")
+        return wanted
+    filled = [
+        name
+        for name in names
+        if any(value not in (None, "") for row in _rows(book[name]) for value in _values(row))
+    ]
+    if not filled:
+        raise TableError("Every sheet is empty. Check that the export finished.")
+    if len(filled) > 1:
+        raise TableError(
+            f"The workbook has several sheets with data: {listing(filled)}. "
+            "Pass --sheet with the name of one."
+        )
+    return filled[0]
+
+
+def _rows(sheet: Any) -> Iterator[Any]:
+    """Every row from the first, blank ones included."""
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > _MAX_ROWS:
+            raise TableError(f"A sheet has over {_MAX_ROWS:,} rows. Save the table as CSV.")
+        yield row
+
+
+def _values(row: Any) -> Iterator[Any]:
+    return (cell.value for cell in row)
+
+
+def _spelled_rows(values: Any, formulas: Any, options: ReadingOptions) -> Iterator[list[str]]:
+    # A formula that was never calculated looks like a formatted blank. Only the second reading
+    # tells them apart, so it advances only as far as there are such cells.
+    second_reading = enumerate(_rows(formulas), 1)
+    for number, row in enumerate(_rows(values), 1):
+        if number <= (options.skip_rows or 0):
+            yield []
+            continue
+        if blanks := [index for index, cell in enumerate(row) if _may_be_uncalculated(cell)]:
+            written = next(cells for at, cells in second_reading if at == number)
+            for index in blanks:
+                if written[index].data_type == "f":
+                    raise TableError(
+                        f"Cell {written[index].coordinate} has a formula with no saved value. "
+                        "Open the workbook in a spreadsheet, and save it again."
+                    )
+        yield [_spell(cell, options) for cell in row]
+
+
+def _may_be_uncalculated(cell: Any) -> bool:
+    # A formula whose result is the empty text has the type "str".
+    return cell is not EMPTY_CELL and cell.value is None and cell.data_type != "str"
+
+
+def _spell(cell: Any, options: ReadingOptions) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return _checked_text(cell, value.strip(PADDING), options)
+    if isinstance(value, bool):
+        return "TRUE" if value else "FALSE"
+    if isinstance(value, datetime.date):
+        return value.isoformat().removesuffix("T00:00:00")
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, float) and not (value.is_integer() and abs(value) < 1e15):
+        return repr(value).replace(".", options.decimal or ".")
+    # A postcode is often a number that only its format gives the leading zeros.
+    digits = len(cell.number_format) if _ZERO_PADDED.fullmatch(cell.number_format) else 0
+    return str(int(value)).zfill(digits)
+
+
+def _checked_text(cell: Any, text: str, options: ReadingOptions) -> str:
+    if cell.data_type == "e" and text not in (*MISSING, *options.missing):
+        raise TableError(
+            f"Cell {cell.coordinate} holds a spreadsheet error. Correct it, or pass --missing "
+            "with the error's text if it means no value."
+        )
+    # Stored numbers are spelled with the same mark as text, so it must be known beforehand.
+    if options.decimal is None and suggests_decimal_comma(text) and text not in options.missing:
+        raise TableError(
+            f"Cell {cell.coordinate} is a number stored as text, whose decimal mark could be a "
+            "comma. Pass --decimal . or --decimal , to name the mark."
+        )
+    return text
+
+
+class _Lines:
+    """A sheet as lines of CSV, one for each row, without the blank columns on either side.
+
+    Parsing a sheet is slow and a temporary file would leave plaintext on disk, so the rows are
+    kept compressed in memory, where they take less room than the workbook's file.
+    """
+
+    def __init__(self, rows: Iterator[list[str]]) -> None:
+        self._pieces: list[bytes] = []
+        columns: set[int] = set()
+        count = 0
+        while piece := list(islice(rows, _PIECE_ROWS)):
+            columns.update(index for row in piece for index, text in enumerate(row) if text)
+            self._pieces.append(zlib.compress(msgpack.packb(piece), 1))
+            count += len(piece)
+            progress.report("Reading the workbook", count)
+        self._start, self._stop = min(columns, default=0), max(columns, default=0) + 1
+
+    def pieces(self) -> Generator[list[str], None, None]:
+        for piece in self._pieces:
+            yield [self._line(row) for row in msgpack.unpackb(zlib.decompress(piece))]
+
+    def _line(self, row: list[str]) -> str:
+        if not any(row):
+            return "\n"
+        line = io.StringIO()
+        csv.writer(line).writerow((row + [""] * (self._stop - len(row)))[self._start : self._stop])
+        return line.getvalue().removesuffix("\r\n") + "\n"

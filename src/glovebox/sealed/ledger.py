@@ -1,0 +1,70 @@
+"""The ledger: every budget that one owner key has granted, under a MAC that shows damage."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
+
+from glovebox.errors import IntegrityError, UnsupportedError
+from glovebox.sealed.fields import binary, record, typed, unpack
+from glovebox.sealed.grant import Policy, encode_policy, parse_policy
+from glovebox.sealed.header import MAC_SIZE
+from glovebox.sealed.keys import SALT_SIZE, OwnerKey, derive
+
+LEDGER_PREFIX = b"glovebox-ledger/"
+_FIRST_LINE = LEDGER_PREFIX + b"1\n"
+
+_LATER = "This ledger comes from a later Glovebox. Upgrade glovebox-ml."
+_DAMAGED = (
+    "This ledger is damaged or belongs to another key, so the budgets granted so far are unknown. "
+    "Restore it from a backup. Moving it away starts every count again from zero."
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One grant: its table's id, and what it allowed."""
+
+    table: bytes
+    policy: Policy
+
+
+def encode_ledger(entries: Sequence[Entry], owner: OwnerKey) -> bytes:
+    """The contents of a ledger file."""
+    grants = [{"table": entry.table, "policy": encode_policy(entry.policy)} for entry in entries]
+    signed: bytes = _FIRST_LINE + msgpack.packb({"grants": grants})
+    return signed + _mac(signed, owner).finalize()
+
+
+def parse_ledger(data: bytes, owner: OwnerKey) -> list[Entry]:
+    """Check and read a ledger file. Raises IntegrityError, or UnsupportedError for a later one."""
+    line = re.match(LEDGER_PREFIX + rb"[1-9][0-9]{0,4}\n", data)
+    if line and line[0] != _FIRST_LINE:
+        raise UnsupportedError(_LATER)
+    if line is None:
+        raise IntegrityError(_DAMAGED)
+    signed = data[:-MAC_SIZE]
+    try:
+        _mac(signed, owner).verify(data[-MAC_SIZE:])
+        body = record(unpack(signed[len(_FIRST_LINE) :], "ledger"), "grants", "ledger")
+        return [_entry(item) for item in typed(body["grants"], list, "ledger")]
+    except (InvalidSignature, IntegrityError):
+        raise IntegrityError(_DAMAGED) from None
+    except UnsupportedError:
+        raise UnsupportedError(_LATER) from None
+
+
+def _entry(value: Any) -> Entry:
+    item = record(value, "table policy", "ledger")
+    return Entry(binary(item["table"], SALT_SIZE, "table id"), parse_policy(item["policy"]))
+
+
+def _mac(signed: bytes, owner: OwnerKey) -> HMAC:
+    mac = HMAC(derive(owner.secret, b"", "ledger"), SHA256())
+    mac.update(signed)
+    return mac

@@ -1,0 +1,102 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from glovebox import owner
+from glovebox.client import connection
+from glovebox.errors import IntegrityError, PolicyError, ShapeError, UnsupportedError
+from glovebox.sealed.files import read_owner_key
+from glovebox.sealed.ledger import parse_ledger
+
+LEDGER = Path("owner.key.ledger")
+PUBLIC = X25519PrivateKey.generate().public_key().public_bytes_raw()
+
+
+@pytest.fixture(autouse=True)
+def tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(connection, "grant_key", lambda *_, **__: PUBLIC)
+    owner.keygen("owner.key")
+    for name in ("a", "b"):
+        owner.seal({"x": [1, 2, 3]}, "owner.key", name)
+
+
+def grant(table="a", key="owner.key", output="grant", **policy):
+    return owner.grant(table, key, output, enclave="127.0.0.1:1", trust_key="key", **policy)
+
+
+def budgets():
+    entries = parse_ledger(LEDGER.read_bytes(), read_owner_key("owner.key"))
+    return [entry.policy.reveal_bytes for entry in entries]
+
+
+def test_each_table_has_its_own_total():
+    grant(reveal_bytes=8)
+    grant(reveal_bytes=4, again=True)
+    assert "earlier" not in grant("b", reveal_bytes=100)
+    with pytest.raises(PolicyError, match=r"12 bytes so far.*--again.*13"):
+        grant(reveal_bytes=1)
+    grant()
+    assert budgets() == [8, 4, 100]
+    assert LEDGER.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_link_to_the_key_shares_its_ledger():
+    grant(reveal_bytes=8)
+    Path("link").symlink_to("owner.key")
+    with pytest.raises(PolicyError):
+        grant(key="link", reveal_bytes=8)
+
+
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [
+        (lambda data: b"", IntegrityError),
+        (lambda data: data[:-1], IntegrityError),
+        (lambda data: data.replace(b"bytes\x08", b"bytes\x00"), IntegrityError),
+        (lambda data: data.replace(b"/1\n", b"/2\n"), UnsupportedError),
+    ],
+)
+def test_a_ledger_that_cannot_be_read_is_kept_and_stops_budgets(damage, error):
+    grant(reveal_bytes=8)
+    LEDGER.write_bytes(damaged := damage(LEDGER.read_bytes()))
+    with pytest.raises(error, match=r"owner\.key\.ledger: "):
+        grant(output="second", reveal_bytes=8, again=True)
+    assert LEDGER.read_bytes() == damaged
+    assert not Path("second").exists()
+
+
+def test_a_broken_link_is_not_an_empty_ledger():
+    LEDGER.symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError):
+        grant(reveal_bytes=8)
+
+
+@pytest.mark.parametrize(("again", "granted"), [(False, 1), (True, 6)])
+def test_racing_grants_are_all_counted(monkeypatch, again, granted):
+    together = threading.Barrier(6, timeout=30)
+    monkeypatch.setattr(connection, "grant_key", lambda *_, **__: (together.wait(), PUBLIC)[1])
+    with ThreadPoolExecutor(6) as pool:
+        runs = [pool.submit(grant, output=f"g{n}", reveal_bytes=8, again=again) for n in range(6)]
+    assert sum(isinstance(run.exception(), PolicyError) for run in runs) == 6 - granted
+    assert budgets() == [8] * granted
+    assert len(list(Path().glob("g?"))) == granted
+
+
+@pytest.mark.parametrize(
+    ("policy", "error"),
+    [
+        ({"reveal_bytes": True}, TypeError),
+        ({"reveal_bytes": 8.0}, TypeError),
+        ({"reveal_bytes": 8, "again": "no"}, TypeError),
+        ({"reveal_bytes": 2**63}, ShapeError),
+        ({"reveal_bytes": 8, "open": True}, ShapeError),
+    ],
+)
+def test_a_bad_policy_is_refused(policy, error):
+    with pytest.raises(error):
+        grant(**policy)
+    assert not LEDGER.exists()
