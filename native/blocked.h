@@ -132,13 +132,18 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
         for (Size first = 0; first < n; first += B) {
             const Size depth = smaller(B, n - first);
             panel.read(a, first, 0);
-            // The panel becomes minus the transformation that this block applies to whole rows.
+            // The panel becomes each row's multipliers; those that a row had before it became a
+            // pivot's go to `triangle`. Multiplying them out into the block's inverse would save a
+            // step, but leave a @ inverse far from the identity if that block is ill conditioned.
+            T triangle[B][B] = {};
             for (Size c = 0; c < depth; ++c) {
                 if (index + 1 < count) prefetch(input + n * n, output, (first + c) * n, n);
                 const T found = panel.pivot(c, first + c), reciprocal = 1 / found;
-                panel.eliminate(c, found, 0, 0);
-                panel.top[c] = -1;
-                panel.set_row(first + c, [&](Size j) LAMBDA_INLINE { return panel.top[j] * reciprocal; });
+                panel.eliminate(c, found, c + 1, 0);
+                UNROLL for (Size j = 0; j < B; ++j) triangle[c][j] = panel.top[j];
+                panel.set_row(first + c, [&](Size j) LAMBDA_INLINE {
+                    return (j < c ? 0 : j == c ? -1 : triangle[c][j]) * reciprocal;
+                });
             }
             for (Size k = first; k < first + depth; ++k) {
                 T *const own = a[k], *const other = a[panel.swaps[k]], *const kept = pivot_rows[k - first];
@@ -154,6 +159,15 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
                 for (Size c = 0; c < depth; ++c) store(pivot_rows[c] + j, Vector<T>{});
             }
             for (Size c = 0; c < depth; ++c) pivot_rows[c][first + c] = 1;
+            for (Size j = 0, end = a.width; j < end; j += W) {
+                Vector<T> rows[B];
+                UNROLL for (Size c = 0; c < B; ++c) {
+                    rows[c] = load(pivot_rows[c] + j);
+                    UNROLL for (Size earlier = 0; earlier < c; ++earlier)
+                        rows[c] -= triangle[c][earlier] * rows[earlier];
+                    store(pivot_rows[c] + j, rows[c]);
+                }
+            }
             // The usual depth is spelt out, for the compiler to unroll by.
             const Strided<T> factors = panel.columns.transposed();
             if (depth == B) a.subtract_inline(0, n, factors, B, pivot_rows[0], 0);

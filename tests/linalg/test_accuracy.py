@@ -90,6 +90,9 @@ def check_size(n, count, dtype, condition, monkeypatch, backends=BACKENDS):
         found_log, found_inverse = linalg.logdet_inverse(a)
         assert_near_lapack(found_log, logs, log, f"logdet, {what}")
         assert_near_lapack(found_inverse, inverses, both[..., :n], f"inverse, {what}")
+        # The first check that anyone makes, and one that a small error does not imply.
+        residuals = [np.abs(a @ np.array(x, float) - eye).max() for x in (found_inverse, inverses)]
+        assert residuals[0] <= 10 * max(residuals[1], np.finfo(dtype).eps), f"residual, {what}"
         sign, found_log = linalg.slogdet(a)
         assert_array_equal(sign, np.linalg.slogdet(a).sign)
         assert_near_lapack(found_log, logs, log, f"slogdet, {what}")
@@ -121,7 +124,7 @@ def test_every_size_up_to_130(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("n", [2, 3, 4, 7, 8, 16, 24, 25, 32, 50, 100])
+@pytest.mark.parametrize("n", [2, 3, 4, 7, 8, 16, 17, 24, 25, 32, 50, 100])
 def test_hard_matrices(dtype, n, monkeypatch):
     check_size(n, 11, dtype, HARD[np.dtype(dtype).name], monkeypatch)
 

@@ -203,3 +203,10 @@ def test_arrays_need_neither_tensorflow_nor_an_enclave():
         "print(gb.linalg.det([[2, 1], [4, 3]]), {'tensorflow', 'glovebox.client'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2.0 set()\n"
+
+
+def test_lists_of_tensors_give_tensors():
+    with tf.GradientTape() as tape:
+        x = tf.Variable(2.0)
+        y = linalg.solve([x * tf.eye(2)], [x * x, x])
+    assert (y.numpy().tolist(), float(tape.gradient(y, x))) == ([[2, 1]], 1)

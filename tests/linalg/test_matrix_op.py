@@ -1,6 +1,7 @@
 """A user's own subclass gets ranks, batches, dtypes and threads from the base."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -92,3 +93,31 @@ def test_the_result_does_not_depend_on_threads_or_on_a_matrixs_place():
     with threadpool_limits(2):
         together = gb.linalg.inv(a)
     assert_array_equal(together[[0, 2501, 5002]], [gb.linalg.inv(a[i]) for i in (0, 2501, 5002)])
+
+
+def test_a_broadcast_matrix_is_not_copied_once_for_each_use():
+    a, b = np.eye(100) * 2, np.random.default_rng(0).normal(size=(40, 50, 100, 1))
+    tracemalloc.start()
+    try:
+        with threadpool_limits(2):
+            x = gb.linalg.solve(a, b)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_array_equal(x, b / 2)
+    assert peak < 2000 * a.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    ("method", "mistake", "complaint"),
+    [
+        ("compute", lambda a, b, out: a @ b, "must fill"),
+        ("compute", lambda a, b, out: a.fill(0), "read-only"),
+        ("output_shapes", lambda a, b: (2, 2), "list of shapes"),
+    ],
+)
+def test_a_subclasss_mistakes_are_named(method, mistake, complaint):
+    setattr(op := ProductAndTrace(), method, mistake)
+    with pytest.raises(ValueError, match=complaint):
+        op(a := np.eye(2), a)
+    assert a.flags.writeable

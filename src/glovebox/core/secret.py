@@ -211,11 +211,9 @@ def snapshot(value: Any, dtype: DType | None = None) -> Array:
     except (TypeError, ValueError, OverflowError) as error:
         raise ShapeError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None
     if array.dtype.kind not in "biuf":
-        raise ShapeError(
-            f"expected numbers or booleans, got a {type(value).__name__} of dtype {array.dtype}"
-        )
+        raise ShapeError(f"expected numbers (not complex) or booleans, got dtype {array.dtype}")
     if type(value).__name__ == "MaskedArray" and np.ma.is_masked(value):
-        raise ShapeError("a Secret has no mask; fill the masked array first, with its .filled()")
+        raise ShapeError("masked arrays are not supported; fill this one first, with its .filled()")
     return np.array(array, dtype=widen(array.dtype), order="C")
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
-from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot
+from glovebox.core.secret import Secret, as_secret, is_lazy
 from glovebox.core.types import FLOAT64, TensorType, require
 from glovebox.linalg import factorizations as ops
 from glovebox.linalg import gpu
@@ -39,11 +39,12 @@ def _apply(op: MatrixOp, on_gpu: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def _apply_to_right_side(op: MatrixOp, on_gpu: Callable[..., Any], a: Any, b: Any) -> Any:
-    if not hasattr(b, "shape"):
-        b = as_secret(b) if is_lazy(b) else snapshot(b)
-    if len(b.shape) != 1:
+    if len(b.shape if hasattr(b, "shape") else as_secret(b).shape) != 1:
         return _apply(op, on_gpu, a, b)
-    column = b[:, None] if _is_on_gpu(b) or is_lazy(b) else np.asarray(b)[:, None]
+    if isinstance(b, list | tuple):
+        column: Any = [[entry] for entry in b]
+    else:
+        column = b[:, None] if _is_on_gpu(b) or is_lazy(b) else np.asarray(b)[:, None]
     return _apply(op, on_gpu, a, column)[..., 0]
 
 
@@ -84,6 +85,7 @@ def solve(a: Any, b: Any) -> Any:
 @_public
 def solve_triangular(a: Any, b: Any, *, lower: bool) -> Any:
     """As `solve`, for the lower or the upper triangle of `a`. The other one is not read."""
+    require(isinstance(lower, bool | np.bool_), "solve_triangular: lower must be True or False")
     op = ops.solve_lower if lower else ops.solve_upper
     return _apply_to_right_side(op, lambda a, b: gpu.solve_triangular(a, b, bool(lower)), a, b)
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from glovebox.core import tree
 from glovebox.core.op import Op
 from glovebox.core.pending import defer
 from glovebox.core.registry import FrontEnd, front_end_of, opaque
@@ -27,6 +28,7 @@ from glovebox.ops.shape import reshape, unbroadcast
 
 # Floating-point operations in one unit of `Op.cost`.
 _FLOPS_PER_UNIT = 16
+_COPIED_ELEMENTS = 1 << 18
 
 
 @opaque
@@ -44,30 +46,29 @@ class MatrixOp:
 
     def output_shapes(self, *shapes: Any, **unused: Any) -> Sequence[Shape]:
         """Each output's shape, from each input's (rows, columns). Raise ShapeError to refuse."""
-        raise NotImplementedError
+        raise NotImplementedError("a MatrixOp needs a method output_shapes")
 
     def cost(self, *shapes: Any, **unused: Any) -> int:
         """About how many floating-point operations one matrix takes. 0 asks for no threads."""
-        raise NotImplementedError
+        raise NotImplementedError("a MatrixOp needs a method cost")
 
     def compute(self, *inputs: Any, **out: Any) -> None:
         """Fill each array of the tuple `out`. All arrays are contiguous, and of one dtype.
 
         It may run on several threads at once, and must not write to its inputs.
         """
-        raise NotImplementedError
+        raise NotImplementedError("a MatrixOp needs a method compute")
 
     def gradient(self, cotangents: Any, outputs: Any, inputs: Any) -> Sequence[Secret | None]:
         """Each input's gradient, written with gb.* over whole stacks. A cotangent may be None."""
         raise UnsupportedError(f"{type(self).__name__} has no gradient; give it a gradient method")
 
     def __call__(self, *inputs: Any) -> Any:
-        if any(isinstance(x, Secret) for x in inputs):
+        lazy = [leaf for x in inputs if is_lazy(x) for leaf in tree.leaves(x)]
+        if any(isinstance(leaf, Secret) for leaf in lazy):
             outputs: Sequence[Any] = self._record(list(map(as_secret, inputs)))
-        elif front := next(filter(None, map(_front_end, inputs)), None):
+        elif front := next(filter(None, map(front_end_of, lazy)), None):
             outputs = self._differentiably(front, list(map(as_secret, inputs)))
-        elif any(map(is_lazy, inputs)):
-            outputs = self._record(list(map(as_secret, inputs)))
         else:
             outputs = self._on_arrays(*inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -94,6 +95,10 @@ class MatrixOp:
                 "it takes matrices, or stacks of them: shape [..., rows, columns]",
             )
             shapes = self.output_shapes(*[x.shape[-2:] for x in inputs])
+            require(
+                all(isinstance(shape, tuple | list) for shape in shapes),
+                "output_shapes must give a list of shapes, even for one output",
+            )
             batch = broadcast_shapes(*[x.shape[:-2] for x in inputs])
         except ShapeError as error:
             given = ", ".join(f"{x.dtype} {tuple(x.shape)}" for x in inputs)
@@ -114,24 +119,40 @@ class MatrixOp:
         if not any(y.size for y in outputs):
             return
         count, dtype = math.prod(batch), outputs[0].dtype
-        stacks = [
-            (x if x.shape[:-2] == batch else np.broadcast_to(x, batch + x.shape[-2:])).reshape(
-                count, *x.shape[-2:]
-            )
+        results = [y.reshape(count, *y.shape[len(batch) :]) for y in outputs]
+        ready = [
+            x.shape[:-2] == batch and x.dtype == dtype and x.flags.c_contiguous and x.flags.aligned
             for x in inputs
         ]
-        results = [y.reshape(count, *y.shape[len(batch) :]) for y in outputs]
+        # The others are copied a few matrices at a time: a broadcast one may stand for millions.
+        copied = sum(math.prod(x.shape[-2:]) for x, r in zip(inputs, ready, strict=True) if not r)
+        step = max(1, _COPIED_ELEMENTS // copied) if copied else count
+
+        def matrices(x: Array, is_ready: bool, start: int, stop: int) -> Array:
+            if is_ready:
+                return x.reshape(count, *x.shape[-2:])[start:stop]
+            places = np.unravel_index(np.arange(start, stop), (1, *batch))
+            whole = np.broadcast_to(x, (1, *batch, *x.shape[-2:]))
+            return np.ascontiguousarray(whole[places], dtype)
 
         def work(part: slice) -> None:
-            own = [np.require(x[part], dtype, ["C", "A"]) for x in stacks]
-            out = tuple(y[part] for y in results)
-            if self.takes_batches:
-                self.compute(*own, out=out)
-                return
-            for index in range(len(own[0])):
-                self.compute(*[x[index] for x in own], out=tuple(y[index, ...] for y in out))
+            for start in range(part.start, min(part.stop, count), step):
+                stop = min(start + step, part.stop, count)
+                own = [matrices(x, r, start, stop) for x, r in zip(inputs, ready, strict=True)]
+                out = tuple(y[start:stop] for y in results)
+                if self.takes_batches:
+                    self._compute(own, out)
+                    continue
+                for index in range(stop - start):
+                    self._compute([x[index] for x in own], tuple(y[index, ...] for y in out))
 
         shard(work, count, self.cost(*[x.shape[-2:] for x in inputs]))
+
+    def _compute(self, inputs: list[Array], out: tuple[Array, ...]) -> None:
+        for view in inputs:
+            view.flags.writeable = False
+        returned = self.compute(*inputs, out=out)  # type: ignore[func-returns-value]
+        require(returned is None, "compute must fill the arrays of `out`, and return nothing")
 
     def _record(self, inputs: list[Secret]) -> list[Secret]:
         if self._name is None and any(x._node.box for x in inputs):
@@ -161,16 +182,15 @@ class MatrixOp:
         self, index: int, g: Secret, outputs: Sequence[Secret], inputs: Sequence[Secret]
     ) -> list[Secret | None]:
         cotangents = [g if place == index else None for place in range(len(outputs))]
-        shares = zip(self.gradient(cotangents, outputs, inputs), inputs, strict=True)
+        found = self.gradient(cotangents, outputs, inputs)
+        fits = isinstance(found, list | tuple) and len(found) == len(inputs)
+        require(fits, "gradient must give a list, with one entry for each input")
+        shares = zip(found, inputs, strict=True)
         return [s if s is None else unbroadcast(s, x.shape).astype(x.dtype) for s, x in shares]
 
     def _differentiably(self, front: FrontEnd, inputs: list[Secret]) -> list[Any]:
         types = [y._node.type for y in self._record(inputs)]
         return front.apply(self._on_arrays, self._shares, inputs, types)
-
-
-def _front_end(value: object) -> FrontEnd | None:
-    return None if isinstance(value, np.ndarray) else front_end_of(value)
 
 
 def _float_dtype(inputs: Sequence[Any]) -> DType:
