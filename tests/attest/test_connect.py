@@ -140,7 +140,7 @@ def test_the_grant_key_must_be_the_attested_one():
     def answer(hello, fingerprint):
         if "nonce" in hello:
             return evidence_over(report_data(hello["nonce"], fingerprint, bytes(32)))
-        return {"grant_key": b"k" * 32, "max_arrays": 0}
+        return {"grant_key": b"k" * 32}
 
     with impostor(answer) as (address, _), pytest.raises(gb.AttestationError, match="not attest"):
         grant_key(address, **TRUST)

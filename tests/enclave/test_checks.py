@@ -59,7 +59,7 @@ BAD = {
     "unknown program": ({"type": "run", "program": -2}, "no program"),
     "unknown request": ({"type": "dump"}, "no request 'dump'"),
     "no type": ({}, "malformed message"),
-    "data without a table": ({"type": "load_data", "data": b"x"}, "no table"),
+    "data without a table": ({"type": "load_data", "data": b"x"}, "no table or checkpoint"),
 }
 
 

@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
-from support import eventually
+from support import Served, eventually
 
 import glovebox as gb
 from glovebox.client import embedded
@@ -156,3 +156,33 @@ def test_threads_can_share_an_enclave(box):
 
 def test_serve_prints_its_address_and_key_first(served):
     assert re.fullmatch(r"listening on 127\.0\.0\.1:\d+ key [0-9a-f]{64}\n", served.first_line)
+
+
+SERVED_HOST = """
+import sys, numpy as np, glovebox as gb
+box = gb.Enclave.connect(sys.argv[1], trust_key=sys.argv[2])
+x = box.encrypt(np.ones(40 << 20, bool))
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_paused_host_holds_up_nobody_and_a_killed_one_leaves_nothing_behind():
+    with Served("--memory", "170000000") as server, server.connect() as box:
+        command = [sys.executable, "-c", SERVED_HOST, server.address, server.fingerprint]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
+            host.stdout.readline()
+            host.send_signal(signal.SIGSTOP)
+
+            def fits():
+                try:
+                    return box.encrypt(np.ones(70 << 20, bool)).size
+                except gb.EnclaveError:
+                    return False
+
+            try:
+                assert box.decrypt(box.encrypt(1) + 1) == 2
+                assert not fits()
+            finally:
+                host.kill()
+        assert eventually(fits)

@@ -17,7 +17,6 @@ import glovebox as gb
 from glovebox.cli.main import main
 from glovebox.cli.serve import size
 from glovebox.wire import codec, tls
-from glovebox.wire.channel import Channel
 
 TOKEN = "0123456789abcdef"
 CRAMPED = """
@@ -131,16 +130,9 @@ def test_memory_is_limited_and_the_connection_survives(cramped):
         x = box.encrypt(np.ones(2000))
         with pytest.raises(gb.EnclaveError, match="of 20,971,520 free"):
             box.compute(x[:, None] * x)
-        with pytest.raises(gb.EnclaveError, match="limit of 20,971,520"):
+        with pytest.raises(gb.EnclaveError, match="of 20,971,520 free"):
             box.encrypt(np.ones(3_000_000))
         assert box.decrypt(gb.sum(x)) == 2000
-
-
-def test_a_message_over_the_memory_limit_is_refused_from_its_shapes(cramped):
-    with admitted(cramped) as box:
-        channel = Channel(box._session.connection._channel.socket)
-        channel.send(codec.encode({"values": np.empty(3_000_000)})[:2])
-        assert "limit of 20,971,520" in channel.receive()["text"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

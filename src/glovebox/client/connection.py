@@ -26,7 +26,6 @@ class Connection:
         self._process = os.getpid()
         self._failure: str | None = None
         self._unanswered = 0
-        self._caps = codec.CAPS
         self._channel, found = _open(address, timeout)
         try:
             if found != str(trust_key).strip().lower():
@@ -36,7 +35,6 @@ class Connection:
                 )
             hello = self.request({"protocol": codec.PROTOCOL, "token": token or ""})
             self.grant_key = codec.field(hello, "grant_key", bytes)
-            self._caps = codec.CAPS._replace(arrays=codec.field(hello, "max_arrays", int))
         except BaseException:
             self.close()
             raise
@@ -44,7 +42,6 @@ class Connection:
     def request(self, message: Message) -> Message:
         """Send a request and wait for its reply. A refusal is raised as the error that it names."""
         pieces = codec.encode(message)
-        codec.check_size(0, sum(map(len, pieces[2:])), self._caps)
         if os.getpid() != self._process:
             raise EnclaveError("an Enclave cannot be used after a fork; open one in this process")
         with self._lock:

@@ -1,9 +1,9 @@
 """Carries a sealed file to the enclave. The host reads only its public header."""
 
 import os
-from typing import Any
+from typing import Any, BinaryIO
 
-from glovebox.client.session import Handle
+from glovebox.client.session import Handle, Session
 from glovebox.client.table import Table
 from glovebox.core.types import FLOAT64, TensorType, named_dtype
 from glovebox.errors import IntegrityError, TableError
@@ -23,10 +23,25 @@ def read_grant(path: StrPath) -> bytes:
     return grant
 
 
+def carry(
+    session: Session, stream: BinaryIO, types: list[TensorType], **start: Any
+) -> list[Handle]:
+    """Send the request `start`, and then the rest of a file that holds values of `types`."""
+    handles = [Handle(session, type) for type in types]
+    with session.lock:
+        session.request({**start, "ids": [handle.id for handle in handles]})
+        while data := stream.read(_PIECE):
+            session.request({"type": "load_data", "data": data})
+        reply = session.request({"type": "load_data", "data": b""})
+    for handle, free in zip(handles, reply["free"], strict=True):
+        handle.free = free
+    return handles
+
+
 def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | None) -> Table:
     session = box._session
     try:
-        with open(path, "rb") as stream, session.lock:
+        with open(path, "rb") as stream:
             header = read_header(stream)
             if header.kind != "table":
                 raise TableError(f"{os.fspath(path)} is a sealed {header.kind}, not a table")
@@ -41,17 +56,8 @@ def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | No
                 for column in header.columns
             ]
             types.append(TensorType((len(types), 2), FLOAT64))
-            handles = [Handle(session, type) for type in types]
-            ids = [handle.id for handle in handles]
-            request = {"type": "load", "header": header.raw, "grant": blob, "ids": ids}
-            free = session.request(request)["free"]
-            data = b"."
-            while data:
-                data = stream.read(_PIECE)
-                session.request({"type": "load_data", "data": data})
+            handles = carry(session, stream, types, type="load", header=header.raw, grant=blob)
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {os.fspath(path)}: {error}") from None
-    for handle in handles:
-        handle.free = free
     columns = list(map(box._stored, handles, [column.categories for column in header.columns]))
     return Table(box, header.columns, columns, box._stored(handles[-1]))

@@ -100,6 +100,11 @@ class Session:
         values = iter(reply["values"])
         return [next(values) if handle is None else handle for handle in handles]
 
+    def bytes_left(self, handles: Sequence[Handle]) -> int | None:
+        """How much of a value that depends on all of these can be decrypted. None means any."""
+        left: int | None = self.request({"type": "budget", "ids": [h.id for h in handles]})["bytes"]
+        return left
+
     def upload(self, arrays: Sequence[Array]) -> list[Handle]:
         types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
         return self.run(Program(types, (), tuple(range(len(types)))), arrays, types)

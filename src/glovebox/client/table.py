@@ -24,9 +24,10 @@ from glovebox.sealed import Column
 
 @dataclass(frozen=True)
 class Budget:
-    """What a table's grant still lets back to the host. `open` means anything."""
+    """What a table's grant still lets back to the host. Anything, or so many more bytes."""
 
     open: bool
+    reveal_bytes: int
 
 
 @opaque
@@ -51,8 +52,8 @@ class Table:
 
     @property
     def budget(self) -> Budget:
-        request = {"type": "budget", "id": self._statistics._node.handle().id}
-        return Budget(**self._box._session.request(request))
+        left = self._box._session.bytes_left([self._statistics._node.handle()])
+        return Budget(open=left is None, reveal_bytes=left or 0)
 
     def __len__(self) -> int:
         return self._length

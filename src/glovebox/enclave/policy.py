@@ -15,11 +15,14 @@ class Account:
     def __init__(self, grant: Grant) -> None:
         self.grant = grant
         self.void = False
+        self.bytes_left = grant.policy.reveal_bytes
 
 
 # The grants of all the tables that a value depends on.
 Label: TypeAlias = frozenset[Account]
 PUBLIC: Label = frozenset()
+# Connections run on threads of their own, and may share a grant.
+_debiting = threading.Lock()
 
 
 class Accounts:
@@ -81,15 +84,36 @@ def is_free(label: Label) -> bool:
     return all(account.grant.policy.open and not account.void for account in label)
 
 
-def authorize(labels: Sequence[Label]) -> None:
-    """Allow one reply to hold plain values with these labels, or raise PolicyError.
+def authorize(releases: Sequence[tuple[Label, int]]) -> None:
+    """Allow one reply to hold plain values of these labels and sizes, or raise PolicyError.
 
-    Every plain value that leaves the enclave passes here, before it is computed.
+    Every plain value that leaves the enclave passes here, before it is computed. Each budget is
+    debited for good, or, if any grant refuses, none is.
     """
-    for label in labels:
+    debits: dict[Account, int] = {}
+    for label, size in releases:
         require_live(label)
-        if not is_free(label):
-            raise PolicyError(
-                "this value depends on a sealed table whose grant lets nothing back to the host. "
-                "Seal it for the owner with box.export, or ask the owner for a wider grant"
-            )
+        for account in label:
+            if not account.grant.policy.open:
+                debits[account] = debits.get(account, 0) + size
+    with _debiting:
+        for account in sorted(debits, key=lambda account: account.bytes_left):
+            if not account.grant.policy.reveal_bytes:
+                raise PolicyError(
+                    "this value depends on a sealed table whose grant lets nothing back to the "
+                    "host. Seal it for the owner with box.export, or ask for a wider grant"
+                )
+            if debits[account] > account.bytes_left:
+                raise PolicyError(
+                    f"this would reveal {debits[account]:,} bytes of a sealed table whose grant "
+                    f"has {account.bytes_left:,} left. Nothing was spent. Ask for less, or seal "
+                    "it for the owner with box.export"
+                )
+        for account, size in debits.items():
+            account.bytes_left -= size
+
+
+def bytes_left(label: Label) -> int | None:
+    """How many bytes of such values can still go to the host. None means any number."""
+    limited = [account for account in label if not is_free(frozenset([account]))]
+    return min((0 if account.void else account.bytes_left for account in limited), default=None)

@@ -38,10 +38,7 @@ class Server:
             )
         _forbid_core_dumps()
         self._token = token
-        limit = memory or default_limit()
-        self._shared = Shared(Memory(limit))
-        # Arrays are received before a session can count them, so the limit caps a message too.
-        self._caps = codec.CAPS._replace(arrays=min(codec.CAPS.arrays, max(limit, codec.CAPS.map)))
+        self._shared = Shared(Memory(memory or default_limit()))
         self._context, self.fingerprint = tls.server_context()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -84,7 +81,7 @@ class Server:
                 self._strangers.release()
             if admitted:
                 with _reporting(channel):
-                    _converse(channel, Session(self._shared), self._caps)
+                    _converse(channel, Session(self._shared))
 
     def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
         """Answer the first message. True if the peer now has a place, which `cleanup` frees."""
@@ -108,7 +105,7 @@ class Server:
                 "that you no longer need, or try again later"
             )
         cleanup.callback(self._clients.release)
-        channel.send(codec.encode({"grant_key": key, "max_arrays": self._caps.arrays}))
+        channel.send(codec.encode({"grant_key": key}))
         return True
 
 
@@ -148,7 +145,7 @@ def _reporting(channel: Channel) -> Iterator[None]:
         channel.send(codec.encode(codec.encode_error(error)))
 
 
-def _converse(channel: Channel, session: Session, caps: codec.Caps) -> None:
+def _converse(channel: Channel, session: Session) -> None:
     """Answer requests. While one takes long, heartbeats tell the host that we are still alive."""
     lock, ended, busy = threading.Lock(), threading.Event(), False
 
@@ -162,7 +159,7 @@ def _converse(channel: Channel, session: Session, caps: codec.Caps) -> None:
     threading.Thread(target=beat, daemon=True).start()
     try:
         while True:
-            if (request := channel.receive(caps)) is None:
+            if (request := channel.receive(admit=session.admit)) is None:
                 continue
             # No host is reading after a `free`, so a heartbeat then would only sit in its buffer.
             busy = request.get("type") != "free"

@@ -14,11 +14,11 @@ from glovebox.enclave import policy
 from glovebox.enclave.executor import Frame, Loop
 from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner import Plan, plan
-from glovebox.enclave.policy import PUBLIC, Accounts, Label
+from glovebox.enclave.policy import PUBLIC, Account, Accounts, Label
 from glovebox.enclave.store import Store, Value
-from glovebox.enclave.tables import Upload
+from glovebox.enclave.uploads import Restore, Upload
 from glovebox.errors import EnclaveError, Error
-from glovebox.sealed import open_grant, parse_header, seal_result
+from glovebox.sealed import TableKey, open_grant, parse_header, seal_checkpoint, seal_result
 from glovebox.wire import codec
 from glovebox.wire.codec import Message, items
 
@@ -52,7 +52,18 @@ class Session:
         self._shared = shared
         self._store = Store(shared.memory)
         self._plans: dict[int, tuple[Plan, Lease]] = {}
-        self._upload: Upload | None = None
+        self._upload: Upload | Restore | None = None
+        self._incoming: Lease | Message | None = None
+        # The grant that this connection last loaded each table under.
+        self._tables: dict[TableKey, Account] = {}
+
+    def admit(self, size: int) -> bool:
+        """Whether there is room for the arrays of the next request, until it is answered."""
+        try:
+            self._incoming = Lease(self._shared.memory, size)
+        except EnclaveError as refusal:
+            self._incoming = codec.encode_error(refusal)
+        return isinstance(self._incoming, Lease)
 
     def answer(self, request: Message) -> Message | None:
         """The reply to a request, which may be a refusal. `free` gets none."""
@@ -60,10 +71,14 @@ class Session:
             "run": self._run,
             "free": self._free,
             "load": self._load,
+            "restore": self._restore,
             "load_data": self._load_data,
             "budget": self._budget,
             "export": self._export,
         }
+        incoming, self._incoming = self._incoming, None
+        if isinstance(incoming, dict):
+            return incoming
         try:
             kind = codec.field(request, "type", str)
             if kind not in handlers:
@@ -92,7 +107,8 @@ class Session:
 
         given = [value.label for value in inputs]
         labels = policy.propagate(planned.program, given, loop.carried if loop else 0)
-        policy.authorize([labels[place] for place in returned])
+        policy.require_live(policy.join(given))
+        policy.authorize([(labels[place], types[place].nbytes) for place in returned])
         with touching(policy.join(given)):
             frame = Frame(planned, [value.array for value in inputs])
             arrays = frame.run_loop(loop) if loop else frame.run()
@@ -131,22 +147,30 @@ class Session:
         account = self._shared.accounts.find(grant)
         policy.require_live(frozenset([account]))
         self._upload = Upload(header, account, items(request, "ids", int), self._store)
-        return {"free": policy.is_free(frozenset([account]))}
+        self._tables[grant.table] = account
+        return {}
+
+    def _restore(self, request: Message) -> Message:
+        """Start taking in a checkpoint, under the grants of the tables that are loaded here."""
+        self._upload = None
+        header = parse_header(codec.field(request, "header", bytes))
+        self._upload = Restore(header, self._tables, items(request, "ids", int), self._store)
+        return {}
 
     def _load_data(self, request: Message) -> Message:
         """The next bytes of the file, or no bytes at its end."""
         upload, self._upload = self._upload, None
         if upload is None:
-            raise EnclaveError("no table is being loaded")
+            raise EnclaveError("no table or checkpoint is being loaded")
         if data := codec.field(request, "data", bytes):
             upload.feed(data)
             self._upload = upload
-        else:
-            upload.finish()
-        return {}
+            return {}
+        return {"free": [policy.is_free(label) for label in upload.finish()]}
 
     def _budget(self, request: Message) -> Message:
-        return {"open": policy.is_free(self._store.get(codec.field(request, "id", int)).label)}
+        values = [self._store.get(id) for id in items(request, "ids", int)]
+        return {"bytes": policy.bytes_left(policy.join(value.label for value in values))}
 
     def _export(self, request: Message) -> Message:
         """Seal values under the keys of all their tables. The host learns only their shapes."""
@@ -158,7 +182,11 @@ class Session:
         codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
         scratch = self._store.reserve(2 * size)
         arrays = {name: value.array for name, value in zip(names, values, strict=True)}
-        pieces = seal_result(arrays, [account.grant.table for account in label])
+        if request.get("checkpoint") is True:
+            tables = [[account.grant.table for account in value.label] for value in values]
+            pieces = seal_checkpoint(arrays, dict(zip(names, tables, strict=True)))
+        else:
+            pieces = seal_result(arrays, [account.grant.table for account in label])
         with touching(label):
             file = np.frombuffer(b"".join(pieces), np.uint8)
         del scratch

@@ -1,6 +1,6 @@
 """Keras's callbacks, for a model whose variables are in the enclave."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -17,6 +17,13 @@ _NEED_VALUES = (
 )
 
 
+class Sight(NamedTuple):
+    """What the grants let callbacks see: each pass's total figures, or all, at no cost."""
+
+    totals: bool
+    everything: bool
+
+
 class ModelView:
     """What a callback gets as `self.model`. Looking at the weights fetches them first."""
 
@@ -28,7 +35,11 @@ class ModelView:
         if name in ("metrics", "optimizer"):  # The learning rate is free even if the rest is not.
             self._state.pull()
         elif name not in _PASSIVE and name not in _FLAGS.values():
-            self._state.pull(refs(self._model.weights))
+            # Only to_keras may spend a budget on the weights.
+            weights = refs(self._model.weights)
+            if not all(handle.free for handle in self._state.handles(weights)):
+                raise PolicyError(f"the table's grant hides the model's {name} from callbacks")
+            self._state.pull()
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -39,16 +50,15 @@ class ModelView:
 
 
 class Callbacks:
-    """The callbacks of one call. `visible` says whether they may be given logs."""
+    """The callbacks of one call."""
 
     def __init__(
-        self, given: Any, model: Any, state: State, visible: bool, verbose: Any, **params: Any
+        self, given: Any, model: Any, state: State, sight: Sight, verbose: Any, **params: Any
     ) -> None:
         ready = isinstance(given, keras.callbacks.CallbackList)
         own = keras.tree.flatten(given.callbacks if ready else given) if given else []
-        if not visible:
-            _refuse_blind(own)
-        self._model, self._state, self.visible = model, state, visible
+        _refuse_blind(own, sight)
+        self._model, self._state, self.sight = model, state, sight
         self._own = [c for c in own if type(c) is not keras.callbacks.ProgbarLogger]
         self._all = keras.callbacks.CallbackList(
             own,
@@ -75,7 +85,7 @@ class Callbacks:
         return any(self._acting(f"on_{kind}_batch_{end}") for end in ("begin", "end"))
 
     def want_logs(self, kind: str) -> bool:
-        return self.visible and (self._has_bar or self.watch_batches(kind))
+        return self.sight.everything and (self._has_bar or self.watch_batches(kind))
 
     def begin(self, kind: str) -> None:
         setattr(self._model, _FLAGS[kind], False)
@@ -102,14 +112,20 @@ def _runs_users_code(callback: Any) -> bool:
     return lambdas or not type(callback).__module__.startswith("keras.")
 
 
-def _refuse_blind(callbacks: list[Any]) -> None:
+def _needs_everything(callback: Any) -> bool:
+    return isinstance(callback, _NEED_VALUES) or getattr(callback, "restore_best_weights", False)
+
+
+def _refuse_blind(callbacks: list[Any], sight: Sight) -> None:
     blind = [
         type(callback).__name__
         for callback in callbacks
-        if isinstance(callback, _NEED_VALUES) or getattr(callback, "monitor", None)
+        if (not sight.totals and getattr(callback, "monitor", None))
+        or (not sight.everything and _needs_everything(callback))
     ]
     if blind:
         raise PolicyError(
             f"{' and '.join(blind)} would need the loss, the metrics or the weights, which the "
-            "table's grant hides. Leave the callback out, or ask the owner for a wider grant"
+            "table's grant hides. Leave the callback out. Under a byte budget, "
+            "fit(reveal_logs=True) lets a callback watch each epoch's figures"
         )

@@ -5,13 +5,15 @@ from typing import Any, NoReturn
 
 import keras
 
-from glovebox.client.enclave import Enclave
+from glovebox.client import checkpoint as files
+from glovebox.client.enclave import Enclave, StrPath
 from glovebox.client.session import Handle
 from glovebox.core import tree
 from glovebox.core.secret import Secret, with_gradient
 from glovebox.core.types import require
 from glovebox.errors import PolicyError, UnsupportedError
-from glovebox.keras.callbacks import Callbacks
+from glovebox.keras import checkpoint
+from glovebox.keras.callbacks import Callbacks, Sight
 from glovebox.keras.data import Batches, Data, as_secrets, split_off
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Step, Steps, overrides
@@ -32,6 +34,8 @@ class SecretModel:
             raise UnsupportedError("Keras must use TensorFlow; set KERAS_BACKEND=tensorflow")
         self._model, self._box = model, box
         self._state = State(box._session)
+        # A checkpoint that waits for a model that is not built yet.
+        self._restored: dict[str, Handle] | None = None
         self._steps = Steps(model, box._session, self._state)
 
     def __repr__(self) -> str:
@@ -55,9 +59,12 @@ class SecretModel:
         validation_steps: int | None = None,
         validation_batch_size: int | None = None,
         validation_freq: int | list[int] = 1,
+        *,
+        reveal_logs: bool = False,
     ) -> Any:
         """As `keras.Model.fit`. The History and the logs are empty where the grant hides them.
 
+        Under a byte budget they are empty too, unless `reveal_logs` spends it on each epoch's.
         Raises UnsupportedError before the first step, listing every part that cannot run.
         """
         self._require_compiled("fit", y)
@@ -83,16 +90,21 @@ class SecretModel:
         if held_out is not None:
             data, size = Data(self._box, held_out), validation_batch_size or batch_size
             passes["test"] = data, Batches(data.rows, size, validation_steps, False)
-        hooks = self._start(passes, callbacks, verbose, epochs=epochs, add_history=True)
+        first = self._model._initial_epoch or initial_epoch
+        reveals = 0
+        if reveal_logs:
+            checked = (self._model._should_eval(e, validation_freq) for e in range(first, epochs))
+            reveals = max(epochs - first, 0) + (sum(checked) if "test" in passes else 0)
+        hooks = self._start(passes, callbacks, verbose, reveals, epochs=epochs, add_history=True)
         history = self._model.history
 
         hooks.begin("train")
         logs = None
-        for epoch in range(self._model._initial_epoch or initial_epoch, epochs):
+        for epoch in range(first, epochs):
             self._steps.action("reset_metrics").run()
             hooks.call("on_epoch_begin", epoch)
             self._run("train", *passes["train"], hooks)
-            logs = self._logs() if hooks.visible else {}
+            logs = self._logs() if hooks.sight.totals else {}
             if "test" in passes and self._model._should_eval(epoch, validation_freq):
                 validated = self._test(*passes["test"], hooks)
                 logs.update({f"val_{name}": value for name, value in validated.items()})
@@ -117,19 +129,14 @@ class SecretModel:
         *,
         decrypt: bool = True,
     ) -> Any:
-        """As `keras.Model.evaluate`. Raises PolicyError if the grant hides the figures.
+        """As `keras.Model.evaluate`. Under a byte budget, the figures spend it.
 
         With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
         """
         self._require_compiled("evaluate", y)
         data = Data(self._box, as_secrets(x, y, sample_weight))
         batches = Batches(data.rows, batch_size, steps, False)
-        hooks = self._start({"test": (data, batches)}, callbacks, verbose, epochs=1)
-        if decrypt and not hooks.visible:
-            raise PolicyError(
-                "the table's grant hides these figures. Pass decrypt=False and return_dict=True, "
-                "and seal the result for the owner with box.export"
-            )
+        hooks = self._start({"test": (data, batches)}, callbacks, verbose, int(decrypt), epochs=1)
         logs = self._test(data, batches, hooks)
         if not decrypt:
             logs = self._secret_logs()
@@ -146,7 +153,7 @@ class SecretModel:
         """As `keras.Model.predict`, but each output is a Secret."""
         data = Data(self._box, as_secrets(x, None, None))
         batches = Batches(data.rows, batch_size, steps, False)
-        hooks = self._start({"predict": (data, batches)}, callbacks, verbose, epochs=1)
+        hooks = self._start({"predict": (data, batches)}, callbacks, verbose, 0, epochs=1)
         hooks.begin("predict")
         step, chunks = self._run("predict", data, batches, hooks)
         hooks.call("on_predict_end")
@@ -160,9 +167,28 @@ class SecretModel:
 
         Raises PolicyError, and changes nothing, if a grant does not let the weights out.
         """
-        weights = refs(self._model.weights)
-        self._state.pull(weights)
+        require(
+            self._restored is None, "the model is not built yet; call predict or evaluate first"
+        )
+        self._state.pull(refs(self._model.weights))
         return self._model
+
+    def save(self, path: StrPath) -> None:
+        """Write the weights, seeds and optimizer state, sealed under their tables' keys."""
+        require(self._model.built, "the model is not built yet, so there is nothing to save")
+        named = checkpoint.variables(self._model)
+        self._state.push(refs(self._model.weights))
+        values = dict(zip(named, self._state.handles(list(named.values())), strict=True))
+        files.save(self._box._session, values, path)
+
+    def restore(self, path: StrPath) -> None:
+        """Continue from what `save` wrote. The tables that it depends on must be loaded first.
+
+        Changes nothing if it raises. A model that is not built yet takes the values on first use.
+        """
+        self._restored = files.restore(self._box._session, path)
+        if self._model.built:
+            self._take_restored()
 
     def _require_compiled(self, action: str, y: Any) -> None:
         require(self._model.compiled, f"call model.compile(...) before {action}")
@@ -170,26 +196,48 @@ class SecretModel:
         require(y is not None or not needs_y, "y is missing, and the model's loss needs targets")
 
     def _start(
-        self, passes: dict[str, tuple[Data, Batches]], callbacks: Any, verbose: Any, **params: Any
+        self,
+        passes: dict[str, tuple[Data, Batches]],
+        callbacks: Any,
+        verbose: Any,
+        reveals: int,
+        **params: Any,
     ) -> Callbacks:
-        """All that can refuse a call, before its first step."""
+        """All that can refuse a call, before its first step. It will show logs `reveals` times."""
         self._steps.prepare(*[(kind, data, plan.sizes) for kind, (data, plan) in passes.items()])
         weights = refs(self._model.weights)
         self._state.push(weights)
-        visible = self._state.are_free(weights) and all(
-            handle.free for data, _ in passes.values() for handle in data.handles
-        )
-        steps = next(iter(passes.values()))[1].steps
-        return Callbacks(
-            callbacks, self._model, self._state, visible, verbose, steps=steps, **params
-        )
+        if self._restored is not None:
+            self._take_restored()
+        handles = [h for data, _ in passes.values() for h in data.handles]
+        hidden = [handle for handle in [*handles, *self._state.handles(weights)] if not handle.free]
+        if hidden and reveals:
+            cost = reveals * self._steps.action("get_metrics_result").collected_bytes
+            if cost > (left := self._box._session.bytes_left(hidden) or 0):
+                raise PolicyError(
+                    f"these figures take {cost:,} bytes, and the table's grant has {left:,} left. "
+                    "To seal them for the owner instead, pass decrypt=False and return_dict=True "
+                    "to evaluate, and the result to box.export"
+                )
+        params["steps"] = next(iter(passes.values()))[1].steps
+        sight = Sight(totals=not hidden or reveals > 0, everything=not hidden)
+        return Callbacks(callbacks, self._model, self._state, sight, verbose, **params)
+
+    def _take_restored(self) -> None:
+        saved, self._restored = self._restored, None
+        assert saved is not None
+        values = checkpoint.match(self._model, saved)
+        self._state.push(())
+        self._state.handles(list(values))
+        self._state.advance(list(values), list(values.values()))
+        self._state.pull()  # So that the learning rate can be read, and set, on the host.
 
     def _test(self, data: Data, batches: Batches, hooks: Callbacks) -> dict[str, Any]:
         hooks.begin("test")
         self._steps.action("reset_metrics").run()
         batches.restart()
         self._run("test", data, batches, hooks)
-        logs = self._logs() if hooks.visible else {}
+        logs = self._logs() if hooks.sight.totals else {}
         hooks.call("on_test_end", logs)
         return logs
 

@@ -54,9 +54,6 @@ class State:
             }
         )
 
-    def are_free(self, keys: Iterable[Any]) -> bool:
-        return all(self._copies[ref].handle.free for ref in keys if ref in self._copies)
-
     def push(self, weights: Iterable[Any]) -> None:
         """Take over what was assigned on the host, unless that would discard training."""
         ignored = set()

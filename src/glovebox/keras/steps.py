@@ -49,6 +49,9 @@ class Step:
             collected=[leaf for leaf in tree.leaves(outputs) if leaf is not None],
         )
         self.steps_per_crossing = self._loop.steps_per_crossing
+        self.collected_bytes = sum(
+            y._node.type.nbytes for y in tree.leaves(outputs) if y is not None
+        )
 
     def run(self, rows: Array | None = None, data: Sequence[Handle] = ()) -> list[Handle]:
         """One step for each line of row numbers in `rows`, or just one, in one crossing."""

@@ -2,7 +2,7 @@
 
 import select
 import ssl
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -46,13 +46,23 @@ class Channel:
             if not poll.poll(None if timeout is None else 1000 * timeout):
                 raise TimeoutError
 
-    def receive(self, caps: Caps = CAPS) -> Message | None:
-        """The next message, or None for a heartbeat."""
+    def receive(
+        self, caps: Caps = CAPS, admit: Callable[[int], bool] = lambda size: True
+    ) -> Message | None:
+        """The next message, or None for a heartbeat.
+
+        `admit` is given the size of its arrays before they take memory. If it says no, they are
+        skipped, and the message is empty.
+        """
         (length,) = codec.LENGTH.unpack(self._read(codec.LENGTH.size))
         if not length:
             return None
         codec.check_size(length, 0, caps)
         message, arrays = codec.decode(self._read(length), caps)
+        if not admit(size := sum(array.nbytes for array in arrays)):
+            for start in range(0, size, _WRITE_SIZE):
+                self._read(min(size - start, _WRITE_SIZE))
+            return {}
         for array in arrays:
             self._fill(codec.raw(array))
             if array.dtype == bool:  # Kernels rely on a boolean being 0 or 1.

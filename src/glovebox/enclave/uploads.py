@@ -1,0 +1,87 @@
+"""Takes in a sealed table or checkpoint, piece by piece."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from glovebox.core.types import FLOAT64, TensorType, check_shape, named_dtype
+from glovebox.enclave.policy import Account, Label, require_live
+from glovebox.enclave.store import Store, Value
+from glovebox.errors import EnclaveError, PolicyError
+from glovebox.sealed import CheckpointReader, Header, TableKey, TableReader
+
+
+class Upload:
+    """A table on its way in. Nothing of it is usable until all of it has been authenticated.
+
+    `ids` name its columns, and last its statistics.
+    """
+
+    def __init__(
+        self, header: Header, account: Account, ids: tuple[int, ...], store: Store
+    ) -> None:
+        self._reader = TableReader(header, account.grant.table)
+        types = [TensorType((header.rows, *c.shape), named_dtype(c.dtype)) for c in header.columns]
+        types.append(TensorType((len(header.columns), 2), FLOAT64))
+        if len(ids) != len(types):
+            raise EnclaveError(f"malformed message: this table needs {len(types)} ids")
+        for type in types:
+            check_shape(type.shape)
+        # The reader holds the names and one block while it works.
+        self._scratch = store.reserve(2 * (header.names_size + header.record_size(1)))
+        leases = [store.reserve(type.nbytes) for type in types]
+        label = frozenset([account])
+        self._values = [
+            Value(np.empty(*type), label, lease) for type, lease in zip(types, leases, strict=True)
+        ]
+        self._ids, self._store, self._rows = ids, store, 0
+
+    def feed(self, data: bytes) -> None:
+        for block in self._reader.feed(data):
+            for value, part in zip(self._values[:-1], block, strict=True):
+                value.array[self._rows : self._rows + len(part)] = part
+            self._rows += len(block[0])
+
+    def finish(self) -> list[Label]:
+        self._reader.finish()
+        self._values[-1].array[...] = self._reader.statistics
+        for id, value in zip(self._ids, self._values, strict=True):
+            self._store.put(id, value)
+        return [value.label for value in self._values]
+
+
+class Restore:
+    """A checkpoint on its way in. Each of its values gets back the label that it was saved with."""
+
+    def __init__(
+        self, header: Header, loaded: Mapping[TableKey, Account], ids: tuple[int, ...], store: Store
+    ) -> None:
+        self._accounts = {
+            key: account for key, account in loaded.items() if key.id in header.tables
+        }
+        if {key.id for key in self._accounts} != set(header.tables):
+            raise PolicyError(
+                "a checkpoint needs a live grant for each table that it was trained on; "
+                "load those tables in this Enclave first"
+            )
+        require_live(frozenset(self._accounts.values()))
+        self._reader = CheckpointReader(header, list(self._accounts))
+        if len(ids) != len(header.arrays):
+            raise EnclaveError(f"malformed message: this checkpoint needs {len(header.arrays)} ids")
+        sizes = [
+            TensorType(array.shape, named_dtype(array.dtype)).nbytes for array in header.arrays
+        ]
+        self._leases = list(map(store.reserve, sizes))
+        self._scratch = store.reserve(max(sizes))
+        self._ids, self._store, self._names = ids, store, [array.name for array in header.arrays]
+
+    def feed(self, data: bytes) -> None:
+        self._reader.feed(data)
+
+    def finish(self) -> list[Label]:
+        found, labels = self._reader.finish(), []
+        for id, name, lease in zip(self._ids, self._names, self._leases, strict=True):
+            array, tables = found[name]
+            labels.append(frozenset(self._accounts[table] for table in tables))
+            self._store.put(id, Value(np.require(array, None, ["C", "A"]), labels[-1], lease))
+        return labels
