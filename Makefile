@@ -8,7 +8,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/glovebox demo
 
 test: $(VENV)/dev.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -1,9 +1,15 @@
 import re
+import tempfile
 
 import numpy as np
 import pytest
 
 from glovebox.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
 def scores(output):
@@ -12,13 +18,18 @@ def scores(output):
     return [[float(number) for number in re.findall(r"\d\.\d{4}", line)] for line in lines]
 
 
-def test_the_default_demo_learns_as_well_as_plain_keras(capsys):
+def test_the_default_demo_learns_as_well_as_plain_keras(capsys, tmp_path):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     ours, plain = scores(output)
     assert ours[0] > 0.9
     np.testing.assert_allclose(ours, plain, atol=0.03)
     assert re.search(r"( [0-9a-f]{2}){16}", output)
+    assert "PolicyError" in output
+    (kept,) = tmp_path.glob("glovebox-demo-*")
+    assert (kept / "curve.png").read_bytes().startswith(b"\x89PNG")
+    truth, score = np.loadtxt(kept / "scores.csv", delimiter=",", skiprows=1).T
+    assert np.mean(truth == (score > 0.5)) == pytest.approx(ours[0], abs=1e-4)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from glovebox.errors import TableError, UnsupportedError
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "seal a table, and train a model on it in an enclave beside plain Keras"
+    summary = "play owner, host and enclave: train a model on a sealed table, beside plain Keras"
     parser = subparsers.add_parser("demo", help=summary, description=summary)
     parser.add_argument(
         "table",
@@ -25,7 +25,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     if (args.table is None) != (args.label is None):
         raise TableError("Give both a table and the column to predict: demo TABLE --label COLUMN")
-    needed = ["tensorflow", "keras", *["sklearn"] * (args.table is None)]
+    needed = ["tensorflow", "keras", "matplotlib", *["sklearn"] * (args.table is None)]
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise UnsupportedError(
             f"The demo needs {' and '.join(missing)}. Install Glovebox with its `demo` extra, "

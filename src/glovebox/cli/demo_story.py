@@ -1,20 +1,26 @@
-"""What the demo does and says. One process plays both the owner and the host."""
+"""What the demo does and says. This process plays the owner and the host, in turn."""
 
+import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from glovebox import owner
 from glovebox.cli.display import counted, printable
 from glovebox.client.enclave import Enclave
+from glovebox.errors import EnclaveError, PolicyError
 
 
 def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
     name = source
     if label is None:
         name, source, label = "scikit-learn's breast cancer data", _breast_cancer(), "diagnosis"
-    with tempfile.TemporaryDirectory() as folder:
-        key, sealed = Path(folder, "owner.key"), Path(folder, "table.sealed")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        key, sealed = folder / "owner.key", folder / "table.sealed"
         owner.keygen(key)
         report = owner.seal(source, key, sealed, **reading)
         size = f"{counted(report.rows, 'row')}, {counted(len(report.schema), 'column')}"
@@ -23,21 +29,60 @@ def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
             print(f"   Note: {printable(note)}")
         print("\n2. The host holds this file. Past the public column names, it is all ciphertext:")
         _show_bytes(sealed)
-        print(flush=True)
-        with Enclave() as box:
-            table = box.load(sealed, key=key)
-            table[label]  # A misspelt label is refused before TensorFlow's slow import.
-            from glovebox.cli.demo_training import Task, compare
+        with (
+            _served() as (address, fingerprint),
+            Enclave.connect(address, trust_key=fingerprint) as box,
+        ):
+            print(f"\n3. An enclave starts at {address}, and the owner grants it the table:")
+            where: dict[str, Any] = {"enclave": address, "trust_key": fingerprint}
+            terms = owner.grant(sealed, key, folder / "host.grant", **where)
+            print(f"   {terms.splitlines()[0]}")
+            table = box.load(sealed, grant=folder / "host.grant")
+            print(f"\n4. The host asks for the first rows of {label!r}, and is refused:")
+            try:
+                box.decrypt(table[label][:5])
+            except PolicyError as refusal:
+                print(f"   PolicyError: {refusal}", flush=True)
 
-            task = Task(box, table, label)
-            print(f"\n3. Training DeepCrossing to predict {label!r}: {task}.\n", flush=True)
-            compare(box, task)
+            from glovebox.cli import demo_training as training
+
+            # The owner's own view, to name the classes and to train plain Keras on the same rows.
+            owner.grant(sealed, key, folder / "owner.grant", **where, open=True)
+            visible = box.load(sealed, grant=folder / "owner.grant")
+            classes = training.classes_of(box.decrypt(visible[label]), label)
+            task = training.Task(table, label, classes)
+            print(f"\n5. The host trains DeepCrossing blind: {task}.", flush=True)
+            seconds = training.train_blind(box, task, folder)
+            print("   It exports the held-out scores and figures, which it cannot open.\n")
+            print("6. The owner opens them, and trains plain Keras to compare:\n", flush=True)
+            curve = owner.open(folder / "curve.sealed", key)
+            plain = training.train_plain(box, training.Task(visible, label, classes))
+        training.print_table({"Glovebox, sealed": (curve, seconds), "Keras, plaintext": plain})
+        kept = Path(tempfile.mkdtemp(prefix="glovebox-demo-"))
+        owner.open(folder / "scores.sealed", key, kept / "scores.csv")
+        _draw(curve, plain[0], kept / "curve.png")
     print(
         "\nBoth sides start from equal weights and see the same batches. Times include tracing.\n"
         "Embeddings make the figures differ a little: Keras's Adam does not first sum the\n"
         "gradients of an id that occurs twice in a batch, and ours does.\n"
-        "The demo holds the owner's key, so its policy is open and it may print these figures."
+        "All three parties ran on this machine, so nothing was really hidden from you.\n\n"
+        f"The owner's scores: {kept / 'scores.csv'}\nThe training curve: {kept / 'curve.png'}"
     )
+
+
+@contextmanager
+def _served() -> Iterator[tuple[str, str]]:
+    # Unlike the embedded enclave, this one outlives a demo that is killed outright.
+    command = [sys.executable, "-m", "glovebox", "serve"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            words = server.stdout.readline().split()
+            if len(words) != 5:
+                raise EnclaveError("`glovebox serve` did not start; run it by hand to see why.")
+            yield words[2], words[4]
+        finally:
+            server.kill()
 
 
 def _breast_cancer() -> dict[str, Any]:
@@ -57,3 +102,16 @@ def _show_bytes(path: Path) -> None:
             text = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in line)
             print(f"   {offset:08x}  {line.hex(' ')}  {text}")
     print(f"   ... {size:,} bytes in all")
+
+
+def _draw(sealed: dict[str, Any], plain: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes, epochs = figure.subplots(), range(len(sealed["loss"]))
+    axes.plot(epochs, sealed["loss"], "o-", label="Glovebox, sealed")
+    axes.plot(epochs, plain["loss"], "x--", label="Keras, plaintext")
+    axes.set(xlabel="epochs trained", ylabel="held-out loss", ylim=(0, None))
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg,unused-ignore]
+    axes.legend()
+    figure.savefig(path, dpi=120)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,8 +14,10 @@ from glovebox.cli.display import counted
 from glovebox.client.enclave import Enclave
 from glovebox.client.table import Table
 from glovebox.core.secret import Secret
+from glovebox.core.types import Array
 from glovebox.errors import TableError
 from glovebox.keras import SecretModel
+from glovebox.ops.shape import stack
 
 _BATCH = 32
 _MAX_CLASSES = 100
@@ -22,24 +25,28 @@ _MAX_CLASSES = 100
 _STEPS = 120
 
 
+def classes_of(labels: Array, label: str) -> Array:
+    classes = np.unique(labels)
+    if np.isnan(classes).any():
+        raise TableError(f"Some rows have no {label!r}. Remove them, or pick another --label.")
+    if not 2 <= len(classes) <= _MAX_CLASSES:
+        raise TableError(
+            f"The demo predicts 2 to {_MAX_CLASSES} classes, and {label!r} has "
+            f"{counted(len(classes), 'distinct value')}. Pick another --label."
+        )
+    return classes
+
+
 class Task:
     """A table as inputs and classes, with a fifth of its rows held out."""
 
-    def __init__(self, box: Enclave, table: Table, label: str) -> None:
+    def __init__(self, table: Table, label: str, classes: Array) -> None:
         others = [column for name, column in table.schema.items() if name != label]
         if not others:
             raise TableError(f"The table has no column besides {label!r} to learn from.")
         self._categories = {c.name: c.categories for c in others if c.categories}
         self._numbers = [column.name for column in others if not column.categories]
-        self._label = label
-        self._classes = np.unique(box.decrypt(table[label]))
-        if np.isnan(self._classes).any():
-            raise TableError(f"Some rows have no {label!r}. Remove them, or pick another --label.")
-        if not 2 <= len(self._classes) <= _MAX_CLASSES:
-            raise TableError(
-                f"The demo predicts 2 to {_MAX_CLASSES} classes, and {label!r} has "
-                f"{counted(len(self._classes), 'distinct value')}. Pick another --label."
-            )
+        self._label, self._classes = label, classes
         training, held_out = table.split(0.8, seed=0)
         self.training, self.held_out = self._tensors(training), self._tensors(held_out)
         self.epochs = max(1, _STEPS // math.ceil(len(training) / _BATCH))
@@ -65,20 +72,42 @@ class Task:
         return model
 
 
-def compare(box: Enclave, task: Task) -> None:
+def _train(
+    model: Any, training: Any, held_out: Any, epochs: int, **options: Any
+) -> tuple[Any, float]:
+    """Each held-out figure before training and after each epoch, and the seconds of training."""
     tf.get_logger().setLevel("ERROR")
-    data = task.training, task.held_out
-    sides = {
-        "Glovebox, sealed": (SecretModel(task.model(), box), data),
-        "Keras, plaintext": (task.model(), box.decrypt(data)),
-    }
-    for place, (name, (model, (training, held_out))) in enumerate(sides.items()):
+    points, seconds = [], 0.0
+    for epoch in range(epochs + 1):
         start = time.perf_counter()
-        model.fit(*training, batch_size=_BATCH, epochs=task.epochs, shuffle=False, verbose=0)
-        seconds = time.perf_counter() - start
-        scores = model.evaluate(*held_out, batch_size=512, verbose=0, return_dict=True)
+        if epoch:
+            model.fit(*training, batch_size=_BATCH, shuffle=False, verbose=0)
+        seconds += time.perf_counter() - start
+        points.append(model.evaluate(*held_out, 512, verbose=0, return_dict=True, **options))
+    return {name: [point[name] for point in points] for name in points[0]}, seconds
+
+
+def train_blind(box: Enclave, task: Task, folder: Path) -> float:
+    """Writes curve.sealed and scores.sealed."""
+    net = SecretModel(task.model(), box)
+    curve, seconds = _train(net, task.training, task.held_out, task.epochs, decrypt=False)
+    box.export({name: stack(points) for name, points in curve.items()}, folder / "curve.sealed")
+    inputs, truth = task.held_out
+    scores = net.predict(inputs, 512, verbose=0).T
+    named = {f"score_{code + (len(scores) == 1)}": score for code, score in enumerate(scores)}
+    box.export({"class": truth, **named}, folder / "scores.sealed")
+    return seconds
+
+
+def train_plain(box: Enclave, task: Task) -> tuple[Any, float]:
+    training, held_out = box.decrypt([task.training, task.held_out])
+    return _train(task.model(), training, held_out, task.epochs)
+
+
+def print_table(sides: dict[str, tuple[Any, float]]) -> None:
+    for place, (name, (curve, seconds)) in enumerate(sides.items()):
         if not place:
-            titles = [f"held-out {metric}" for metric in sorted(scores)] + ["training time"]
+            titles = [f"held-out {metric}" for metric in sorted(curve)] + ["training time"]
             print(" " * 19 + "".join(f"{title:>19}" for title in titles))
-        cells = [f"{scores[metric]:.4f}" for metric in sorted(scores)] + [f"{seconds:.1f} s"]
-        print(f"   {name}" + "".join(f"{cell:>19}" for cell in cells), flush=True)
+        cells = [f"{curve[metric][-1]:.4f}" for metric in sorted(curve)] + [f"{seconds:.1f} s"]
+        print(f"   {name}" + "".join(f"{cell:>19}" for cell in cells))
