@@ -100,3 +100,14 @@ def test_load_names_what_is_wrong(owner, box, table):
     box.export({"age": table["age"]}, result := owner.path())
     with pytest.raises(gb.TableError, match="not a table"):
         box.load(result, key=owner.key)
+
+
+def test_like_sees_through_a_final_full_stop_and_warns_of_a_column_that_never_matches(owner, box):
+    first = owner.seal({"pay": np.array(["high", "low"]), "job": np.array(["a", "b"])})
+    columns = {"pay": np.array(["low.", "high."]), "job": np.array(["A.", "b."])}
+    report = gb.owner.seal(columns, owner.key, second := owner.path(), like=first)
+    assert box.decrypt(box.load(second, key=owner.key)[["pay", "job"]]).tolist() == [
+        [1, -1],
+        [0, -1],
+    ]
+    assert ["full stop" in report.notes[0], report.notes[1].startswith("WARNING")] == [True, True]

@@ -75,7 +75,7 @@ def test_labels_survive_a_checkpoint(trained, remote, owner):
 
 
 def test_a_checkpoint_of_another_model_changes_nothing(trained, remote):
-    (other := compiled(mlp)).build((None, 4))
+    (other := compiled(mlp, keras.optimizers.Adam)).build((None, 4))
     net = gb.keras.SecretModel(other, remote)
     with pytest.raises(gb.ShapeError, match=r"has float32\[4, 5\], and the model float32\[4, 6\]"):
         net.restore(trained[2])
@@ -140,3 +140,39 @@ def test_fit_spends_a_budget_only_when_asked_and_only_on_epochs(owner, remote, s
     assert table.budget.reveal_bytes == 50 - 32
     assert_close(net.evaluate(*data), plain.evaluate(X, Y, verbose=0))
     assert table.budget.reveal_bytes == 10
+
+
+def test_another_optimizers_state_is_refused_though_its_shapes_fit(trained, remote):
+    (other := model()).compile(keras.optimizers.Adamax(), "mse")
+    other.build((None, 4))
+    with pytest.raises(gb.ShapeError, match="optimizer Adam, not of optimizer Adamax"):
+        gb.keras.SecretModel(other, remote).restore(trained[2])
+
+
+def test_a_sealed_file_is_replaced_only_by_its_own_kind(trained, remote, served, owner):
+    net, table, saved = trained
+    sealed = owner.seal({"x": X})
+    before = [path.read_bytes() for path in (saved, sealed)]
+    where = {"enclave": served.address, "trust_key": served.fingerprint}
+    for slip in (
+        lambda: net.save(sealed),
+        lambda: remote.export({"x": table["x"]}, sealed),
+        lambda: gb.owner.seal({"x": X}, owner.key, saved),
+        lambda: gb.owner.grant(sealed, owner.key, saved, **where),
+    ):
+        with pytest.raises(FileExistsError, match="It is a sealed"):
+            slip()
+    assert [path.read_bytes() for path in (saved, sealed)] == before
+    net.save(saved)
+    assert saved.read_bytes() != before[0]
+
+
+def test_a_checkpoint_moves_a_model_to_a_newer_grant(owner, remote, served):
+    table = remote.load(sealed := owner.seal({"x": X, "y": Y}), grant=owner.grant(sealed, served))
+    (net := gb.keras.SecretModel(model(), remote)).fit(table["x"], table["y"], **FIT)
+    table = remote.load(sealed, grant=owner.grant(sealed, served, reveal_bytes=8))
+    with pytest.raises(gb.PolicyError, match="save and restore"):
+        net.evaluate(table["x"], table["y"], verbose=0)
+    net.save(saved := owner.path())
+    net.restore(saved)
+    assert len(net.evaluate(table["x"], table["y"], verbose=0)) == 2

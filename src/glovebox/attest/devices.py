@@ -33,7 +33,7 @@ def make_evidence(report_data: bytes) -> Evidence:
         ) from None
     raise AttestationError(
         "this enclave has no hardware protection: it runs neither under Gramine in SGX nor in a "
-        "TDX or SEV-SNP guest with configfs-tsm"
+        "TDX or SEV-SNP guest with configfs-tsm. If you trust its machine anyway, use --trust-key"
     )
 
 

@@ -1,5 +1,6 @@
 """What the demo does and says. This process plays the owner and the host, in turn."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -74,7 +75,8 @@ def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
 def _served() -> Iterator[tuple[str, str]]:
     # Unlike the embedded enclave, this one outlives a demo that is killed outright.
     command = [sys.executable, "-m", "glovebox", "serve"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    untokened = {name: value for name, value in os.environ.items() if name != "GLOVEBOX_TOKEN"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=untokened) as server:
         try:
             assert server.stdout is not None
             words = server.stdout.readline().split()

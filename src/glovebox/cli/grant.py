@@ -34,7 +34,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def run(args: argparse.Namespace) -> None:
     from glovebox.owner import grant
+    from glovebox.owner.paths import refuse_overwriting
 
+    refuse_overwriting(args.output, args.token_file, args.collateral)
     consequences = grant(
         args.sealed,
         args.key,

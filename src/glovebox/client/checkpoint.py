@@ -13,7 +13,7 @@ from glovebox.sealed.files import StrPath, atomic_write, read_header
 def save(session: Session, values: Mapping[str, Handle], path: StrPath) -> None:
     """An earlier file at `path` stays whole unless the new one is."""
     request = {"names": list(values), "ids": [handle.id for handle in values.values()]}
-    with atomic_write(path) as file:
+    with atomic_write(path, kind="checkpoint") as file:
         file.write(session.request({"type": "export", "checkpoint": True, **request})["file"])
 
 

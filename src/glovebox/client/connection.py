@@ -33,7 +33,7 @@ class Connection:
                     f"the enclave at {address} does not have the key that you trust. An enclave "
                     "makes a new key at each start: get its fingerprint from its operator"
                 )
-            hello = self.request({"protocol": codec.PROTOCOL, "token": token or ""})
+            hello = self.request({"protocol": codec.PROTOCOL, "token": (token or "").strip()})
             self.grant_key = codec.field(hello, "grant_key", bytes)
         except BaseException:
             self.close()

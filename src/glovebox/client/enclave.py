@@ -185,7 +185,7 @@ class Enclave:
             raise ShapeError('export takes a dict of names to Secrets, such as {"score": y}')
         secrets = list(map(as_secret, values.values()))
         self._require_own(secrets)
-        with atomic_write(path) as file:
+        with atomic_write(path, kind="result") as file:
             handles = self._handles(secrets)
             request = {"type": "export", "names": list(values), "ids": [h.id for h in handles]}
             file.write(self._session.request(request)["file"])

@@ -127,5 +127,6 @@ def _refuse_blind(callbacks: list[Any], sight: Sight) -> None:
         raise PolicyError(
             f"{' and '.join(blind)} would need the loss, the metrics or the weights, which the "
             "table's grant hides. Leave the callback out. Under a byte budget, "
-            "fit(reveal_logs=True) lets a callback watch each epoch's figures"
+            "fit(reveal_logs=True) lets a callback watch each epoch's figures, but not fetch "
+            "weights, as restore_best_weights does"
         )

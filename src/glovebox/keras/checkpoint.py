@@ -16,7 +16,7 @@ def variables(model: Any) -> dict[str, Any]:
     if (optimizer := getattr(model, "optimizer", None)) is not None:
         if not optimizer.built:
             optimizer.build(model.trainable_variables)
-        groups["optimizer"] = refs(optimizer.variables)
+        groups[f"optimizer {type(optimizer).__name__}"] = refs(optimizer.variables)
     return {f"{name}/{i}": ref for name, group in groups.items() for i, ref in enumerate(group)}
 
 
@@ -24,6 +24,13 @@ def match(model: Any, saved: Mapping[str, Handle]) -> dict[Any, Handle]:
     """The saved value for each variable. A model without an optimizer takes the weights alone."""
     own = variables(model)
     groups = {name.split("/")[0] for name in own}
+    theirs = {name.split("/")[0] for name in saved}
+    if groups - theirs:
+        raise ShapeError(
+            f"the checkpoint holds the state of {' and '.join(sorted(theirs))}, not of "
+            f"{' and '.join(sorted(groups - theirs))}. Compile the model with the same optimizer; "
+            "to change it, restore first and compile afterwards"
+        )
     names = [*own, *(name for name in saved if name.split("/")[0] in {"model", *groups})]
     for name in names:
         wanted = type_of(own[name].deref()) if name in own else "nothing"

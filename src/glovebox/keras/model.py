@@ -216,8 +216,10 @@ class SecretModel:
             if cost > (left := self._box._session.bytes_left(hidden) or 0):
                 raise PolicyError(
                     f"these figures take {cost:,} bytes, and the table's grant has {left:,} left. "
-                    "To seal them for the owner instead, pass decrypt=False and return_dict=True "
-                    "to evaluate, and the result to box.export"
+                    "Ask fit for fewer epochs' logs, or seal them for the owner: pass "
+                    "decrypt=False and return_dict=True to evaluate, and the result to box.export. "
+                    "A model stays under the grant that it was trained with; to move it to a "
+                    "newer one, load that, then save and restore"
                 )
         params["steps"] = next(iter(passes.values()))[1].steps
         sight = Sight(totals=not hidden or reveals > 0, everything=not hidden)

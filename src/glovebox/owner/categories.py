@@ -18,6 +18,12 @@ class Codebook:
 
     def __init__(self, spellings: Mapping[str, str], known: tuple[str, ...] | None) -> None:
         self.names = known or tuple(sorted(set(spellings.values())))
+        # Some exports end each line with a full stop. No name fits with it, and all without.
+        bare = {text: name.removesuffix(".") for text, name in spellings.items()}
+        self.dropped_stops = set(bare.values()) <= set(self.names) and set(self.names).isdisjoint(
+            spellings.values()
+        )
+        spellings = bare if self.dropped_stops else spellings
         self.unseen_names = len(set(spellings.values()).difference(self.names))
         self.unseen_cells = 0
         codes = {name: code for code, name in enumerate(self.names)}

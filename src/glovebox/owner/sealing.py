@@ -72,7 +72,7 @@ def seal(
     owner = read_owner_key(key)
     template = Template({}, {}, {}) if like is None else Template.read(like, owner)
     is_file = isinstance(source, str | os.PathLike)
-    with atomic_write(output) as stream, naming(source) if is_file else nullcontext():
+    with atomic_write(output, kind="table") as stream, naming(source) if is_file else nullcontext():
         table = read_table(source, options, template.columns)
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
         books = _codebooks(table, fields, template)
@@ -149,7 +149,14 @@ def _widen(values: np.ndarray, field: Field) -> np.ndarray:
 
 def _category_notes(books: dict[str, Codebook], rows: int) -> Iterator[str]:
     for name, book in books.items():
-        if book.unseen_cells:
+        if book.dropped_stops:
+            yield f"Column {name!r}: the full stop after each value was dropped, to match --like."
+        elif book.unseen_cells == rows:
+            yield (
+                f"WARNING: no value of column {name!r} occurs in the table given to --like, so all "
+                "get code -1 and a model can use none. Check that both files spell them alike."
+            )
+        elif book.unseen_cells:
             yield (
                 f"Column {name!r}: {book.unseen_cells:,} of {rows:,} rows get code -1, for "
                 f"categories ({book.unseen_names:,}) that the table given to --like lacks."

@@ -36,15 +36,20 @@ def read_owner_key(path: StrPath) -> OwnerKey:
 
 @contextmanager
 def atomic_write(
-    path: StrPath, *, private: bool = False, overwrite: bool = True, ledger: bool = False
+    path: StrPath,
+    *,
+    private: bool = False,
+    overwrite: bool = True,
+    ledger: bool = False,
+    kind: str = "",
 ) -> Iterator[BinaryIO]:
     """Write a file that appears whole, once the block ends without an exception, or not at all.
 
     `private` gives it mode 0600 from the start. Raises FileExistsError rather than replace an owner
-    key, anything but a regular file, a ledger unless `ledger` says that this is its next state or,
-    unless `overwrite`, anything at all.
+    key, anything but a regular file, a ledger unless `ledger` says that this is its next state, a
+    sealed file of another `kind` or, unless `overwrite`, anything at all.
     """
-    _check_replaceable(Path(path), overwrite, ledger)
+    _check_replaceable(Path(path), overwrite, ledger, kind)
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
     mode = 0o600 if private else 0o666
@@ -67,7 +72,7 @@ def atomic_write(
             draft.unlink()
 
 
-def _check_replaceable(path: Path, overwrite: bool, ledger: bool) -> None:
+def _check_replaceable(path: Path, overwrite: bool, ledger: bool, kind: str) -> None:
     if not path.exists():
         return
     if not path.is_file():
@@ -76,11 +81,19 @@ def _check_replaceable(path: Path, overwrite: bool, ledger: bool) -> None:
         reason = "It is an owner key, and a key is never overwritten"
     elif not ledger and _starts_with(path, LEDGER_PREFIX):
         reason = "It is a ledger of grants, and a ledger is never overwritten"
+    elif (found := _sealed_kind(path)) not in (None, kind):
+        reason = f"It is a sealed {found}, which only another {found} may replace"
     elif not overwrite:
         reason = "It already exists"
     else:
         return
     raise FileExistsError(errno.EEXIST, reason, str(path))
+
+
+def _sealed_kind(path: Path) -> str | None:
+    with path.open("rb") as stream, suppress(Error):
+        return read_header(stream).kind
+    return None
 
 
 def _starts_with(path: Path, prefix: bytes) -> bool:
