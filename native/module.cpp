@@ -5,9 +5,15 @@
 #include <initializer_list>
 
 #include "kernels.h"
+#include "steps/step.h"
 
 namespace nb = nanobind;
 using namespace glovebox;
+
+namespace glovebox {
+void bind_routines(nb::module_& module);
+void bind_stepper(nb::module_& module, const Stepper& stepper);
+}
 
 namespace {
 
@@ -89,19 +95,21 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
 
 // `targets` has one submodule for each instruction set that this processor has, the best first.
 NB_MODULE(_native, module) {
+    bind_routines(module);
     nb::list targets;
-    const auto offer = [&](const Target& target) {
+    const auto offer = [&](const Target& target, const Stepper& stepper) {
         nb::module_ submodule = module.def_submodule(target.name);
         bind(submodule, target.float32);
         bind(submodule, target.float64);
+        bind_stepper(submodule, stepper);
         targets.append(submodule);
     };
 #ifdef GLOVEBOX_X86
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        offer(avx512);
-    if (has_avx2) offer(avx2);
+        offer(avx512, steppers::avx512);
+    if (has_avx2) offer(avx2, steppers::avx2);
 #endif
-    offer(baseline);
+    offer(baseline, steppers::baseline);
     module.attr("targets") = targets;
 }

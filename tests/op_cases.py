@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 import glovebox as gb
 from glovebox.core.registry import FUNCTIONS
-from glovebox.ops import index, random, select
+from glovebox.ops import index, patches, random, select
 
 tnp = tf.experimental.numpy
 
@@ -574,6 +574,21 @@ def _(draw, name):
     # Only this form of TensorFlow's differentiates a dilation on the CPU.
     dilated = lambda *xs: tf.nn.convolution(*xs, padding=padding, dilations=gap)  # noqa: E731
     return call._replace(tensorflow=dilated) if gap > 1 else call
+
+
+@case("patches", "patches_add")
+def _(draw, name):
+    taps, stride, gap = (draw.between(1, 3) for _ in range(3))
+    x = draw.floats((draw.between(1, 2), draw.between(7, 9), draw.between(1, 2)))
+    reach = (taps - 1) * gap
+    ids = np.arange(0, x.shape[1] - reach, stride)[:, None] + gap * np.arange(taps)
+    if name == "patches":
+        ours = patches.Patches((taps,), (stride,), (gap,))
+        return Call([x], ours, lambda x: x[:, ids], lambda x: tf.gather(x, ids, axis=1))
+    places = np.eye(x.shape[1], dtype=x.dtype)[ids]
+    theirs = lambda x, new: x + tf.einsum("bptc,pts->bsc", new, places)  # noqa: E731
+    inputs = [x, draw.floats(x[:, ids].shape)]
+    return Call(inputs, patches.PatchesAdd((stride,), (gap,)), None, theirs)
 
 
 @case("avg_pool", "max_pool")

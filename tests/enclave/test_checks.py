@@ -39,7 +39,13 @@ BAD = {
     "float indices": (request([["gather", [], [0, 0]]]), "must be integers"),
     "too large to describe": (request([["broadcast", [[2**60, 3]], [0]]]), "too large"),
     "too large to hold": (
-        request([["broadcast", [[2**44, 3]], [0]], ["exp", [], [1]]]),
+        request([["broadcast", [[2**44, 3]], [0]], ["exp", [], [1]]], outputs=[2], keep=[7]),
+        "needs .* bytes",
+    ),
+    "too large on the way": (
+        request(
+            [["broadcast", [[2**44, 3]], [0]], ["exp", [], [1]], ["sum", [[0]], [2]]], outputs=[3]
+        ),
         "needs .* bytes",
     ),
     "too large to return": (

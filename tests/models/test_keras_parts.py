@@ -113,27 +113,32 @@ def embedding_model():
     return keras.Sequential([layers.Embedding(50, 3), layers.Flatten(), layers.Dense(1)])
 
 
-def test_sgd_updates_only_the_rows_that_were_looked_up(box):
-    net, _ = train_both(box, embedding_model, classes(24, 5, 2), Y)
+def ops_on_the_whole_table(net):
     (step,) = [step for key, step in net._steps._cache.items() if key[0][0] == "train"]
     program = step._loop.program
     types = gb.core.program.check(program)[len(program.inputs) :]
-    whole = [
-        op.name for (op, _), t in zip(program.instructions, types, strict=True) if t.size == 150
-    ]
-    assert whole == ["scatter_add"]
+    pairs = zip(program.instructions, types, strict=True)
+    return [op.name for (op, _), type in pairs if type.size == 150]
 
 
-def test_adam_sums_repeated_ids_first(box):
+def test_sgd_updates_only_the_rows_that_were_looked_up(box):
+    net, _ = train_both(box, embedding_model, classes(24, 5, 2), Y)
+    assert ops_on_the_whole_table(net) == ["scatter_add"]
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adagrad"])
+def test_repeated_ids_are_summed_first(box, name):
     """So an embedding trains exactly like a dense layer on one-hot rows."""
     ids = classes(24, 5, 2)
-    adam = lambda: optimizers.Adam(0.05)  # noqa: E731
-    model = compiled(embedding_model, adam)
+    optimizer = lambda: getattr(optimizers, name)(0.05)  # noqa: E731
+    model = compiled(embedding_model, optimizer)
     model.build((None, 2))
     dense = [keras.Input((2, 50)), layers.Dense(3, use_bias=False), *embedding_model().layers[1:]]
-    plain = compiled(lambda: keras.Sequential(dense), adam)
+    plain = compiled(lambda: keras.Sequential(dense), optimizer)
     plain.set_weights(model.get_weights())
     plain.fit(np.eye(50)[ids], Y, batch_size=8, shuffle=False, verbose=0)
     net = gb.keras.SecretModel(model, box)
     net.fit(ids, Y, batch_size=8, shuffle=False, verbose=0)
     assert_close(net.to_keras().get_weights(), plain.get_weights())
+    if name == "Adagrad":
+        assert ops_on_the_whole_table(net) == ["scatter_add", "scatter_add"]

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import planning
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from op_cases import CASES, Call, Draw
 from op_checker import check_gradient, check_value
 
 import glovebox as gb
+from glovebox import _native
 from glovebox.core import tree
 from glovebox.core.lower import lower
 from glovebox.core.op import OPS
@@ -18,8 +20,6 @@ from glovebox.core.program import Instruction, Program, check
 from glovebox.core.registry import FUNCTIONS
 from glovebox.core.secret import placeholder
 from glovebox.core.types import DTYPES, TensorType
-from glovebox.enclave import executor
-from glovebox.enclave.planner import plan
 
 
 @pytest.mark.parametrize("name", sorted({*OPS, *FUNCTIONS}))
@@ -93,18 +93,18 @@ def instructions_of(name, call):
                 continue
 
 
-def assert_total(program, types, random, monkeypatch):
-    inputs, results = [wild(type, random) for type in program.inputs], []
-    for poison in (0x00, 0xA5):
-        monkeypatch.setattr(executor, "allocate", lambda size, p=poison: np.full(size, p, np.uint8))
+def assert_total(program, types, random):
+    """With the op's own kernel, and with what the planner puts in its place."""
+    inputs = [wild(type, random) for type in program.inputs]
+    for target in (None, _native.targets[0]):
         with warnings.catch_warnings(action="error"), np.errstate(all="raise"):
-            results.append(executor.Frame(plan(program, types, 0), inputs).run()[0])
-    assert (results[0].shape, results[0].dtype) == types[-1]
-    assert results[0].tobytes() == results[1].tobytes(), "a byte was left unwritten"
+            results = [planning.run(program, inputs, target=target, poison=p)[0] for p in (0, 0xA5)]
+        assert (results[0].shape, results[0].dtype) == types[-1]
+        assert results[0].tobytes() == results[1].tobytes(), "a byte was left unwritten"
 
 
 @pytest.mark.parametrize("name", sorted(OPS))
-def test_the_kernel_is_total(name, monkeypatch):
+def test_the_kernel_is_total(name):
     runs = []
 
     @settings(max_examples=30)
@@ -112,7 +112,7 @@ def test_the_kernel_is_total(name, monkeypatch):
     def check_one(data):
         draw = Draw(data, "float32")
         for program, types in instructions_of(name, CASES[name](draw)):
-            assert_total(program, types, draw.random, monkeypatch)
+            assert_total(program, types, draw.random)
             runs.append(types[-1].size)
 
     check_one()
@@ -134,4 +134,4 @@ def test_a_kernel_that_is_not_total_would_be_caught(monkeypatch, kernel, failure
     monkeypatch.setattr(OPS["tanh"], "kernel", staticmethod(kernel))
     program, types = next(instructions_of("tanh", Call([np.zeros(99)], gb.tanh, None, None)))
     with pytest.raises(failure):
-        assert_total(program, types, np.random.default_rng(0), monkeypatch)
+        assert_total(program, types, np.random.default_rng(0))

@@ -60,10 +60,7 @@ class Op:
 
 
 class View(Op):
-    """An op that only looks at its input's memory in another way."""
-
-    # Whether `view` needs a contiguous input, and so gives a contiguous output.
-    contiguous: ClassVar[bool] = False
+    """An op that only looks at its input's memory in another way. See `planner/layout.py`."""
 
     def view(self, x: Array) -> Array:
         raise NotImplementedError

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glovebox.core.op import View
+from glovebox.core import native
 from glovebox.core.types import Array, TensorType
-from glovebox.enclave.planner import Plan
+from glovebox.enclave.planner import Call, Place, Plan
+
+_CACHE_LINE = 64
 
 
 class Loop(NamedTuple):
@@ -27,7 +29,10 @@ class Loop(NamedTuple):
 
 
 def allocate(size: int) -> Array:
-    return np.empty(size, np.uint8)
+    if size < 64 * _CACHE_LINE:
+        return np.empty(size, np.uint8)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
 
 
 class Frame:
@@ -37,62 +42,71 @@ class Frame:
     """
 
     def __init__(self, plan: Plan, inputs: Sequence[Array]) -> None:
-        self._plan = plan
-        self._inputs = inputs
-        self._buffers = [allocate(size) for size in plan.sizes]
-        self._values = [self._place(value) for value in range(plan.owned)]
-        self._values += inputs[plan.owned :]
-        self._calls: list[Callable[[], None]] = []
-        for op, args in plan.program.instructions:
-            operands = [self._values[arg] for arg in args]
-            if len(self._values) in plan.views:
-                assert isinstance(op, View)
-                self._values.append(op.view(*operands))
-            else:
-                self._values.append(self._place(len(self._values)))
-                self._calls.append(functools.partial(op.kernel, *operands, out=self._values[-1]))
+        self._plan, self._inputs = plan, inputs
+        fixed = [_plain_memory(array) for array in inputs[plan.owned :]]
+        self._buffers = [
+            *map(allocate, plan.sizes[: plan.owned]),
+            *fixed,
+            *map(allocate, plan.sizes[len(inputs) :]),
+        ]
+        self._native = plan.routine and native.module().Bound(plan.routine, self._buffers)
+        self._setup, self._body = (list(map(self._bind, work)) for work in (plan.setup, plan.body))
+        self._outputs = [
+            np.ndarray(*plan.types[output], self._buffers[home])
+            for output, home in zip(plan.program.outputs, plan.outputs, strict=True)
+        ]
 
     def run(self) -> list[Array]:
-        self._step()
-        return [self._detach(output) for output in self._plan.program.outputs]
+        _call(self._setup + self._body)
+        # An output must hold on to no more memory than its own.
+        return [
+            array if self._plan.sizes[home] <= array.nbytes else array.copy()
+            for array, home in zip(self._outputs, self._plan.outputs, strict=True)
+        ]
 
     def run_loop(self, loop: Loop) -> list[Array]:
-        plan, values = self._plan, self._values
-        state, collected = (
-            plan.program.outputs[: loop.carried],
-            plan.program.outputs[loop.carried :],
-        )
-        stacks = [np.empty(*loop.widen(plan.types[output])) for output in collected]
+        plan, outputs = self._plan, self._outputs
+        slots = [np.ndarray(*plan.types[slot], self._buffers[slot]) for slot in range(plan.owned)]
+        collected = outputs[loop.carried :]
+        stacks = [np.empty((loop.steps, *array.shape), array.dtype) for array in collected]
         moves = [
             # New state that sits in another state's buffer must be read before that is written.
-            (values[slot], values[output], plan.homes[output] in range(plan.owned))
-            for slot, output in enumerate(state)
-            if plan.homes[output] != slot or output in plan.views
+            (slots[slot], outputs[slot], home < plan.owned)
+            for slot, home in enumerate(plan.outputs[: loop.carried])
+            if home != slot
         ]
         for slot in range(loop.carried):
-            values[slot][...] = self._inputs[slot]
+            slots[slot][...] = self._inputs[slot]
+        _call(self._setup)
         for step in range(loop.steps):
             for slot in range(loop.carried, plan.owned):
-                values[slot][...] = self._inputs[slot][step]
-            self._step()
-            for stack, output in zip(stacks, collected, strict=True):
-                stack[step] = values[output]
+                slots[slot][...] = self._inputs[slot][step]
+            _call(self._body)
+            for stack, array in zip(stacks, collected, strict=True):
+                stack[step] = array
             for old, new in [(old, new.copy() if staged else new) for old, new, staged in moves]:
                 old[...] = new
-        return values[: loop.carried] + stacks
+        return slots[: loop.carried] + stacks
 
-    def _step(self) -> None:
-        with np.errstate(all="ignore"):
-            for call in self._calls:
-                call()
+    def _bind(self, work: Call | range) -> Callable[[], None]:
+        if isinstance(work, range):
+            return functools.partial(self._native.run, work.start, work.stop)
+        operands = map(self._array, work.operands)
+        return functools.partial(work.op.kernel, *operands, out=self._array(work.out))
 
-    def _place(self, value: int) -> Array:
-        home = self._plan.homes[value]
-        assert home is not None
-        return np.ndarray(*self._plan.types[value], self._buffers[home])
+    def _array(self, place: Place) -> Array:
+        shape, dtype, buffer, offset, strides = place
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self._buffers[buffer], offset, strides)
 
-    def _detach(self, value: int) -> Array:
-        """An output that is contiguous, and holds on to no more memory than its own."""
-        array, home = self._values[value], self._plan.homes[value]
-        whole = home is None or self._plan.sizes[home] == array.nbytes
-        return array if whole and value not in self._plan.views else array.copy()
+
+def _plain_memory(array: Array) -> Array:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def _call(calls: Sequence[Callable[[], None]]) -> None:
+    with np.errstate(all="ignore"):
+        for call in calls:
+            call()

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
+from glovebox.core import native
 from glovebox.enclave.memory import Memory, default_limit
 from glovebox.enclave.session import Session, Shared
 from glovebox.errors import EnclaveError, Error
@@ -148,6 +149,8 @@ def _reporting(channel: Channel) -> Iterator[None]:
 def _converse(channel: Channel, session: Session) -> None:
     """Answer requests. While one takes long, heartbeats tell the host that we are still alive."""
     lock, ended, busy = threading.Lock(), threading.Event(), False
+    if native.module():  # For this thread, and for those that it shares work with.
+        native.module().flush_denormals()
 
     def beat() -> None:
         with contextlib.suppress(OSError):

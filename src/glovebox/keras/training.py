@@ -9,12 +9,10 @@ import keras
 import tensorflow as tf
 
 from glovebox.core.autodiff import full, vjp
-from glovebox.core.graph import Constant
 from glovebox.core.secret import Secret
-from glovebox.core.types import INT64, TensorType
+from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
-from glovebox.ops.index import ScatterAdd
-from glovebox.ops.shape import Broadcast, concatenate
+from glovebox.keras.sparse import as_rows, updating_rows
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
 from glovebox.tensorflow.variables import Variables, type_of
@@ -47,8 +45,7 @@ def apply_gradients(
     except UnsupportedError as error:
         problems.append(Problem("", str(error)))
         return
-    sparse = _updates_rows_alone(model.optimizer)
-    parts = [[] if g is None else (sparse and _as_rows(g)) or [g] for g in gradients]
+    parts = [[] if g is None else as_rows(g, model.optimizer) or [g] for g in gradients]
     counts = tuple(map(len, parts))
 
     def apply(*tensors: Any) -> None:
@@ -58,7 +55,8 @@ def apply_gradients(
             if count == 2:
                 own = [tf.IndexedSlices(*own, tf.constant(tuple(weight.shape), tf.int64))]
             given.append(own[0] if own else None)
-        model.optimizer.apply_gradients(zip(given, weights, strict=True))
+        with updating_rows(model.optimizer):
+            model.optimizer.apply_gradients(zip(given, weights, strict=True))
 
     flat = [secret for part in parts for secret in part]
     types = [secret._node.type for secret in flat]
@@ -73,32 +71,3 @@ def _gradients(loss: Secret | None, weights: list[Any], variables: Variables) ->
     shares = iter(vjp([loss], sources, [full(loss._node.type, 1)]))
     found = [[g for _ in own if (g := next(shares)) is not None] for own in versions]
     return [functools.reduce(operator.add, own) if own else None for own in found]
-
-
-def _updates_rows_alone(optimizer: Any) -> bool:
-    """Whether rows without a gradient stay as they are, and repeated rows simply add up."""
-    options = [
-        "momentum",
-        "clipnorm",
-        "global_clipnorm",
-        "clipvalue",
-        "gradient_accumulation_steps",
-    ]
-    return (
-        type(optimizer) is keras.optimizers.SGD
-        and optimizer.loss_scale_factor is None
-        and not any(getattr(optimizer, option) for option in options)
-    )
-
-
-def _as_rows(gradient: Secret) -> list[Secret] | None:
-    """[values, row numbers], if the gradient comes from lookups alone."""
-    node, ids, values = gradient._node, [], []
-    while isinstance(node.op, ScatterAdd):
-        node, where, rows = node.inputs
-        ids.append(Secret(where).reshape(where.type.size).astype(INT64))
-        values.append(Secret(rows).reshape(where.type.size, *gradient.shape[1:]))
-    base = node.inputs[0].op if isinstance(node.op, Broadcast) else node.op
-    if ids and isinstance(base, Constant) and not base.value.any():
-        return [concatenate(values), concatenate(ids)]
-    return None

@@ -1,13 +1,13 @@
 """Our matrix ops: shape rule, cost, computation and gradient of each."""
 
 import functools
-import importlib
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from glovebox.core import native
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import Array, Shape, require
 from glovebox.errors import UnsupportedError
@@ -27,16 +27,14 @@ Secrets = Sequence[Secret]
 @functools.cache
 def _native() -> Any:
     """The kernels for this processor's best instruction set, if the C++ core was built."""
-    try:
-        return importlib.import_module("glovebox._native").targets[0]
-    except ImportError:
+    if native.kernels() is None:
         if not lapack.is_available():
-            raise UnsupportedError("gb.linalg needs Glovebox's C++ core or LAPACK") from None
+            raise UnsupportedError("gb.linalg needs Glovebox's C++ core or LAPACK")
         logging.getLogger("glovebox").warning(
             "Glovebox was built without its C++ core, so gb.linalg is slow on small matrices. "
             "Install a C++17 compiler, and then Glovebox again."
         )
-        return None
+    return native.kernels()
 
 
 def _uses_lapack(n: int) -> bool:

@@ -1,7 +1,7 @@
 """Convolution and pooling, over any number of spatial axes, with channels last.
 
-Both are composed of strided slices, one for each place in the window, so they need no gradient
-rule and differentiate to any order.
+A convolution is a matrix product of patches, and pooling is composed of strided slices, so they
+need no gradient rule and differentiate to any order.
 """
 
 import functools
@@ -18,6 +18,7 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import Shape, TensorType, as_ints, require
 from glovebox.ops._operands import floating, promote
 from glovebox.ops.elementwise import add, maximum
+from glovebox.ops.patches import Patches
 from glovebox.ops.shape import concatenate, pad, reshape, split
 
 
@@ -103,8 +104,9 @@ def convolve(x: Any, filters: Any, strides: Any, padding: Any, dilations: Any) -
     groups = x.shape[-1] // width
     parts = []
     for channels, own in zip(split(x, groups, -1), split(filters, groups, -1), strict=True):
-        patches = concatenate(sweep.taps(channels), -1)
-        parts.append(patches @ reshape(own, (patches.shape[-1], outputs // groups)))
+        patches = Patches(*sweep[:3])(pad(channels, [(0, 0), *sweep.margins, (0, 0)]))
+        flat = reshape(patches, (len(x), *sweep.counts, math.prod(window) * width))
+        parts.append(flat @ reshape(own, (flat.shape[-1], outputs // groups)))
     return concatenate(parts, -1)
 
 

@@ -33,6 +33,9 @@ class Elementwise(Op):
         shape = broadcast_shapes(*[type.shape for type in inputs])
         return TensorType(shape, BOOL if self.predicate else dtype)
 
+    def cost(self, out: TensorType, *inputs: TensorType) -> int:
+        return out.size // 4  # The planner joins most of these into chains.
+
     def partials(self, *args: Any, **unused: Any) -> list[Secret] | None:
         return None
 

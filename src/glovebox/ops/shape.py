@@ -28,7 +28,6 @@ class Reshape(View, name="reshape"):
     """The same elements in another shape."""
 
     shape: tuple[int, ...]
-    contiguous = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(math.prod(self.shape) == x.size, f"cannot reshape {x.shape} to {self.shape}")

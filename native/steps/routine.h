@@ -1,0 +1,201 @@
+// A list of steps, built once for a program and then run on any buffers that are large enough.
+//
+// Shapes come from an untrusted host, by way of the planner. Whatever the planner gets wrong, no
+// step reaches outside its buffers: that is checked here. Errors are std::invalid_argument.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "pool.h"
+
+namespace glovebox {
+
+inline void require(bool holds) {
+    if (!holds) throw std::invalid_argument("a step does not fit its operands");
+}
+
+struct Buffer {
+    char* data;
+    Size bytes;
+    bool writable;
+};
+
+class Routine {
+  public:
+    // A step that owns what it points to.
+    struct Draft {
+        std::vector<Operand> operands;
+        std::vector<std::vector<Axis>> walks;
+        std::vector<Code> code;
+        std::vector<unsigned char> results;
+
+        Walk keep(std::vector<Axis> axes) {
+            if (axes.empty()) axes.push_back({1, 1});
+            require(axes.size() <= kMaxAxes);
+            Size size = 1;
+            for (const Axis& axis : axes) {
+                require(axis.size > 0 && axis.size <= kLargest / size);
+                require(axis.stride >= -kLargest / axis.size && axis.stride <= kLargest / axis.size);
+                size *= axis.size;
+            }
+            walks.push_back(std::move(axes));
+            return {walks.back().data(), int(walks.back().size()), size};
+        }
+    };
+
+    Routine(const Stepper& stepper, int threads) : stepper_(stepper), threads_(threads) {
+        require(threads > 0);
+    }
+    Routine(const Routine&) = delete;
+
+    // The steps of one stage may run in any order, or at once.
+    void add(Kind kind, int width, int reads, std::unique_ptr<Draft> draft) {
+        const int writes = int(draft->operands.size()) - reads;
+        const Step step = {kind, width, reads, writes, int(draft->code.size()),
+                           draft->operands.data(), draft->code.data(), draft->results.data()};
+        require((width == 4 || width == 8) && reads > 0 && writes > 0);
+        for (int i = 0; i < reads + writes; ++i) note_extent(step.operands[i], i >= reads);
+        kind == kMap ? check_map(step, draft->results.size()) : check_matrices(step);
+        drafts_.push_back(std::move(draft));
+
+        const double cost = stepper_.cost(step);
+        const double each = std::clamp(cost / (threads_ * kLongPart), 1.0, 4.0);
+        const double wanted = std::min(cost / kShortPart, threads_ * double(Size(each)));
+        const Size most = threads_ == 1 ? 1 : stepper_.most_parts(step);
+        const Size parts = std::clamp(Size(wanted), Size(1), most);
+        open_.cost += cost;
+        for (Size index = 0; index < parts; ++index) open_.jobs.push_back({step, index, parts});
+    }
+
+    void end_stage() { stages_.push_back(std::exchange(open_, {})); }
+
+    Size stages() const { return stages_.size(); }
+
+    void check(const std::vector<Buffer>& buffers) const {
+        require(buffers.size() >= needs_.size());
+        for (size_t i = 0; i < needs_.size(); ++i) {
+            require(buffers[i].bytes >= needs_[i].bytes && buffers[i].writable >= needs_[i].writes);
+            require(reinterpret_cast<std::uintptr_t>(buffers[i].data) % needs_[i].width == 0);
+        }
+    }
+
+    // On buffers that have passed `check`.
+    void run(char* const* buffers, Size first, Size last) const {
+        require(0 <= first && last <= stages());
+        for (Size place = first; place < last; ++place) {
+            const std::vector<Job>& jobs = stages_[place].jobs;
+            const int threads = stages_[place].cost < 2 * kShortPart ? 1 : threads_;
+            Pool::shared().run(jobs.size(), threads, [&](Size index, char* scratch) {
+                const Job& job = jobs[index];
+                stepper_.run(job.step, {job.index, job.count, buffers, scratch});
+            });
+        }
+    }
+
+  private:
+    static constexpr Size kLargest = Size(1) << 52;
+    // In nanoseconds: the least work to hand to a thread, and enough to pay for a further cut.
+    // More parts than threads let a core that is held up take fewer of them.
+    static constexpr double kShortPart = 4000, kLongPart = 500000;
+
+    struct Job {
+        Step step;
+        Size index, count;
+    };
+    struct Stage {
+        std::vector<Job> jobs;
+        double cost = 0;
+    };
+    struct Need {
+        Size bytes = 0;
+        int width = 1;
+        bool writes = false;
+    };
+
+    void note_extent(const Operand& x, bool written) {
+        require(x.buffer >= 0 && x.offset >= 0 && x.offset <= kLargest);
+        require(x.width == 1 || x.width == 4 || x.width == 8);
+        require(x.columns.size <= kLargest / x.stack.size / x.rows.size);
+        Size low = x.offset, high = x.offset;
+        for (const Walk& walk : {x.stack, x.rows, x.columns})
+            for (const Axis* axis = walk.axes; axis < walk.axes + walk.rank; ++axis) {
+                (axis->stride < 0 ? low : high) += (axis->size - 1) * axis->stride;
+                require(low >= 0 && high <= kLargest);
+            }
+        if (size_t(x.buffer) >= needs_.size()) needs_.resize(size_t(x.buffer) + 1);
+        Need& need = needs_[x.buffer];
+        need = {std::max(need.bytes, (high + 1) * x.width), std::max(need.width, x.width),
+                need.writes || written};
+    }
+
+    // A register that was never set would hold what an earlier step left in the scratch memory.
+    static void check_map(const Step& step, int results) {
+        require(step.reads <= kRegisters && step.length > 0 && results == step.writes);
+        for (const Operand* x = step.operands; x < step.operands + step.reads + step.writes; ++x)
+            require((x->width == 1 || x->width == step.width) &&
+                    x->columns.size == step.operands->columns.size);
+        bool set[256] = {};
+        std::fill_n(set, step.reads, true);
+        for (const Code* code = step.code; code < step.code + step.length; ++code) {
+            require(code->opcode < (step.width == 4 ? kOpcodes : kExp));
+            require(set[code->a] && set[code->b] && set[code->c]);
+            require(code->to >= step.reads && code->to < kRegisters);
+            set[code->to] = true;
+        }
+        const int last = step.code[step.length - 1].to;
+        for (int i = 0; i < results; ++i)
+            require(step.results[i] >= step.reads && set[step.results[i]] &&
+                    (step.results[i] == last) == (i == results - 1));
+    }
+
+    static void check_matrices(const Step& step) {
+        const auto has = [](const Operand& x, int width, Size stack, Size rows, Size columns) {
+            require(x.width == width && x.stack.size == stack && x.rows.size == rows &&
+                    x.columns.size == columns);
+        };
+        const auto strides = [](const Walk& walk, Size stride) {
+            require(walk.size == 1 || (walk.rank == 1 && walk.axes->stride == stride));
+        };
+        const auto integers = [&](const Operand& x, Size count) {
+            has(x, x.width == 4 ? 4 : 8, 1, count, 1);
+        };
+        const Operand* x = step.operands;
+        const bool unary = step.kind == kSum || step.kind == kUniform;
+        require(step.writes == 1 && step.reads == (unary ? 1 : 2));
+        const Operand& y = x[step.reads];
+        const Size stack = y.stack.size, rows = y.rows.size, columns = y.columns.size;
+        require(y.width == step.width);
+        if (step.kind == kProduct || step.kind == kProductAdd) {
+            has(x[0], step.width, stack, rows, x[0].columns.size);
+            has(x[1], step.width, stack, x[0].columns.size, columns);
+            return strides(y.columns, 1);
+        }
+        for (const Operand* z = x; z <= &y; ++z) {
+            strides(z->columns, 1), strides(z->rows, z->columns.size);
+            strides(z->stack, z->rows.size * z->columns.size);
+        }
+        require(step.kind == kSum ? rows == 1 : stack == 1);
+        if (step.kind == kUniform) {
+            integers(x[0], 2);
+            has(y, 4, 1, 1, columns);
+        } else if (step.kind == kScatterAdd) {
+            integers(x[0], x[1].rows.size);
+            has(x[1], step.width, 1, x[1].rows.size, columns);
+        } else {
+            has(x[0], step.width, stack, x[0].rows.size, columns);
+            if (step.kind == kGather) integers(x[1], rows);
+        }
+    }
+
+    const Stepper& stepper_;
+    int threads_;
+    std::vector<std::unique_ptr<Draft>> drafts_;
+    std::vector<Stage> stages_;
+    Stage open_;
+    std::vector<Need> needs_;
+};
+
+}  // namespace glovebox

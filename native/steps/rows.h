@@ -1,0 +1,96 @@
+// Adding up, looking up and adding to the rows of dense matrices.
+#pragma once
+
+#include "walk.h"
+
+namespace glovebox {
+namespace {
+namespace rows {
+
+constexpr Size kStrip = 256;
+
+// In float64, so that a long float32 sum does not drift.
+template <class T>
+T total(const T* x, Size count) {
+    constexpr Size ways = 16, leaf = 4096;
+    if (sizeof(T) == 8 && count > leaf) {  // In halves, for want of a wider type.
+        const Size half = round_up(count / 2, ways);
+        return total(x, half) + total(x + half, count - half);
+    }
+    double sums[ways] = {}, rest = 0;
+    Size i = 0;
+    for (; i + ways <= count; i += ways)
+        for (Size j = 0; j < ways; ++j) sums[j] += x[i + j];
+    for (; i < count; ++i) rest += x[i];
+    if (count < ways) return rest;
+    UNROLL for (Size half = ways / 2; half; half /= 2)
+        UNROLL for (Size j = 0; j < half; ++j) sums[j] += sums[j + half];
+    return sums[0] + rest;
+}
+
+template <class T>
+void sum(const Step& step, const Part& part) {
+    const Operand& x = step.operands[0];
+    const Size terms = x.rows.size, width = x.columns.size, strips = ceiling(width, kStrip);
+    const T* in = start<T>(x, part);
+    T* out = start<T>(step.operands[1], part);
+    const Range range = share(x.stack.size * strips, 1, part.index, part.count);
+    for (Size item = range.first; item < range.last; ++item) {
+        if (width == 1) {
+            out[item] = total(in + item * terms, terms);
+            continue;
+        }
+        const Size matrix = item / strips, first = item % strips * kStrip;
+        const Size count = smaller(kStrip, width - first);
+        const T* row = in + matrix * terms * width + first;
+        double sums[kStrip];
+        for (Size j = 0; j < count; ++j) sums[j] = 0;
+        Size i = 0;
+        for (; i + 4 <= terms; i += 4, row += 4 * width)
+            for (Size j = 0; j < count; ++j)
+                sums[j] += (double(row[j]) + row[width + j]) +
+                           (double(row[2 * width + j]) + row[3 * width + j]);
+        for (; i < terms; ++i, row += width)
+            for (Size j = 0; j < count; ++j) sums[j] += row[j];
+        for (Size j = 0; j < count; ++j) out[matrix * width + first + j] = sums[j];
+    }
+}
+
+inline std::int64_t integer(const Operand& ids, const Part& part, Size index) {
+    if (ids.width == 4) return start<std::int32_t>(ids, part)[index];
+    return start<std::int64_t>(ids, part)[index];
+}
+
+// An id that is out of range reads zeros.
+template <class T>
+void gather(const Step& step, const Part& part) {
+    const Operand &table = step.operands[0], &ids = step.operands[1];
+    const Size width = table.columns.size;
+    const T* from = start<T>(table, part);
+    const Range range = share(ids.rows.size, 1, part.index, part.count);
+    for (Size i = range.first; i < range.last; ++i) {
+        T* to = start<T>(step.operands[2], part) + i * width;
+        const std::int64_t id = integer(ids, part, i);
+        if (id < 0 || id >= table.rows.size) __builtin_memset(to, 0, width * sizeof(T));
+        else copy_run(to, from + id * width, width);
+    }
+}
+
+// An id that is out of range is skipped. Parts take columns, so that repeats add up in order.
+template <class T>
+void scatter_add(const Step& step, const Part& part) {
+    const Operand &ids = step.operands[0], &table = step.operands[2];
+    const Size width = table.columns.size;
+    const Range range = share(width, kStrip, part.index, part.count);
+    for (Size i = 0; i < ids.rows.size; ++i) {
+        const std::int64_t id = integer(ids, part, i);
+        if (id < 0 || id >= table.rows.size) continue;
+        const T* __restrict from = start<T>(step.operands[1], part) + i * width;
+        T* __restrict to = start<T>(table, part) + id * width;
+        for (Size j = range.first; j < range.last; ++j) to[j] += from[j];
+    }
+}
+
+}  // namespace rows
+}  // namespace
+}  // namespace glovebox

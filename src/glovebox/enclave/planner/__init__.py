@@ -1,0 +1,105 @@
+"""Decides, once for each program and from shapes alone, what runs and where every value lives."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from glovebox.core import native
+from glovebox.core.op import Op
+from glovebox.core.program import Program
+from glovebox.core.threads import thread_count
+from glovebox.core.types import DType, Shape, TensorType
+from glovebox.enclave.planner.buffers import Buffers, group
+from glovebox.enclave.planner.fusion import assemble, drop_unread, width_of
+from glovebox.enclave.planner.layout import Layout
+from glovebox.enclave.planner.lowering import Lowering
+from glovebox.enclave.planner.simplify import simplify
+from glovebox.enclave.planner.tasks import Kind, Stage, Task
+
+
+class Place(NamedTuple):
+    """An array in one of a run's buffers. Counts bytes."""
+
+    shape: Shape
+    dtype: DType
+    buffer: int
+    offset: int
+    strides: Shape
+
+
+class Call(NamedTuple):
+    """A call of an op's own kernel."""
+
+    op: Op
+    operands: list[Place]
+    out: Place
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`program` and `types` are as the host sent them, and labels are worked out from those.
+
+    Buffer i is input i. The first `owned` inputs are copied into theirs, and may be overwritten
+    there. `sizes` gives the bytes to allocate for each buffer, and each output begins one. `setup`
+    runs once, then `body` for each step. A range in those stands for stages of `routine`.
+    """
+
+    program: Program
+    types: list[TensorType]
+    owned: int
+    sizes: list[int]
+    outputs: list[int]
+    setup: list[Call | range]
+    body: list[Call | range]
+    routine: Any
+
+
+def plan(program: Program, types: list[TensorType], owned: int) -> Plan:
+    kernels = native.kernels()
+    simple, simple_types, constant = simplify(program, types, owned)
+    lowering = Lowering(simple, simple_types, kernels is not None)
+    lowering.advance(constant)
+    cut = len(lowering.stages)
+    lowering.advance(len(simple.instructions))
+    outputs = [layout.block for layout in lowering.outputs()]
+    stages, blocks = lowering.stages, lowering.sizes
+    drop_unread(stages, outputs)
+    setup, body = group(stages[:cut], blocks), group(stages[cut:], blocks)
+    buffers = Buffers(setup + body, blocks, outputs, len(program.inputs), owned, len(setup))
+    routine = kernels.routine(thread_count()) if kernels and stages else None
+    once, repeated = (_schedule(part, buffers, routine) for part in (setup, body))
+    homes = [buffers.homes[block] for block in outputs]
+    return Plan(program, types, owned, buffers.sizes, homes, once, repeated, routine)
+
+
+def _schedule(stages: list[Stage], buffers: Buffers, routine: Any) -> list[Call | range]:
+    def place(x: Layout) -> Place:
+        width = x.dtype.itemsize
+        strides = tuple(walk[0][1] * width if walk else width for walk in x.axes)
+        return Place(x.shape, x.dtype, buffers.homes[x.block], x.offset * width, strides)
+
+    work: list[Call | range] = []
+    for stage in stages:
+        if isinstance(op := stage[0].kernel, Op):
+            work.append(Call(op, list(map(place, stage[0].reads)), place(*stage[0].writes)))
+        elif tasks := [task for task in stage if not buffers.is_idle(task)]:
+            for task in tasks:
+                _add_step(routine, task, buffers)
+            start = routine.stages
+            routine.end_stage()
+            if work and isinstance(work[-1], range):
+                start = work[-1].start
+                work.pop()
+            work.append(range(start, routine.stages))
+    return work
+
+
+def _add_step(routine: Any, task: Task, buffers: Buffers) -> None:
+    reads, writes = (
+        [(buffers.homes[x.block], x.dtype.itemsize, x.offset, *x.axes) for x in layouts]
+        for layouts in (task.reads, task.writes)
+    )
+    if task.kernel == Kind.MAP:
+        width = width_of([*task.writes, *(x for link in task.links for x in link[2])])
+        routine.add(task.kernel, width, reads, writes, *assemble(task))
+    else:
+        routine.add(task.kernel, task.writes[0].dtype.itemsize, reads, writes, b"", b"")

@@ -1,0 +1,152 @@
+"""Joins elementwise ops into chains, each of which is one pass over memory."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from glovebox.core.op import Op
+from glovebox.core.types import BOOL, FLOAT32, DType
+from glovebox.enclave.planner.layout import Layout
+from glovebox.enclave.planner.tasks import Kind, Stage, Task
+
+# In the order of native/steps/step.h.
+_NAMES = [
+    *("copy", "add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs"),
+    *("sqrt", "relu", "equal", "not_equal", "less", "less_equal", "isfinite", "nonzero", "not"),
+    *("mask", "where", "exp", "tanh", "sigmoid", "erf", "erfc"),
+]
+OPCODES = {name: code for code, name in enumerate(_NAMES)}
+# Other ops, as an opcode and the places of its operands.
+_OF_FLOATS = {
+    "square": ("multiply", 0, 0),
+    "isnan": ("not_equal", 0, 0),
+    "greater": ("less", 1, 0),
+    "greater_equal": ("less_equal", 1, 0),
+}
+_OF_BOOLEANS = {
+    **dict.fromkeys(("logical_and", "bitwise_and"), "multiply"),
+    **dict.fromkeys(("logical_or", "bitwise_or"), "maximum"),
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), "not_equal"),
+    **dict.fromkeys(("logical_not", "invert"), "not"),
+}
+# Ops and operands of one chain. The kernel has 64 registers, and these stay near the processor.
+_LONGEST = 48
+
+
+def translate(op: Op, dtypes: Sequence[DType], result: DType) -> tuple[int, Sequence[int]] | None:
+    """The opcode that does an op, and the places of its operands. None if no opcode does."""
+    name, dtype = op.name, dtypes[0]
+    places: Sequence[int] = range(len(dtypes))
+    if name == "cast":
+        kinds = dtype.kind + result.kind
+        name = {"bf": "copy", "fb": "nonzero"}.get(kinds, "")
+    elif name in ("mask", "where"):  # These only move bits, so any dtype will do.
+        pass
+    elif dtype == BOOL:
+        name = _OF_BOOLEANS.get(name, "")
+    elif dtype.kind != "f":
+        return None
+    elif name in _OF_FLOATS:
+        name, *places = _OF_FLOATS[name]
+    code = OPCODES.get(name)
+    if code is None or (code >= OPCODES["exp"] and dtype != FLOAT32):
+        return None
+    return code, places
+
+
+def width_of(layouts: Sequence[Layout]) -> int:
+    """The bytes of a register's element. Booleans can join a chain of either width."""
+    return max(4, *[layout.dtype.itemsize for layout in layouts])
+
+
+def single(opcode: str, reads: list[Layout], out: Layout) -> Task:
+    """A map of one op, between any layouts of the same size."""
+    reads = [layout.matrices(0, 0) for layout in reads]
+    return Task(Kind.MAP, reads, [out.matrices(0, 0)], [(OPCODES[opcode], -1, tuple(reads))])
+
+
+@dataclass(eq=False)
+class _Chain:
+    width: int
+    task: Task = field(default_factory=lambda: Task(Kind.MAP, [], []))
+
+
+class Chains:
+    """Chains that are still growing. One ends when anything else needs one of its values.
+
+    A growing chain reads only what has been emitted, so ending them in any order makes no cycle.
+    """
+
+    def __init__(self, stages: list[Stage], sizes: list[int]) -> None:
+        self._stages, self._sizes = stages, sizes
+        self._growing: dict[int, _Chain] = {}
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._growing
+
+    def extend(self, opcode: int, operands: list[Layout], out: Layout) -> None:
+        """Add an op whose operands have been broadcast to the shape of `out`."""
+        operands, out = [x.matrices(0, 0) for x in operands], out.matrices(0, 0)
+        width = width_of([*operands, out])
+        for x in operands:
+            chain = self._growing.get(x.block)
+            if chain and not (chain.width == width and x.fills(self._sizes[x.block])):
+                self.end(x.block)
+        while True:
+            parents = list(dict.fromkeys(filter(None, map(self._of, operands))))
+            lengths = [len(chain.task.links) + len(chain.task.reads) for chain in parents]
+            if sum(lengths) <= _LONGEST:
+                break
+            self.end(parents[lengths.index(max(lengths))].task.writes[0].block)
+        chain, *others = parents or [_Chain(width)]
+        task = chain.task
+        for other in others:
+            task.links += other.task.links
+            task.writes += other.task.writes
+            task.reads += [x for x in other.task.reads if x not in task.reads]
+            self._growing.update({y.block: chain for y in other.task.writes})
+        for x in operands:
+            if x.block not in self._growing and x not in task.reads:
+                task.reads.append(x)
+        task.links.append((opcode, out.block, tuple(operands)))
+        task.writes.append(out)
+        self._growing[out.block] = chain
+
+    def _of(self, layout: Layout) -> _Chain | None:
+        return self._growing.get(layout.block)
+
+    def end(self, block: int) -> None:
+        if chain := self._growing.get(block):
+            for layout in chain.task.writes:
+                del self._growing[layout.block]
+            self._stages.append([chain.task])
+
+    def end_all(self) -> None:
+        for block in list(self._growing):
+            self.end(block)
+
+
+def drop_unread(stages: Sequence[Stage], outputs: Collection[int]) -> None:
+    """Values that only their own chain reads stay in its registers, and get no memory."""
+    read = {x.block for stage in stages for task in stage for x in task.reads}
+    read.update(outputs)
+    for task in (task for stage in stages for task in stage if len(task.writes) > 1):
+        task.writes = [y for y in task.writes if y.block in read]
+
+
+def assemble(task: Task) -> tuple[bytes, bytes]:
+    """A map's code, and the register of each of its results."""
+    made = {block for _, block, _ in task.links}
+    kept = [y.block for y in task.writes] if len(task.links) > 1 else list(made)
+    last_use = {x.block: place for place, link in enumerate(task.links) for x in link[2]}
+    registers: dict[int, int] = {}
+    code, free, count = bytearray(), list[int](), len(task.reads)
+    for place, (opcode, block, operands) in enumerate(task.links):
+        sources = [registers[x.block] if x.block in made else task.reads.index(x) for x in operands]
+        for used in {x.block for x in operands if x.block in made}:
+            if last_use[used] == place and used not in kept:
+                free.append(registers[used])
+        if not free:
+            free, count = [count], count + 1
+        registers[block] = free.pop()
+        code += bytes([opcode, registers[block], *(sources * 3)[:3]])
+    return bytes(code), bytes(registers[block] for block in kept)

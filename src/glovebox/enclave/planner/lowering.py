@@ -1,0 +1,243 @@
+"""Turns a program's instructions into tasks. By default, one calls the op's own kernel."""
+
+import itertools
+import math
+from collections import Counter
+
+from glovebox.core.op import Op, View
+from glovebox.core.program import Program
+from glovebox.core.types import BOOL, FLOAT32, TensorType
+from glovebox.enclave.planner.fusion import Chains, single, translate
+from glovebox.enclave.planner.layout import Layout
+from glovebox.enclave.planner.tasks import Kind, Stage, Task
+from glovebox.ops.index import Gather, ScatterAdd, SliceAdd
+from glovebox.ops.patches import Patches, PatchesAdd
+from glovebox.ops.product import Matmul
+from glovebox.ops.random import Uniform
+from glovebox.ops.reduce import Sum
+from glovebox.ops.shape import Concatenate, Reshape
+
+# With fewer channels, one product for each place in a window would be too narrow.
+_FEW_CHANNELS = 8
+# Each place in a window is a task, and one instruction must not make very many.
+_MOST_TAPS = 128
+
+
+class Lowering:
+    """Every input has a block of its own number. `sizes` gives each block's bytes."""
+
+    def __init__(self, program: Program, types: list[TensorType], native: bool) -> None:
+        self.sizes: list[int] = []
+        self.stages: list[Stage] = []
+        self._program, self._types, self._native = program, types, native
+        self._layouts = list(map(self._new, program.inputs))
+        self._chains = Chains(self.stages, self.sizes)
+        self._copies: dict[Layout, Layout] = {}
+        self._uses = Counter(
+            itertools.chain(program.outputs, *[i.args for i in program.instructions])
+        )
+        self._last_user = {
+            arg: value
+            for value, (_, args) in enumerate(program.instructions, len(program.inputs))
+            for arg in args
+        }
+        # Products that wait for their one user, which may add them to something as they are made.
+        self._waiting: dict[int, Task] = {}
+
+    def advance(self, count: int) -> None:
+        """Emit all that the first `count` instructions need."""
+        first = len(self._program.inputs)
+        for value in range(len(self._layouts), first + count):
+            op, args = self._program.instructions[value - first]
+            self._layouts.append(self._lower(value, op, args))
+        for block in list(self._waiting):
+            self._need(block)
+        self._chains.end_all()
+
+    def outputs(self) -> list[Layout]:
+        """Each output as a whole block."""
+        found = [self._layouts[output] for output in self._program.outputs]
+        return [x if not self.sizes[x.block] or self._is_whole(x) else self._copy(x) for x in found]
+
+    def _lower(self, value: int, op: Op, args: tuple[int, ...]) -> Layout:
+        type, operands = self._types[value], [self._layouts[arg] for arg in args]
+        if not type.size:
+            return self._new(type)
+        if isinstance(op, View):
+            found = operands[0].view(op) or self._dense(operands[0]).view(op)
+            assert found
+            return found
+        usable = self._native and all(self._types[arg].size for arg in args)
+        if usable and (found := self._natively(value, op, args, operands)):
+            return found
+        operands = [x if x.is_simple else self._dense(x) for x in operands]
+        return self._emit(Task(op, operands, [self._new(type)]))
+
+    def _natively(
+        self, value: int, op: Op, args: tuple[int, ...], operands: list[Layout]
+    ) -> Layout | None:
+        type = self._types[value]
+        if op.name == "add" and (found := self._add_product(args, type)):
+            return found
+        if link := translate(op, [x.dtype for x in operands], type.dtype):
+            for x in operands:
+                if x.block in self._waiting:
+                    self._need(x.block)
+            chosen = [operands[place].broadcast(type.shape) for place in link[1]]
+            self._chains.extend(link[0], chosen, out := self._new(type))
+            return out
+        floats = type.dtype.kind == "f"
+        match op:
+            case Concatenate():
+                return self._concatenate(op.axis, operands, type)
+            case Gather() if type.dtype != BOOL and operands[0].is_dense:
+                table, ids = operands[0], self._dense(operands[1])
+                rank, out = len(ids.axes), self._new(type)
+                reads = [table.matrices(0, 1), ids.matrices(0, rank)]
+                self._emit(Task(Kind.GATHER, reads, [out.matrices(0, rank)]))
+                return out
+            case Matmul() if floats:
+                return self._multiply(value, operands, type)
+            case Sum() if floats and operands[0].is_dense:
+                return self._sum(op.axes, operands[0], type)
+            case ScatterAdd() if floats:
+                ids, rows = map(self._dense, operands[1:])
+                reads, out = (
+                    [x.matrices(0, len(ids.axes)) for x in (ids, rows)],
+                    self._own(operands),
+                )
+                self._emit(Task(Kind.SCATTER_ADD, reads, [out.matrices(0, 1)]))
+                return out
+            case SliceAdd() if floats:
+                out = self._own(operands)
+                self._add_to(out.slice(op.starts, op.steps, operands[1].shape), operands[1])
+                return out
+            case PatchesAdd() if floats and math.prod(op.window(operands[1].shape)) <= _MOST_TAPS:
+                return self._add_patches(op, operands)
+            case Uniform() if op.name == "uniform" and type.dtype == FLOAT32:
+                seed, out = self._dense(operands[0]), self._new(type)
+                self._emit(Task(Kind.UNIFORM, [seed.matrices(0, 1)], [out.matrices(0, 0)]))
+                return out
+        return None
+
+    def _concatenate(self, axis: int, parts: list[Layout], type: TensorType) -> Layout:
+        out, stage, rank = self._new(type), list[Task](), len(type.shape)
+        starts = [0] * rank
+        for part in parts:
+            self._need(part.block)
+            place = out.slice(tuple(starts), (1,) * rank, part.shape)
+            assert place
+            stage.append(single("copy", [part], place))
+            starts[axis] += part.shape[axis]
+        self.stages.append(stage)
+        return out
+
+    def _sum(self, axes: tuple[int, ...], x: Layout, type: TensorType) -> Layout | None:
+        summed = [axis for axis in axes if x.axes[axis]] or [0]
+        first, last = min(summed), max(summed) + 1
+        if math.prod(type.shape[first:last]) > 1:  # An axis that is kept lies among them.
+            return None
+        out = self._new(type)
+        self._emit(Task(Kind.SUM, [x.matrices(first, last)], [out.matrices(first, last)]))
+        return out
+
+    def _multiply(self, value: int, operands: list[Layout], type: TensorType) -> Layout:
+        stack, out = type.shape[:-2], self._new(type)
+        reads = [x.broadcast(stack + x.shape[-2:]).matrices(-2, -1) for x in operands]
+        self._waiting[out.block] = Task(Kind.PRODUCT, reads, [out.matrices(-2, -1)])
+        user, op = self._only_user(value)
+        added = op is not None and op.name == "add"
+        while isinstance(op, Reshape):
+            user, op = self._only_user(user)
+        if not added and not isinstance(op, PatchesAdd):
+            self._need(out.block)
+        return out
+
+    def _only_user(self, value: int) -> tuple[int, Op | None]:
+        if self._uses[value] != 1 or value not in self._last_user:
+            return value, None
+        user = self._last_user[value]
+        return user, self._program.instructions[user - len(self._program.inputs)].op
+
+    def _add_product(self, args: tuple[int, ...], type: TensorType) -> Layout | None:
+        """A running total of products, such as a recurrent layer's gradient, takes one buffer."""
+        for base, term in (args, args[::-1]):
+            total, block = self._layouts[base], self._layouts[term].block
+            if (
+                block in self._waiting
+                and self._types[base] == self._types[term]
+                and self._uses[base] == 1
+                and total.block not in self._chains
+            ):
+                product, out = self._waiting.pop(block), self._copy(total)
+                self._emit(Task(Kind.PRODUCT_ADD, product.reads, [out.matrices(-2, -1)]))
+                return out
+        return None
+
+    def _add_patches(self, op: PatchesAdd, operands: list[Layout]) -> Layout:
+        """The input gradient of a convolution is added up without ever holding all the patches."""
+        patches, rank = operands[1], len(op.strides) + 1
+        *window, channels = inner = patches.shape[rank:]
+        product, weights = self._waiting.get(patches.block), None
+        if product and channels >= _FEW_CHANNELS:
+            left, right = product.reads
+            if right.shape[::2] == (1, math.prod(inner)):
+                weights = right.reshape((1, right.shape[1], *inner))
+        if weights and weights.is_simple:
+            del self._waiting[patches.block]
+        else:
+            weights, operands[1] = None, patches if patches.is_simple else self._dense(patches)
+        out = self._own(operands)
+        places = out.patches(Patches(tuple(window), op.strides, op.dilations))
+        assert places
+        for tap in itertools.product(*map(range, window)):
+            place = places.pick(rank, tap)
+            if weights:
+                reads = [left, weights.pick(2, tap)]
+                self._emit(Task(Kind.PRODUCT_ADD, reads, [place.matrices(0, rank)]))
+            else:
+                self._add_to(place, operands[1].pick(rank, tap))
+        return out
+
+    def _add_to(self, place: Layout | None, update: Layout) -> None:
+        assert place
+        self._emit(single("add", [place, update], place))
+
+    def _new(self, type: TensorType) -> Layout:
+        self.sizes.append(type.nbytes)
+        return Layout.dense(len(self.sizes) - 1, type)
+
+    def _is_whole(self, x: Layout) -> bool:
+        return x.fills(self.sizes[x.block])
+
+    def _need(self, block: int) -> None:
+        if block in self._waiting:
+            self._emit(self._waiting.pop(block))
+        self._chains.end(block)
+
+    def _emit(self, task: Task) -> Layout:
+        for x in task.reads:
+            self._need(x.block)
+        self.stages.append([task])
+        return task.writes[0]
+
+    def _copy(self, x: Layout) -> Layout:
+        """A new block. It costs nothing if `x` is whole and this is its last use: see `buffers`."""
+        out = self._new(x.type)
+        if self._native:
+            self._emit(single("copy", [x], out))
+        else:
+            apart = x.with_axes([(pair,) for walk in x.axes for pair in walk])
+            self._emit(Task(Reshape(x.shape), [apart], [out]))
+        return out
+
+    def _own(self, operands: list[Layout]) -> Layout:
+        """A copy of the first operand, to be changed by the others. They may still read it."""
+        for x in operands[1:]:
+            self._chains.end(x.block)
+        return self._copy(operands[0])
+
+    def _dense(self, x: Layout) -> Layout:
+        if not x.is_dense and x not in self._copies:
+            self._copies[x] = self._copy(x)
+        return self._copies.get(x, x)
