@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,7 @@ def _show_bytes(path: Path) -> None:
     print(f"   ... {size:,} bytes in all")
 
 
-def _draw(sealed: dict[str, Any], plain: dict[str, Any], path: Path) -> None:
+def _draw(sealed: Mapping[str, Any], plain: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")

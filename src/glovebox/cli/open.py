@@ -18,14 +18,16 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def run(args: argparse.Namespace) -> None:
     from glovebox import owner
+    from glovebox.owner.lazy import Opened
 
     arrays = owner.open(args.sealed, args.key, args.output)
+    described = arrays.lazy if isinstance(arrays, Opened) else arrays
     print(f"Wrote {args.output}, which is not encrypted:")
     print(
         aligned(
             [
                 (name, f"{'text' if array.dtype == object else array.dtype} {list(array.shape)}")
-                for name, array in arrays.items()
+                for name, array in described.items()
             ]
         )
     )

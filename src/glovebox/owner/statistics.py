@@ -5,12 +5,18 @@ import math
 import numpy as np
 
 _STEP = 1 << 16
+# BLAS keeps a product of this length on one thread.
+_DOT = 1 << 13
+_ONES = np.ones(_DOT)
+# The short way is taken for a mean square in this range, and if little of it cancels.
+_TAME = 1e-200, 1e200
+_MAX_CANCELLATION = 256
 
 
 class Moments:
     """The mean and population standard deviation of the finite values added so far.
 
-    No square of a raw value is ever formed, so neither huge nor tiny values spoil the result, and
+    Huge and tiny values are scaled before they are squared, so they do not spoil the result, and
     a constant column has a deviation of exactly zero.
     """
 
@@ -22,10 +28,27 @@ class Moments:
     def add(self, array: np.ndarray) -> None:
         flat = array.reshape(-1)
         for start in range(0, len(flat), _STEP):
+            if self._add_tame(flat[start : start + _STEP].astype(np.float64)):
+                continue
             values = flat[start : start + _STEP].astype(np.float64)
             finite = np.isfinite(values)
             if finite.any():
                 self._add_finite(values if finite.all() else values[finite])
+
+    def _add_tame(self, values: np.ndarray) -> bool:
+        """Add ordinary values in three passes. If they are not, add nothing and return False."""
+        origin, count = float(values[0]), len(values)
+        with np.errstate(all="ignore"):
+            values -= origin
+            parts = [values[start : start + _DOT] for start in range(0, count, _DOT)]
+            square = sum(float(part.dot(part)) for part in parts) / count
+            if not _TAME[0] < square < _TAME[1]:
+                return False
+        shift = sum(float(part.dot(_ONES[: len(part)])) for part in parts) / count
+        if square > _MAX_CANCELLATION * (variance := square - shift * shift):
+            return False
+        self._merge(count, origin + shift, math.sqrt(variance))
+        return True
 
     def _add_finite(self, values: np.ndarray) -> None:
         # Dividing by a power of two is exact.
@@ -34,12 +57,13 @@ class Moments:
         bound, origin = float(np.abs(values).max()), float(values[0])
         values -= origin
         mean = max(-bound, min(bound, origin + float(values.mean()))) * scale
-        std = min(bound, float(values.std())) * scale
+        self._merge(len(values), mean, min(bound, float(values.std())) * scale)
 
-        new = len(values) / (self.count + len(values))
-        old = self.count / (self.count + len(values))
+    def _merge(self, count: int, mean: float, std: float) -> None:
+        new = count / (self.count + count)
+        old = self.count / (self.count + count)
         half_gap = mean / 2 - self.mean / 2
         between = 2 * math.sqrt(old * new) * half_gap
         self.std = math.hypot(math.sqrt(old) * self.std, math.sqrt(new) * std, between)
         self.mean = self.mean + new * half_gap + new * half_gap if self.count else mean
-        self.count += len(values)
+        self.count += count

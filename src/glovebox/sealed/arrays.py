@@ -5,13 +5,14 @@ The kind of file is in the authenticated header, so neither can pass for the oth
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 
 from glovebox.errors import IntegrityError, ShapeError
-from glovebox.sealed.header import DTYPES, MAX_RANK, Header, make_header
+from glovebox.sealed.header import DTYPES, MAX_RANK, ArraySpec, Header, make_header
 from glovebox.sealed.keys import SALT_SIZE, TableKey, combine, distinct
 from glovebox.sealed.records import RecordCipher, RecordReader, decode_array, encode_array
 
@@ -23,9 +24,19 @@ def seal_arrays(
 ) -> Iterator[bytes]:
     """The pieces of a file whose header also has `fields`. Raises ShapeError at the call."""
     values = {name: np.asarray(array) for name, array in arrays.items()}
-    if not values or not all(type(name) is str for name in values):
+    specs = [ArraySpec(name, array.dtype.name, array.shape) for name, array in values.items()]
+    header, cipher = begin_arrays(kind, specs, tables, **fields)
+    records = (cipher.seal(i, encode_array(array)) for i, array in enumerate(values.values()))
+    return chain([header.raw], chain.from_iterable(records))
+
+
+def begin_arrays(
+    kind: Kind, specs: Sequence[ArraySpec], tables: Sequence[TableKey], **fields: Any
+) -> tuple[Header, RecordCipher]:
+    """The header of a new file, and the cipher of a key that no other file has."""
+    if not specs or not all(type(spec.name) is str for spec in specs):
         raise ShapeError(f"A {kind} needs at least one array, and a string to name each.")
-    if any(array.dtype.name not in DTYPES or array.ndim > MAX_RANK for array in values.values()):
+    if any(spec.dtype not in DTYPES or len(spec.shape) > MAX_RANK for spec in specs):
         raise ShapeError(f"A {kind} holds arrays of {', '.join(DTYPES)}, up to rank {MAX_RANK}.")
     salt = os.urandom(SALT_SIZE)
     key = combine(tables, salt)
@@ -33,16 +44,11 @@ def seal_arrays(
         "kind": kind,
         "tables": [table.id for table in distinct(tables)],
         "salt": salt,
-        "arrays": [
-            {"name": name, "dtype": array.dtype.name, "shape": array.shape}
-            for name, array in values.items()
-        ],
+        "arrays": list(map(asdict, specs)),
         **fields,
     }
     header = make_header(body, key)
-    cipher = RecordCipher(header, key)
-    records = (cipher.seal(i, encode_array(array)) for i, array in enumerate(values.values()))
-    return chain([header.raw], chain.from_iterable(records))
+    return header, RecordCipher(header, key)
 
 
 class ArrayReader:

@@ -4,7 +4,7 @@ import math
 import struct
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import msgpack
@@ -85,15 +85,24 @@ class Header:
     labels: tuple[tuple[int, ...], ...] = ()
 
     @cached_property
+    def column_offsets(self) -> tuple[int, ...]:
+        """The bytes of one row that lie before each column, and last those of the whole row."""
+        return tuple(accumulate(map(byte_size, self.columns), initial=0))
+
+    @property
     def row_size(self) -> int:
-        return sum(byte_size(column) for column in self.columns)
+        return self.column_offsets[-1]
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block_rows)
 
     @property
     def records(self) -> int:
         """How many records follow: one per array, or a table's names, blocks and statistics."""
         if self.kind != "table":
             return len(self.arrays)
-        return 1 + -(-self.rows // self.block_rows) + 1
+        return 1 + self.blocks + 1
 
     def record_size(self, index: int) -> int:
         """The plaintext bytes of one record."""

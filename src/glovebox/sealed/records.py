@@ -6,18 +6,43 @@ can be opened alone, and no chunk is valid anywhere else. The key depends on the
 
 import struct
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import AEADEncryptionContext, Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from glovebox.errors import IntegrityError
 from glovebox.sealed.fields import malformed
-from glovebox.sealed.header import MAC_SIZE, Header, authenticate
+from glovebox.sealed.header import DTYPES, MAC_SIZE, Header, authenticate
 from glovebox.sealed.keys import derive
 
 CHUNK_SIZE = 1 << 20
 TAG_SIZE = 16
+
+_STORED = {name: np.dtype(name).newbyteorder("<") for name in DTYPES}
+
+
+def sealed_size(size: int) -> int:
+    """What a record of `size` bytes takes in the file."""
+    return size + TAG_SIZE * _chunks(size)
+
+
+def _chunks(size: int) -> int:
+    return max(1, -(-size // CHUNK_SIZE))
+
+
+def block_span(header: Header, block: int) -> tuple[int, int]:
+    """Where one block of a table's rows starts in the file, and its size there."""
+    before = sealed_size(header.names_size) + block * sealed_size(header.record_size(1))
+    return len(header.raw) + before, sealed_size(header.record_size(1 + block))
+
+
+def array_offsets(header: Header) -> list[int]:
+    """Where each array of a result or checkpoint starts in the file, and last where that ends."""
+    sizes = (sealed_size(header.record_size(index)) for index in range(header.records))
+    return list(accumulate(sizes, initial=len(header.raw)))
 
 
 class RecordCipher:
@@ -26,10 +51,11 @@ class RecordCipher:
     def __init__(self, header: Header, file_key: bytes) -> None:
         authenticate(header, file_key)
         self._header = header
-        self._aead = AESGCM(derive(file_key, header.raw[-MAC_SIZE:], "chunks"))
+        self._key = derive(file_key, header.raw[-MAC_SIZE:], "chunks")
+        self._aead = AESGCM(self._key)
 
     def sealed_size(self, index: int) -> int:
-        return self._header.record_size(index) + TAG_SIZE * self._chunks(index)
+        return sealed_size(self._header.record_size(index))
 
     def seal(self, index: int, plain: bytes | memoryview) -> Iterator[bytes]:
         """Yield a record's chunks. Sealing one index twice would reuse its nonces."""
@@ -43,23 +69,58 @@ class RecordCipher:
     def open(self, index: int, sealed: bytes | bytearray | memoryview) -> bytes:
         """The plaintext of a record, from its `sealed_size(index)` bytes."""
         view, step = memoryview(sealed), CHUNK_SIZE + TAG_SIZE
+        parts = range(self._chunks(index))
+        return b"".join(self.open_chunk(index, part, view[part * step :][:step]) for part in parts)
+
+    def open_chunk(self, index: int, part: int, sealed: bytes | memoryview) -> bytes:
         try:
-            return b"".join(
-                self._aead.decrypt(self._nonce(index, part), view[part * step :][:step], None)
-                for part in range(self._chunks(index))
-            )
+            return self._aead.decrypt(self._nonce(index, part), sealed, None)
         except InvalidTag:
             raise IntegrityError(
                 f"The file was altered or damaged in record {index + 1} of "
                 f"{self._header.records}. Get a fresh copy."
             ) from None
 
+    def encryptor(self, index: int, part: int) -> AEADEncryptionContext:
+        """Seals one chunk in pieces. Asking twice for one chunk would reuse its nonce."""
+        return Cipher(algorithms.AES(self._key), modes.GCM(self._nonce(index, part))).encryptor()
+
     def _chunks(self, index: int) -> int:
-        return max(1, -(-self._header.record_size(index) // CHUNK_SIZE))
+        return _chunks(self._header.record_size(index))
 
     def _nonce(self, index: int, part: int) -> bytes:
         last = index == self._header.records - 1 and part == self._chunks(index) - 1
         return struct.pack("<Q", index)[:7] + struct.pack("<I?", part, last)
+
+
+class RecordSealer:
+    """Seals one record from pieces of any size, and buffers none. It only ever moves forward."""
+
+    def __init__(self, cipher: RecordCipher, index: int, size: int) -> None:
+        self._cipher, self._index = cipher, index
+        self._done, self.left = 0, size
+        self._chunk: AEADEncryptionContext | None = cipher.encryptor(index, 0)
+
+    def write(self, plain: memoryview) -> list[bytes]:
+        """The record's next bytes in the file. An empty record needs one empty write."""
+        if len(plain) > self.left:
+            raise ValueError(f"record {self._index} does not match the header")
+        pieces = []
+        while self._chunk is not None and (plain or not self.left):
+            room = CHUNK_SIZE - self._done % CHUNK_SIZE
+            piece, plain = plain[:room], plain[room:]
+            # Out of reach while in doubt, so that a failure ends the record for good.
+            chunk, self._chunk = self._chunk, None
+            self._done += len(piece)
+            self.left -= len(piece)
+            pieces.append(chunk.update(piece))
+            if self.left and len(piece) < room:
+                self._chunk = chunk
+                continue
+            pieces.append(chunk.finalize() + chunk.tag)
+            if self.left:
+                self._chunk = self._cipher.encryptor(self._index, self._done // CHUNK_SIZE)
+        return pieces
 
 
 class RecordReader:
@@ -80,9 +141,12 @@ class RecordReader:
             if self._next == self._records:
                 raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
             wanted = self._cipher.sealed_size(self._next) - len(self._buffer)
-            self._buffer += view[:wanted]
+            sealed: bytearray | memoryview = view[:wanted]
+            if self._buffer or len(view) < wanted:
+                self._buffer += sealed
+                sealed = self._buffer
             if len(view) >= wanted:
-                sealed, self._buffer = self._buffer, bytearray()
+                self._buffer = bytearray()
                 accept(self._next, self._cipher.open(self._next, sealed))
                 self._next += 1
             view = view[wanted:]
@@ -112,8 +176,13 @@ def encode_array(array: np.ndarray) -> memoryview:
     return flat.view(np.uint8).data
 
 
-def decode_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """The inverse of `encode_array`: an aligned, writable copy."""
+def view_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The inverse of `encode_array`, without a copy: it may be read-only and unaligned."""
     if dtype == "bool" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise malformed("boolean")
-    return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape).astype(dtype)
+    return np.frombuffer(data, _STORED[dtype]).reshape(shape)
+
+
+def decode_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The inverse of `encode_array`: an aligned, writable copy."""
+    return view_array(data, dtype, shape).astype(dtype)

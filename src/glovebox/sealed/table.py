@@ -1,6 +1,6 @@
 """Sealed tables. The records are the category names, then blocks of rows, then the statistics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice, pairwise
 
@@ -18,13 +18,19 @@ from glovebox.sealed.header import (
     make_header,
 )
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.records import RecordCipher, RecordReader, decode_array, encode_array
+from glovebox.sealed.records import (
+    RecordCipher,
+    RecordReader,
+    decode_array,
+    encode_array,
+    view_array,
+)
 
 # The code of a category that the table given to `--like` does not have.
 UNSEEN = -1
 
 # Small enough that reading blocks in random order mixes a sorted table well.
-_BLOCK_SIZE = 1 << 18
+BLOCK_SIZE = 1 << 18
 _NAMES_BASE_SIZE = 4096
 
 CategoryNames = tuple[tuple[str, ...] | None, ...]
@@ -58,19 +64,24 @@ class TableReader:
 
     def feed(self, data: bytes | memoryview) -> list[list[np.ndarray]]:
         """Take the next bytes. Return the row blocks that they complete: one array per column."""
-        header, blocks = self._header, []
+        blocks: list[list[np.ndarray]] = []
+        self.visit(data, lambda block: blocks.append([a.astype(a.dtype.name) for a in block]))
+        return blocks
+
+    def visit(self, data: bytes | memoryview, take: Callable[[list[np.ndarray]], None]) -> None:
+        """As `feed`, without copies: `take` gets each block as read-only, unaligned arrays."""
+        header = self._header
 
         # A host can seal a table of its own, so authentic plaintext is still checked.
         def accept(index: int, plain: bytes) -> None:
             if index == 0:
-                self.category_names = _decode_names(plain, header.columns)
+                self.category_names = decode_names(plain, header.columns)
             elif index < header.records - 1:
-                blocks.append(_decode_block(plain, header))
+                take(view_block(plain, header, range(len(header.columns))))
             else:
-                self.statistics = _decode_statistics(plain)
+                self.statistics = decode_statistics(plain)
 
         self._records.feed(data, accept)
-        return blocks
 
     def finish(self) -> None:
         """Raise IntegrityError unless the whole file has been fed."""
@@ -86,6 +97,7 @@ class TableWriter:
         columns: Sequence[Column],
         rows: int,
         category_names: CategoryNames,
+        block_size: int = BLOCK_SIZE,
     ) -> None:
         row_size = sum(byte_size(column) for column in columns)
         if row_size > MAX_BLOCK_SIZE:
@@ -96,14 +108,15 @@ class TableWriter:
             "tables": [table_key.id],
             "rows": rows,
             "columns": [asdict(column) for column in columns],
-            "block_rows": max(1, _BLOCK_SIZE // row_size),
+            "block_rows": max(1, block_size // row_size),
             "names_size": len(self._names),
         }
         self.header = make_header(body, table_key.key)
         self._cipher = RecordCipher(self.header, table_key.key)
         self._next = 0
-        self._rows_left = rows
-        self._pending: list[list[np.ndarray]] = []
+        self.rows_left = rows
+        # The block that is being filled, and the rows that it has so far.
+        self._block, self._filled = memoryview(b""), 0
 
     def start(self) -> Iterator[bytes]:
         yield self.header.raw
@@ -113,20 +126,32 @@ class TableWriter:
         """Add any number of rows: one array per column, of that column's dtype."""
         rows, done = len(batch[0]), 0
         expected = [(column.dtype, (rows, *column.shape)) for column in self.header.columns]
-        if rows > self._rows_left or [(a.dtype.name, a.shape) for a in batch] != expected:
+        if rows > self.rows_left or [(a.dtype.name, a.shape) for a in batch] != expected:
             raise ValueError("the batch does not match the header")
+        columns, offsets = list(map(encode_array, batch)), self.header.column_offsets
         while done < rows:
-            room = self.header.block_rows - sum(len(part[0]) for part in self._pending)
-            taken = min(room, rows - done)
-            self._pending.append([array[done : done + taken] for array in batch])
+            full = min(self.header.block_rows, self._filled + self.rows_left)
+            taken = min(full - self._filled, rows - done)
+            if len(columns) == 1 and taken == full:
+                block = columns[0][done * offsets[1] :][: taken * offsets[1]]
+            else:
+                if len(self._block) != full * offsets[-1]:
+                    self._block = memoryview(bytearray(full * offsets[-1]))
+                block = self._block
+                for column, (before, after) in zip(columns, pairwise(offsets), strict=True):
+                    size = after - before
+                    start = full * before + self._filled * size
+                    block[start : start + taken * size] = column[
+                        done * size : (done + taken) * size
+                    ]
             done += taken
-            self._rows_left -= taken
-            if taken == room or not self._rows_left:
-                by_column, self._pending = zip(*self._pending, strict=True), []
-                yield from self._seal(b"".join(encode_array(a) for c in by_column for a in c))
+            self.rows_left -= taken
+            self._filled = (self._filled + taken) % full
+            if not self._filled:
+                yield from self._seal(block)
 
     def finish(self, statistics: np.ndarray) -> Iterator[bytes]:
-        if self._rows_left:
+        if self.rows_left:
             raise ValueError("the header promises more rows")
         yield from self._seal(encode_array(statistics.astype(np.float64)))
 
@@ -150,7 +175,7 @@ def _encode_names(category_names: CategoryNames) -> bytes:
     return data.ljust(size, b"\0")
 
 
-def _decode_names(plain: bytes, columns: Sequence[Column]) -> CategoryNames:
+def decode_names(plain: bytes, columns: Sequence[Column]) -> CategoryNames:
     count = sum(column.categories or 0 for column in columns)
     lengths = np.frombuffer(plain, "<u4", count)
     ends = [4 * count, *(4 * count + np.cumsum(lengths, dtype=np.int64)).tolist()]
@@ -168,19 +193,23 @@ def _decode_names(plain: bytes, columns: Sequence[Column]) -> CategoryNames:
     return names
 
 
-def _decode_block(plain: bytes, header: Header) -> list[np.ndarray]:
+def view_block(plain: bytes, header: Header, places: Iterable[int]) -> list[np.ndarray]:
+    """The columns at `places` of one block, without copies."""
     rows, view, block = len(plain) // header.row_size, memoryview(plain), []
-    for column in header.columns:
-        size = rows * byte_size(column)
-        array = decode_array(view[:size], column.dtype, (rows, *column.shape))
+    offsets = header.column_offsets
+    for place in places:
+        column, data = (
+            header.columns[place],
+            view[rows * offsets[place] : rows * offsets[place + 1]],
+        )
+        array = view_array(data, column.dtype, (rows, *column.shape))
         if column.categories and not UNSEEN <= array.min() <= array.max() < column.categories:
             raise malformed("category code")
         block.append(array)
-        view = view[size:]
     return block
 
 
-def _decode_statistics(plain: bytes) -> np.ndarray:
+def decode_statistics(plain: bytes) -> np.ndarray:
     statistics = decode_array(plain, "float64", (-1, 2))
     if not np.isfinite(statistics).all() or (statistics[:, 1] < 0).any():
         raise malformed("statistics")

@@ -1,0 +1,165 @@
+"""Decrypts parts of a sealed file on demand, for files too large to open in memory."""
+
+import functools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from glovebox.errors import IntegrityError
+from glovebox.sealed import Header, OwnerKey
+from glovebox.sealed.header import byte_size
+from glovebox.sealed.keys import combine
+from glovebox.sealed.records import (
+    CHUNK_SIZE,
+    TAG_SIZE,
+    RecordCipher,
+    array_offsets,
+    block_span,
+    decode_array,
+)
+from glovebox.sealed.table import decode_names, decode_statistics, view_block
+
+UNSEEN_NAME = "(unseen)"
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    """An array of which `read(start, stop)` decrypts those elements, in C order."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+    # For a column of categories: every text that it can hold.
+    texts: np.ndarray | None = None
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """array[start:stop], where a scalar counts as one row."""
+        count, *shape = self.shape or (1,)
+        stop, each = min(stop, count), math.prod(shape)
+        return self.read(start * each, stop * each).reshape(stop - start, *shape)
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "LazyArray":
+        flat = array.reshape(-1)
+        texts = array if array.dtype == object else None
+        return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop], texts)
+
+
+class Opened(Mapping[str, np.ndarray]):
+    """The arrays of a file, which is kept open. Each is decrypted when it is first asked for."""
+
+    def __init__(self, arrays: Mapping[str, LazyArray]) -> None:
+        self.lazy, self._whole = arrays, dict[str, np.ndarray]()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._whole:
+            array = self.lazy[name]
+            self._whole[name] = array.read(0, math.prod(array.shape)).reshape(array.shape)
+        return self._whole[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.lazy
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.lazy)
+
+    def __len__(self) -> int:
+        return len(self.lazy)
+
+
+class _File:
+    def __init__(self, stream: BinaryIO) -> None:
+        self._descriptor = os.dup(stream.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, offset)
+
+    def require_size(self, size: int) -> None:
+        if (found := os.fstat(self._descriptor).st_size) < size:
+            raise IntegrityError("The file is cut short. Copy it again.")
+        if found > size:
+            raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
+
+
+def lazy_arrays(
+    header: Header, stream: BinaryIO, owner: OwnerKey, cached: int
+) -> dict[str, LazyArray]:
+    """Checks all of the file but the arrays' elements, each of which is checked when it is read.
+
+    Columns share their blocks, so those of the last `cached` bytes are kept decrypted.
+    """
+    tables = [owner.table_key(id) for id in header.tables]
+    if header.kind == "table":
+        return _columns(header, _File(stream), RecordCipher(header, tables[0].key), cached)
+    return _arrays(header, _File(stream), RecordCipher(header, combine(tables, header.salt)))
+
+
+def _arrays(header: Header, file: _File, cipher: RecordCipher) -> dict[str, LazyArray]:
+    offsets, step = array_offsets(header), CHUNK_SIZE + TAG_SIZE
+    file.require_size(offsets[-1])
+
+    @functools.lru_cache(min(len(header.arrays), 64))
+    def chunk(index: int, part: int) -> np.ndarray:
+        start = offsets[index] + part * step
+        sealed = file.read(start, min(step, offsets[index + 1] - start))
+        return decode_array(cipher.open_chunk(index, part, sealed), specs[index].dtype, (-1,))
+
+    specs, arrays = header.arrays, {}
+    for index, spec in enumerate(specs):
+        if not byte_size(spec):
+            chunk(index, 0)  # Nothing else would look at it.
+        dtype = np.dtype(spec.dtype)
+        part = functools.partial(chunk, index)
+        read = functools.partial(_elements, part, CHUNK_SIZE // dtype.itemsize, dtype)
+        arrays[spec.name] = LazyArray(spec.shape, dtype, read)
+    return arrays
+
+
+def _columns(
+    header: Header, file: _File, cipher: RecordCipher, cached: int
+) -> dict[str, LazyArray]:
+    end, last = sum(block_span(header, header.blocks - 1)), header.records - 1
+    file.require_size(end + cipher.sealed_size(last))
+    decode_statistics(cipher.open(last, file.read(end, cipher.sealed_size(last))))
+    first = cipher.open(0, file.read(len(header.raw), cipher.sealed_size(0)))
+    names = decode_names(first, header.columns)
+
+    @functools.lru_cache(cached // header.record_size(1) + 2)
+    def block(index: int) -> bytes:
+        return cipher.open(1 + index, file.read(*block_span(header, index)))
+
+    def part(place: int, texts: np.ndarray | None, index: int) -> np.ndarray:
+        values = view_block(block(index), header, [place])[0].reshape(-1)
+        return values if texts is None else texts[values]
+
+    arrays = {}
+    for place, (column, own) in enumerate(zip(header.columns, names, strict=True)):
+        texts = spelled(own) if own else None
+        dtype = np.dtype(object if own else column.dtype)
+        size = header.block_rows * math.prod(column.shape)
+        read = functools.partial(_elements, functools.partial(part, place, texts), size, dtype)
+        arrays[column.name] = LazyArray((header.rows, *column.shape), dtype, read, texts)
+    return arrays
+
+
+def spelled(names: tuple[str, ...]) -> np.ndarray:
+    """Texts by code. An unseen category's code, -1, picks the extra name at the end."""
+    return np.array([*names, UNSEEN_NAME], object)
+
+
+def _elements(
+    part: Callable[[int], np.ndarray], size: int, dtype: np.dtype, start: int, stop: int
+) -> np.ndarray:
+    """Elements `start` to `stop` of an array that comes in parts of `size`."""
+    found, done = np.empty(stop - start, dtype), start
+    while done < stop:
+        values = part(done // size)[done % size :][: stop - done]
+        found[done - start :][: len(values)] = values
+        done += len(values)
+    return found
