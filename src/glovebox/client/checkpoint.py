@@ -24,7 +24,8 @@ def restore(session: Session, path: StrPath) -> dict[str, Handle]:
             if header.kind != "checkpoint":
                 raise IntegrityError(f"This file is a sealed {header.kind}, not a checkpoint.")
             types = [TensorType(array.shape, named_dtype(array.dtype)) for array in header.arrays]
-            handles = carry(session, stream, types, type="restore", header=header.raw)
+            handles = [Handle(session, type) for type in types]
+            carry(session, stream, handles, type="restore", header=header.raw)
     except IntegrityError as error:
         raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
     return {array.name: handle for array, handle in zip(header.arrays, handles, strict=True)}

@@ -10,8 +10,11 @@ from typing import Any, Self
 
 from glovebox.client.connection import DEFAULT_TIMEOUT, Connection, connect
 from glovebox.client.embedded import Child
+from glovebox.client.exporting import export
+from glovebox.client.feed import is_streamed
 from glovebox.client.loading import load_table
-from glovebox.client.session import Handle, Session
+from glovebox.client.reducing import reduce_streams
+from glovebox.client.session import Handle, Session, made_resident, needing_whole_columns
 from glovebox.client.table import Table
 from glovebox.core import tree
 from glovebox.core.graph import Constant, Node, Stored
@@ -167,6 +170,7 @@ class Enclave:
     ) -> Table:
         """Carry a sealed table into the enclave, under the owner's `grant`.
 
+        A large table is checked now and streamed when it is used, so its file is kept open.
         For development, the embedded enclave takes the owner's `key` instead, with an open policy.
         Raises IntegrityError if the file was altered, or the grant or key is not this table's.
         """
@@ -186,9 +190,7 @@ class Enclave:
         secrets = list(map(as_secret, values.values()))
         self._require_own(secrets)
         with atomic_write(path, kind="result") as file:
-            handles = self._handles(secrets)
-            request = {"type": "export", "names": list(values), "ids": [h.id for h in handles]}
-            file.write(self._session.request(request)["file"])
+            export(self, dict(zip(values, secrets, strict=True)), file)
 
     def _stored(self, handle: Handle, categories: int | None = None) -> Secret:
         """A Secret with no history, for a value that exists only in the enclave."""
@@ -198,6 +200,9 @@ class Enclave:
         """Each Secret's value in the enclave, computed if it is not there yet."""
         self._require_own(secrets)
         found = {secret._node: secret._node.handle() for secret in secrets}
+        if columns := list(filter(is_streamed, found)):
+            with needing_whole_columns():
+                found.update(zip(columns, made_resident([n.op for n in columns]), strict=True))
         missing = {secret._node: secret for secret in secrets if found[secret._node] is None}
         found.update(zip(missing, self._evaluate(list(missing.values()), keep=True), strict=True))
         return [found[secret._node] for secret in secrets]
@@ -205,7 +210,9 @@ class Enclave:
     def _evaluate(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
         if not secrets:
             return []
+        reduced = reduce_streams(self, secrets)
         program, sources = lower(secrets)
+        del reduced
         inputs = [_foreign_value(s) if isinstance(s, Node) else s for s in sources]
         return self._session.run(program, inputs, [s._node.type if keep else None for s in secrets])
 

@@ -1,16 +1,22 @@
 """Carries a sealed file to the enclave. The host reads only its public header."""
 
 import os
+from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from glovebox.client.session import Handle, Session
+from glovebox.client.source import Source
 from glovebox.client.table import Table
-from glovebox.core.types import FLOAT64, TensorType, named_dtype
+from glovebox.core.graph import Node, Stored, Streamed
+from glovebox.core.secret import Secret
+from glovebox.core.types import FLOAT64, TensorType
 from glovebox.errors import IntegrityError, TableError
 from glovebox.sealed import GRANT_PREFIX, Policy, seal_grant
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
+from glovebox.wire.codec import NoRoomError
 
-_PIECE = 4 << 20
 _MAX_GRANT = 1 << 16
 
 
@@ -23,41 +29,66 @@ def read_grant(path: StrPath) -> bytes:
     return grant
 
 
-def carry(
-    session: Session, stream: BinaryIO, types: list[TensorType], **start: Any
-) -> list[Handle]:
-    """Send the request `start`, and then the rest of a file that holds values of `types`."""
-    handles = [Handle(session, type) for type in types]
+def carry(session: Session, stream: BinaryIO, handles: list[Handle], **start: Any) -> None:
+    """Send the request `start`, and then the rest of a file that holds the values of `handles`."""
+    piece = np.empty(session.sizes.piece, np.uint8)
     with session.lock:
         session.request({**start, "ids": [handle.id for handle in handles]})
-        while data := stream.read(_PIECE):
-            session.request({"type": "load_data", "data": data})
+        while size := stream.readinto(piece):  # type: ignore[attr-defined]
+            session.request({"type": "load_data", "data": piece[:size]})
         reply = session.request({"type": "load_data", "data": b""})
     for handle, free in zip(handles, reply["free"], strict=True):
         handle.free = free
-    return handles
 
 
 def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | None) -> Table:
-    session = box._session
+    """The whole file is checked. One that is too large to keep is read again when it is used."""
+    session, name = box._session, os.fspath(path)
     try:
-        with open(path, "rb") as stream:
+        with ExitStack() as cleanup:
+            stream = cleanup.enter_context(open(path, "rb"))
             header = read_header(stream)
             if header.kind != "table":
-                raise TableError(f"{os.fspath(path)} is a sealed {header.kind}, not a table")
+                raise TableError(f"{name} is a sealed {header.kind}, not a table")
             if key is not None:
                 table_key = read_owner_key(key).table_key(header.tables[0])
                 blob = seal_grant(table_key, Policy(open=True), session.connection.grant_key)
             else:
                 assert grant is not None
                 blob = read_grant(grant)
-            types = [
-                TensorType((header.rows, *column.shape), named_dtype(column.dtype))
-                for column in header.columns
-            ]
-            types.append(TensorType((len(types), 2), FLOAT64))
-            handles = carry(session, stream, types, type="load", header=header.raw, grant=blob)
+            start = {"type": "load", "header": header.raw, "grant": blob}
+            statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
+            source, whole = Source(session, header, name), None
+            if not stream.seekable():  # A pipe cannot be read again.
+                whole = _load_whole(source, stream, statistics, start)
+            elif header.rows * header.row_size <= session.sizes.resident:
+                with suppress(NoRoomError):
+                    whole = _load_whole(source, stream, statistics, start)
+            if whole is None:
+                stream.seek(len(header.raw))
+                source = Source(session, header, name, stream)
+                carry(session, stream, [source.handle, statistics], **start, streamed=True)
+                cleanup.pop_all()  # Open, the file outlasts its name.
     except IntegrityError as error:
-        raise IntegrityError(f"cannot load {os.fspath(path)}: {error}") from None
-    columns = list(map(box._stored, handles, [column.categories for column in header.columns]))
-    return Table(box, header.columns, columns, box._stored(handles[-1]))
+        raise IntegrityError(f"cannot load {name}: {error}") from None
+    columns = []
+    for place, column in enumerate(header.columns):
+        counts = (column.categories or 0,) * 2
+        op = (
+            Stored(whole[place], counts, source, place)
+            if whole
+            else Streamed(source, place, counts)
+        )
+        columns.append(Secret(Node(op, (), source.type(place), box)))
+    summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, box)
+    return Table(box, source, columns, Secret(summary))
+
+
+def _load_whole(
+    source: Source, stream: BinaryIO, statistics: Handle, start: dict[str, Any]
+) -> list[Handle]:
+    places = range(len(source.header.columns))
+    handles = [Handle(source.session, source.type(place)) for place in places]
+    carry(source.session, stream, [*handles, statistics], **start)
+    source.whole.update(enumerate(handles))
+    return handles

@@ -2,30 +2,49 @@
 
 import itertools
 import threading
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from glovebox.client.connection import Connection
 from glovebox.core import program as programs
+from glovebox.core.graph import Streamed
 from glovebox.core.program import Program
-from glovebox.core.types import Array, TensorType
-from glovebox.wire.codec import Message
+from glovebox.core.types import BOOL, Array, TensorType
+from glovebox.wire.codec import Message, NoRoomError
 
 _CACHED_PROGRAMS = 128
 # A dropped value of this size is freed at once. Smaller ones wait for the next request.
 _LARGE = 1 << 20
+_NO_TENSOR = TensorType((), BOOL)
+
+
+class Sizes(NamedTuple):
+    """How many bytes go to the enclave at once. They follow from its memory limit alone."""
+
+    limit: int
+    resident: int  # The largest table that is kept whole.
+    window: int  # The stored rows that are shuffled together.
+    chunk: int  # The rows that an expression is computed for.
+    piece: int  # The sealed bytes in one message.
+
+    @classmethod
+    def within(cls, limit: int) -> "Sizes":
+        shares = (4, 128), (8, 32), (16, 16), (16, 4)
+        return cls(limit, *(max(8, min(limit // part, most << 20)) for part, most in shares))
 
 
 class Handle:
-    """A value in the enclave, which is freed when this object is.
+    """A value or a stream in the enclave, which is freed when this object is.
 
     The host picks the id before it asks, so even an interrupted request leaves nothing behind.
     """
 
     __slots__ = ("__weakref__", "_session", "free", "id", "type")
 
-    def __init__(self, session: "Session", type: TensorType) -> None:
+    def __init__(self, session: "Session", type: TensorType = _NO_TENSOR) -> None:
         self._session = session
         self.id = next(session.ids)
         self.type = type
@@ -46,10 +65,19 @@ class Session:
         # Held across requests that must not be interleaved with another thread's.
         self.lock = threading.RLock()
         self._programs: OrderedDict[object, int] = OrderedDict()
+        self.sizes = Sizes.within(connection.request({"type": "memory"})["limit"])
+        # Streamed columns that were needed whole, by source. They stay until memory runs short.
+        self.spare = weakref.WeakKeyDictionary[Any, list[Handle]]()
 
     def request(self, message: Message) -> Message:
         self.flush()
-        return self.connection.request(message)
+        try:
+            return self.connection.request(message)
+        except NoRoomError:
+            if not self.spare:
+                raise
+        self.spare.clear()
+        return self.request(message)
 
     def flush(self) -> None:
         ids: list[int] = []
@@ -64,7 +92,7 @@ class Session:
     def run(
         self,
         program: Program,
-        inputs: Sequence[Handle | Array],
+        inputs: Sequence[Handle | Array | Streamed],
         keep: Sequence[TensorType | None],
         loop: tuple[int, int, int] | None = None,
         key: object = None,
@@ -73,6 +101,9 @@ class Session:
 
         The program is sent only the first time. `key` stands for it, to save hashing a long one.
         """
+        if any(isinstance(item, Streamed) for item in inputs):
+            with needing_whole_columns():
+                return self.run(program, made_resident(inputs), keep, loop, key)
         handles = [None if type is None else Handle(self, type) for type in keep]
         message: Message = {
             "type": "run",
@@ -112,3 +143,28 @@ class Session:
     def download(self, handles: Sequence[Handle]) -> list[Array]:
         types = tuple(handle.type for handle in handles)
         return self.run(Program(types, (), tuple(range(len(types)))), handles, [None] * len(types))
+
+
+def made_resident(items: Sequence[Any]) -> list[Any]:
+    """The items, with a Handle in place of each Streamed column. That takes one pass for a file."""
+    wanted: dict[Any, list[Streamed]] = {}
+    for item in items:
+        if isinstance(item, Streamed):
+            wanted.setdefault(item.source, []).append(item)
+    found: dict[Streamed, Handle] = {}
+    for source, own in wanted.items():
+        found.update(zip(own, source.resident([item.column for item in own]), strict=True))
+    return [found[item] if isinstance(item, Streamed) else item for item in items]
+
+
+@contextmanager
+def needing_whole_columns() -> Iterator[None]:
+    try:
+        yield
+    except NoRoomError as error:
+        raise NoRoomError(
+            "this expression needs all rows of a streamed table or prediction at once, and they "
+            "do not fit in the enclave. Take a slice of the rows or fewer columns; use fit, "
+            "evaluate, predict, export or a sum, mean, max or min, which stream whatever is "
+            f"computed row by row; or raise `serve --memory`. In detail: {error}"
+        ) from None

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from glovebox.client.session import Handle, needing_whole_columns
+from glovebox.client.source import Source
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, constant
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import TableError
 from glovebox.ops.elementwise import clip, isfinite, isnan
@@ -35,13 +37,14 @@ class Table:
     """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows."""
 
     def __init__(
-        self, box: Any, schema: Sequence[Column], columns: Sequence[Secret], statistics: Secret
+        self, box: Any, source: Source, columns: Sequence[Secret], statistics: Secret
     ) -> None:
-        self._box = box
-        self._schema = {column.name: column for column in schema}
+        self._box, self._source = box, source
+        self._schema = {column.name: column for column in source.header.columns}
         self._columns = dict(zip(self._schema, columns, strict=True))
         self._places = {name: place for place, name in enumerate(self._schema)}
         self._statistics = statistics
+        # The stored rows of a part, as a constant that the host knows.
         self._rows: Secret | None = None
         self._length = len(columns[0])
 
@@ -118,10 +121,17 @@ class Table:
             raise TableError(f"the range of {name!r} must be finite (low, high), not {pair!r}")
         return low, high
 
+    def _resident(self, names: Iterable[str]) -> list[Handle]:
+        """These columns in the enclave, with all their stored rows even if this table is a part."""
+        with needing_whole_columns():
+            return self._source.resident([self._places[name] for name in self._several(names)])
+
     def _subset(self, rows: np.ndarray) -> "Table":
         part = copy.copy(self)
-        chosen = self._box.encrypt(rows)
-        part._rows = chosen if self._rows is None else gather(self._rows, chosen)
+        if self._rows is not None:
+            rows = self._rows._node.op.value[rows]
+        streamed = next(iter(self._columns.values()))._node.streamed
+        part._rows = constant(rows) if streamed else self._box.encrypt(rows)
         part._length = len(rows)
         return part
 

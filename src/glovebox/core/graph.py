@@ -25,6 +25,18 @@ class Stored:
 
     handle: Any
     categories: tuple[int, int] = (0, 0)  # See `ops.codes`.
+    # For a part of a table: its source, and the column's place there, or None for the statistics.
+    source: Any = None
+    column: int | None = 0
+
+
+@dataclass(eq=False, slots=True)
+class Streamed:
+    """A column that stays sealed in a file on the host, from which the enclave is sent blocks."""
+
+    source: Any
+    column: int
+    categories: tuple[int, int] = (0, 0)  # See `ops.codes`.
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +69,7 @@ class Node:
     kept for gradients pins no enclave memory: what was dropped is computed again if it is needed.
     """
 
-    __slots__ = ("box", "cache", "foreign", "inputs", "op", "pending", "serial", "type")
+    __slots__ = ("box", "cache", "foreign", "inputs", "op", "pending", "serial", "streamed", "type")
 
     def __init__(
         self, op: Any, inputs: tuple["Node", ...], type: TensorType, box: Any = None
@@ -69,7 +81,9 @@ class Node:
         self.cache: weakref.ref[Any] | None = None
         self.foreign: bool = isinstance(op, Foreign)
         self.pending: bool = None in type.shape or (self.foreign and op.is_size)
+        self.streamed: bool = isinstance(op, Streamed)
         for node in inputs:
+            self.streamed |= node.streamed
             self.foreign |= node.foreign
             self.pending |= node.pending
             if box is None:

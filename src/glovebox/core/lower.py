@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glovebox.core.graph import Alias, Constant, Node, ancestors
+from glovebox.core.graph import Alias, Constant, Node, Streamed, ancestors
 from glovebox.core.op import Op
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.secret import Secret
@@ -17,7 +17,7 @@ _SHARED_BYTES = 64
 
 class Lowered(NamedTuple):
     program: Program
-    # For each input: an array, a handle, or the Node of a placeholder or foreign tensor.
+    # For each input: an array, a handle, a Streamed, or a placeholder's or foreign tensor's Node.
     sources: list[Any]
 
 
@@ -42,6 +42,8 @@ def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
         source, key = handles.get(node, node), object()
         if node in handles:
             key = source
+        elif isinstance(node.op, Streamed):
+            source = node.op
         elif isinstance(node.op, Constant):
             source = node.op.value
             if source.nbytes <= _SHARED_BYTES:

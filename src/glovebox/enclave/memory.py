@@ -3,7 +3,7 @@
 import os
 import threading
 
-from glovebox.errors import EnclaveError
+from glovebox.wire.codec import NoRoomError
 
 
 def default_limit() -> int:
@@ -26,7 +26,7 @@ class Lease:
         self._memory, self._size = memory, 0
         with memory.lock:
             if size > memory.limit - memory.used:
-                raise EnclaveError(
+                raise NoRoomError(
                     f"this request needs {size:,} bytes, and the enclave has "
                     f"{memory.limit - memory.used:,} of {memory.limit:,} free. Use smaller "
                     "batches or fewer columns, or drop Secrets that are no longer needed"

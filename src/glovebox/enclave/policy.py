@@ -1,12 +1,15 @@
 """Labels, and the one function that decides what may go back to the host."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from glovebox.core.program import Program
-from glovebox.errors import PolicyError
+from glovebox.errors import EnclaveError, PolicyError
 from glovebox.sealed import Grant
+
+INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
 
 
 class Account:
@@ -77,6 +80,17 @@ def require_live(label: Label) -> None:
 def void(label: Label) -> None:
     for account in label:
         account.void = True
+
+
+@contextmanager
+def touching(label: Label) -> Iterator[None]:
+    """Around all work on plaintext. That it failed at all may tell something, so it can't recur."""
+    require_live(label)
+    try:
+        yield
+    except Exception:
+        void(label)
+        raise EnclaveError(INTERNAL_ERROR) from None
 
 
 def is_free(label: Label) -> bool:

@@ -1,7 +1,6 @@
 """Answers one connection's requests. Every field of a request is untrusted."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import NoneType
 
@@ -10,11 +9,11 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from glovebox.core import program as programs
 from glovebox.core.types import TensorType, check_shape, require
-from glovebox.enclave import policy
+from glovebox.enclave import policy, streams
 from glovebox.enclave.executor import Frame, Loop
 from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner import Plan, plan
-from glovebox.enclave.policy import PUBLIC, Account, Accounts, Label
+from glovebox.enclave.policy import INTERNAL_ERROR, PUBLIC, Account, Accounts, touching
 from glovebox.enclave.store import Store, Value
 from glovebox.enclave.uploads import Restore, Upload
 from glovebox.errors import EnclaveError, Error
@@ -22,7 +21,6 @@ from glovebox.sealed import TableKey, open_grant, parse_header, seal_checkpoint,
 from glovebox.wire import codec
 from glovebox.wire.codec import Message, items
 
-INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
 # Roughly what the enclave keeps for each value of a program that it has planned.
 _BYTES_PER_VALUE = 1024
 
@@ -34,17 +32,6 @@ class Shared:
     memory: Memory
     accounts: Accounts = field(default_factory=Accounts)
     grant_key: X25519PrivateKey = field(default_factory=X25519PrivateKey.generate)
-
-
-@contextmanager
-def touching(label: Label) -> Iterator[None]:
-    """Around all work on plaintext. That it failed at all may tell something, so it can't recur."""
-    policy.require_live(label)
-    try:
-        yield
-    except Exception:
-        policy.void(label)
-        raise EnclaveError(INTERNAL_ERROR) from None
 
 
 class Session:
@@ -75,12 +62,15 @@ class Session:
             "load_data": self._load_data,
             "budget": self._budget,
             "export": self._export,
+            "memory": lambda _: {"limit": self._shared.memory.limit},
         }
         incoming, self._incoming = self._incoming, None
         if isinstance(incoming, dict):
             return incoming
         try:
             kind = codec.field(request, "type", str)
+            if kind in streams.HANDLERS:
+                return streams.HANDLERS[kind](self._store, request)
             if kind not in handlers:
                 raise EnclaveError(f"this enclave knows no request {kind[:40]!r}")
             return handlers[kind](request)
@@ -146,7 +136,8 @@ class Session:
         header = parse_header(codec.field(request, "header", bytes))
         account = self._shared.accounts.find(grant)
         policy.require_live(frozenset([account]))
-        self._upload = Upload(header, account, items(request, "ids", int), self._store)
+        ids, streamed = items(request, "ids", int), request.get("streamed") is True
+        self._upload = Upload(header, account, ids, self._store, streamed)
         self._tables[grant.table] = account
         return {}
 
@@ -162,15 +153,15 @@ class Session:
         upload, self._upload = self._upload, None
         if upload is None:
             raise EnclaveError("no table or checkpoint is being loaded")
-        if data := codec.field(request, "data", bytes):
+        if data := codec.blob(request, "data"):
             upload.feed(data)
             self._upload = upload
             return {}
         return {"free": [policy.is_free(label) for label in upload.finish()]}
 
     def _budget(self, request: Message) -> Message:
-        values = [self._store.get(id) for id in items(request, "ids", int)]
-        return {"bytes": policy.bytes_left(policy.join(value.label for value in values))}
+        label = policy.join(map(self._store.label, items(request, "ids", int)))
+        return {"bytes": policy.bytes_left(label)}
 
     def _export(self, request: Message) -> Message:
         """Seal values under the keys of all their tables. The host learns only their shapes."""

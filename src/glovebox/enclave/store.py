@@ -1,6 +1,6 @@
 """The values that one connection holds in the enclave."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from glovebox.core.types import Array
 from glovebox.enclave.memory import Lease, Memory
@@ -17,12 +17,22 @@ class Value(NamedTuple):
     lease: Lease | None = None
 
 
+class Stream:
+    """Work on sealed rows that spans requests. Nothing gets out of it under a smaller label."""
+
+    label: Label
+
+
+S = TypeVar("S", bound=Stream)
+
+
 class Store:
-    """Values by the ids that the host chose. Ids mean nothing on another connection."""
+    """Values and streams, by ids that the host chose. Ids mean nothing on another connection."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._values: dict[int, Value] = {}
+        self._streams: dict[int, Stream] = {}
 
     def reserve(self, size: int) -> Lease:
         return Lease(self._memory, size + _OVERHEAD)
@@ -36,5 +46,18 @@ class Store:
         value.array.flags.writeable = False
         self._values[id] = value
 
+    def get_stream(self, id: int, kind: type[S]) -> S:
+        if not isinstance(found := self._streams.get(id), kind):
+            raise EnclaveError(f"this connection holds no {kind.__name__.lower()} {id}")
+        return found
+
+    def put_stream(self, id: int, stream: Stream) -> None:
+        self._streams[id] = stream
+
+    def label(self, id: int) -> Label:
+        """That of a stream, or else of a value."""
+        return self._streams[id].label if id in self._streams else self.get(id).label
+
     def drop(self, id: int) -> None:
+        self._streams.pop(id, None)
         self._values.pop(id, None)

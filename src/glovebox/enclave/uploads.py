@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from glovebox.core.types import FLOAT64, TensorType, check_shape, named_dtype
+from glovebox.core.types import FLOAT64, Array, TensorType, check_shape, named_dtype
 from glovebox.enclave.policy import Account, Label, require_live
 from glovebox.enclave.store import Store, Value
+from glovebox.enclave.streams import Source
 from glovebox.errors import EnclaveError, PolicyError
 from glovebox.sealed import CheckpointReader, Header, TableKey, TableReader
 
@@ -14,40 +15,47 @@ from glovebox.sealed import CheckpointReader, Header, TableKey, TableReader
 class Upload:
     """A table on its way in. Nothing of it is usable until all of it has been authenticated.
 
-    `ids` name its columns, and last its statistics.
+    `ids` name its columns, and last its statistics. A table that is to be streamed is checked just
+    the same, but its rows are not kept: one id, for its `Source`, stands in place of the columns'.
     """
 
     def __init__(
-        self, header: Header, account: Account, ids: tuple[int, ...], store: Store
+        self, header: Header, account: Account, ids: tuple[int, ...], store: Store, streamed: bool
     ) -> None:
         self._reader = TableReader(header, account.grant.table)
         types = [TensorType((header.rows, *c.shape), named_dtype(c.dtype)) for c in header.columns]
         types.append(TensorType((len(header.columns), 2), FLOAT64))
-        if len(ids) != len(types):
-            raise EnclaveError(f"malformed message: this table needs {len(types)} ids")
+        if len(ids) != (wanted := 2 if streamed else len(types)):
+            raise EnclaveError(f"malformed message: this table needs {wanted} ids")
         for type in types:
             check_shape(type.shape)
         # The reader holds the names and one block while it works.
         self._scratch = store.reserve(2 * (header.names_size + header.record_size(1)))
-        leases = [store.reserve(type.nbytes) for type in types]
         label = frozenset([account])
+        self._source = Source(header, account.grant.table, label, store) if streamed else None
+        types = types[-1:] if streamed else types
+        leases = [store.reserve(type.nbytes) for type in types]
         self._values = [
             Value(np.empty(*type), label, lease) for type, lease in zip(types, leases, strict=True)
         ]
         self._ids, self._store, self._rows = ids, store, 0
 
-    def feed(self, data: bytes) -> None:
-        for block in self._reader.feed(data):
-            for value, part in zip(self._values[:-1], block, strict=True):
-                value.array[self._rows : self._rows + len(part)] = part
-            self._rows += len(block[0])
+    def feed(self, data: memoryview) -> None:
+        self._reader.visit(data, self._take)
+
+    def _take(self, block: list[Array]) -> None:
+        for value, part in zip(self._values[:-1], block, strict=False):
+            value.array[self._rows : self._rows + len(part)] = part
+        self._rows += len(block[0])
 
     def finish(self) -> list[Label]:
         self._reader.finish()
         self._values[-1].array[...] = self._reader.statistics
-        for id, value in zip(self._ids, self._values, strict=True):
+        if self._source is not None:
+            self._store.put_stream(self._ids[0], self._source)
+        for id, value in zip(self._ids[-len(self._values) :], self._values, strict=True):
             self._store.put(id, value)
-        return [value.label for value in self._values]
+        return [self._values[-1].label] * len(self._ids)
 
 
 class Restore:
@@ -75,7 +83,7 @@ class Restore:
         self._scratch = store.reserve(max(sizes))
         self._ids, self._store, self._names = ids, store, [array.name for array in header.arrays]
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: memoryview) -> None:
         self._reader.feed(data)
 
     def finish(self) -> list[Label]:

@@ -1,14 +1,18 @@
-"""Keras's data arguments, as values in the enclave and the row numbers of each batch."""
+"""Keras's data arguments, as a feed of rows and the row numbers of each batch."""
 
+import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
+from glovebox.client.collect import collect
 from glovebox.client.enclave import Enclave
+from glovebox.client.feed import Feed
+from glovebox.client.rowwise import RowWise
 from glovebox.client.table import Table
 from glovebox.core import tree
 from glovebox.core.secret import Secret, as_secret
@@ -17,6 +21,10 @@ from glovebox.errors import UnsupportedError
 from glovebox.ops.codes import categories
 from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
+from glovebox.ops.shape import broadcast_to
+
+# Data that takes this much work for each element is not computed again in every epoch.
+_COSTLY = 64
 
 
 def as_secrets(x: Any, y: Any, sample_weight: Any, class_weight: Any = None) -> tuple[Any, ...]:
@@ -60,7 +68,7 @@ def _class_weights(y: Secret, class_weight: Any) -> Secret:
     require(y.ndim in (1, 2), f"class_weight needs one label for each row, not shape {y.shape}")
     if y.ndim == 2:
         y = y[:, 0] if y.shape[1] == 1 else y.argmax(1)
-    classes, weights = rint(y), as_secret(np.ones(len(y), keras.config.floatx()))
+    classes, weights = rint(y), broadcast_to(np.ones((), keras.config.floatx()), len(y))
     for label, weight in class_weight.items():
         number = int(label) if str(label).lstrip("-").isdigit() else label
         code = as_int(number, "a key of class_weight (a category's code)")
@@ -81,14 +89,26 @@ def split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
 
 
 class Data:
-    """The tensors of one call, evaluated in the enclave."""
+    """The tensors of one call. `reused` says that they will be gone through more than once."""
 
-    def __init__(self, box: Enclave, data: tuple[Any, ...]) -> None:
+    def __init__(self, box: Enclave, data: tuple[Any, ...], reused: bool = False) -> None:
         self.secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
-        self.handles = box._handles(self.secrets)
+        box._require_own(self.secrets)
+        self._box, self._reused = box, reused
         self.rows = len(self.secrets[0])
         self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
+
+    @functools.cached_property
+    def feed(self) -> Feed:
+        box = self._box
+        feed = Feed(box, RowWise(self.secrets))
+        types = [secret._node.type for secret in self.secrets]
+        costly = feed.plan.row_cost * self.rows > _COSTLY * sum(type.size for type in types)
+        fits = sum(type.nbytes for type in types) <= box._session.sizes.resident
+        if self._reused and costly and fits:
+            return Feed(box, RowWise(list(map(box._stored, collect(box, feed)))))
+        return feed
 
     def batch_types(self, size: int) -> tuple[TensorType, ...]:
         return tuple(TensorType((size, *s.shape[1:]), s.dtype) for s in self.secrets)
@@ -105,33 +125,43 @@ class Data:
 class Batches:
     """Which rows go into which step, by Keras's rules. The order is the host's, and public."""
 
-    def __init__(self, rows: int, batch_size: int | None, steps: int | None, shuffle: Any) -> None:
+    def __init__(self, data: Data, batch_size: int | None, steps: int | None, shuffle: Any) -> None:
         for name, value in (("batch_size", batch_size), ("the number of steps", steps)):
             require(value is None or as_int(value, name) > 0, f"{name} must be at least 1")
-        self._rows, self._shuffle, self._limited = rows, shuffle, steps is not None
-        self._size = min(rows, int(batch_size or (math.ceil(rows / steps) if steps else 32)))
-        self.steps = int(steps or math.ceil(rows / self._size))
-        self.sizes = [size for size in (self._size, rows % self._size) if size]
-        self._left = np.empty(0, np.int64)
+        self._data, self._shuffle, self._limited = data, shuffle, steps is not None
+        self.asked = int(batch_size or (math.ceil(data.rows / steps) if steps else 32))
+        self.size = min(data.rows, self.asked)
+        self.steps = int(steps or math.ceil(data.rows / self.size))
+        self.sizes = [size for size in (self.size, data.rows % self.size) if size]
+        self.restart()
 
     def restart(self) -> None:
-        self._left = self._left[:0]
+        self._windows: Iterator[Array] = iter(())
+        # The rows that this pass has still to give: of its current window, and in all.
+        self._rest, self._left = np.empty(0, np.int64), 0
 
-    def epoch(self) -> list[Array]:
-        """Row numbers as [steps, batch size]: first the full batches, then any short one.
+    def epoch(self) -> Iterator[Array]:
+        """The positions of the rows in each window. Only the last may end in a short batch.
 
         With a fixed number of steps an epoch goes on where the last one stopped.
         """
-        if not self._limited or not len(self._left):
-            self._left = self._order()
-        taken, self._left = np.split(self._left, [self.steps * self._size])
-        if math.ceil(len(taken) / self._size) < self.steps:
+        if not self._limited or not self._left:
+            self.restart()
+            self._windows, self._left = self._order(), self._data.rows
+        wanted = min(self._left, self.steps * self.size)
+        if math.ceil(wanted / self.size) < self.steps:
             warnings.warn("The rows ran out before the number of steps was reached.", stacklevel=2)
-        whole, short = np.split(taken, [len(taken) // self._size * self._size])
-        return [block for block in (whole.reshape(-1, self._size), short[None]) if block.size]
+        while wanted:
+            window = self._rest if len(self._rest) else next(self._windows)
+            taken, self._rest = window[:wanted], window[wanted:]
+            wanted, self._left = wanted - len(taken), self._left - len(taken)
+            yield taken
 
-    def _order(self) -> Array:
+    def _order(self) -> Iterator[Array]:
         # NumPy's global generator, which keras.utils.set_random_seed seeds.
+        feed, size = self._data.feed, self.size
         if self._shuffle == "batch":
-            return np.lexsort((np.random.random(self._rows), np.arange(self._rows) // self._size))
-        return np.random.permutation(self._rows) if self._shuffle else np.arange(self._rows)
+            return (
+                w[np.lexsort((np.random.random(len(w)), w // size))] for w in feed.in_order(size)
+            )
+        return feed.shuffled(size) if self._shuffle else feed.in_order(size)

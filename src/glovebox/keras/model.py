@@ -1,23 +1,24 @@
 """SecretModel: Keras's fit, evaluate and predict, run by the enclave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import keras
+import numpy as np
 
 from glovebox.client import checkpoint as files
+from glovebox.client.collect import Collector
 from glovebox.client.enclave import Enclave, StrPath
 from glovebox.client.session import Handle
 from glovebox.core import tree
 from glovebox.core.secret import Secret, with_gradient
-from glovebox.core.types import require
+from glovebox.core.types import TensorType, require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.keras import checkpoint
 from glovebox.keras.callbacks import Callbacks, Sight
 from glovebox.keras.data import Batches, Data, as_secrets, split_off
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Step, Steps, overrides
-from glovebox.ops.shape import concatenate
 
 
 class SecretModel:
@@ -85,11 +86,11 @@ class SecretModel:
             training, held_out = split_off(training, validation_split)
             # As in Keras, class weights are for the training rows alone.
             held_out = held_out if class_weight is None else held_out[:2]
-        data = Data(self._box, training)
-        passes = {"train": (data, Batches(data.rows, batch_size, steps_per_epoch, shuffle))}
+        data = Data(self._box, training, reused=epochs > 1)
+        passes = {"train": (data, Batches(data, batch_size, steps_per_epoch, shuffle))}
         if held_out is not None:
-            data, size = Data(self._box, held_out), validation_batch_size or batch_size
-            passes["test"] = data, Batches(data.rows, size, validation_steps, False)
+            data, size = Data(self._box, held_out, epochs > 1), validation_batch_size or batch_size
+            passes["test"] = data, Batches(data, size, validation_steps, False)
         first = self._model._initial_epoch or initial_epoch
         reveals = 0
         if reveal_logs:
@@ -135,7 +136,7 @@ class SecretModel:
         """
         self._require_compiled("evaluate", y)
         data = Data(self._box, as_secrets(x, y, sample_weight))
-        batches = Batches(data.rows, batch_size, steps, False)
+        batches = Batches(data, batch_size, steps, False)
         hooks = self._start({"test": (data, batches)}, callbacks, verbose, int(decrypt), epochs=1)
         logs = self._test(data, batches, hooks)
         if not decrypt:
@@ -152,13 +153,25 @@ class SecretModel:
     ) -> Any:
         """As `keras.Model.predict`, but each output is a Secret."""
         data = Data(self._box, as_secrets(x, None, None))
-        batches = Batches(data.rows, batch_size, steps, False)
+        batches = Batches(data, batch_size, steps, False)
+        if self._steps.roomy_step(data, batches.asked):
+            batches.sizes = [batches.asked]  # Even a few rows then need no trace of their own.
         hooks = self._start({"predict": (data, batches)}, callbacks, verbose, 0, epochs=1)
+        collectors: list[Collector] = []
+
+        def keep(parts: list[Secret], steps: int) -> None:
+            room = self._box._session.sizes.resident // (2 * len(parts) or 1)
+            for part in parts[len(collectors) :]:
+                rows = len(part) // steps * min(batches.steps, -(-data.rows // batches.size))
+                most = TensorType((rows, *part.shape[1:]), part.dtype)
+                collectors.append(Collector(self._box, most, room))
+            for collector, part in zip(collectors, parts, strict=True):
+                collector.add(part)
+
         hooks.begin("predict")
-        step, chunks = self._run("predict", data, batches, hooks)
+        step = self._run("predict", data, batches, hooks, keep)
         hooks.call("on_predict_end")
-        joined = [concatenate(list(map(self._rows, parts))) for parts in zip(*chunks, strict=True)]
-        outputs = map(self._box._stored, self._box._handles(joined))
+        outputs = [collector.finish() for collector in collectors]
         sources = tuple(Secret(secret._node) for secret in data.secrets if not secret._node.foreign)
         return step.pack([with_gradient(output, _no_gradient, sources) for output in outputs])
 
@@ -209,7 +222,7 @@ class SecretModel:
         self._state.push(weights)
         if self._restored is not None:
             self._take_restored()
-        handles = [h for data, _ in passes.values() for h in data.handles]
+        handles = [h for data, _ in passes.values() for h in data.feed.handles]
         hidden = [handle for handle in [*handles, *self._state.handles(weights)] if not handle.free]
         if hidden and reveals:
             cost = reveals * self._steps.action("get_metrics_result").collected_bytes
@@ -244,28 +257,47 @@ class SecretModel:
         return logs
 
     def _run(
-        self, kind: str, data: Data, batches: Batches, hooks: Callbacks
-    ) -> tuple[Step, list[Sequence[Handle]]]:
-        """One epoch. Returns what each crossing collected, and the last step that ran."""
-        watched, done, chunks = hooks.watch_batches(kind), 0, list[Sequence[Handle]]()
-        for block in batches.epoch():
-            step = self._steps.batch_step(kind, data, block.shape[1])
-            stride = step.steps_per_crossing
-            if watched:
-                stride = getattr(self._model, "steps_per_execution", 1)
-            for start in range(0, len(block), stride):
+        self,
+        kind: str,
+        data: Data,
+        batches: Batches,
+        hooks: Callbacks,
+        keep: Callable[[list[Secret], int], None] | None = None,
+    ) -> Step:
+        """One epoch. `keep` gets each crossing's outputs and steps. Returns the last step run."""
+        watched, done, feed = hooks.watch_batches(kind), 0, data.feed
+        roomy = self._steps.roomy_step(data, batches.sizes[0]) if keep else None
+        for positions in batches.epoch():
+            rows, start = len(positions), 0
+            if roomy:  # A short batch is filled up with its last row.
+                positions = np.pad(positions, (0, -rows % batches.sizes[0]), "edge")
+            window = feed.open(positions)
+            while start < rows:
+                size = batches.sizes[0] if roomy else min(batches.size, rows - start)
+                step = roomy or self._steps.batch_step(kind, data, size)
+                stride = self._stride(step, feed.chunk_rows // size, watched)
+                steps = max(1, min(stride, (rows - start) // size))
                 hooks.call(f"on_{kind}_batch_begin", done)
-                rows = block[start : start + stride]
-                chunks.append(step.run(rows, data.handles))
-                done += len(rows)
-                if kind == "predict":
-                    logs = {"outputs": step.pack(list(map(self._rows, chunks[-1])))}
+                outputs = list(map(self._rows, step.run(window.take(start, (steps, size)))))
+                if size > rows - start:
+                    outputs = [output[: rows - start] for output in outputs]
+                start, done = start + steps * size, done + steps
+                if keep:
+                    keep(outputs, steps)
+                    logs = {"outputs": step.pack(outputs)}
                 else:
                     logs = self._logs() if hooks.want_logs(kind) else {}
                 hooks.call(f"on_{kind}_batch_end", done - 1, logs)
                 if hooks.stopped(kind):
-                    return step, chunks
-        return step, chunks
+                    return step
+            del window  # Two are never in the enclave at once.
+        return step
+
+    def _stride(self, step: Step, batches: int, watched: bool) -> int:
+        """How many steps go into one crossing, if so many `batches` fit in a chunk."""
+        wanted = getattr(self._model, "steps_per_execution", 1)
+        outputs = self._box._session.sizes.chunk // (2 * step.collected_bytes or 1)
+        return wanted if watched else min(step.steps_per_crossing, batches, outputs)
 
     def _rows(self, collected: Handle) -> Secret:
         """[steps, batch, ...] as [rows, ...]."""

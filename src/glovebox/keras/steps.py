@@ -1,5 +1,6 @@
 """Turns a model's training, test and prediction steps into loops for the enclave."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from glovebox.client.loop import Loop
+from glovebox.client.rowwise import RowWise
 from glovebox.client.session import Handle, Session
 from glovebox.core import tree
+from glovebox.core.graph import ancestors
 from glovebox.core.secret import Secret, placeholder
-from glovebox.core.types import INT64, Array, TensorType
+from glovebox.core.types import TensorType
 from glovebox.keras.data import Data
 from glovebox.keras.state import State
 from glovebox.keras.training import apply_gradients, loss_function
-from glovebox.ops.index import gather
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
@@ -26,7 +28,11 @@ _CACHED = 32
 
 
 class Step:
-    """A compiled step. It advances `state`, and collects the tensors of `structure`."""
+    """A compiled step. It advances `state`, and collects the tensors of `structure`.
+
+    It takes batches that are ready, so it depends neither on where they come from nor on how many
+    rows there are.
+    """
 
     def __init__(
         self,
@@ -34,36 +40,43 @@ class Step:
         state: State,
         variables: Variables,
         outputs: Any,
-        ids: Sequence[Secret] = (),
-        data: Sequence[Secret] = (),
+        batch: Sequence[Secret] = (),
     ) -> None:
         self._state = state
         self._written = list(variables.written)
         self._read = [ref for ref in variables.versions if ref not in variables.written]
         self.structure = tree.map_leaves(lambda leaf: leaf is not None, outputs)
+        self._batch = batch
+        # The numbers of categories that its lookups are known to have room for.
+        self.categories = np.array([part._node.op.categories for part in batch])
+        self._collected = [leaf for leaf in tree.leaves(outputs) if leaf is not None]
         self._loop = Loop(
             session,
             carried=[(variables.versions[ref][0], new) for ref, new in variables.written.items()],
-            scanned=ids,
-            fixed=[*(variables.versions[ref][0] for ref in self._read), *data],
-            collected=[leaf for leaf in tree.leaves(outputs) if leaf is not None],
+            scanned=batch,
+            fixed=[variables.versions[ref][0] for ref in self._read],
+            collected=self._collected,
         )
         self.steps_per_crossing = self._loop.steps_per_crossing
-        self.collected_bytes = sum(
-            y._node.type.nbytes for y in tree.leaves(outputs) if y is not None
-        )
+        self.collected_bytes = sum(y._node.type.nbytes for y in self._collected)
 
-    def run(self, rows: Array | None = None, data: Sequence[Handle] = ()) -> list[Handle]:
-        """One step for each line of row numbers in `rows`, or just one, in one crossing."""
-        scanned = [] if rows is None else [rows]
+    @functools.cached_property
+    def keeps_rows_apart(self) -> bool:
+        """Whether rows added to a batch would change nothing but add rows to its outputs."""
+        rows, batch = len(self._batch[0]), {part._node for part in self._batch}
+        if self._written or {y.shape[:1] for y in self._collected} != {(rows,)}:
+            return False
+        plan = RowWise(self._collected)
+        own = [leaf.value._node in batch and leaf.selection.rows for leaf in plan.leaves]
+        shared = ancestors([value._node for value in plan.shared], lambda node: node.inputs)
+        aligned = all(isinstance(found, range) and found == range(rows) for found in own)
+        return aligned and batch.isdisjoint(shared)
+
+    def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:
+        """One step for each entry of the `batches`, or just one, in one crossing."""
         held = self._state.handles(self._written + self._read)
-        inputs: list[Handle | Array] = [
-            *held[: len(self._written)],
-            *scanned,
-            *held[len(self._written) :],
-            *data,
-        ]
-        new, collected = self._loop.run(1 if rows is None else len(rows), inputs)
+        inputs = [*held[: len(self._written)], *batches, *held[len(self._written) :]]
+        new, collected = self._loop.run(batches[0].type.shape[0] if batches else 1, inputs)
         self._state.advance(self._written, new)
         return collected
 
@@ -83,7 +96,10 @@ class Steps:
         self._seed = tf.Variable(np.random.randint(2**31, size=2), dtype=tf.int64, trainable=False)
 
     def prepare(self, *needs: tuple[str, Data, Sequence[int]]) -> None:
-        """Compile each kind of step for its batch sizes, or list all that is unsupported."""
+        """Compile each kind of step for its batches, or list all that is unsupported.
+
+        Once a full batch has run, a short one of a new size is left until it is reached.
+        """
         model, problems = self._model, list[Problem]()
         for kind, data, sizes in needs:
             self._build(kind, data, sizes[0])
@@ -94,14 +110,22 @@ class Steps:
         if self._version != (*version, layers, weights):
             self._version, self._cache = (*version, layers, weights), {}
         for kind, data, sizes in needs:
-            for size in sizes:
-                self._batch_step(kind, data, size, problems)
+            known = _key(kind, data, sizes[0]) in self._cache
+            step = self._batch_step(kind, data, sizes[0], problems)
+            if not known and not (kind == "predict" and step and step.keeps_rows_apart):
+                for size in sizes[1:]:
+                    self._batch_step(kind, data, size, problems)
             if kind != "predict":
                 self._action("get_metrics_result", problems)
         self._names.refuse(problems)
 
     def batch_step(self, kind: str, data: Data, size: int) -> Step:
         return self._checked(lambda problems: self._batch_step(kind, data, size, problems))
+
+    def roomy_step(self, data: Data, size: int) -> Step | None:
+        """A prediction step of that size that is compiled, and that a short batch can fill up."""
+        step: Step | None = self._cache.get(_key("predict", data, size))
+        return step if step and step.keeps_rows_apart else None
 
     def action(self, name: str) -> Step:
         """A step without data: reset_metrics, get_metrics_result or finalize."""
@@ -154,24 +178,35 @@ class Steps:
             with self._names.scope("the loss"):
                 return (run or loss_function(model))(data.pack(tensors))
 
-        def make() -> Step | None:
-            known = len(problems)
+        def replay() -> tuple[list[Secret], Variables, Any]:
             trace = self._trace(key, function, data.batch_types(size))
-            ids = placeholder(TensorType((size,), INT64))
-            whole = list(map(placeholder, [h.type for h in data.handles], data.categories))
+            batch = list(map(placeholder, data.batch_types(size), data.categories))
             variables = self._variables()
-            outputs = trace.replay([gather(part, ids) for part in whole], variables, problems)
+            return batch, variables, trace.replay(batch, variables, problems)
+
+        def returned() -> set[str]:
+            return set(self._trace(key, function, data.batch_types(size)).structure)
+
+        def make() -> Step | None:
+            batch, variables, outputs = replay()
             if kind == "train":
                 self._update(outputs, variables, problems)
             own_test = kind == "test" and overrides(model, "test_step")
-            if own_test and set(trace.structure) != set(model.get_metrics_result()):
+            if own_test and returned() != set(model.get_metrics_result()):
                 problems.append(Problem("", "a test_step that returns other than its metrics"))
             if len(problems) > known:
                 return None
             collected = outputs if kind == "predict" else None
-            return Step(self._session, self._state, variables, collected, [ids], whole)
+            return Step(self._session, self._state, variables, collected, batch)
 
-        step: Step | None = self._cached((key, data.rows, data.categories), make)
+        known, counts = len(problems), np.array(data.categories)
+        step: Step | None = self._cached(_key(kind, data, size), make)
+        if step is not None and (counts > step.categories).any():
+            # A replay checks the model's lookups against more categories. The program is the same.
+            replay()
+            if len(problems) > known:
+                return None
+            step.categories = counts
         return step
 
     def _update(self, loss: Secret | None, variables: Variables, problems: list[Problem]) -> None:
@@ -208,6 +243,10 @@ class Steps:
 
         step: Step | None = self._cached(name, make)
         return step
+
+
+def _key(kind: str, data: Data, size: int) -> object:
+    return (kind, data.signature(size)), "step"
 
 
 def overrides(model: Any, method: str) -> bool:

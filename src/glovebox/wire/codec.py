@@ -26,6 +26,10 @@ _MAX_RANK = 32
 _MAX_MAPS = 16
 
 
+class NoRoomError(EnclaveError):
+    """The enclave lacks the memory. It refused from shapes alone, and the request did nothing."""
+
+
 class Caps(NamedTuple):
     """The most bytes that one message may have in its map, and in its arrays."""
 
@@ -118,14 +122,24 @@ def items(message: Message, name: str, *kinds: type) -> tuple[Any, ...]:
     return values
 
 
+def blob(message: Message, name: str) -> memoryview:
+    """A field of bytes. Many travel as an array, which saves copying them through the map."""
+    value = message.get(name)
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8:
+        return raw(value)
+    return memoryview(field(message, name, bytes))
+
+
 def encode_error(error: errors.Error) -> Message:
     kind = next(cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
-    return {"error": kind.__name__, "text": str(error)}
+    return {"error": kind.__name__, "text": str(error), "full": isinstance(error, NoRoomError)}
 
 
 def decode_error(message: Message) -> errors.Error:
     kind = vars(errors).get(field(message, "error", str))
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = EnclaveError
+    if message.get("full") is True:
+        kind = NoRoomError
     error: errors.Error = kind(field(message, "text", str))
     return error

@@ -1,0 +1,54 @@
+"""Writes a sealed result. The enclave seals it in parts, and the host puts each in its place."""
+
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+from glovebox.client.feed import Feed
+from glovebox.client.rowwise import RowWise
+from glovebox.client.session import Handle, Session
+from glovebox.core.secret import Secret
+from glovebox.sealed import parse_header
+from glovebox.sealed.records import array_offsets
+
+
+def export(box: Any, values: Mapping[str, Secret], file: BinaryIO) -> None:
+    session: Session = box._session
+    secrets = list(values.values())
+    # Large values with one number of rows are computed together, in one pass.
+    groups: dict[int, list[int]] = {}
+    for place, secret in enumerate(secrets):
+        if secret.ndim and secret.size and secret._node.handle() is None:
+            groups.setdefault(len(secret), []).append(place)
+    feeds = [
+        (places, Feed(box, RowWise([secrets[place] for place in places])))
+        for places in groups.values()
+        if sum(secrets[place]._node.type.nbytes for place in places) > session.sizes.chunk
+    ]
+    rest = sorted(set(range(len(secrets))).difference(*[places for places, _ in feeds]))
+    whole = box._handles([secrets[place] for place in rest])
+
+    result = Handle(session)
+    start = {
+        "names": list(values),
+        "types": [(secret.dtype.name, secret.shape) for secret in secrets],
+        "under": [h.id for h in [*whole, *(h for _, feed in feeds for h in feed.handles)]],
+    }
+    header = session.request({"type": "export_start", "id": result.id, **start})["header"]
+    file.write(header)
+    offsets = array_offsets(parse_header(header))
+
+    def write(places: list[int], handles: list[Handle]) -> None:
+        for place, handle in zip(places, handles, strict=True):
+            size, step = handle.type.size, session.sizes.piece // handle.type.dtype.itemsize
+            request = {"type": "export_data", "id": result.id, "array": place, "value": handle.id}
+            file.seek(offsets[place])
+            for start in range(0, max(size, 1), step):
+                reply = session.request(
+                    {**request, "start": start, "stop": min(start + step, size)}
+                )
+                offsets[place] += file.write(reply["data"])
+
+    write(rest, whole)
+    for places, feed in feeds:
+        for chunk in feed.chunks(feed.in_order()):
+            write(places, chunk)

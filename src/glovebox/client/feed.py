@@ -1,0 +1,236 @@
+"""Computes Secrets a chunk of rows at a time, so that none of them ever exists whole.
+
+Streamed columns come in a window at a time. A chunk is gathered from the window, and from the
+values that are resident, and the row-wise expression is applied to it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glovebox.client.row_rules import Rows, as_array, pick
+from glovebox.client.rowwise import RowWise, Selection
+from glovebox.client.session import Handle, Session
+from glovebox.client.shuffle import Shuffle, window_bounds
+from glovebox.client.source import Source, Spool
+from glovebox.core.graph import Constant, Node, Streamed
+from glovebox.core.lower import Lowered, lower
+from glovebox.core.secret import constant, placeholder
+from glovebox.core.types import INT64, Array, Shape, TensorType
+from glovebox.ops.index import gather
+from glovebox.sealed.table import BLOCK_SIZE
+
+# What the row numbers of a window take, for each row.
+_INDEX_BYTES = 32
+# A plain operand up to this size goes with each chunk.
+_INLINE_BYTES = 1 << 12
+_MIN_BLOCK_SIZE = 1 << 12
+# Rows are regrouped if reading them in order would take more passes over their file than this.
+_MAX_PASSES = 3
+
+
+@dataclass
+class _Reader:
+    """The streamed leaves that take the same rows of one source."""
+
+    source: Source
+    rows: Rows
+    leaves: list[int]
+    columns: list[int]
+
+    def fetch(self, positions: Array) -> tuple[list[Handle], Array]:
+        """The columns in stored order, and where each position is in them."""
+        stored, places = as_array(pick(self.rows, positions)), np.arange(len(positions))
+        if (stored[1:] < stored[:-1]).any():
+            order = stored.argsort()
+            stored, places[order] = stored[order], places.copy()
+        return self.source.fetch(self.columns, stored), places
+
+
+class Feed:
+    """The rows of `plan`'s Secrets. Making one evaluates whatever they need whole."""
+
+    def __init__(self, box: Any, plan: RowWise) -> None:
+        self._box, self.plan, self.rows = box, plan, plan.rows
+        self._session: Session = box._session
+        sizes, nodes = self._session.sizes, [leaf.value._node for leaf in plan.leaves]
+        readers: dict[tuple[Source, Selection], _Reader] = {}
+        for index, (node, (_, selection)) in enumerate(zip(nodes, plan.leaves, strict=True)):
+            if is_streamed(node):
+                new = _Reader(node.op.source, selection.rows, [], [])
+                reader = readers.setdefault((node.op.source, selection), new)
+                reader.leaves.append(index)
+                reader.columns.append(node.op.column)
+        self._readers = list(readers.values())
+
+        plain = {index: node.op.value for index, node in enumerate(nodes) if _is_plain(node)}
+        room = sizes.window if self._readers else sizes.resident
+        # Arrays too large to keep in the enclave stay here, and their rows go with each chunk.
+        self._plain = plain if sum(array.nbytes for array in plain.values()) > room else {}
+        held = [i for i, node in enumerate(nodes) if not is_streamed(node) and i not in self._plain]
+        shared = [
+            value
+            for value in plan.shared
+            if not _is_plain(value._node) or value._node.type.nbytes > _INLINE_BYTES
+        ]
+        handles = box._handles([*(plan.leaves[index].value for index in held), *shared])
+        self._held = dict(zip(held, handles, strict=False))
+        stored = dict(zip(map(id, shared), map(box._stored, handles[len(held) :]), strict=True))
+        self._shared = [stored.get(id(value), value) for value in plan.shared]
+        # Together, these have the label of the Secrets.
+        self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
+
+        streamed = [nodes[index].type for reader in self._readers for index in reader.leaves]
+        row_bytes = _INDEX_BYTES + sum(type.nbytes // type.shape[0] for type in streamed)
+        self._window_rows = max(1, sizes.window // row_bytes)
+        self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _INDEX_BYTES))
+        self._programs: dict[object, tuple[Lowered, list[TensorType]]] = {}
+        self._shuffles: dict[int, Shuffle] = {}
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._readers)
+
+    def in_order(self, batch: int = 1) -> Iterator[Array]:
+        """The positions of each window, in order. All but the last hold whole batches."""
+        for reader in filter(self._is_scattered, self._readers):
+            self._regroup(reader)
+        return self._ranges(batch) if self.streams else iter([np.arange(self.rows)])
+
+    def shuffled(self, batch: int) -> Iterator[Array]:
+        """As `in_order`, in a new random order. Resident rows are one window."""
+        if not self.streams or self.rows <= self._window_rows:
+            return iter([np.random.permutation(self.rows)])
+        if batch not in self._shuffles:
+            if len(self._readers) > 1:  # One order must suit them all.
+                for reader in self._readers:
+                    self._straighten(reader)
+            bounds, first = window_bounds(self.rows, self._window_rows, batch), self._readers[0]
+            self._shuffles[batch] = Shuffle(first.rows, first.source.header.block_rows, bounds)
+        return self._shuffles[batch].epoch()
+
+    def in_any_order(self) -> Iterator[Array]:
+        return self._as_stored(self._readers[0]) if len(self._readers) == 1 else self.in_order()
+
+    def open(self, positions: Array) -> "Window":
+        return Window(self, positions)
+
+    def chunks(self, windows: Iterable[Array]) -> Iterator[list[Handle]]:
+        """The Secrets for each next few rows."""
+        for positions in windows:
+            window = self.open(positions)
+            for start in range(0, len(positions), self.chunk_rows):
+                yield window.take(start, (min(self.chunk_rows, len(positions) - start),))
+            del window  # Two are never in the enclave at once.
+
+    def _ranges(self, batch: int) -> Iterator[Array]:
+        bounds = window_bounds(self.rows, self._window_rows, batch)
+        return itertools.starmap(np.arange, itertools.pairwise(bounds))
+
+    def _as_stored(self, reader: _Reader) -> Iterator[Array]:
+        if isinstance(reader.rows, range):
+            return self._ranges(1)
+        order = reader.rows.argsort()
+        return (np.sort(order[window]) for window in self._ranges(1))
+
+    def _is_scattered(self, reader: _Reader) -> bool:
+        """Whether windows of neighbouring positions would read the same blocks again and again."""
+        if isinstance(reader.rows, range):
+            return False
+        block_rows, blocks = reader.source.header.block_rows, reader.source.header.blocks
+        windows = (reader.rows[positions] // block_rows for positions in self._ranges(1))
+        reads = itertools.accumulate(len(np.unique(window)) for window in windows)
+        return any(count > _MAX_PASSES * blocks for count in reads)
+
+    def _regroup(self, reader: _Reader) -> None:
+        """The first half of an external sort, after which a window reads one run from each run."""
+        run = self._session.sizes.window * self._window_rows // self.rows
+        block_size = min(max(run // 4, _MIN_BLOCK_SIZE), BLOCK_SIZE)
+        self._respool(reader, self._as_stored(reader), block_size)
+
+    def _straighten(self, reader: _Reader) -> None:
+        """Store a reader's rows in the order of their positions."""
+        if not isinstance(reader.rows, range):
+            if self._is_scattered(reader):
+                self._regroup(reader)
+            self._respool(reader, self._ranges(1), BLOCK_SIZE)
+            reader.rows = range(self.rows)
+
+    def _respool(self, reader: _Reader, windows: Iterable[Array], block_size: int) -> None:
+        types = [reader.source.type(column) for column in reader.columns]
+        each = [TensorType(type.shape[1:], type.dtype) for type in types]
+        spool, rows = Spool(self._session, each, self.rows, block_size), np.empty(self.rows, INT64)
+        for positions in windows:
+            rows[positions] = np.arange(spool.rows, spool.rows + len(positions))
+            handles, places = reader.fetch(positions)
+            for start in range(0, len(places), self.chunk_rows):
+                ids = constant(places[start : start + self.chunk_rows])
+                spool.append(
+                    self._box._handles([gather(self._box._stored(h), ids) for h in handles])
+                )
+            del handles
+        spool.finish()
+        reader.source, reader.rows, reader.columns = spool, rows, list(range(len(types)))
+
+    def _program(
+        self, types: tuple[TensorType, ...], groups: tuple[int | None, ...], shape: Shape
+    ) -> tuple[Lowered, list[TensorType]]:
+        """Takes the leaves, then the row numbers of each group. A leaf in none comes as chosen."""
+        if (key := (types, groups, shape)) not in self._programs:
+            rows, values = math.prod(shape), list(map(placeholder, types))
+            ids = [placeholder(TensorType((rows,), INT64)) for _ in set(groups) - {None}]
+            pairs = zip(values, groups, strict=True)
+            leaves = [value if at is None else gather(value, ids[at]) for value, at in pairs]
+            batch = self.plan.record(rows, leaves, self._shared)
+            outputs = [secret.reshape(*shape, *secret.shape[1:]) for secret in batch]
+            self._programs[key] = lower(outputs, [*values, *ids]), [y._node.type for y in outputs]
+        return self._programs[key]
+
+
+class Window:
+    """The rows at `positions`, ready in the enclave for as long as this object lives."""
+
+    def __init__(self, feed: Feed, positions: Array) -> None:
+        self._feed = feed
+        self._values: dict[int, Handle] = dict(feed._held)
+        # Where each position is in the values of one group of leaves.
+        self._places: list[Array] = []
+        self._groups: dict[int, int] = {}
+        rows = functools.cache(lambda selection: as_array(pick(selection.rows, positions)))
+        self._plain = {index: rows(feed.plan.leaves[index].selection) for index in feed._plain}
+        for reader in feed._readers:
+            handles, places = reader.fetch(positions)
+            self._values.update(zip(reader.leaves, handles, strict=True))
+            self._groups.update(dict.fromkeys(reader.leaves, len(self._places)))
+            self._places.append(places)
+        known: dict[Selection, int] = {}
+        for index in feed._held:
+            if (selection := feed.plan.leaves[index].selection) not in known:
+                known[selection] = len(self._places)
+                self._places.append(rows(selection))
+            self._groups[index] = known[selection]
+
+    def take(self, start: int, shape: Shape) -> list[Handle]:
+        """The Secrets for the positions from `start` on, with their rows laid out as `shape`."""
+        feed, part = self._feed, slice(start, start + math.prod(shape))
+        leaves = range(len(feed.plan.leaves))
+        values = [self._values.get(i) or feed._plain[i][self._plain[i][part]] for i in leaves]
+        types = [v.type if isinstance(v, Handle) else TensorType(v.shape, v.dtype) for v in values]
+        groups = tuple(map(self._groups.get, leaves))
+        (program, sources), outputs = feed._program(tuple(types), groups, shape)
+        given = [*values, *(places[part] for places in self._places)]
+        return feed._session.run(program, [*given, *sources[len(given) :]], outputs)
+
+
+def is_streamed(node: Node) -> bool:
+    """Whether this is a column that is not in the enclave."""
+    return isinstance(node.op, Streamed) and node.handle() is None
+
+
+def _is_plain(node: Node) -> bool:
+    return isinstance(node.op, Constant) and node.handle() is None

@@ -1,0 +1,103 @@
+"""Evaluates the parts of an expression that make little out of streamed columns, in passes.
+
+Those are sums, maxima and minima over rows, and row-wise parts that keep few rows or few columns.
+Any streamed column that is left over has to come into the enclave whole.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from glovebox.client.collect import collect
+from glovebox.client.feed import Feed, is_streamed
+from glovebox.client.row_rules import operands
+from glovebox.client.rowwise import RowWise
+from glovebox.client.session import Handle
+from glovebox.core.graph import Alias, Node, ancestors
+from glovebox.core.secret import Secret
+from glovebox.core.types import FLOAT64
+from glovebox.ops.reduce import Max, Sum
+from glovebox.ops.shape import concatenate
+
+
+def reduce_streams(box: Any, secrets: Sequence[Secret]) -> list[Handle]:
+    """Compute those parts. Programs use them for as long as the returned handles are held."""
+    roots, sizes = [secret._node for secret in secrets if secret._node.streamed], box._session.sizes
+    if (needed := _missing_bytes(_reached(roots, lambda node: False))) <= sizes.resident:
+        return []
+    folds: list[Node] = []
+    narrow: list[Node] = []
+
+    def cut(node: Node) -> bool:
+        if isinstance(node.op, Max | Sum) and 0 in node.op.axes:
+            found, rows = folds, node.inputs[0]
+        elif _shrinks(node) and node.type.nbytes <= sizes.limit // 4:
+            found, rows = narrow, node
+        else:
+            return False
+        if not rows.type.size or not _streams(rows):
+            return False
+        found.append(node)
+        return True
+
+    if 2 * _missing_bytes(_reached(roots, cut)) > needed:
+        return []  # Most of the columns must come in anyway.
+    held: list[Handle] = []
+    for nodes in _by_rows(folds, lambda node: node.inputs[0]):
+        held += _cached(nodes, _fold(box, nodes))
+    for nodes in _by_rows(narrow, lambda node: node):
+        held += _cached(nodes, collect(box, Feed(box, RowWise(list(map(Secret, nodes))))))
+    return held
+
+
+def _reached(roots: list[Node], cut: Callable[[Node], bool]) -> list[Node]:
+    def follow(node: Node) -> Iterable[Node]:
+        if node.handle() is not None or not node.inputs or cut(node):
+            return ()
+        return [part for part in operands(node) if part.streamed]
+
+    return ancestors(roots, follow)
+
+
+def _missing_bytes(nodes: list[Node]) -> int:
+    absent = (n for n in filter(is_streamed, nodes) if n.op.column not in n.op.source.whole)
+    return sum(node.type.nbytes for node in absent)
+
+
+def _shrinks(node: Node) -> bool:
+    larger = any(part.streamed and part.type.size > node.type.size for part in node.inputs)
+    return larger and bool(node.type.shape) and not isinstance(node.op, Alias)
+
+
+def _streams(node: Node) -> bool:
+    return any(is_streamed(leaf.value._node) for leaf in RowWise([Secret(node)]).leaves)
+
+
+def _by_rows(nodes: list[Node], rows: Callable[[Node], Node]) -> Iterable[list[Node]]:
+    """Groups that one pass can serve, oldest first."""
+    groups: dict[int, list[Node]] = {}
+    for node in sorted(nodes, key=lambda node: node.serial):
+        groups.setdefault(rows(node).type.shape[0], []).append(node)
+    return groups.values()
+
+
+def _cached(nodes: list[Node], handles: list[Handle]) -> list[Handle]:
+    for node, handle in zip(nodes, handles, strict=True):
+        node.cache = weakref.ref(handle)
+    return handles
+
+
+def _fold(box: Any, nodes: list[Node]) -> list[Handle]:
+    feed = Feed(box, RowWise([Secret(node.inputs[0]) for node in nodes]))
+    totals: list[Secret] = []
+    for chunk in feed.chunks(feed.in_any_order()):
+        parts = [
+            node.op(rows.astype(FLOAT64) if rows.dtype.kind == "f" else rows)
+            for node, rows in zip(nodes, map(box._stored, chunk), strict=True)
+        ]
+        for place, total in enumerate(totals):
+            parts[place] = nodes[place].op(concatenate([total, parts[place]]))
+        totals = list(map(box._stored, box._handles(parts)))
+    pairs = zip(totals, nodes, strict=True)
+    handles: list[Handle] = box._handles([total.astype(node.type.dtype) for total, node in pairs])
+    return handles

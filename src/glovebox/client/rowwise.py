@@ -1,0 +1,224 @@
+"""Finds what Secrets are a row-by-row function of, so that they can be computed for any batch.
+
+This runs on the host and asks the enclave nothing. No privacy rests on it: the programs that come
+of it are checked and labelled like any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glovebox.client import row_rules
+from glovebox.client.row_rules import Rows, as_array, operands, pick
+from glovebox.core.graph import Node, Stored, Streamed, ancestors
+from glovebox.core.op import Op
+from glovebox.core.secret import Secret
+from glovebox.core.types import require
+from glovebox.errors import UnsupportedError
+from glovebox.ops.shape import moveaxis
+
+# Past this many ways of choosing rows, an expression is evaluated whole.
+_MAX_SELECTIONS = 256
+
+
+@dataclass(eq=False)
+class Selection:
+    """Row i of the Secrets is row `rows[i]` of something that has `count`."""
+
+    count: int
+    rows: Rows
+
+
+class _Place(NamedTuple):
+    node: Node
+    axis: int
+    selection: Selection
+
+
+class Leaf(NamedTuple):
+    """A value with its rows on the first axis, of which each row of the Secrets needs one.
+
+    It is a column, a plain array, a value in the enclave, or the result of an op that mixes rows.
+    """
+
+    value: Secret
+    selection: Selection
+
+
+class TableRows(NamedTuple):
+    """One table's `Source`, the column of each leaf, and the stored row behind each row."""
+
+    source: Any
+    columns: list[int]
+    rows: Rows
+
+
+class RowWise:
+    """Secrets with one number of rows, as a function of `leaves` and of `shared` values.
+
+    Row i depends on one row of each leaf and on all of every shared value, such as weights or
+    `mean(x)`. That always holds: at worst, a Secret is its own leaf. What `box.compute` keeps in
+    the enclave is a leaf too, unless `through_computed` asks how it was made.
+    """
+
+    def __init__(self, secrets: Sequence[Secret], through_computed: bool = False) -> None:
+        lengths = {secret.shape[:1] for secret in secrets}
+        require(len(lengths) == 1 and lengths.isdisjoint([(), (0,)]), "they need the same rows")
+        self.secrets, self.rows = list(secrets), len(secrets[0])
+        self._through_computed = through_computed
+        everything = Selection(self.rows, range(self.rows))
+        self._selections: dict[object, Selection] = {(self.rows, everything.rows): everything}
+        self._roots = [_Place(secret._node, 0, everything) for secret in secrets]
+        inputs: dict[_Place, list[_Place | Node] | None] = {}
+        stack = self._roots.copy()
+        while stack:
+            if (place := stack.pop()) not in inputs:
+                inputs[place] = found = self._inputs(place)
+                stack += [part for part in found or () if isinstance(part, _Place)]
+        ordered = sorted(inputs.items(), key=lambda item: item[0].node.serial)
+        self._steps = [(place, found) for place, found in ordered if found is not None]
+        self._ends = [place for place, found in ordered if found is None]
+        whole = (part for _, found in self._steps for part in found if isinstance(part, Node))
+        self.shared = list(map(Secret, dict.fromkeys(whole)))
+        self.leaves = [Leaf(_rows_first(place), place.selection) for place in self._ends]
+
+    def record(
+        self, rows: int, leaves: Sequence[Secret], shared: Sequence[Secret] | None = None
+    ) -> list[Secret]:
+        """The Secrets for a batch of `rows`, given a stand-in [rows, ...] for each leaf.
+
+        The shared values stay as they are, unless stand-ins are given for them too.
+        """
+        values: dict[_Place | Node, Secret] = {}
+        for old, new in zip(self.shared, self.shared if shared is None else shared, strict=True):
+            values[old._node] = new
+        for place, leaf in zip(self._ends, leaves, strict=True):
+            values[place] = _rows_back(place, leaf)
+        for place, inputs in self._steps:
+            node, axis, selection = place
+            size = node.type.shape[axis] // selection.count * rows
+            values[place] = row_rules.apply(node, axis, size, [values[part] for part in inputs])
+        return [values[root] for root in self._roots]
+
+    @property
+    def row_bytes(self) -> int:
+        """About the memory that computing one row takes."""
+        ends, roots = (sum(map(_row_bytes, places)) for places in (self._ends, self._roots))
+        return max(1, ends + roots + max((_row_bytes(p) for p, _ in self._steps), default=0))
+
+    @property
+    def row_cost(self) -> float:
+        """The work for one row, in the units of `Op.cost`."""
+        return sum(
+            node.op.cost(node.type, *[part.type for part in node.inputs]) / selection.count
+            for (node, _, selection), _ in self._steps
+            if isinstance(node.op, Op)
+        )
+
+    def of_one_table(self) -> TableRows:
+        """The table and the stored rows, if each row depends on one stored row and on no other.
+
+        Otherwise raises UnsupportedError, which says why. Shared values may still have labels.
+        """
+        pairs = zip(self._ends, self.leaves, strict=True)
+        others = [place.node for place, leaf in pairs if not _is_column(leaf.value._node)]
+        whole = ancestors([*others, *(value._node for value in self.shared)], operands)
+        if any(map(_is_column, whole)):
+            everything = ancestors([root.node for root in self._roots], operands)
+            name = _first_to_mix(whole) or _first_to_mix(everything)
+            raise UnsupportedError(
+                f"{f'the op {name}' if name else 'this expression'} mixes the rows of a table. "
+                "Compute each row from its own columns, and from public numbers alone"
+            )
+        if any(isinstance(node.op, Stored) and node.op.column is None for node in whole):
+            raise UnsupportedError(
+                "table.features scales numbers by statistics of all rows. Give it public `ranges`"
+            )
+        if others:
+            raise UnsupportedError(
+                "some of these rows are not a table's columns. Seal them with the table"
+            )
+        columns = [leaf.value._node.op for leaf in self.leaves]
+        if len({column.source for column in columns}) != 1:
+            raise UnsupportedError("these rows must all come from one sealed table")
+        first, *rest = dict.fromkeys(leaf.selection for leaf in self.leaves)
+        if not all(np.array_equal(as_array(first.rows), as_array(s.rows)) for s in rest):
+            raise UnsupportedError(
+                "each row depends on several stored rows. Take all columns from the same part of "
+                "the table, and slice them alike"
+            )
+        return TableRows(columns[0].source, [column.column for column in columns], first.rows)
+
+    def _inputs(self, place: _Place) -> list[_Place | Node] | None:
+        node, axis, selection = place
+        if not node.inputs or (node.handle() is not None and not self._through_computed):
+            return None
+        if (chosen := row_rules.selection(node, axis, selection.count)) is not None:
+            count = node.inputs[0].type.shape[axis]
+            # Columns that are chosen alike share one Selection, and so are read together.
+            key: object = (
+                count,
+                selection,
+                chosen if isinstance(chosen, range) else node.inputs[1],
+            )
+            if isinstance(chosen, range) and isinstance(selection.rows, range):
+                key = (count, pick(chosen, selection.rows))
+            elif isinstance(chosen, range) and chosen == range(count):
+                return [_Place(node.inputs[0], axis, selection)]
+            if key not in self._selections:
+                if len(self._selections) == _MAX_SELECTIONS:
+                    return None
+                self._selections[key] = Selection(count, pick(chosen, selection.rows))
+            return [_Place(node.inputs[0], axis, self._selections[key])]
+        if (axes := row_rules.input_axes(node, axis, selection.count)) is None:
+            return None
+        pairs = zip(operands(node), axes, strict=True)
+        return [part if at is None else _Place(part, at, selection) for part, at in pairs]
+
+
+def _row_bytes(place: _Place) -> int:
+    return place.node.type.nbytes // place.selection.count
+
+
+def _rows_first(place: _Place) -> Secret:
+    value, count = Secret(place.node), place.selection.count
+    if place.axis == 0 and len(value) == count:
+        return value
+    moved = moveaxis(value, place.axis, 0)
+    return moved.reshape(count, len(moved) // count, *moved.shape[1:])
+
+
+def _rows_back(place: _Place, batch: Secret) -> Secret:
+    if batch.ndim == len(place.node.type.shape):
+        return batch
+    rows, each, *rest = batch.shape
+    return moveaxis(batch.reshape(rows * each, *rest), 0, place.axis)
+
+
+def _is_column(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, Stored | Streamed) and op.source is not None and op.column is not None
+
+
+def _first_to_mix(nodes: list[Node]) -> str | None:
+    """The name of the oldest op that takes a table's rows off the first axis."""
+    derived: set[Node] = set()
+    for node in nodes:
+        sources = [part for part in operands(node) if part in derived]
+        if sources and isinstance(node.op, Op) and not _keeps_rows(node, sources):
+            return node.op.name
+        if sources or _is_column(node):
+            derived.add(node)
+    return None
+
+
+def _keeps_rows(node: Node, sources: list[Node]) -> bool:
+    """Whether the first axis of a node is that of `sources`, or a choice of several of its rows."""
+    if not node.type.shape or not (count := node.type.shape[0]):
+        return False
+    if row_rules.selection(node, 0, count) is not None:
+        return count > 1
+    axes = row_rules.input_axes(node, 0, count) or [None] * len(operands(node))
+    return all(at == 0 for part, at in zip(operands(node), axes, strict=True) if part in sources)

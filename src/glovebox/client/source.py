@@ -1,0 +1,140 @@
+"""Sealed rows that the host keeps in a file, and sends to the enclave when they are needed."""
+
+import io
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from glovebox.client.row_rules import Rows, as_array
+from glovebox.client.session import Handle, Session
+from glovebox.core.program import Instruction, Program
+from glovebox.core.types import Array, TensorType, named_dtype
+from glovebox.errors import IntegrityError
+from glovebox.ops.shape import Broadcast
+from glovebox.sealed import Header
+from glovebox.sealed.files import read_header
+from glovebox.sealed.records import block_span
+from glovebox.sealed.table import BLOCK_SIZE
+
+
+class Source:
+    """The columns of one table. Without a `file`, they are all in the enclave from the start."""
+
+    def __init__(
+        self, session: Session, header: Header, name: str, file: IO[bytes] | None = None
+    ) -> None:
+        self.session, self.header, self.rows = session, header, header.rows
+        self._name, self._file = name, file
+        # The enclave's end, which has the key and the label.
+        self.handle = Handle(session)
+        self.whole = weakref.WeakValueDictionary[int, Handle]()
+        if file is not None:
+            weakref.finalize(self, file.close)
+
+    def type(self, column: int, rows: int | None = None) -> TensorType:
+        spec = self.header.columns[column]
+        return TensorType(
+            (self.rows if rows is None else rows, *spec.shape), named_dtype(spec.dtype)
+        )
+
+    def resident(self, columns: Sequence[int]) -> list[Handle]:
+        """Whole columns in the enclave. They stay while they are held, or memory is to spare."""
+        found = {column: self.whole.get(column) for column in columns}
+        if missing := [column for column, handle in found.items() if handle is None]:
+            handles = self.fetch(missing, range(self.rows))
+            self.whole.update(zip(missing, handles, strict=True))
+            self.session.spare.setdefault(self, []).extend(handles)
+        return [self.whole[column] for column in columns]
+
+    def fetch(self, columns: Sequence[int], rows: Rows) -> list[Handle]:
+        """Some columns' `rows`, which must not descend, as values in the enclave."""
+        session, fetch = self.session, Handle(self.session)
+        handles = [Handle(session, self.type(column, len(rows))) for column in columns]
+        start = {"source": self.handle.id, "columns": list(columns), "rows": len(rows)}
+        session.request({"type": "fetch", "id": fetch.id, **start})
+        request = {"type": "fetch_data", "id": fetch.id, "ids": [h.id for h in handles]}
+        try:
+            for piece in self._pieces(rows):
+                data = self._read(list(piece))
+                part = {"blocks": list(piece), "picks": list(piece.values()), "data": data}
+                free = session.request({**request, **part})["free"]
+        except IntegrityError as error:
+            raise IntegrityError(f"{self._name} has changed since it was read: {error}") from None
+        for handle in handles:
+            handle.free = free
+        return handles
+
+    def _pieces(self, rows: Rows) -> Iterator[dict[int, Array | None]]:
+        """For each request: its blocks, with the rows that are wanted of each, or None for all."""
+        size, piece = self.header.block_rows, dict[int, Array | None]()
+        most = max(1, self.session.sizes.piece // (size * (self.header.row_size + 8)))
+        if not isinstance(rows, range) or rows.step != 1:
+            rows = as_array(rows)
+        done = 0
+        while done < len(rows):
+            block = int(rows[done]) // size
+            stored = range(block * size, min((block + 1) * size, self.header.rows))
+            if isinstance(rows, range):
+                own: Rows = rows[done : stored.stop - rows.start]
+                whole = own == stored
+            else:
+                own = rows[done : rows.searchsorted(stored.stop)]
+                whole = len(own) == len(stored) and np.array_equal(own, as_array(stored))
+            piece[block] = None if whole else as_array(own) - stored.start
+            done += len(own)
+            if len(piece) == most or done == len(rows):
+                yield piece
+                piece = {}
+
+    def _read(self, blocks: list[int]) -> Array:
+        assert self._file is not None
+        spans = [block_span(self.header, block) for block in blocks]
+        data, done = np.empty(sum(size for _, size in spans), np.uint8), 0
+        for offset, size in spans:
+            if os.preadv(self._file.fileno(), [data[done : done + size].data], offset) < size:
+                raise IntegrityError("The file is cut short. Copy it again, and load it.")
+            done += size
+        return data
+
+
+class Spool(Source):
+    """Up to `rows` rows that the enclave seals, with their label, for a temporary file.
+
+    Only the connection that wrote them can read them back, and the file has no name.
+    """
+
+    def __init__(
+        self, session: Session, types: Sequence[TensorType], rows: int, block_size: int = BLOCK_SIZE
+    ) -> None:
+        handle = Handle(session)
+        start = {"types": [(t.dtype.name, t.shape) for t in types], "block_size": block_size}
+        data = session.request({"type": "spool", "id": handle.id, "rows": rows, **start})["data"]
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (the Source closes it)
+        super().__init__(session, read_header(io.BytesIO(data)), "a temporary file", self._output)
+        self.handle, self.rows = handle, 0
+        self._output.write(data)
+
+    def append(self, columns: Sequence[Handle]) -> None:
+        request = {"type": "spool_data", "id": self.handle.id, "ids": [h.id for h in columns]}
+        reply = self.session.request(request)
+        self._output.write(reply["data"])
+        self.handle.free = reply["free"]
+        self.rows += columns[0].type.shape[0]
+
+    def finish(self) -> None:
+        """Make the rows so far readable. If they stop short, zeros fill up their last block."""
+        rows = self.rows
+        if gap := min(-rows % self.header.block_rows, self.header.rows - rows):
+            types = [self.type(column, gap) for column in range(len(self.header.columns))]
+            program = Program(
+                tuple(TensorType((), type.dtype) for type in types),
+                tuple(Instruction(Broadcast(t.shape), (i,)) for i, t in enumerate(types)),
+                tuple(range(len(types), 2 * len(types))),
+            )
+            self.append(self.session.run(program, [np.zeros((), t.dtype) for t in types], types))
+        self.rows = rows
+        self._output.flush()
