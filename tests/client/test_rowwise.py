@@ -25,6 +25,7 @@ ROW_WISE = {
     "lookup": lambda t: gb.take(SQUARE, t["job"], axis=0),
     "chosen columns": lambda t: t["grid"][:, [3, 0]],
     "padded": lambda t: gb.pad(t["grid"], [(0, 0), (1, 1), (0, 2)]),
+    "convolved": lambda t: gb.nn.conv2d(t["grid"][..., None], np.ones((3, 3, 1, 2)), 1, "SAME"),
     "sliced": lambda t: (t["age"] * t["hours"])[::-1][1::2],
     "chosen rows": lambda t: t["grid"][[5, 0, 5, 2]][1:],
     "one row": lambda t: t["grid"][3:4] + np.ones((1, 4, 4)) * 0,

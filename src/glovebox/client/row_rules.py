@@ -17,6 +17,7 @@ from glovebox.core.types import INT64, Array
 from glovebox.ops.elementwise import Elementwise
 from glovebox.ops.index import Gather, Slice, SliceAdd
 from glovebox.ops.order import Argmax, Argsort
+from glovebox.ops.patches import Patches, PatchesAdd
 from glovebox.ops.product import Matmul
 from glovebox.ops.reduce import Cumsum, Reduction
 from glovebox.ops.select import Bitcast, Cast, Mask, Where
@@ -78,6 +79,8 @@ def input_axes(node: Node, axis: int, count: int) -> RowAxes | None:
         case Slice() | SliceAdd() if (op.starts[axis], op.steps[axis]) == (0, 1):
             whole = all(given[axis] == shape[axis] for given in shapes)
             return [axis] * len(shapes) if whole else None
+        case Patches() | PatchesAdd() if axis == 0:
+            return [0] * len(shapes)
         case Transpose():
             return [op.axes[axis]]
         case Reshape() if node.type.size:
