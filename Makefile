@@ -21,14 +21,14 @@ format: $(VENV)/dev.installed
 	$(BIN)/ruff check --fix .
 
 benchmark: $(VENV)/demo.installed
-	$(BIN)/python benchmarks/train_step.py
+	$(BIN)/python benchmarks/run.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Glovebox needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
 # The stem names the extra to install.
-$(VENV)/%.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.*) | $(BIN)/pip
+$(VENV)/%.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*) | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@

@@ -94,7 +94,7 @@ void apply(Opcode opcode, T* to, Size count, Source<T> x, Source<T> y, Source<T>
 #undef CASE
 }
 
-// No arithmetic touches a value on its way, so integers can be copied as floats of their width.
+// A narrower value is converted. Any other keeps its bits, so integers can be copied as floats.
 template <class T, class Stored>
 void read(T* __restrict to, const Stored* from, const Walk& walk, Size first, Size count) {
     const Size stride = inner_stride(walk);
@@ -105,7 +105,7 @@ void read(T* __restrict to, const Stored* from, const Walk& walk, Size first, Si
             for (Size i = 0; i < length; ++i) to[done + i] = value;
         } else if (stride != 1) {
             for (Size i = 0; i < length; ++i) to[done + i] = run[i * stride];
-        } else if constexpr (sizeof(Stored) == 1) {
+        } else if constexpr (sizeof(Stored) < sizeof(T)) {
             for (Size i = 0; i < length; ++i) to[done + i] = run[i];
         } else {
             copy_run(to + done, run, length);
@@ -136,6 +136,7 @@ void run(const Step& step, const Part& part) {
     const auto fetch = [&](int index, Size first, Size count) {
         const Operand& x = step.operands[index];
         if (x.width == 1) read(own(index), start<std::uint8_t>(x, part), x.columns, first, count);
+        else if (x.width == 4) read(own(index), start<float>(x, part), x.columns, first, count);
         else read(own(index), start<T>(x, part), x.columns, first, count);
     };
     const Operand* outputs = step.operands + step.reads;
@@ -150,7 +151,7 @@ void run(const Step& step, const Part& part) {
         const Size count = smaller(tile, range.last - first);
         // Only whole groups of vectors can be read or written where they lie.
         const auto is_direct = [&](const Operand& x) {
-            return x.width != 1 && is_dense(x.columns) && count % kGroup<T> == 0;
+            return x.width == sizeof(T) && is_dense(x.columns) && count % kGroup<T> == 0;
         };
         for (int i = 0; i < step.reads; ++i) {
             if (!registers[i].step) continue;

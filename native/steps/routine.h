@@ -134,9 +134,11 @@ class Routine {
     // A register that was never set would hold what an earlier step left in the scratch memory.
     static void check_map(const Step& step, int results) {
         require(step.reads <= kRegisters && step.length > 0 && results == step.writes);
-        for (const Operand* x = step.operands; x < step.operands + step.reads + step.writes; ++x)
-            require((x->width == 1 || x->width == step.width) &&
-                    x->columns.size == step.operands->columns.size);
+        for (int i = 0; i < step.reads + step.writes; ++i) {
+            const Operand& x = step.operands[i];
+            require(x.width == 1 || x.width == step.width || (x.width == 4 && i < step.reads));
+            require(x.columns.size == step.operands->columns.size);
+        }
         bool set[256] = {};
         std::fill_n(set, step.reads, true);
         for (const Code* code = step.code; code < step.code + step.length; ++code) {

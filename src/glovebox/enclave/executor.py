@@ -51,7 +51,9 @@ class Frame:
         ]
         self._native = plan.routine and native.module().Bound(plan.routine, self._buffers)
         self._setup, self._body = (list(map(self._bind, work)) for work in (plan.setup, plan.body))
-        self._outputs = [
+        self.slots = [np.ndarray(*plan.types[i], self._buffers[i]) for i in range(plan.owned)]
+        self._moves: list[tuple[Array, Array, bool]] = []
+        self.outputs = [
             np.ndarray(*plan.types[output], self._buffers[home])
             for output, home in zip(plan.program.outputs, plan.outputs, strict=True)
         ]
@@ -61,32 +63,42 @@ class Frame:
         # An output must hold on to no more memory than its own.
         return [
             array if self._plan.sizes[home] <= array.nbytes else array.copy()
-            for array, home in zip(self._outputs, self._plan.outputs, strict=True)
+            for array, home in zip(self.outputs, self._plan.outputs, strict=True)
         ]
 
     def run_loop(self, loop: Loop) -> list[Array]:
-        plan, outputs = self._plan, self._outputs
-        slots = [np.ndarray(*plan.types[slot], self._buffers[slot]) for slot in range(plan.owned)]
-        collected = outputs[loop.carried :]
+        collected = self.outputs[loop.carried :]
         stacks = [np.empty((loop.steps, *array.shape), array.dtype) for array in collected]
-        moves = [
-            # New state that sits in another state's buffer must be read before that is written.
-            (slots[slot], outputs[slot], home < plan.owned)
-            for slot, home in enumerate(plan.outputs[: loop.carried])
-            if home != slot
-        ]
-        for slot in range(loop.carried):
-            slots[slot][...] = self._inputs[slot]
-        _call(self._setup)
+        self.begin(loop.carried)
         for step in range(loop.steps):
-            for slot in range(loop.carried, plan.owned):
-                slots[slot][...] = self._inputs[slot][step]
-            _call(self._body)
+            for slot in range(loop.carried, self._plan.owned):
+                self.slots[slot][...] = self._inputs[slot][step]
+            self.step()
             for stack, array in zip(stacks, collected, strict=True):
                 stack[step] = array
-            for old, new in [(old, new.copy() if staged else new) for old, new, staged in moves]:
-                old[...] = new
-        return slots[: loop.carried] + stacks
+            self.carry()
+        return self.slots[: loop.carried] + stacks
+
+    def begin(self, carried: int) -> None:
+        """Start a loop. Before each `step`, the caller fills the `slots` that are not carried."""
+        for slot in range(carried):
+            self.slots[slot][...] = self._inputs[slot]
+        self._moves = [
+            # New state that sits in another state's buffer must be read before that is written.
+            (self.slots[slot], self.outputs[slot], home < self._plan.owned)
+            for slot, home in enumerate(self._plan.outputs[:carried])
+            if home != slot
+        ]
+        _call(self._setup)
+
+    def step(self) -> None:
+        """Compute `outputs`. This may overwrite any slot."""
+        _call(self._body)
+
+    def carry(self) -> None:
+        """Put the new state in its slots. This may overwrite any output."""
+        for old, new in [(old, new.copy() if staged else new) for old, new, staged in self._moves]:
+            old[...] = new
 
     def _bind(self, work: Call | range) -> Callable[[], None]:
         if isinstance(work, range):

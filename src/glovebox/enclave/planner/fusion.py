@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from glovebox.core.op import Op
-from glovebox.core.types import BOOL, FLOAT32, DType
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, DType
 from glovebox.enclave.planner.layout import Layout
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 
@@ -38,7 +38,8 @@ def translate(op: Op, dtypes: Sequence[DType], result: DType) -> tuple[int, Sequ
     places: Sequence[int] = range(len(dtypes))
     if name == "cast":
         kinds = dtype.kind + result.kind
-        name = {"bf": "copy", "fb": "nonzero"}.get(kinds, "")
+        widens = (dtype, result) == (FLOAT32, FLOAT64)  # A chain does that as it reads.
+        name = "copy" if widens else {"bf": "copy", "fb": "nonzero"}.get(kinds, "")
     elif name in ("mask", "where"):  # These only move bits, so any dtype will do.
         pass
     elif dtype == BOOL:
