@@ -2,7 +2,7 @@
 
     PYTHONPATH=src python benchmarks/gpu_linalg.py [--only check | --only time]
 
-Needs NumPy and CuPy; PyTorch and JAX are used if present. Exits with 1 if a check fails.
+Needs NumPy, SciPy and CuPy; PyTorch and JAX are used if present. Exits with 1 if a check fails.
 """
 
 import argparse
@@ -15,27 +15,23 @@ import statistics
 import sys
 import time
 import traceback
-import types
 
 import numpy as np
+import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
+import glovebox as gb
+from glovebox.linalg import gpu
+
 DTYPES = (np.float32, np.float64)
-SIZES = (*range(1, 35), 63, 64, 65, 96, 97, 100, 127, 128, 129, 200)
+SIZES = (*range(1, 35), 63, 64, 65, 96, 97, 100, 127, 128, 129, 160, 161, 192, 193, 200)
+LARGE_SIZES = (256, 257, 512, 513, 1024, 1025, 2048, 2049)
 COUNTS = (65_536, 262_144, 524_289)
 TIMED = ((100_000, 4), (40_000, 8), (10_000, 16), (4_000, 32), (777, 100), (8, 512))
+ALSO_TIMED = ((1, 4), (4_000_000, 4), (100_000, 32), (2_000, 64), (500, 200), (1, 1024), (1, 2048))
 STALL = """extern "C" __global__ void stall(long long cycles) {
     for (const long long start = clock64(); clock64() - start < cycles;) {}
 }"""
-
-
-def load_gpu_module():
-    """glovebox.linalg.gpu without its parents' imports, which need the compiled extension."""
-    root = importlib.util.find_spec("glovebox").submodule_search_locations
-    for name, folder in (("glovebox", ""), ("glovebox.linalg", "linalg")):
-        package = sys.modules.setdefault(name, types.ModuleType(name))
-        package.__path__ = [os.path.join(path, folder) for path in root]
-    return importlib.import_module("glovebox.linalg.gpu")
 
 
 def well_conditioned(batch, n, dtype):
@@ -141,6 +137,54 @@ def check_equal_rows(run, dtype, n):
     assert np.isnan(run("solve", a, a)).all()
 
 
+def check_pivoting(run, dtype, n):
+    """Shuffled diagonals of very different sizes: only one row can be each step's pivot."""
+    rng = np.random.default_rng(n)
+    diagonal = rng.choice([-1, 1], (4, n)) * 2.0 ** rng.integers(-60, 60, (4, n))
+    shuffles = np.eye(n)[rng.random((4, n)).argsort(axis=1)]
+    a = (shuffles * diagonal[:, None]).astype(dtype)
+    assert_allclose(run("slogdet", a), np.linalg.slogdet(a.astype(float)), rtol=1e-6, atol=1e-9)
+    assert_array_equal(run("inv", a), (shuffles / diagonal[:, None]).mT)
+
+
+def refined_inverse(a):
+    """Newton steps in extended precision: float64 alone is no better than what it would judge."""
+    wide, x = a.astype(np.longdouble), np.linalg.inv(a.astype(float)).astype(np.longdouble)
+    for _ in range(3):
+        x += x @ (np.eye(a.shape[-1]) - wide @ x)
+    return x
+
+
+def extended_logdet(a):
+    a, total = a.astype(np.longdouble), 0
+    while len(a):
+        p = np.abs(a[:, 0]).argmax()
+        a[[0, p]] = a[[p, 0]]
+        total += np.log(np.abs(a[0, 0]))
+        a = a[1:, 1:] - np.outer(a[1:, 0] / a[0, 0], a[0, 1:])
+    return total
+
+
+def check_accuracy(run, dtype, hard, n):
+    """The errors, and the residual a @ inverse - I, are within 10 times LAPACK's."""
+    condition = (1e5 if dtype == np.float32 else 1e12) if hard else 10
+    noise = np.random.default_rng(n).normal(size=(2, 4 if n > 32 else 16, n, n))
+    left, right = np.linalg.qr(noise).Q
+    a = (left * np.geomspace(1, 1 / condition, n) @ right).astype(dtype)
+    getrf, getri = scipy.linalg.get_lapack_funcs(["getrf", "getri"], [a[0]])
+    factors = [getrf(x)[:2] for x in a]
+    lapack = (
+        np.array([np.log(np.abs(lu.diagonal())).sum() for lu, _ in factors]),
+        np.array([getri(*factor)[0] for factor in factors]),
+    )
+    exact = np.array([extended_logdet(x) for x in a]), refined_inverse(a)
+    found = run("logdet_inverse", a)
+    for ours, theirs, truth in zip(found, lapack, exact, strict=True):
+        assert np.abs(ours - truth).max() <= 10 * np.abs(theirs - truth).max()
+    ours, theirs = (np.abs(a.astype(float) @ x - np.eye(n)).max() for _, x in (found, lapack))
+    assert ours <= 10 * theirs
+
+
 def check_broadcasting(run, dtype):
     a = np.tril(well_conditioned(2, 3, dtype) + 3 * np.eye(3, dtype=dtype))[:, None]
     b = np.arange(24, dtype=dtype).reshape(4, 3, 2)
@@ -150,7 +194,7 @@ def check_broadcasting(run, dtype):
     assert_close(run("solve", a[0, 0], b[0, :, :1]), np.linalg.solve(a[0, 0], b[0, :, :1]), dtype)
 
 
-def check_stream_order(gpu, cupy, library):
+def check_stream_order(cupy, library):
     """The operand is written late, behind a stall. The call must neither run early nor wait."""
     a = well_conditioned(1000, 8, np.float32)
     stall = cupy.RawKernel(STALL, "stall")
@@ -186,28 +230,41 @@ def check_stream_order(gpu, cupy, library):
     assert not waited, "the host waited for the stream"
 
 
-def check_strides(gpu, cupy):
+def check_strides(cupy):
     a = well_conditioned(6, 5, np.float64)
     for view in (lambda x: x.swapaxes(1, 2), lambda x: x[::2, ::-1], lambda x: x[1:, :, ::-1]):
         assert_close(gpu.inv(view(cupy.asarray(a))).get(), np.linalg.inv(view(a)), np.float64)
 
 
-def check_torch_gradient(gpu, torch):
+def check_torch_gradient(torch):
     try:
         gpu.inv(torch.eye(2, device="cuda", requires_grad=True))
-    except sys.modules["glovebox.errors"].UnsupportedError:
+    except gb.UnsupportedError:
         return
     raise AssertionError("a gradient was dropped silently")
+
+
+def check_torch_results(torch):
+    """They outlive later calls, are ordinary tensors, and give their memory back."""
+    a = torch.from_numpy(well_conditioned(1000, 8, np.float32)).cuda()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        found = [gpu.inv(a.mT), gpu.solve(a, a), gpu.inv(2 * a)]
+    assert_close(to_numpy(found[0]), np.linalg.inv(to_numpy(a).mT), np.float32)
+    assert torch.cuda.memory_allocated() >= before + 3 * a.nbytes
+    found[0].mul_(torch.ones(8, device="cuda", requires_grad=True))
+    del found
+    assert torch.cuda.memory_allocated() == before
 
 
 def to_numpy(x):
     return x.get() if hasattr(x, "get") else np.asarray(x.cpu() if hasattr(x, "cpu") else x)
 
 
-def runner(gpu, to_device):
+def runner(to_device):
     def run(name, *arrays, **options):
         operands = [to_device(np.array(x, order="C")) for x in arrays]
-        found = getattr(gpu, name)(*operands, **options)
+        found = getattr(gb.linalg, name)(*operands, **options)
         results = found if isinstance(found, tuple) else (found,)
         assert all(type(x) is type(operands[0]) and gpu.owns(x) for x in results)
         return tuple(map(to_numpy, found)) if isinstance(found, tuple) else to_numpy(found)
@@ -215,16 +272,16 @@ def runner(gpu, to_device):
     return run
 
 
-def checks(gpu, cupy, torch, jax):
+def checks(cupy, torch, jax):
     """(label, function, arguments) for every check that the installed libraries allow."""
-    runs = {"CuPy": runner(gpu, cupy.asarray)}
+    runs = {"CuPy": runner(cupy.asarray)}
     if torch:
-        runs["PyTorch"] = runner(gpu, lambda x: torch.from_numpy(x).cuda())
+        runs["PyTorch"] = runner(lambda x: torch.from_numpy(x).cuda())
     if jax:
-        runs["JAX"] = runner(gpu, jax.numpy.asarray)
+        runs["JAX"] = runner(jax.numpy.asarray)
     for (library, run), dtype in itertools.product(runs.items(), DTYPES):
         cases = [(check_known_values,), (check_empty_shapes,), (check_broadcasting,)]
-        cases += [(check_bad_matrices, n) for n in (4, 33, 129)]
+        cases += [(check_bad_matrices, n) for n in (4, 33, 129, 200)]
         cases += [(check_equal_rows, n) for n in (4, 32, 128)]
         cases += [(check_other_functions, 7, n) for n in (1, 4, 33, 129)]
         if library == "CuPy":
@@ -232,63 +289,99 @@ def checks(gpu, cupy, torch, jax):
             cases += [(check_inversion, count, n) for count in COUNTS for n in (2, 8)]
             cases += [(check_other_functions, count, 2) for count in COUNTS]
             cases += [(check_inversion, 65_537, 33)]
+            cases += [(check_inversion, 2, n) for n in LARGE_SIZES]
+            cases += [(check_bad_matrices, LARGE_SIZES[-1])]
+            cases += [(check_pivoting, n) for n in (3, 32, 100, 200, 600)]
+            cases += [(check_accuracy, hard, n) for hard in (0, 1) for n in (4, 16, 32, 100, 200)]
         for check, *sizes in cases:
             yield f"{library} {dtype.__name__} {sizes}", check, (run, dtype, *sizes)
-    yield "CuPy", check_strides, (gpu, cupy)
-    yield "CuPy", check_stream_order, (gpu, cupy, cupy)
+    yield "CuPy", check_strides, (cupy,)
+    yield "CuPy", check_stream_order, (cupy, cupy)
     if torch:
-        yield "PyTorch", check_stream_order, (gpu, cupy, torch)
-        yield "PyTorch", check_torch_gradient, (gpu, torch)
+        yield "PyTorch", check_stream_order, (cupy, torch)
+        yield "PyTorch", check_torch_gradient, (torch,)
+        yield "PyTorch", check_torch_results, (torch,)
 
 
-def median_ms(cupy, function, inputs, rounds=30):
-    """Between CUDA events on the default stream, so the host's time to enqueue is included."""
-    times = []
-    for x in itertools.islice(itertools.cycle(inputs), rounds + 3):
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        cupy.cuda.Device().synchronize()
-        start.record()
-        function(x)
-        end.record()
-        end.synchronize()
-        times.append(cupy.cuda.get_elapsed_time(start, end))
-    return statistics.median(times[3:])
+def median_ms(cupy, sides, turns=3, calls=8):
+    """From an idle device until the results are ready, so the host's time to enqueue is included.
+
+    `sides` maps a name to a function and its operands. The sides take turns.
+    """
+    synchronize = cupy.cuda.Device().synchronize
+    times = {name: [] for name in sides}
+    operands = {name: itertools.cycle(inputs) for name, (_, inputs) in sides.items()}
+    for _, (name, (function, _)) in itertools.product(range(turns), sides.items()):
+        for call, x in enumerate(itertools.islice(operands[name], calls + 1)):
+            synchronize()
+            start = time.perf_counter()
+            function(x)
+            synchronize()
+            elapsed = time.perf_counter() - start
+            if call:  # The first one compiles, or finds the caches cold.
+                times[name].append(1000 * elapsed)
+                if elapsed > 0.05:
+                    break
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
-def time_all(gpu, cupy, torch, jax):
-    def with_cublas(a):
-        # One factorization, of the transpose: it gives the same results without any copy but this.
-        count, n, _ = a.shape
-        lu, inverse = a.copy(), cupy.empty_like(a)
-        pivots, status = cupy.empty((count, n), np.int32), cupy.empty(count, np.int32)
-        pointers = [gpu.vendor._pointers(cupy, x) for x in (lu, inverse)]
-        lu_at, inverse_at, pivots_at, status_at = (x.data.ptr for x in (*pointers, pivots, status))
-        handle = cupy.cuda.device.get_cublas_handle()
-        routine = functools.partial(gpu.vendor._routine, cupy.cuda.cublas, a)
-        routine("getrfBatched")(handle, n, lu_at, n, pivots_at, status_at, count)
-        routine("getriBatched")(handle, n, lu_at, n, pivots_at, inverse_at, n, status_at, count)
-        return cupy.log(cupy.abs(lu.diagonal(0, 1, 2))).sum(axis=1), inverse
+def with_cublas(cupy, a):
+    # One factorization, of the transpose: it gives the same results without any copy but this.
+    count, n, _ = a.shape
+    lu, inverse = a.copy(), cupy.empty_like(a)
+    pivots, status = cupy.empty((count, n), np.int32), cupy.empty(count, np.int32)
+    pointers = [gpu.vendor._pointers(cupy, x) for x in (lu, inverse)]
+    lu_at, inverse_at, pivots_at, status_at = (x.data.ptr for x in (*pointers, pivots, status))
+    handle = cupy.cuda.device.get_cublas_handle()
+    routine = functools.partial(gpu.vendor._routine, cupy.cuda.cublas, a)
+    routine("getrfBatched")(handle, n, lu_at, n, pivots_at, status_at, count)
+    routine("getriBatched")(handle, n, lu_at, n, pivots_at, inverse_at, n, status_at, count)
+    logs = cupy.log(cupy.abs(lu.diagonal(0, 1, 2)))
+    return logs @ cupy.ones(n, a.dtype), inverse  # CuPy's sum is slow over many short rows.
 
-    sides = {"Glovebox": (gpu.logdet_inverse, cupy.asarray), "cuBLAS": (with_cublas, cupy.asarray)}
+
+def with_torch(torch, a):
+    return torch.linalg.slogdet(a), torch.linalg.inv_ex(a)
+
+
+def with_torch_and_one_lu(torch, a):
+    lu, pivots, _ = torch.linalg.lu_factor_ex(a)
+    eye = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device).expand_as(a)
+    return lu.diagonal(0, 1, 2).abs().log().sum(1), torch.linalg.lu_solve(lu, pivots, eye)
+
+
+def with_jax_and_one_lu(jax, a):
+    lu, pivots = jax.scipy.linalg.lu_factor(a)
+    inverse = jax.scipy.linalg.lu_solve((lu, pivots), jax.numpy.eye(len(a), dtype=a.dtype))
+    return jax.numpy.log(abs(lu.diagonal())).sum(), inverse
+
+
+def time_all(cupy, torch, jax):
+    ours = gb.linalg.logdet_inverse
+    sides = {"Glovebox": (ours, cupy), "cuBLAS": (functools.partial(with_cublas, cupy), cupy)}
     if torch:
-        sides["PyTorch"] = (
-            lambda a: (torch.linalg.slogdet(a), torch.linalg.inv_ex(a)),
-            lambda a: torch.from_numpy(a).cuda(),
-        )
+        sides["PyTorch"] = functools.partial(with_torch, torch), torch
+        sides["PyTorch, one LU"] = functools.partial(with_torch_and_one_lu, torch), torch
+        sides["Glovebox on tensors"] = ours, torch
     if jax:
-        # JAX has a stream of its own, so the host waits for it between the two events.
-        both = jax.jit(lambda a: (jax.numpy.linalg.slogdet(a), jax.numpy.linalg.inv(a)))
-        sides["JAX"] = (lambda a: jax.block_until_ready(both(a)), jax.numpy.asarray)
-    print(f"\nlogdet_inverse, median ms\n| dtype | batch x n | {' | '.join(sides)} |")
-    print("|---" * (len(sides) + 2) + "|")
-    for dtype, (count, n) in itertools.product(DTYPES, TIMED):
-        a = np.random.default_rng(0).normal(size=(count, n, n)).astype(dtype)
-        copies = 1 + 2**27 // a.nbytes  # More than the L2 cache holds.
-        times = [
-            f"{median_ms(cupy, function, [to_device(a) for _ in range(copies)]):.3f}"
-            for function, to_device in sides.values()
-        ]
-        print(f"| {dtype.__name__} | {count:,} x {n} | {' | '.join(times)} |", flush=True)
+        compiled = jax.jit(jax.vmap(functools.partial(with_jax_and_one_lu, jax)))
+        sides["JAX, one LU"] = lambda a: jax.block_until_ready(compiled(a)), jax.numpy
+        sides["Glovebox on JAX arrays"] = lambda a: jax.block_until_ready(ours(a)), jax.numpy
+    print(
+        f"\nlogdet_inverse, median ms\n| dtype | batch x n | {' | '.join(sides)} | Times faster |"
+    )
+    print("|---" * (len(sides) + 3) + "|")
+    for dtype, (count, n) in itertools.product(DTYPES, TIMED + ALSO_TIMED):
+        copies = min(32, 1 + 2**27 // (count * n * n * dtype().nbytes))  # To outgrow the L2 cache.
+        arrays = [cupy.random.standard_normal((count, n, n), dtype) for _ in range(copies)]
+        operands = {
+            name: (function, arrays if library is cupy else list(map(library.from_dlpack, arrays)))
+            for name, (function, library) in sides.items()
+        }
+        times = median_ms(cupy, operands)
+        ratio = min(ms for name, ms in times.items() if "Glovebox" not in name) / times["Glovebox"]
+        cells = " | ".join(f"{ms:.3f}" for ms in times.values())
+        print(f"| {dtype.__name__} | {count:,} x {n} | {cells} | {ratio:.1f} |", flush=True)
 
 
 def optional(name, has_gpu):
@@ -306,7 +399,6 @@ def main():
     only = parser.parse_args().only
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("JAX_ENABLE_X64", "true")
-    gpu = load_gpu_module()
     torch = optional("torch", lambda torch: torch.cuda.is_available())
     jax = optional("jax", lambda jax: jax.default_backend() == "gpu")
     cupy = optional("cupy", lambda cupy: cupy.cuda.is_available())
@@ -314,7 +406,7 @@ def main():
         sys.exit("this script needs CuPy and a CUDA GPU")
     print(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
 
-    cases = [] if only == "time" else list(checks(gpu, cupy, torch, jax))
+    cases = [] if only == "time" else list(checks(cupy, torch, jax))
     failed, start = 0, time.perf_counter()
     for label, check, arguments in cases:
         try:
@@ -324,7 +416,7 @@ def main():
             print(f"FAILED {check.__name__}: {label}\n{traceback.format_exc()}", flush=True)
     elapsed = time.perf_counter() - start
     if only != "check":
-        time_all(gpu, cupy, torch, jax)
+        time_all(cupy, torch, jax)
     print(f"{len(cases) - failed} of {len(cases)} checks passed in {elapsed:.0f} s")
     return int(failed > 0)
 

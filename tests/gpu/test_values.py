@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import scipy.linalg
 
 from glovebox.linalg import gpu
 
@@ -71,45 +70,20 @@ def test_a_device_with_less_shared_memory_turns_to_cublas_sooner(run, cupy):
 
 
 def test_any_strides(cupy):
-    script.check_strides(gpu, cupy)
+    script.check_strides(cupy)
     a = script.well_conditioned(1, 5, np.float64)
     repeated = cupy.broadcast_to(a, (2, 3, 5, 5))
     script.assert_close(gpu.inv(repeated).get(), np.linalg.inv(repeated.get()), np.float64)
 
 
-def refined_inverse(a):
-    """Newton steps in extended precision: float64 alone is no better than what it would judge."""
-    wide, x = a.astype(np.longdouble), np.linalg.inv(a.astype(float)).astype(np.longdouble)
-    for _ in range(3):
-        x += x @ (np.eye(a.shape[-1]) - wide @ x)
-    return x
-
-
-def extended_logdet(a):
-    a, total = a.astype(np.longdouble), 0
-    while len(a):
-        p = np.abs(a[:, 0]).argmax()
-        a[[0, p]] = a[[p, 0]]
-        total += np.log(np.abs(a[0, 0]))
-        a = a[1:, 1:] - np.outer(a[1:, 0] / a[0, 0], a[0, 1:])
-    return total
-
-
+@both_dtypes
 @pytest.mark.parametrize("n", [4, 16, 32, 100])
-@pytest.mark.parametrize(
-    ("dtype", "condition"), [("f4", 10), ("f4", 1e5), ("f8", 10), ("f8", 1e12)]
-)
-def test_errors_are_within_ten_times_lapacks(run, dtype, condition, n):
-    left, right = np.linalg.qr(
-        np.random.default_rng(n).normal(size=(2, 4 if n > 32 else 16, n, n))
-    ).Q
-    a = (left * np.geomspace(1, 1 / condition, n) @ right).astype(dtype)
-    getrf, getri = scipy.linalg.get_lapack_funcs(["getrf", "getri"], [a[0]])
-    factors = [getrf(x)[:2] for x in a]
-    lapack = (
-        np.array([np.log(np.abs(lu.diagonal())).sum() for lu, _ in factors]),
-        np.array([getri(*factor)[0] for factor in factors]),
-    )
-    exact = np.array([extended_logdet(x) for x in a]), refined_inverse(a)
-    for ours, theirs, truth in zip(run("logdet_inverse", a), lapack, exact, strict=True):
-        assert np.abs(ours - truth).max() <= 10 * np.abs(theirs - truth).max()
+@pytest.mark.parametrize("hard", [False, True])
+def test_errors_are_within_ten_times_lapacks(run, dtype, hard, n):
+    script.check_accuracy(run, dtype, hard, n)
+
+
+@both_dtypes
+@pytest.mark.parametrize("n", [3, 32, 100])
+def test_the_pivot_is_found_in_any_row(run, dtype, n):
+    script.check_pivoting(run, dtype, n)
