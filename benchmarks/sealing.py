@@ -46,10 +46,16 @@ def run(rounds: int) -> None:
                 file.write(data)
                 os.fsync(file.fileno())
 
+        def send() -> None:
+            for piece in np.split(np.frombuffer(data, np.uint8), SIZE // (4 * CHUNK)):
+                box._session.request({"type": "memory", "data": piece})
+
         sides = {"raw AES-256-GCM, one core": raw, "floor: write and sync a file": write}
         for name, table in tables.items():
             sides[f"`seal`, {name}"] = lambda table=table: gb.owner.seal(table, key, draft())
-        sides["floor: TLS to the enclave"] = lambda: box._session.upload([wide])
+        sides["floor: TLS to the enclave, which drops it"] = send
+        sides["floor: fill fresh memory"] = wide.copy
+        sides["`encrypt`"] = lambda: box.encrypt(wide)
         for name, table in tables.items():
             gb.owner.seal(table, key, path := Path(folder, name))
             sides[f"`load`, {name}"] = lambda path=path: box.load(path, key=key)

@@ -23,7 +23,7 @@ from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
 
-# Data that takes this much work for each element is not computed again in every epoch.
+# Data that takes this much work for each element is kept between epochs, if it can be resident.
 _COSTLY = 64
 
 
@@ -104,9 +104,10 @@ class Data:
         box = self._box
         feed = Feed(box, RowWise(self.secrets))
         types = [secret._node.type for secret in self.secrets]
-        costly = feed.plan.row_cost * self.rows > _COSTLY * sum(type.size for type in types)
-        fits = sum(type.nbytes for type in types) <= box._session.sizes.resident
-        if self._reused and costly and fits:
+        work = feed.plan.row_cost * self.rows / max(1, sum(type.size for type in types))
+        # What takes no more than a chunk is kept between epochs, as keeping it costs nothing.
+        room = box._session.sizes.resident if work > _COSTLY else box._session.sizes.chunk
+        if self._reused and work > 1 and sum(type.nbytes for type in types) <= room:
             return Feed(box, RowWise(list(map(box._stored, collect(box, feed)))))
         return feed
 
