@@ -75,11 +75,23 @@ def test_a_streamed_table_that_fits_takes_any_expression(owner, box, monkeypatch
     columns = people()
     hours = owner.lend(columns, box)["hours"]
     assert hours._node.streamed
-    same(box.decrypt(gb.sort(hours)), np.sort(columns["hours"]))
+    centred = hours
+    for _ in range(300):
+        centred = centred - centred.mean() / 2
+    np.testing.assert_allclose(
+        box.decrypt(centred.max()), np.max(columns["hours"] - columns["hours"].mean())
+    )
     weight = tf.Variable(2.0, dtype="float64")
     with tf.GradientTape() as tape:
         total = box.decrypt(gb.sum(hours * weight))
     np.testing.assert_allclose(tape.gradient(total, weight), columns["hours"].sum())
+    same(box.decrypt(gb.sort(hours)), np.sort(columns["hours"]))
+
+
+def test_small_tables_are_streamed_once_the_enclave_is_full(cramped, small):
+    sealed = cramped.owner.seal({"x": X[:5000]})
+    tables = [cramped.load(small, sealed, open=True) for _ in range(4)]
+    assert [table["x"]._node.streamed for table in tables] == [False, False, False, True]
 
 
 def test_export_streams_every_kind_of_value_into_one_result(cramped, small):

@@ -161,6 +161,13 @@ def test_other_rows_need_no_new_trace_or_step(table, small, monkeypatch):
     assert not [request for request in requests if request.get("loop") and "define" in request]
 
 
+def test_a_cached_step_still_refuses_too_many_categories(box):
+    net = gb.keras.SecretModel(linear(), box)
+    net.fit(X[:8], np.arange(8) % CLASSES, **QUIET)
+    with pytest.raises(gb.Error, match="8 categories"):
+        net.fit(X[:8], np.arange(8), **QUIET)
+
+
 def test_a_model_that_mixes_its_batch_is_not_given_a_filled_one(box):
     model = keras.Sequential([keras.layers.Lambda(lambda x: x - keras.ops.mean(x, 0))])
     found = gb.keras.SecretModel(model, box).predict(X[:11], batch_size=4, verbose=0)

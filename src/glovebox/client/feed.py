@@ -42,6 +42,7 @@ class _Reader:
     rows: Rows
     leaves: list[int]
     columns: list[int]
+    regrouped: bool = False
 
     def fetch(self, positions: Array) -> tuple[list[Handle], Array]:
         """The columns in stored order, and where each position is in them."""
@@ -140,7 +141,7 @@ class Feed:
 
     def _is_scattered(self, reader: _Reader) -> bool:
         """Whether windows of neighbouring positions would read the same blocks again and again."""
-        if isinstance(reader.rows, range):
+        if isinstance(reader.rows, range) or reader.regrouped:
             return False
         block_rows, blocks = reader.source.header.block_rows, reader.source.header.blocks
         windows = (reader.rows[positions] // block_rows for positions in self._ranges(1))
@@ -148,10 +149,11 @@ class Feed:
         return any(count > _MAX_PASSES * blocks for count in reads)
 
     def _regroup(self, reader: _Reader) -> None:
-        """The first half of an external sort, after which a window reads one run from each run."""
+        """The first half of an external sort: a window then reads one stretch of each run."""
         run = self._session.sizes.window * self._window_rows // self.rows
         block_size = min(max(run // 4, _MIN_BLOCK_SIZE), BLOCK_SIZE)
         self._respool(reader, self._as_stored(reader), block_size)
+        reader.regrouped = True
 
     def _straighten(self, reader: _Reader) -> None:
         """Store a reader's rows in the order of their positions."""
@@ -183,11 +185,16 @@ class Feed:
         """Takes the leaves, then the row numbers of each group. A leaf in none comes as chosen."""
         if (key := (types, groups, shape)) not in self._programs:
             rows, values = math.prod(shape), list(map(placeholder, types))
-            ids = [placeholder(TensorType((rows,), INT64)) for _ in set(groups) - {None}]
+            ids = [placeholder(TensorType(shape, INT64)) for _ in set(groups) - {None}]
             pairs = zip(values, groups, strict=True)
-            leaves = [value if at is None else gather(value, ids[at]) for value, at in pairs]
-            batch = self.plan.record(rows, leaves, self._shared)
-            outputs = [secret.reshape(*shape, *secret.shape[1:]) for secret in batch]
+            chosen = [value if at is None else gather(value, ids[at]) for value, at in pairs]
+            leaves = [x.reshape(rows, *t.shape[1:]) for x, t in zip(chosen, types, strict=True)]
+            # A leaf that is wanted as it is needs no reshaping there and back, which would copy.
+            direct = {id(leaf): x for leaf, x in zip(leaves, chosen, strict=True)}
+            outputs = [
+                direct.get(id(secret), secret).reshape(*shape, *secret.shape[1:])
+                for secret in self.plan.record(rows, leaves, self._shared)
+            ]
             self._programs[key] = lower(outputs, [*values, *ids]), [y._node.type for y in outputs]
         return self._programs[key]
 
@@ -223,7 +230,7 @@ class Window:
         types = [v.type if isinstance(v, Handle) else TensorType(v.shape, v.dtype) for v in values]
         groups = tuple(map(self._groups.get, leaves))
         (program, sources), outputs = feed._program(tuple(types), groups, shape)
-        given = [*values, *(places[part] for places in self._places)]
+        given = [*values, *(places[part].reshape(shape) for places in self._places)]
         return feed._session.run(program, [*given, *sources[len(given) :]], outputs)
 
 

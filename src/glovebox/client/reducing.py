@@ -19,17 +19,24 @@ from glovebox.core.types import FLOAT64
 from glovebox.ops.reduce import Max, Sum
 from glovebox.ops.shape import concatenate
 
+# Reductions that need each other's results take a pass each. So many are worth it if the columns
+# would fit, and so many are tried if not.
+_FEW_PASSES, _MAX_PASSES = 4, 32
+
 
 def reduce_streams(box: Any, secrets: Sequence[Secret]) -> list[Handle]:
     """Compute those parts. Programs use them for as long as the returned handles are held."""
     roots, sizes = [secret._node for secret in secrets if secret._node.streamed], box._session.sizes
-    if (needed := _missing_bytes(_reached(roots, lambda node: False))) <= sizes.resident:
+    needed = _missing_bytes(everything := _reached(roots, lambda node: False))
+    if needed <= sizes.resident:
+        return []
+    if _passes(everything) > (_FEW_PASSES if needed <= sizes.limit // 4 else _MAX_PASSES):
         return []
     folds: list[Node] = []
     narrow: list[Node] = []
 
     def cut(node: Node) -> bool:
-        if isinstance(node.op, Max | Sum) and 0 in node.op.axes:
+        if _is_fold(node):
             found, rows = folds, node.inputs[0]
         elif _shrinks(node) and node.type.nbytes <= sizes.limit // 4:
             found, rows = narrow, node
@@ -62,6 +69,17 @@ def _reached(roots: list[Node], cut: Callable[[Node], bool]) -> list[Node]:
 def _missing_bytes(nodes: list[Node]) -> int:
     absent = (n for n in filter(is_streamed, nodes) if n.op.column not in n.op.source.whole)
     return sum(node.type.nbytes for node in absent)
+
+
+def _is_fold(node: Node) -> bool:
+    return isinstance(node.op, Max | Sum) and 0 in node.op.axes
+
+
+def _passes(nodes: list[Node]) -> int:
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = _is_fold(node) + max((depths.get(p, 0) for p in operands(node)), default=0)
+    return max(depths.values())
 
 
 def _shrinks(node: Node) -> bool:
