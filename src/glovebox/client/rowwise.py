@@ -105,8 +105,8 @@ class RowWise:
     @property
     def row_bytes(self) -> int:
         """About the memory that computing one row takes."""
-        ends, roots = (sum(map(_row_bytes, places)) for places in (self._ends, self._roots))
-        return max(1, ends + roots + max((_row_bytes(p) for p, _ in self._steps), default=0))
+        held = sum(map(_row_bytes, {*self._ends, *self._roots}))
+        return max(1, held + max((_row_bytes(place) for place, _ in self._steps), default=0))
 
     @property
     def row_cost(self) -> float:
