@@ -72,6 +72,7 @@ if typing.TYPE_CHECKING:
     from glovebox import owner as owner
     from glovebox import tensorflow as tensorflow
     from glovebox.client.enclave import Enclave
+    from glovebox.client.private import Privacy
 
 __all__ = [
     "AttestationError",
@@ -80,6 +81,7 @@ __all__ = [
     "Error",
     "IntegrityError",
     "PolicyError",
+    "Privacy",
     "Secret",
     "ShapeError",
     "TableError",
@@ -160,6 +162,8 @@ if not typing.TYPE_CHECKING:
             return importlib.import_module(f"glovebox.{name}")
         if name == "Enclave":
             return importlib.import_module("glovebox.client.enclave").Enclave
+        if name == "Privacy":
+            return importlib.import_module("glovebox.client.private").Privacy
         raise AttributeError(f"module 'glovebox' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -43,7 +43,6 @@ MIXING = {
     "op argsort": lambda t: gb.argsort(t["hours"]),
     "several stored rows": lambda t: t["hours"][1:] - t["hours"][:-1],
     "public `ranges`": lambda t: t.features(["age"]),
-    "not a table's columns": lambda t: t["hours"] + SQUARE[0],
 }
 
 
@@ -74,6 +73,10 @@ def test_one_stored_row_gives_one_row(table, box, name):
 def test_what_mixes_rows_is_named(table, cause):
     with pytest.raises(gb.UnsupportedError, match=cause):
         RowWise([MIXING[cause](table)]).of_one_table()
+
+
+def test_a_plain_array_may_go_with_the_rows(table):
+    assert RowWise([table["hours"] + SQUARE[0]]).of_one_table().columns == [1, None]
 
 
 def test_two_tables_are_not_one_and_computed_values_can_be_seen_through(owner, table, box):

@@ -100,3 +100,42 @@ def test_a_bad_policy_is_refused(policy, error):
     with pytest.raises(error):
         grant(**policy)
     assert not LEDGER.exists()
+
+
+def test_privacy_budgets_add_up():
+    said = grant(epsilon=1, delta=1e-5)
+    assert "epsilon 1 and delta 1e-05" in said
+    assert "at most 74 times in 100" in said
+    with pytest.raises(PolicyError, match=r"epsilon 1 and .* so far.*--again.*epsilon 1\.5 and"):
+        grant(epsilon=0.5, delta=1e-6)
+    assert "epsilon 1.5 and delta 1.1e-05" in grant(epsilon=0.5, delta=1e-6, again=True)
+    assert "large for 3 rows" in grant("b", epsilon=1, delta=0.4)
+
+
+@pytest.mark.parametrize("earlier", [None, {"reveal_bytes": 8}, {"epsilon": 1, "delta": 1e-5}])
+def test_epsilon_and_revealed_bytes_meet_only_if_the_owner_voids_the_guarantee(earlier):
+    both = {"reveal_bytes": 8, "epsilon": 1, "delta": 1e-5}
+    if earlier:
+        grant(**earlier)
+    new = {name: value for name, value in both.items() if name not in (earlier or {})}
+    with pytest.raises(PolicyError, match="--void-guarantee"):
+        grant(**new, again=True, output="refused")
+    assert not Path("refused").exists()
+    assert "no privacy guarantee" in grant(**new, again=True, void_guarantee=True)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {"epsilon": 1},
+        {"delta": 1e-5},
+        {"epsilon": 0, "delta": 1e-5},
+        {"epsilon": float("nan"), "delta": 1e-5},
+        {"epsilon": 1, "delta": 1},
+        {"epsilon": 1, "delta": 1e-5, "open": True},
+    ],
+)
+def test_a_bad_privacy_budget_is_refused(terms):
+    with pytest.raises(ShapeError, match=r"--epsilon|--delta"):
+        grant(**terms)
+    assert not LEDGER.exists()

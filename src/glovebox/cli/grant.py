@@ -26,6 +26,20 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     policy.add_argument("--open", action="store_true", help="anything, rows included")
     group.add_argument(
+        "--epsilon",
+        type=float,
+        metavar="E",
+        help="models trained with differential privacy, up to E in all; smaller is safer",
+    )
+    group.add_argument(
+        "--delta", type=float, metavar="D", help="goes with --epsilon; far below 1 / the row count"
+    )
+    group.add_argument(
+        "--void-guarantee",
+        action="store_true",
+        help="let a table have both --epsilon and --reveal-bytes, and so no privacy guarantee",
+    )
+    group.add_argument(
         "--again", action="store_true", help="add a budget to those that this table has had"
     )
     parser.add_argument("-o", "--output", required=True, metavar="GRANT", help="the file to write")
@@ -44,6 +58,9 @@ def run(args: argparse.Namespace) -> None:
         enclave=args.enclave,
         open=args.open,
         reveal_bytes=args.reveal_bytes,
+        epsilon=args.epsilon,
+        delta=args.delta,
+        void_guarantee=args.void_guarantee,
         again=args.again,
         **trust_options(args),
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from glovebox.client.session import Handle, Session
 from glovebox.core.lower import lower
-from glovebox.core.program import check
+from glovebox.core.program import Program, check
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array, TensorType
 
@@ -12,6 +12,16 @@ from glovebox.core.types import Array, TensorType
 _CALL_COST = 1000
 _CROSSING_COST = 500_000_000
 _RESIDENT_BYTES = 1 << 16
+
+
+def steps_per_crossing(program: Program, scale: float = 1) -> int:
+    """Enough steps to hide the crossing, and few enough to keep progress and Ctrl-C lively."""
+    types = check(program)
+    cost = _CALL_COST + sum(
+        _CALL_COST + scale * op.cost(types[value], *[types[arg] for arg in args])
+        for value, (op, args) in enumerate(program.instructions, len(program.inputs))
+    )
+    return max(1, int(_CROSSING_COST // cost))
 
 
 class Loop:
@@ -40,14 +50,8 @@ class Loop:
             else session.upload([source])[0]
             for source in sources[len(first) :]
         ]
-        types = check(self.program)
-        self._types = [types[output] for output in self.program.outputs]
-        cost = _CALL_COST + sum(
-            _CALL_COST + op.cost(types[value], *[types[arg] for arg in args])
-            for value, (op, args) in enumerate(self.program.instructions, len(sources))
-        )
-        # Enough steps to hide the crossing, and few enough to keep progress and Ctrl-C lively.
-        self.steps_per_crossing = max(1, _CROSSING_COST // cost)
+        self._types = [y._node.type for y in (*(new for _, new in carried), *collected)]
+        self.steps_per_crossing = steps_per_crossing(self.program)
 
     def run(
         self, steps: int, inputs: Sequence[Handle | Array]

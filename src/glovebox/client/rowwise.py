@@ -48,10 +48,10 @@ class Leaf(NamedTuple):
 
 
 class TableRows(NamedTuple):
-    """One table's `Source`, the column of each leaf, and the stored row behind each row."""
+    """One table's `Source`, each leaf's column if it is one, and the stored row behind each row."""
 
     source: Any
-    columns: list[int]
+    columns: list[int | None]
     rows: Rows
 
 
@@ -120,7 +120,8 @@ class RowWise:
     def of_one_table(self) -> TableRows:
         """The table and the stored rows, if each row depends on one stored row and on no other.
 
-        Otherwise raises UnsupportedError, which says why. Shared values may still have labels.
+        Otherwise raises UnsupportedError, which says why. Shared values, and leaves that are not
+        columns, may still have labels.
         """
         pairs = zip(self._ends, self.leaves, strict=True)
         others = [place.node for place, leaf in pairs if not _is_column(leaf.value._node)]
@@ -136,20 +137,20 @@ class RowWise:
             raise UnsupportedError(
                 "table.features scales numbers by statistics of all rows. Give it public `ranges`"
             )
-        if others:
+        own = [leaf for leaf in self.leaves if _is_column(leaf.value._node)]
+        if len({leaf.value._node.op.source for leaf in own}) != 1:
             raise UnsupportedError(
-                "some of these rows are not a table's columns. Seal them with the table"
+                "these rows do not come from one sealed table. Seal the columns together"
             )
-        columns = [leaf.value._node.op for leaf in self.leaves]
-        if len({column.source for column in columns}) != 1:
-            raise UnsupportedError("these rows must all come from one sealed table")
-        first, *rest = dict.fromkeys(leaf.selection for leaf in self.leaves)
+        first, *rest = dict.fromkeys(leaf.selection for leaf in own)
         if not all(np.array_equal(as_array(first.rows), as_array(s.rows)) for s in rest):
             raise UnsupportedError(
                 "each row depends on several stored rows. Take all columns from the same part of "
                 "the table, and slice them alike"
             )
-        return TableRows(columns[0].source, [column.column for column in columns], first.rows)
+        nodes = [leaf.value._node for leaf in self.leaves]
+        columns = [node.op.column if _is_column(node) else None for node in nodes]
+        return TableRows(own[0].value._node.op.source, columns, first.rows)
 
     def _inputs(self, place: _Place) -> list[_Place | Node] | None:
         node, axis, selection = place

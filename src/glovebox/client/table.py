@@ -26,10 +26,15 @@ from glovebox.sealed import Column
 
 @dataclass(frozen=True)
 class Budget:
-    """What a table's grant still lets back to the host. Anything, or so many more bytes."""
+    """What a table's grant still lets back to the host. Anything, or so many more bytes.
+
+    `epsilon` and `delta` are what private runs can still spend. An open grant needs none.
+    """
 
     open: bool
     reveal_bytes: int
+    epsilon: float = 0.0
+    delta: float = 0.0
 
 
 @opaque
@@ -55,8 +60,9 @@ class Table:
 
     @property
     def budget(self) -> Budget:
-        left = self._box._session.bytes_left([self._statistics._node.handle()])
-        return Budget(open=left is None, reveal_bytes=left or 0)
+        ids = [self._statistics._node.handle().id]
+        left = self._box._session.request({"type": "budget", "ids": ids})
+        return Budget(left["bytes"] is None, left["bytes"] or 0, *left["privacy"])
 
     def __len__(self) -> int:
         return self._length

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import TypeAlias
 
 from glovebox.core.program import Program
@@ -12,6 +13,11 @@ from glovebox.sealed import Grant
 INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
 
 
+def _decimal(number: float) -> Fraction:
+    """A number as it was written, so that ten runs of 0.1 spend exactly 1."""
+    return Fraction(repr(number))
+
+
 class Account:
     """The state of one grant, shared by every connection that presents it."""
 
@@ -19,6 +25,7 @@ class Account:
         self.grant = grant
         self.void = False
         self.bytes_left = grant.policy.reveal_bytes
+        self.privacy_left = _decimal(grant.policy.epsilon), _decimal(grant.policy.delta)
 
 
 # The grants of all the tables that a value depends on.
@@ -112,6 +119,12 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
                 debits[account] = debits.get(account, 0) + size
     with _debiting:
         for account in sorted(debits, key=lambda account: account.bytes_left):
+            if account.grant.policy.epsilon and not account.grant.policy.reveal_bytes:
+                raise PolicyError(
+                    "this value depends on a sealed table whose grant lets back only models that "
+                    "were trained with fit(..., privacy=gb.Privacy(...)). Train a fresh model that "
+                    "way, or seal this value for the owner with box.export"
+                )
             if not account.grant.policy.reveal_bytes:
                 raise PolicyError(
                     "this value depends on a sealed table whose grant lets nothing back to the "
@@ -125,6 +138,39 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
                 )
         for account, size in debits.items():
             account.bytes_left -= size
+
+
+def authorize_training(label: Label, epsilon: float, delta: float, debit: bool) -> None:
+    """Allow the noisy sums of one private run to lose their label, or raise PolicyError.
+
+    That is the only other way out of the enclave. Runs add up, and nothing is refunded.
+    """
+    require_live(label)
+    (account,) = label
+    if account.grant.policy.open:
+        return
+    if not account.grant.policy.epsilon:
+        raise PolicyError(
+            "this table's grant has no privacy budget. Ask the owner for one, made with "
+            "`glovebox grant --epsilon E --delta D`"
+        )
+    with _debiting:
+        have = account.privacy_left
+        left = have[0] - _decimal(epsilon), have[1] - _decimal(delta)
+        if min(left) < 0:
+            raise PolicyError(
+                f"this run asks for epsilon {epsilon} and delta {delta}, and the table's grant has "
+                f"{float(have[0])} and {float(have[1])} left. Nothing was spent. Runs add up in "
+                "both: ask for less, or ask the owner for a new grant"
+            )
+        if debit:
+            account.privacy_left = left
+
+
+def privacy_left(label: Label) -> list[float]:
+    """The epsilon and the delta that private runs on such values can still spend."""
+    lefts = [(0, 0) if account.void else account.privacy_left for account in label]
+    return [float(min((left[place] for left in lefts), default=0)) for place in range(2)]
 
 
 def bytes_left(label: Label) -> int | None:

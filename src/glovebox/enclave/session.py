@@ -14,6 +14,7 @@ from glovebox.enclave.executor import Frame, Loop
 from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner import Plan, plan
 from glovebox.enclave.policy import INTERNAL_ERROR, PUBLIC, Account, Accounts, touching
+from glovebox.enclave.private import requests as private
 from glovebox.enclave.store import Store, Value
 from glovebox.enclave.uploads import Restore, Upload
 from glovebox.errors import EnclaveError, Error
@@ -69,8 +70,8 @@ class Session:
             return incoming
         try:
             kind = codec.field(request, "type", str)
-            if kind in streams.HANDLERS:
-                return streams.HANDLERS[kind](self._store, request)
+            if handler := streams.HANDLERS.get(kind) or private.HANDLERS.get(kind):
+                return handler(self._store, request)
             if kind not in handlers:
                 raise EnclaveError(f"this enclave knows no request {kind[:40]!r}")
             return handlers[kind](request)
@@ -161,7 +162,7 @@ class Session:
 
     def _budget(self, request: Message) -> Message:
         label = policy.join(map(self._store.label, items(request, "ids", int)))
-        return {"bytes": policy.bytes_left(label)}
+        return {"bytes": policy.bytes_left(label), "privacy": policy.privacy_left(label)}
 
     def _export(self, request: Message) -> Message:
         """Seal values under the keys of all their tables. The host learns only their shapes."""

@@ -15,6 +15,8 @@ class Value(NamedTuple):
     array: Array
     label: Label
     lease: Lease | None = None
+    # Whether this is a whole column of its label's one table, just as it was sealed.
+    is_column: bool = False
 
 
 class Stream:
@@ -30,7 +32,7 @@ class Store:
     """Values and streams, by ids that the host chose. Ids mean nothing on another connection."""
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+        self._memory, self.limit = memory, memory.limit
         self._values: dict[int, Value] = {}
         self._streams: dict[int, Stream] = {}
 

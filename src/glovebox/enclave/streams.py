@@ -61,6 +61,8 @@ class Fetch(Stream):
         self.leases = [store.reserve(type.nbytes) for type in types]
         self.arrays = [np.empty(*type) for type in types]
         self.done, self.rows = 0, rows
+        # Whether these are a table's rows, each in its own place.
+        self.as_sealed = rows == source.header.rows and not isinstance(source, Spool)
 
     def take(self, block: int, pick: Array | None, data: memoryview) -> memoryview:
         """Add the rows `pick`, or all, of the block that `data` starts with. Returns the rest."""
@@ -72,6 +74,7 @@ class Fetch(Stream):
             require(pick.min() >= 0 and pick.max() < count, "the block has no such row")
             count = len(pick)
         require(self.done + count <= self.rows, "these are more rows than were announced")
+        self.as_sealed &= pick is None and self.done == block * header.block_rows
         size = cipher.sealed_size(1 + block)
         parts = view_block(cipher.open(1 + block, data[:size]), header, self.places)
         self.label = self.source.label  # A spool's may have grown since this fetch began.
@@ -119,7 +122,7 @@ def _fetch_data(store: Store, request: Message) -> Message:
         store.put_stream(id, fetch)
     else:
         for id, array, lease in zip(ids, fetch.arrays, fetch.leases, strict=True):
-            store.put(id, Value(array, fetch.label, lease))
+            store.put(id, Value(array, fetch.label, lease, fetch.as_sealed))
     return {"free": policy.is_free(fetch.label)}
 
 

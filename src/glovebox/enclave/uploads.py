@@ -54,7 +54,7 @@ class Upload:
         if self._source is not None:
             self._store.put_stream(self._ids[0], self._source)
         for id, value in zip(self._ids[-len(self._values) :], self._values, strict=True):
-            self._store.put(id, value)
+            self._store.put(id, value._replace(is_column=value is not self._values[-1]))
         return [self._values[-1].label] * len(self._ids)
 
 

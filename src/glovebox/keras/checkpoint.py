@@ -8,6 +8,9 @@ from glovebox.errors import ShapeError
 from glovebox.keras.state import refs
 from glovebox.tensorflow.variables import type_of
 
+# A zero that has the label of the table which a model was privately trained on.
+LABEL = "label"
+
 
 def variables(model: Any) -> dict[str, Any]:
     """By position, as Keras numbers layers afresh in each process. Seeds count; metrics do not."""
@@ -24,7 +27,7 @@ def match(model: Any, saved: Mapping[str, Handle]) -> dict[Any, Handle]:
     """The saved value for each variable. A model without an optimizer takes the weights alone."""
     own = variables(model)
     groups = {name.split("/")[0] for name in own}
-    theirs = {name.split("/")[0] for name in saved}
+    theirs = {name.split("/")[0] for name in saved if name != LABEL}
     if groups - theirs:
         raise ShapeError(
             f"the checkpoint holds the state of {' and '.join(sorted(theirs))}, not of "

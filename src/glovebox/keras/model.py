@@ -9,6 +9,7 @@ import numpy as np
 from glovebox.client import checkpoint as files
 from glovebox.client.collect import Collector
 from glovebox.client.enclave import Enclave, StrPath
+from glovebox.client.private import Privacy
 from glovebox.client.session import Handle
 from glovebox.core import tree
 from glovebox.core.secret import Secret, with_gradient
@@ -17,6 +18,7 @@ from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.keras import checkpoint
 from glovebox.keras.callbacks import Callbacks, Sight
 from glovebox.keras.data import Batches, Data, as_secrets, split_off
+from glovebox.keras.private import PrivateTraining
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Step, Steps, overrides
 
@@ -37,6 +39,8 @@ class SecretModel:
         self._state = State(box._session)
         # A checkpoint that waits for a model that is not built yet.
         self._restored: dict[str, Handle] | None = None
+        # Weights that were trained privately have no label. This gives their checkpoint a key.
+        self._private_label: Handle | None = None
         self._steps = Steps(model, box._session, self._state)
 
     def __repr__(self) -> str:
@@ -62,11 +66,15 @@ class SecretModel:
         validation_freq: int | list[int] = 1,
         *,
         reveal_logs: bool = False,
+        privacy: Privacy | None = None,
     ) -> Any:
         """As `keras.Model.fit`. The History and the logs are empty where the grant hides them.
 
         Under a byte budget they are empty too, unless `reveal_logs` spends it on each epoch's.
         Raises UnsupportedError before the first step, listing every part that cannot run.
+
+        With `privacy` the enclave trains by DP-SGD, and the weights may leave it. It samples each
+        batch itself, `batch_size` rows on average. All epochs are paid for before the first step.
         """
         self._require_compiled("fit", y)
         require(self._model.optimizer is not None, "fit needs a model compiled with an optimizer")
@@ -74,6 +82,10 @@ class SecretModel:
             isinstance(validation_freq, list)
             or (isinstance(validation_freq, int) and validation_freq > 0),
             "validation_freq must be a positive integer or a list of epochs",
+        )
+        require(
+            privacy is None or isinstance(privacy, Privacy),
+            "privacy must be gb.Privacy(epsilon, delta, clip_norm)",
         )
         training, held_out = as_secrets(x, y, sample_weight, class_weight), None
         if validation_data is not None:
@@ -86,8 +98,10 @@ class SecretModel:
             training, held_out = split_off(training, validation_split)
             # As in Keras, class weights are for the training rows alone.
             held_out = held_out if class_weight is None else held_out[:2]
-        data = Data(self._box, training, reused=epochs > 1)
-        passes = {"train": (data, Batches(data, batch_size, steps_per_epoch, shuffle))}
+        data = Data(self._box, training, reused=epochs > 1 and not privacy)
+        passes = {"train": (data, batches := Batches(data, batch_size, steps_per_epoch, shuffle))}
+        if privacy:
+            batches.sizes = [1]
         if held_out is not None:
             data, size = Data(self._box, held_out, epochs > 1), validation_batch_size or batch_size
             passes["test"] = data, Batches(data, size, validation_steps, False)
@@ -97,14 +111,25 @@ class SecretModel:
             checked = (self._model._should_eval(e, validation_freq) for e in range(first, epochs))
             reveals = max(epochs - first, 0) + (sum(checked) if "test" in passes else 0)
         hooks = self._start(passes, callbacks, verbose, reveals, epochs=epochs, add_history=True)
-        history = self._model.history
+        history, private = self._model.history, None
+        if privacy and epochs > first:
+            private = PrivateTraining(
+                self._box, self._model, self._steps, self._state, passes["train"][0]
+            )
 
         hooks.begin("train")
+        if privacy and private:
+            label = private.label()
+            private.begin(privacy, batches, epochs - first)
+            self._private_label = label
         logs = None
         for epoch in range(first, epochs):
             self._steps.action("reset_metrics").run()
             hooks.call("on_epoch_begin", epoch)
-            self._run("train", *passes["train"], hooks)
+            if private:
+                self._run_privately(private, batches.steps, hooks)
+            else:
+                self._run("train", *passes["train"], hooks)
             logs = self._logs() if hooks.sight.totals else {}
             if "test" in passes and self._model._should_eval(epoch, validation_freq):
                 validated = self._test(*passes["test"], hooks)
@@ -192,6 +217,8 @@ class SecretModel:
         named = checkpoint.variables(self._model)
         self._state.push(refs(self._model.weights))
         values = dict(zip(named, self._state.handles(list(named.values())), strict=True))
+        if self._private_label is not None:
+            values[checkpoint.LABEL] = self._private_label
         files.save(self._box._session, values, path)
 
     def restore(self, path: StrPath) -> None:
@@ -242,6 +269,7 @@ class SecretModel:
         saved, self._restored = self._restored, None
         assert saved is not None
         values = checkpoint.match(self._model, saved)
+        self._private_label = saved.get(checkpoint.LABEL)
         self._state.push(())
         self._state.handles(list(values))
         self._state.advance(list(values), list(values.values()))
@@ -292,6 +320,19 @@ class SecretModel:
                     return step
             del window  # Two are never in the enclave at once.
         return step
+
+    def _run_privately(self, private: PrivateTraining, steps: int, hooks: Callbacks) -> None:
+        """One epoch."""
+        stride = private.steps_per_crossing
+        if hooks.watch_batches("train"):
+            stride = getattr(self._model, "steps_per_execution", 1)
+        for done in range(0, steps, stride):
+            hooks.call("on_train_batch_begin", done)
+            private.advance(taken := min(stride, steps - done))
+            logs = self._logs() if hooks.want_logs("train") else {}
+            hooks.call("on_train_batch_end", done + taken - 1, logs)
+            if hooks.stopped("train"):
+                return
 
     def _stride(self, step: Step, batches: int, watched: bool) -> int:
         """How many steps go into one crossing, if so many `batches` fit in a chunk."""

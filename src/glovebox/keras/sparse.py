@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from glovebox.core.autodiff import full
-from glovebox.core.graph import Constant
+from glovebox.core.graph import Constant, Node
 from glovebox.core.secret import Secret
 from glovebox.core.types import INT64
 from glovebox.ops.index import ScatterAdd, gather, scatter_add
@@ -27,6 +27,11 @@ def _updates_rows_alone(optimizer: Any) -> bool:
     )
 
 
+def is_zeros(node: Node) -> bool:
+    base = node.inputs[0].op if isinstance(node.op, Broadcast) else node.op
+    return isinstance(base, Constant) and not base.value.any()
+
+
 def as_rows(gradient: Secret, optimizer: Any) -> list[Secret] | None:
     """[values, row numbers], if the gradient comes from lookups alone and the optimizer allows."""
     node, ids, values = gradient._node, [], []
@@ -34,9 +39,7 @@ def as_rows(gradient: Secret, optimizer: Any) -> list[Secret] | None:
         node, chosen, rows = node.inputs
         ids.append(Secret(chosen).reshape(chosen.type.size).astype(INT64))
         values.append(Secret(rows).reshape(chosen.type.size, *gradient.shape[1:]))
-    base = node.inputs[0].op if isinstance(node.op, Broadcast) else node.op
-    is_zero = isinstance(base, Constant) and not base.value.any()
-    if not (ids and is_zero and _updates_rows_alone(optimizer)):
+    if not (ids and is_zeros(node) and _updates_rows_alone(optimizer)):
         return None
     found = [concatenate(values), concatenate(ids)]
     return found if type(optimizer) is keras.optimizers.SGD else _summed(*found)

@@ -16,9 +16,10 @@ from glovebox.core import tree
 from glovebox.core.graph import ancestors
 from glovebox.core.secret import Secret, placeholder
 from glovebox.core.types import TensorType
+from glovebox.errors import UnsupportedError
 from glovebox.keras.data import Data
 from glovebox.keras.state import State
-from glovebox.keras.training import apply_gradients, loss_function
+from glovebox.keras.training import apply_gradients, gradients_of, loss_function
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
@@ -131,6 +132,23 @@ class Steps:
         """A step without data: reset_metrics, get_metrics_result or finalize."""
         return self._checked(lambda problems: self._action(name, problems))
 
+    def loss(self, data: Data, batch: Sequence[Secret]) -> tuple[Secret, Variables]:
+        """The first half of a training step, for a caller that makes the gradients itself."""
+        variables, problems = self._variables(), list[Problem]()
+        loss = self._batch_trace("train", data, len(batch[0])).replay(batch, variables, problems)
+        self._names.refuse(problems)
+        return loss, variables
+
+    def update(self, gradients: list[Any], variables: Variables) -> None:
+        """The second half."""
+        problems: list[Problem] = []
+        self._apply(gradients, variables, problems)
+        self._names.refuse(problems)
+
+    def once(self, key: object, check: Callable[[], bool]) -> None:
+        """Run a check of the model, unless it has passed since the model last changed."""
+        self._cached(key, check)
+
     def _checked(self, make: Callable[[list[Problem]], Step | None]) -> Step:
         problems: list[Problem] = []
         step = make(problems)
@@ -170,22 +188,27 @@ class Steps:
         variables = Variables(lambda variable: placeholder(type_of(variable)), seed)
         return variables
 
-    def _batch_step(self, kind: str, data: Data, size: int, problems: list[Problem]) -> Step | None:
-        model, key = self._model, (kind, data.signature(size))
+    def _batch_trace(self, kind: str, data: Data, size: int) -> Trace:
+        model = self._model
         run = {"test": model.test_step, "predict": model.predict_step}.get(kind)
 
         def function(*tensors: Any) -> Any:
             with self._names.scope("the loss"):
                 return (run or loss_function(model))(data.pack(tensors))
 
+        return self._trace((kind, data.signature(size)), function, data.batch_types(size))
+
+    def _batch_step(self, kind: str, data: Data, size: int, problems: list[Problem]) -> Step | None:
+        model = self._model
+
         def replay() -> tuple[list[Secret], Variables, Any]:
-            trace = self._trace(key, function, data.batch_types(size))
+            trace = self._batch_trace(kind, data, size)
             batch = list(map(placeholder, data.batch_types(size), data.categories))
             variables = self._variables()
             return batch, variables, trace.replay(batch, variables, problems)
 
         def returned() -> set[str]:
-            return set(self._trace(key, function, data.batch_types(size)).structure)
+            return set(self._batch_trace(kind, data, size).structure)
 
         def make() -> Step | None:
             batch, variables, outputs = replay()
@@ -215,7 +238,14 @@ class Steps:
         if not self._model.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=2)
             return
+        try:
+            gradients = gradients_of(loss, self._model.trainable_weights, variables)
+        except UnsupportedError as error:
+            problems.append(Problem("", str(error)))
+            return
+        self._apply(gradients, variables, problems)
 
+    def _apply(self, gradients: list[Any], variables: Variables, problems: list[Problem]) -> None:
         def trace(key: object, function: Callable[..., None], types: list[TensorType]) -> Trace:
             def scoped(*tensors: Any) -> None:
                 with self._names.scope(f"optimizer {type(self._model.optimizer).__name__}"):
@@ -223,7 +253,7 @@ class Steps:
 
             return self._trace(key, scoped, types)
 
-        apply_gradients(self._model, loss, variables, problems, trace)
+        apply_gradients(self._model, gradients, variables, problems, trace)
 
     def _action(self, name: str, problems: list[Problem]) -> Step | None:
         model = self._model

@@ -11,7 +11,6 @@ import tensorflow as tf
 from glovebox.core.autodiff import full, vjp
 from glovebox.core.secret import Secret
 from glovebox.core.types import TensorType
-from glovebox.errors import UnsupportedError
 from glovebox.keras.sparse import as_rows, updating_rows
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
@@ -36,15 +35,10 @@ def loss_function(model: Any) -> Callable[[Any], Any]:
 
 
 def apply_gradients(
-    model: Any, loss: Secret | None, variables: Variables, problems: list[Problem], trace: Tracer
+    model: Any, gradients: list[Any], variables: Variables, problems: list[Problem], trace: Tracer
 ) -> None:
-    """Replay the optimizer on the gradients of `loss`. Without one, only look for problems."""
+    """Replay the optimizer. Each trainable weight has a Secret, or None."""
     weights = model.trainable_weights
-    try:
-        gradients = _gradients(loss, weights, variables)
-    except UnsupportedError as error:
-        problems.append(Problem("", str(error)))
-        return
     parts = [[] if g is None else as_rows(g, model.optimizer) or [g] for g in gradients]
     counts = tuple(map(len, parts))
 
@@ -63,7 +57,8 @@ def apply_gradients(
     trace(("optimizer", counts, *types), apply, types).replay(flat, variables, problems)
 
 
-def _gradients(loss: Secret | None, weights: list[Any], variables: Variables) -> list[Any]:
+def gradients_of(loss: Secret | None, weights: list[Any], variables: Variables) -> list[Any]:
+    """Without a loss they are zeros, on which the optimizer can still show its problems."""
     if loss is None:
         return [full(type_of(weight.value), 0) for weight in weights]
     versions = [variables.versions.get(weight.value.ref(), []) for weight in weights]

@@ -1,5 +1,7 @@
 """What a grant lets the host learn, in words for an owner."""
 
+import math
+
 from glovebox.sealed import Header, Policy
 
 _BY_KEY = (
@@ -14,14 +16,14 @@ _BY_MEASUREMENT = (
 )
 
 
-def consequences(table: Header, policy: Policy, total: int, *, attested: bool) -> str:
-    """A few paragraphs. `total` is the sum of the table's byte budgets, this one included."""
+def consequences(table: Header, policy: Policy, total: Policy, *, attested: bool) -> str:
+    """A few paragraphs. `total` is the sum of the table's budgets, this one included."""
     lines = _learned(table, policy, total)
     trust = _BY_MEASUREMENT if attested else _BY_KEY
     return "\n".join([*lines, f"{trust} The grant ends when that enclave stops."])
 
 
-def _learned(table: Header, policy: Policy, total: int) -> list[str]:
+def _learned(table: Header, policy: Policy, total: Policy) -> list[str]:
     if policy.open:
         return ["Whoever holds this grant can read everything in the table, every row included."]
     published = any(column.category_names for column in table.columns)
@@ -30,6 +32,8 @@ def _learned(table: Header, policy: Policy, total: int) -> list[str]:
         f"{'category names' if published else 'number of categories'}. They may learn more by "
         "timing the enclave, and a result that you hand back may encode rows."
     )
+    if policy.epsilon and not policy.reveal_bytes:
+        return [*_private(table, policy, total), public]
     if not policy.reveal_bytes:
         return [
             "Whoever holds this grant can compute on the table, but the enclave gives them no "
@@ -42,9 +46,42 @@ def _learned(table: Header, policy: Policy, total: int) -> list[str]:
         "rather than metrics; by packing them or picking columns, they can reach more rows. "
         "All else leaves only sealed to you."
     ]
-    if total > policy.reveal_bytes:
-        lines.append(f"With this table's earlier budgets, that makes {_amount(total, table)}.")
+    if total.reveal_bytes > policy.reveal_bytes:
+        amount = _amount(total.reveal_bytes, table)
+        lines.append(f"With this table's earlier budgets, that makes {amount}.")
+    if total.epsilon:
+        lines += _private(table, policy, total)
     return [*lines, public]
+
+
+def _private(table: Header, policy: Policy, total: Policy) -> list[str]:
+    lines = []
+    if policy.epsilon:
+        lines.append(
+            "Whoever holds this grant can take home models that the enclave trains with "
+            f"differential privacy, up to epsilon {policy.epsilon:g} and delta {policy.delta:g} "
+            "over all their runs. All else leaves only sealed to you."
+        )
+    if total.epsilon > policy.epsilon > 0:
+        lines.append(
+            f"With this table's earlier budgets, that makes epsilon {total.epsilon:g} and delta "
+            f"{total.delta:g}."
+        )
+    if total.reveal_bytes:
+        return [*lines, "This table also has bytes to reveal, so it has no privacy guarantee."]
+    # Even odds are the worst case for a guess.
+    right = 1 - (1 - min(total.delta, 1)) / (1 + math.exp(min(total.epsilon, 100)))
+    lines.append(
+        "Someone who knows all other rows, and guesses from those models whether one row took "
+        f"part, is right at most {math.ceil(right * 100)} times in 100, where a coin is right 50. "
+        "This protects one row, not one person: whoever has several rows is protected less."
+    )
+    if total.delta * table.rows >= 1:
+        lines.append(
+            f"A delta of {total.delta:g} is large for {table.rows:,} rows: it would allow a row to "
+            f"be given away whole. Choose one well below {1 / table.rows:.1g}."
+        )
+    return lines
 
 
 def _amount(size: int, table: Header) -> str:

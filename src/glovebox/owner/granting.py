@@ -1,8 +1,10 @@
 """Granting one enclave the use of a sealed table."""
 
+import dataclasses
 import errno
+import math
 import os
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from glovebox.errors import ShapeError
@@ -24,6 +26,9 @@ def grant(
     measurement: str | None = None,
     open: bool = False,
     reveal_bytes: int = 0,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    void_guarantee: bool = False,
     again: bool = False,
     **trust: Any,
 ) -> str:
@@ -34,7 +39,9 @@ def grant(
     `Enclave.connect` that say which enclaves to accept.
 
     By default results leave only sealed to the owner. With `reveal_bytes`, the host may also read
-    that many bytes of its own choosing; with `open`, anything, the rows included. Budgets add up,
+    that many bytes of its own choosing; with `open`, anything, the rows included. With `epsilon`
+    and `delta` it may take home models that the enclave trains with differential privacy. Revealed
+    bytes have no such protection, so a table gets both only with `void_guarantee`. Budgets add up,
     so each is written to a ledger beside the key, and a table's second one needs `again`.
 
     Raises, before connecting, IntegrityError if the key does not open the table or the ledger is
@@ -44,7 +51,8 @@ def grant(
     # Only this command needs the network.
     from glovebox.client.connection import grant_key
 
-    policy = _policy(open, reveal_bytes, again)
+    policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
+    counted = bool(policy.reveal_bytes or policy.epsilon)
     if measurement is not None:
         trust["measurement"] = measurement
     refuse_overwriting(output, sealed, key)
@@ -55,12 +63,12 @@ def grant(
     ledger = Ledger(key, owner)
     if os.path.realpath(output) == os.path.realpath(ledger.path):
         raise FileExistsError(errno.EEXIST, "It is the key's ledger", os.fspath(output))
-    if policy.reveal_bytes:
-        ledger.check(table.id, policy, again)
+    if counted:
+        ledger.check(table.id, policy, again, void_guarantee)
     with atomic_write(output, private=True) as stream:
         blob = seal_grant(table, policy, grant_key(enclave, trust_key, **trust))
         # Even a draft of the grant could be used, so the ledger comes before its first byte.
-        total = ledger.record(table.id, policy, again) if policy.reveal_bytes else 0
+        total = ledger.record(table.id, policy, again, void_guarantee) if counted else policy
         stream.write(blob)
     return consequences(header, policy, total, attested=measurement is not None)
 
@@ -75,3 +83,21 @@ def _policy(open: bool, reveal_bytes: int, again: bool) -> Policy:
     if open and reveal_bytes:
         raise ShapeError("--open sets no limit, so it cannot go with --reveal-bytes. Choose one.")
     return Policy(open=open, reveal_bytes=int(reveal_bytes))
+
+
+def _with_privacy(policy: Policy, epsilon: Any, delta: Any, void_guarantee: bool) -> Policy:
+    if not isinstance(void_guarantee, bool):
+        raise TypeError("void_guarantee must be True or False")
+    if epsilon is None and delta is None:
+        return policy
+    if epsilon is None or delta is None:
+        raise ShapeError("--epsilon and --delta go together, as in --epsilon 1 --delta 1e-6.")
+    if any(isinstance(x, bool) or not isinstance(x, Real) for x in (epsilon, delta)):
+        raise TypeError("epsilon and delta must be numbers")
+    if not 0 < epsilon < math.inf:
+        raise ShapeError("--epsilon takes a number above 0. Smaller is safer, and 1 is common.")
+    if not 0 < delta < 1:
+        raise ShapeError("--delta takes a number between 0 and 1, far below 1 / the row count.")
+    if policy.open:
+        raise ShapeError("--open sets no limit, so it cannot go with --epsilon. Choose one.")
+    return dataclasses.replace(policy, epsilon=float(epsilon), delta=float(delta))

@@ -1,5 +1,6 @@
 """Grants: a table's key and its policy, encrypted to one run of one enclave."""
 
+import math
 import os
 import re
 from dataclasses import asdict, dataclass, fields
@@ -28,6 +29,8 @@ class Policy:
 
     open: bool = False
     reveal_bytes: int = 0
+    epsilon: float = 0.0
+    delta: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,12 @@ def parse_policy(value: Any) -> Policy:
     policy = Policy(
         open=typed(terms.get("open", False), bool, "policy"),
         reveal_bytes=integer(terms.get("reveal_bytes", 0), 0, MAX_REVEAL_BYTES, "policy"),
+        epsilon=typed(terms.get("epsilon", 0.0), float, "policy"),
+        delta=typed(terms.get("delta", 0.0), float, "policy"),
     )
-    if policy.open and policy.reveal_bytes:
+    private = 0 < policy.epsilon < math.inf and 0 < policy.delta < 1
+    if (policy.open and (policy.reveal_bytes or private)) or (
+        not private and (policy.epsilon or policy.delta)
+    ):
         raise malformed("policy")
     return policy

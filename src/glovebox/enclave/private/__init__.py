@@ -1,0 +1,1 @@
+"""Differentially private training. Every step that the guarantee rests on is in this package."""

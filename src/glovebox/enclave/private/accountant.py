@@ -1,0 +1,60 @@
+"""How much privacy a run spends: Renyi divergences of the Poisson-sampled Gaussian mechanism.
+
+The divergence is that of Mironov, Talwar and Zhang (2019), and the conversion to epsilon and delta
+that of Canonne, Kamath and Steinke (2020).
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from glovebox.core.types import Array
+from glovebox.errors import PolicyError
+
+# Orders of a band share one grid, which must reach as far as the greatest of them.
+_BANDS = (1 + np.arange(1, 100) / 10, np.arange(11.0, 64), 2.0 ** np.arange(7, 11))
+_ORDERS = np.concatenate(_BANDS)
+# Noise is given in multiples of the clipping norm. A run that could do with less gets this much.
+_LEAST_NOISE, _MOST_NOISE = 0.2, 2.0**24
+
+
+def _log_moments(orders: Array, noise: float, rate: float) -> Array:
+    """log E[(1 - rate + rate * likelihood ratio) ** order], over the noise without the row.
+
+    The integrand is smooth and dies out at both ends, so equal steps are exact to rounding.
+    """
+    step = min(noise, 1) / 2
+    z = np.arange(-12, orders[-1] / noise + 12, step)
+    with np.errstate(divide="ignore", under="ignore"):
+        ratio = np.logaddexp(np.log1p(-rate), math.log(rate) + (z - 0.5 / noise) / noise)
+        logs = orders[:, None] * ratio - z * z / 2
+        top = logs.max(1)
+        total = np.exp(np.maximum(logs - top[:, None], -200)).sum(1)
+    found: Array = top + np.log(total * step / math.sqrt(2 * math.pi))
+    return found + 1e-14  # Rounding must not work in the host's favour, however many the steps.
+
+
+def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
+    """What `steps` noisy sums spend, when each takes each row with probability `rate`."""
+    moments = np.concatenate([_log_moments(band, noise, rate) for band in _BANDS])
+    slack = np.log1p(-1 / _ORDERS) - np.log(delta * _ORDERS) / (_ORDERS - 1)
+    return max(0.0, float((steps * moments / (_ORDERS - 1) + slack).min()))
+
+
+@functools.lru_cache(256)
+def calibrate(target: float, rate: float, steps: int, delta: float) -> float:
+    """The least noise, to a thousandth, for which `epsilon` is at most `target`."""
+    low, high = _LEAST_NOISE, _MOST_NOISE
+    if (least := epsilon(high, rate, steps, delta)) > target:
+        raise PolicyError(
+            f"no amount of noise is known to give epsilon {target:g} at delta {delta:g}. "
+            f"Ask for an epsilon above {least:.2g}"
+        )
+    while high > low * 1.001:
+        middle = math.sqrt(low * high)
+        if epsilon(middle, rate, steps, delta) <= target:
+            high = middle
+        else:
+            low = middle
+    return high

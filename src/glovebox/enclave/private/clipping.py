@@ -1,0 +1,177 @@
+"""The sum of a batch's gradients, each cut down to one norm.
+
+A dense layer's gradient is a product of two thin factors, and an embedding's a few rows. Their
+norms and their sum come from those, and no row's gradient is built.
+
+The program is the host's, and may be written to defeat rounding. So all factors are float32 and all
+arithmetic on them is float64, in which nothing can overflow or underflow. `error` bounds the rest.
+"""
+
+import math
+from collections.abc import Sequence
+
+from glovebox.core.autodiff import full
+from glovebox.core.secret import Secret
+from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType
+from glovebox.enclave.private.batching import Batch, own_rows
+from glovebox.ops.elementwise import isfinite, maximum, minimum, sqrt, square
+from glovebox.ops.index import ScatterAdd, scatter_add
+from glovebox.ops.product import Matmul
+from glovebox.ops.select import mask
+from glovebox.ops.shape import Broadcast, Reshape, Transpose, concatenate
+
+# The terms of a row's product may cancel. A norm counts as no less than their size over this.
+_CANCELLATION = 2**10
+_MOST_TERMS, _WIDEST = 2**8, 2**16
+_MOST_PARTS = 10_000
+
+
+def _single(x: Secret) -> Secret:
+    return x.astype(FLOAT32)
+
+
+def _squares(x: Secret) -> Secret:
+    """[rows, ...] of float32 to [rows] of float64."""
+    return square(x.reshape(len(x), math.prod(x.shape[1:])).astype(FLOAT64)).sum(1)
+
+
+def _kept(x: Secret, keep: Secret) -> Secret:
+    """Zeros for the other rows, even in place of NaN."""
+    return mask(x.astype(FLOAT64), keep.reshape(len(x), *[1] * (x.ndim - 1)))
+
+
+class _Whole:
+    """Any gradient, built for each row."""
+
+    # By how much a row's terms may exceed its norm, times their number.
+    growth = 1
+
+    def __init__(self, gradients: Secret) -> None:
+        self._rows = _single(gradients).reshape(len(gradients), math.prod(gradients.shape[1:]))
+        self.squares = _squares(self._rows)
+
+    def total(self, scales: Secret, keep: Secret) -> Secret:
+        return scales[None] @ _kept(self._rows, keep)
+
+
+class _Product:
+    """The sum over t of the outer products of left[row, t] and right[row, t]."""
+
+    def __init__(self, left: Secret, right: Secret) -> None:
+        self._left, self._right = _single(left), _single(right)
+        terms = left.shape[1]
+        self.growth = 1 if terms == 1 else terms * _CANCELLATION
+        if terms == 1:
+            self.squares = _squares(self._left) * _squares(self._right)
+            return
+        a, b = (x.astype(FLOAT64) for x in (self._left, self._right))
+        pairs = ((a @ a.mT) * (b @ b.mT)).reshape(len(a), terms * terms)
+        sizes = pairs[:, :: terms + 1].sum(1) * terms
+        self.squares = maximum(pairs.sum(1), sizes / _CANCELLATION**2)
+
+    def total(self, scales: Secret, keep: Secret) -> Secret:
+        left, right = _kept(self._left, keep), _kept(self._right, keep) * scales[:, None, None]
+        count = math.prod(left.shape[:2])
+        return left.reshape(count, left.shape[2]).T @ right.reshape(count, right.shape[2])
+
+
+class _Lookup:
+    """Zeros, but for updates[row, t] added at ids[row, t]."""
+
+    def __init__(self, ids: Secret, updates: Secret, size: int) -> None:
+        rows, terms, width = updates.shape
+        self._ids, self._size, self.growth = ids, size, terms
+        if terms > 1:  # Each id's updates are added up where it first stands.
+            firsts = own_rows((ids[:, :, None] == ids[:, None, :]).argmax(2), terms)
+            empty = full(TensorType((rows * terms, width), updates.dtype), 0)
+            updates = scatter_add(empty, firsts, updates).reshape(updates.shape)
+        self._updates = mask(_single(updates), ((ids >= 0) & (ids < size))[:, :, None])
+        self.squares = _squares(self._updates)
+
+    def total(self, scales: Secret, keep: Secret) -> Secret:
+        empty = full(TensorType((self._size, self._updates.shape[2]), FLOAT64), 0)
+        return scatter_add(empty, self._ids, _kept(self._updates, keep) * scales[:, None, None])
+
+
+def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
+    """The products and the updates of rows that a value is the sum of, if it is nothing else."""
+    products: list[int] = []
+    lookups: list[int] = []
+    stack = [value]
+    for _ in range(_MOST_PARTS):
+        if not stack:
+            return products, lookups
+        op, args = batch.made_by(value := stack.pop())
+        alike = all(batch.types[arg] == batch.types[value] for arg in args)
+        if isinstance(op, Reshape) or (op and op.name == "add" and alike):
+            stack += args
+        elif isinstance(op, Matmul) and len(batch.types[value].shape) == 2:
+            products.append(value)
+        elif isinstance(op, ScatterAdd):
+            lookups.append(value)
+            # The zeros that autodiff starts from. A constant tells nothing, so it is left out.
+            start, of = batch.made_by(args[0])
+            constant = isinstance(start, Broadcast) and not batch.values[args[0]].by_row
+            stack += [] if constant and batch.types[of[0]].size == 1 else args[:1]
+        else:
+            return None
+    return None
+
+
+def _form(batch: Batch, value: int) -> _Whole | _Product | _Lookup:
+    products, lookups = _parts(batch, value) or ([], [])
+    shapes = {batch.types[part].shape for part in products + lookups}
+    if len(shapes) != 1 or (products and lookups) or not batch.types[value].size:
+        return _Whole(batch.each(value))
+    height, *rest = shapes.pop()
+    width = math.prod(rest)
+    if lookups:
+        pairs = [list(map(batch.each, batch.made_by(part)[1][1:])) for part in lookups]
+        ids = concatenate([i.reshape(len(i), i.size // len(i)).astype(INT64) for i, _ in pairs], 1)
+        if not 0 < ids.shape[1] ** 2 <= 64 * height * width:  # Comparing the ids would cost more.
+            return _Whole(batch.each(value))
+        rows = [r.reshape(len(r), i.size // len(i), width) for i, r in pairs]
+        return _Lookup(ids, concatenate(rows, 1), height)
+    pairs = [list(map(batch.each, batch.made_by(part)[1])) for part in products]
+    left, right = concatenate([a.mT for a, _ in pairs], 1), concatenate([b for _, b in pairs], 1)
+    terms = left.shape[1]
+    few = 0 < terms <= _MOST_TERMS and 2 * terms**2 <= height * width and height + width <= _WIDEST
+    return _Product(left, right) if few or terms == 1 else _Whole(left.mT @ right)
+
+
+class Clipped:
+    """`total` is flat and float64. A row that is not `present` or not finite adds nothing to it."""
+
+    def __init__(
+        self, batch: Batch, gradients: Sequence[int], present: Secret, norm: float
+    ) -> None:
+        cores, moves = [], []
+        for value in gradients:
+            # What only rearranges a gradient leaves its norm alone, and is done to the sum.
+            own = []
+            while isinstance((made := batch.made_by(value))[0], Reshape | Transpose):
+                own.append(made[0])
+                (value,) = made[1]
+            cores.append(value)
+            moves.append(own)
+        forms = [_form(batch, value) for value in cores]
+        squares = sum((form.squares for form in forms[1:]), forms[0].squares)
+        keep = present & isfinite(squares)
+        scales = mask(minimum(norm / sqrt(squares), 1), keep)
+        parts = []
+        for form, value, own in zip(forms, cores, moves, strict=True):
+            part = form.total(scales, keep).reshape(batch.types[value].shape)
+            for op in reversed(own):
+                assert op is not None
+                part = op(part)
+            parts.append(part.reshape(part.size))
+        self.total = concatenate(parts)
+        self._growth = max(form.growth for form in forms)
+
+    def error(self, rows: int) -> float:
+        """By what fraction of the norm rounding could add to one row's effect on a sum of `rows`.
+
+        The first term is for the norms. The second is for sums of `rows` terms, each of which may
+        round by a part in 2^53 of the total so far, with and without that row.
+        """
+        return 2.0**-15 + 2.0**-52 * rows * rows * self._growth

@@ -1,0 +1,168 @@
+"""A Keras model's training step for one row, as a private run takes it."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from glovebox.client.enclave import Enclave
+from glovebox.client.private import OneRow, Privacy, PrivateRun
+from glovebox.client.session import Handle
+from glovebox.core.autodiff import full
+from glovebox.core.graph import Alias, Node, ancestors
+from glovebox.core.secret import Secret, placeholder
+from glovebox.core.types import require
+from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.keras.data import Batches, Data
+from glovebox.keras.sparse import is_zeros
+from glovebox.keras.state import State, refs
+from glovebox.keras.steps import Steps
+from glovebox.keras.training import gradients_of
+from glovebox.ops.index import ScatterAdd, scatter_add
+from glovebox.tensorflow.variables import Variables
+
+
+class PrivateTraining:
+    """Making one only prepares. `begin` spends the budget."""
+
+    def __init__(self, box: Enclave, model: Any, steps: Steps, state: State, data: Data) -> None:
+        self._box, self._state = box, state
+        optimizer = model.optimizer
+        if optimizer.loss_scale_factor or isinstance(
+            optimizer, keras.optimizers.LossScaleOptimizer
+        ):
+            raise UnsupportedError(
+                "a scaled loss would change what clip_norm means; do not scale it"
+            )
+        self._row = row = OneRow(box, data.secrets)
+        steps.once(("apart", data.signature(1)), lambda: _require_rows_apart(model, data))
+        loss, variables = steps.loss(data, row.values)
+        found = gradients_of(loss, model.trainable_weights, variables)
+        by_row = _depending([g for g in found if g is not None], [x._node for x in row.inputs])
+
+        self._gradients: list[tuple[Secret, Secret]] = []
+        for place, gradient in enumerate(found):
+            if gradient is not None and gradient._node in by_row:
+                own, shared = _split(gradient, by_row)
+                self._gradients.append((placeholder(own._node.type), own))
+                found[place] = functools.reduce(operator.add, shared, self._gradients[-1][0])
+        require(self._gradients, "no trainable weight has a gradient that depends on the rows")
+        steps.update(found, variables)
+
+        metrics = set(refs(model.metrics_variables))
+        self._metrics = [ref for ref in variables.written if ref in metrics]
+        self._figures = [_added(variables, ref) for ref in self._metrics]
+        self._held = [ref for ref in variables.versions if ref not in self._metrics]
+        firsts = [variables.versions[ref][0] for ref in self._held]
+        self._written = set(variables.written)
+        self._states = [
+            (old, variables.written.get(ref, old))
+            for ref, old in zip(self._held, firsts, strict=True)
+        ]
+
+    def begin(self, privacy: Privacy, batches: Batches, epochs: int) -> None:
+        self._run = PrivateRun(
+            self._box._session,
+            self._row,
+            self._states,
+            self._gradients,
+            self._figures,
+            self._state.handles(self._held),
+            privacy,
+            batches.size / self._row.rows,
+            batches.steps * epochs,
+        )
+        self.steps_per_crossing = self._run.steps_per_crossing
+
+    def advance(self, steps: int) -> None:
+        box, state = self._box, self._state
+        new, figures = self._run.advance(steps, state.handles(self._held))
+        moved = {r: h for r, h in zip(self._held, new, strict=True) if r in self._written}
+        state.advance(list(moved), list(moved.values()))
+        pairs = zip(state.handles(self._metrics), figures, strict=True)
+        totals = box._handles([box._stored(old) + box._stored(more) for old, more in pairs])
+        state.advance(self._metrics, totals)
+
+    def label(self) -> Handle:
+        (handle,) = self._box._handles([self._box._stored(self._row.columns()[0])[:0].sum()])
+        return handle
+
+
+def _depending(outputs: Sequence[Secret], sources: Sequence[Node]) -> set[Node]:
+    found = set(sources)
+    for node in ancestors([y._node for y in outputs], lambda node: node.inputs):
+        if not found.isdisjoint(node.inputs[:1] if isinstance(node.op, Alias) else node.inputs):
+            found.add(node)
+    return found
+
+
+def _terms(node: Node) -> tuple[list[Node], list[Node]]:
+    """The values that a node adds up, and the updates of rows that it adds to them."""
+    stack, values, updates = [node], [], []
+    while stack:
+        node = stack.pop()
+        alike = all(part.type == node.type for part in node.inputs)
+        if getattr(node.op, "name", None) == "add" and alike:
+            stack += node.inputs
+        elif isinstance(node.op, Alias | ScatterAdd):
+            stack.append(node.inputs[0])
+            updates += [node] * isinstance(node.op, ScatterAdd)
+        elif not is_zeros(node):
+            values.append(node)
+    return values, updates
+
+
+def _split(gradient: Secret, by_row: set[Node]) -> tuple[Secret, list[Secret]]:
+    """The row's own part, and public terms, such as a regularizer's, which need no noise."""
+    values, updates = _terms(gradient._node)
+    if all(node in by_row for node in values):
+        return gradient, []
+    own = [Secret(node) for node in values if node in by_row]
+    total = functools.reduce(operator.add, own) if own else full(gradient._node.type, 0)
+    for node in updates:
+        total = scatter_add(total, *map(Secret, node.inputs[1:]))
+    return total, [Secret(node) for node in values if node not in by_row]
+
+
+def _added(variables: Variables, ref: Any) -> Secret:
+    """What one row adds to a metric's variable."""
+    old, new = variables.versions[ref][0], variables.written[ref]
+    values, updates = _terms(new._node)
+    rest = [Secret(node) for node in values if node is not old._node]
+    total = functools.reduce(operator.add, rest, full(old._node.type, 0))
+    for node in updates:
+        total = scatter_add(total, *map(Secret, node.inputs[1:]))
+    if len(rest) != len(values) - 1 or total._node in _depending([total], [old._node]):
+        raise UnsupportedError(
+            f"the metric with the variable {ref.deref().name.removesuffix(':0')} is not a sum over "
+            "rows, so a private run cannot keep it. Compile the model without it"
+        )
+    return total
+
+
+def _require_rows_apart(model: Any, data: Data) -> bool:
+    """Given one row at a time, a layer that mixes rows would quietly compute something else."""
+    random = np.random.default_rng(0)
+
+    def first_row(arrays: list[Any]) -> Any:
+        outputs = keras.tree.flatten(model(data.pack(arrays)[0], training=False))
+        return np.concatenate([np.ravel(y[0]) for y in outputs]).astype(float)
+
+    types = data.batch_types(2)
+    one, other = ([(2 * random.random(t.shape)).astype(t.dtype) for t in types] for _ in range(2))
+    for mine, theirs in zip(one, other, strict=True):
+        theirs[0], theirs[1] = mine[0], mine[1] == 0 if mine.dtype.kind != "f" else theirs[1]
+    try:
+        before, again, after = map(first_row, (one, one, other))
+    except Exception:  # The model cannot take made-up rows, so nothing is known.
+        return True
+    same = functools.partial(np.allclose, before, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if same(again) and not same(after):
+        raise PolicyError(
+            "a private run takes one row at a time, but this model's output for a row depends on "
+            "the other rows of its batch, as x - mean(x) does. Never reduce over the first axis"
+        )
+    return True

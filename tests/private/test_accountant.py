@@ -1,0 +1,44 @@
+"""Our accountant, against Google's dp-accounting."""
+
+import itertools
+import logging
+
+import dp_accounting as dp
+import pytest
+
+import glovebox as gb
+from glovebox.enclave.private import accountant
+
+RUNS = [(1.0, 1), (1.0, 30), (0.2, 50), (512 / 32561, 640), (0.01, 10_000), (1e-4, 20_000)]
+
+
+def theirs(other, noise, rate, steps, deltas):
+    other.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), steps)
+    return [other.get_epsilon(delta) for delta in deltas]
+
+
+@pytest.mark.parametrize(("noise", "run"), list(itertools.product([0.6, 1, 1.8, 5, 30], RUNS)))
+def test_epsilon_is_above_the_pld_accountants_and_near_the_rdp_accountants(noise, run, caplog):
+    caplog.set_level(logging.ERROR)
+    deltas = (1e-5, 1e-8)
+    ours = [accountant.epsilon(noise, *run, delta) for delta in deltas]
+    assert ours == pytest.approx(theirs(dp.rdp.RdpAccountant(), noise, *run, deltas), rel=0.05)
+    # A coarser grid only raises the PLD accountant's figure.
+    exact = dp.pld.PLDAccountant(value_discretization_interval=min(ours) / 3000)
+    assert all(a >= b for a, b in zip(ours, theirs(exact, noise, *run, deltas), strict=True))
+
+
+@pytest.mark.parametrize("target", [0.01, 0.3, 1, 8, 40])
+@pytest.mark.parametrize("run", RUNS[1:5])
+def test_calibration_gives_just_enough_noise(target, run):
+    noise = accountant.calibrate(target, *run, 1e-5)
+    assert (
+        accountant.epsilon(noise, *run, 1e-5)
+        <= target
+        < accountant.epsilon(noise / 1.002, *run, 1e-5)
+    )
+
+
+def test_an_epsilon_out_of_reach_is_refused():
+    with pytest.raises(gb.PolicyError, match=r"Ask for an epsilon above 0\.0035"):
+        accountant.calibrate(0.001, 0.1, 100, 1e-5)

@@ -1,0 +1,66 @@
+"""The distributions of batches and of noise. A fixed key keeps these tests from failing by luck."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from glovebox.enclave.private import chance as module
+from glovebox.enclave.randomness import Generator
+
+
+@pytest.fixture
+def chance(monkeypatch):
+    monkeypatch.setattr(module, "Generator", lambda: Generator(bytes(range(32))))
+    return module.Chance()
+
+
+def test_each_run_has_numbers_of_its_own():
+    assert not np.intersect1d(module.Chance().normal(100), module.Chance().normal(100)).size
+
+
+def test_noise_is_normal_out_to_its_tails_and_never_used_twice(chance):
+    z = np.concatenate([chance.normal(count) for count in (1, 7, 100_000, 3, 3_000_000)])
+    assert stats.kstest(z, "norm").pvalue > 0.01
+    assert stats.binomtest((abs(z) > 4).sum(), len(z), 2 * stats.norm.sf(4)).pvalue > 0.01
+    assert len(np.unique(z)) == len(z)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_uniform_values(chance, dtype):
+    u = chance.uniform(200_000, np.dtype(dtype))
+    assert (u.dtype, u.min() >= 0, u.max() < 1) == (dtype, True, True)
+    assert stats.kstest(u, "uniform").pvalue > 0.01
+
+
+def test_the_bits_of_a_noisy_sum_show_nothing_of_the_sum(chance):
+    """Neighbouring sums reach the same set of floats, which naive noise fails to do."""
+
+    def shared(add_noise):
+        a, b = (add_noise(np.full(50_000, total)).view("i8") for total in (-1e-3, 0.7123))
+        return np.isin(b, a).mean(), np.isin(a, b).mean()
+
+    assert min(shared(lambda sums: chance.noisy(sums, 3.3))) > 0.999
+    assert max(shared(lambda sums: sums + 3.3 * chance.normal(len(sums)))) < 0.001
+
+
+@pytest.mark.parametrize("total", [0.0, 0.03, -1e9])
+def test_rounding_keeps_the_mean_and_the_deviation(chance, total):
+    noise = chance.noisy(np.full(2_000_000, total), 2.0) - total
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 2), abs=0.004)
+
+
+@pytest.mark.parametrize(("rows", "rate", "room"), [(4, 0.01, 4), (30, 0.5, 8), (500, 0.02, 30)])
+def test_rows_are_sampled_independently_and_put_in_random_places(chance, rows, rate, room):
+    batches = [chance.sample(rows, rate, room) for _ in range(10_000)]
+    taken = np.array([np.bincount(places[places >= 0], minlength=rows) for places in batches])
+    assert taken.max() == 1
+    assert all(len(places) % room == 0 < len(places) for places in batches)
+    assert stats.binomtest(taken.sum(), taken.size, rate).pvalue > 0.001
+    assert stats.chisquare(taken.sum(0)).pvalue > 0.001
+    assert taken.sum(1).var() == pytest.approx(rows * rate * (1 - rate), rel=0.15)
+    firsts = np.concatenate([np.flatnonzero(places == 0) % room for places in batches])
+    assert stats.chisquare(np.bincount(firsts, minlength=room)).pvalue > 0.001
+
+
+def test_a_rate_of_one_takes_every_row(chance):
+    assert sorted(chance.sample(5, 1.0, 6)) == [-1, 0, 1, 2, 3, 4]

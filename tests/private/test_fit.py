@@ -1,0 +1,177 @@
+"""fit(privacy=...), as an analyst meets it."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from support import count_crossings, people
+from twins import assert_close, compiled, mlp
+
+import glovebox as gb
+
+PRIVACY = gb.Privacy(epsilon=1.0, delta=1e-5, clip_norm=1.0)
+RANGES = {"age": (18, 90), "hours": (0, 80)}
+COLUMNS = ["age", "hours", "job"]
+
+
+def census(rows=4000):
+    columns = people(rows)
+    return columns | {"rich": ((columns["age"] > 60) | (columns["job"] == "welder")).astype(int)}
+
+
+def classifier(*middle, **options):
+    build = lambda: keras.Sequential([layers.Dense(8, "relu"), *middle, layers.Dense(1, "sigmoid")])  # noqa: E731
+    return compiled(build, lambda: keras.optimizers.Adam(0.03), "binary_crossentropy", **options)
+
+
+@pytest.fixture
+def table(owner, remote, served):
+    return owner.lend(census(), remote, served, epsilon=1, delta=1e-5)
+
+
+def fit(net, table, privacy=PRIVACY, x=None, **options):
+    x = table.features(COLUMNS, RANGES) if x is None else x
+    return net.fit(
+        x, table["rich"], **{"batch_size": 200, "verbose": 0, **options}, privacy=privacy
+    )
+
+
+def test_the_analyst_takes_home_a_model_that_has_learned(table, remote):
+    train, test = table.split(0.9, seed=0)
+    net = gb.keras.SecretModel(classifier(layers.Dropout(0.1), metrics=["accuracy"]), remote)
+    held_out = test.features(COLUMNS, RANGES), test["rich"]
+    history = fit(net, train, epochs=15, validation_data=held_out, class_weight={1: 1.1})
+    assert (history.history, table.budget.epsilon, table.budget.delta) == ({}, 0, 0)
+
+    plain = census()
+    jobs = np.eye(3)[np.unique(plain["job"], return_inverse=True)[1]]
+    x = np.column_stack([(plain["age"] - 18) / 72, plain["hours"] / 80, jobs])
+    assert np.mean((np.ravel(net.to_keras()(x)) > 0.5) == plain["rich"]) > 0.85
+    with pytest.raises(gb.PolicyError):
+        net.evaluate(*held_out, verbose=0)
+    with pytest.raises(gb.PolicyError, match="Nothing was spent"):
+        fit(net, train)
+
+
+REFUSALS = {
+    "x - mean(x)": (lambda t, x: {"x": x - gb.mean(x, 0)}, "sum mixes the rows.*own columns"),
+    "one row added to all": (lambda t, x: {"x": x + x[0]}, "mixes the rows"),
+    "shifted rows": (lambda t, x: {"x": x[::-1]}, "several stored rows"),
+    "features without ranges": (lambda t, x: {"x": t.features(COLUMNS)}, "public `ranges`"),
+    "too much": (lambda t, x: {"privacy": gb.Privacy(2, 1e-5, 1)}, "has 1.0 and 1e-05 left"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_data_that_is_not_one_row_at_a_time_is_refused(table, remote, name):
+    change, complaint = REFUSALS[name]
+    with pytest.raises(gb.PolicyError, match=complaint):
+        fit(
+            gb.keras.SecretModel(classifier(), remote),
+            table,
+            **change(table, table.features(COLUMNS, RANGES)),
+        )
+    assert table.budget.epsilon == 1
+
+
+def test_a_row_cannot_be_repeated(table, remote):
+    net, rows = gb.keras.SecretModel(classifier(), remote), [0, 1, 2, 0]
+    with pytest.raises(gb.PolicyError, match="copied into others"):
+        net.fit(table.features(COLUMNS, RANGES)[rows], table["rich"][rows], privacy=PRIVACY)
+
+
+@pytest.mark.parametrize(
+    ("layer", "complaint"),
+    [
+        (layers.BatchNormalization, "BatchNormalization.*LayerNormalization"),
+        (lambda: layers.Lambda(lambda x: x - keras.ops.mean(x, 0)), "other rows of its batch"),
+    ],
+)
+def test_a_layer_that_mixes_rows_is_refused(table, remote, layer, complaint):
+    with pytest.raises(gb.PolicyError, match=complaint):
+        fit(gb.keras.SecretModel(classifier(layer()), remote), table)
+    net = gb.keras.SecretModel(classifier(layers.BatchNormalization(trainable=False)), remote)
+    fit(net, table)
+    net.to_keras()
+
+
+def test_weights_that_saw_the_table_without_privacy_stay_inside(table, remote):
+    net, half = gb.keras.SecretModel(classifier(), remote), gb.Privacy(0.5, 5e-6, 1)
+    fit(net, table, half)
+    fit(net, table, None)
+    with pytest.raises(gb.PolicyError, match="starts from public values"):
+        fit(net, table, half)
+    with pytest.raises(gb.PolicyError, match=r"privacy=gb\.Privacy"):
+        net.to_keras()
+    assert table.budget.epsilon == 0.5
+
+
+def test_a_checkpoint_carries_on_and_repeats_no_noise(table, remote, tmp_path):
+    net, third = gb.keras.SecretModel(classifier(), remote), gb.Privacy(0.3, 3e-6, 1)
+    fit(net, table, third)
+    net.save(path := tmp_path / "net.sealed")
+    results = []
+    for _ in range(2):
+        again = gb.keras.SecretModel(classifier(), remote)
+        again.predict(table.features(COLUMNS, RANGES)[:1], verbose=0)
+        again.restore(path)
+        assert_close(again.to_keras().get_weights(), net.to_keras().get_weights(), 0)
+        again.save(tmp_path / "again.sealed")
+        fit(again, table, third)
+        results.append(again.to_keras().get_weights()[0])
+        assert again.to_keras().optimizer.iterations == 40
+    assert np.abs(results[0] - results[1]).max() > 0.01
+
+
+def test_under_an_open_grant_logs_are_those_of_the_sampled_rows(owner, box):
+    """With a rate of 1 and no learning, they are Keras's own. Plain arrays go with their rows."""
+    columns, options = census(50), {"metrics": lambda: ["accuracy", keras.metrics.AUC(name="auc")]}
+    table, weights = owner.lend(columns, box), np.linspace(0.5, 2, 50)
+    x = box.decrypt(table.features(COLUMNS, RANGES))
+    model, plain = (
+        compiled(
+            lambda: mlp(1, "sigmoid"),
+            lambda: keras.optimizers.SGD(0.0),
+            "binary_crossentropy",
+            **options,
+        )
+        for _ in range(2)
+    )
+    for built in (model, plain):
+        built.build(x.shape)
+    plain.set_weights(model.get_weights())
+    shared = {
+        "batch_size": 50,
+        "epochs": 2,
+        "verbose": 0,
+        "sample_weight": weights,
+        "validation_split": 0.2,
+    }
+    expected = plain.fit(x, columns["rich"], **shared).history
+    assert_close(fit(gb.keras.SecretModel(model, box), table, **shared).history, expected)
+    assert table.budget.open
+
+
+def test_callbacks_steer_a_run_and_stopping_early_refunds_nothing(table, remote, monkeypatch):
+    model, seen = classifier(), []
+
+    def stop(batch, logs):
+        seen.append((batch, logs))
+        model.stop_training = len(seen) == 5
+
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch: 0.0 if epoch else 0.1),
+        keras.callbacks.LambdaCallback(on_train_batch_end=stop),
+    ]
+    net, requests = gb.keras.SecretModel(model, remote), count_crossings(remote, monkeypatch)
+    fit(net, table, epochs=9, initial_epoch=0, steps_per_epoch=3, callbacks=callbacks)
+    assert seen == [(batch, {}) for batch in (0, 1, 2, 0, 1)]
+    (request,) = [request for request in requests if request["type"] == "private"]
+    assert (request["steps"], request["rate"], table.budget.epsilon) == (27, 0.05, 0)
+    assert (net.to_keras().optimizer.iterations, model.optimizer.learning_rate) == (5, 0)
+
+
+@pytest.mark.parametrize("terms", [(0, 1e-5, 1), (1, 1, 1), (1, 1e-5, np.nan), ("1", 1e-5, 1)])
+def test_bad_terms_are_refused_at_once(terms):
+    with pytest.raises(gb.ShapeError, match="must be"):
+        gb.Privacy(*terms)

@@ -1,0 +1,40 @@
+"""Private runs without Keras, as any host could ask for them."""
+
+import numpy as np
+
+import glovebox as gb
+from glovebox.client.private import OneRow, PrivateRun
+from glovebox.core.secret import placeholder
+
+# An enclave with a part taken out, for the tests that must see what that part hides.
+_BUILDS = {
+    "noise": "chance.Chance.noisy = lambda self, sums, deviation: sums",
+    "clipping": "clipping.minimum = lambda scales, most: scales > 0",
+}
+
+
+def without(part):
+    """The command of such a build, for `Served`."""
+    lines = ["from glovebox.enclave.private import chance, clipping", _BUILDS[part]]
+    return "-c", "\n".join([*lines, "from glovebox.cli.main import main", "main(['serve'])"])
+
+
+class Sums:
+    """A run whose state is the last noisy mean of `gradients(*columns of one row)`."""
+
+    def __init__(self, box, secrets, gradients, privacy, rate=1.0, steps=1):
+        row, self._box = OneRow(box, secrets), box
+        found = gradients(*row.values)
+        means = [placeholder(g._node.type) for g in found]
+        states = [(placeholder(g._node.type), mean) for g, mean in zip(found, means, strict=True)]
+        self.state = box._session.upload([np.zeros(g.shape, g.dtype) for g in found])
+        pairs, count = list(zip(means, found, strict=True)), gb.sum(row.inputs[0] >= 0)
+        self.run = PrivateRun(
+            box._session, row, states, pairs, [count], self.state, privacy, rate, steps
+        )
+        self._expected = rate * row.rows
+
+    def step(self):
+        """The noisy sums."""
+        self.state, (self.count,) = self.run.advance(1, self.state)
+        return [mean * self._expected for mean in self._box._session.download(self.state)]
