@@ -1,5 +1,6 @@
 // Routines, for Python.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include "routine.h"
 
@@ -7,6 +8,9 @@ namespace nb = nanobind;
 
 namespace glovebox {
 namespace {
+
+template <class T>
+using Flat = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // A routine with the buffers of one run, which it keeps alive.
 class Bound {
@@ -57,7 +61,7 @@ Operand read_operand(nb::handle fields, Routine::Draft& draft) {
 
 void add_step(Routine& routine, int kind, int width, nb::list reads, nb::list writes,
               nb::bytes code, nb::bytes results) {
-    require(kind >= kMap && kind <= kUniform && code.size() % sizeof(Code) == 0);
+    require(kind >= kMap && kind <= kSquares && code.size() % sizeof(Code) == 0);
     auto draft = std::make_unique<Routine::Draft>();
     for (const nb::list& operands : {reads, writes})
         for (nb::handle operand : operands) draft->operands.push_back(read_operand(operand, *draft));
@@ -70,6 +74,8 @@ void add_step(Routine& routine, int kind, int width, nb::list reads, nb::list wr
 }  // namespace
 
 void bind_routines(nb::module_& module) {
+    // A connection's thread may still hold routines when the process ends.
+    nb::set_leak_warnings(false);
     nb::class_<Bound>(module, "Bound")
         .def(nb::init<const Routine&, nb::list>(), nb::keep_alive<1, 2>())
         .def("run", &Bound::run);
@@ -82,6 +88,12 @@ void bind_routines(nb::module_& module) {
 
 void bind_stepper(nb::module_& module, const Stepper& stepper) {
     module.def("routine", [&stepper](int threads) { return new Routine(stepper, threads); });
+    const auto exact = nb::arg().noconvert();
+    module.def("normal", [&stepper](Flat<const std::uint64_t> words, Flat<double> out) {
+        require(words.size() == out.size() && out.size() % 2 == 0);
+        nb::gil_scoped_release released;
+        stepper.normal(out.size() / 2, words.data(), out.data());
+    }, exact, exact);
 }
 
 }  // namespace glovebox

@@ -165,7 +165,7 @@ class Routine {
             has(x, x.width == 4 ? 4 : 8, 1, count, 1);
         };
         const Operand* x = step.operands;
-        const bool unary = step.kind == kSum || step.kind == kUniform;
+        const bool unary = step.kind == kSum || step.kind == kUniform || step.kind == kSquares;
         require(step.writes == 1 && step.reads == (unary ? 1 : 2));
         const Operand& y = x[step.reads];
         const Size stack = y.stack.size, rows = y.rows.size, columns = y.columns.size;
@@ -183,6 +183,9 @@ class Routine {
         if (step.kind == kUniform) {
             integers(x[0], 2);
             has(y, 4, 1, 1, columns);
+        } else if (step.kind == kSquares) {
+            has(x[0], 4, 1, rows, x[0].columns.size);
+            has(y, 8, 1, rows, 1);
         } else if (step.kind == kScatterAdd) {
             integers(x[0], x[1].rows.size);
             has(x[1], step.width, 1, x[1].rows.size, columns);

@@ -56,6 +56,30 @@ void sum(const Step& step, const Part& part) {
     }
 }
 
+inline void squares(const Step& step, const Part& part) {
+    using Narrow = VectorOf<float, VECTOR_BYTES / 2>::Type;
+    constexpr Size lanes = kLanes<double>;
+    const Operand& x = step.operands[0];
+    const Size width = x.columns.size;
+    const Range range = share(x.rows.size, 1, part.index, part.count);
+    for (Size i = range.first; i < range.last; ++i) {
+        const float* row = start<float>(x, part) + i * width;
+        const auto add = [row](Vector<double>& sum, Size j) LAMBDA_INLINE {
+            Narrow narrow;
+            __builtin_memcpy(&narrow, row + j, sizeof narrow);
+            Vector<double> wide;
+            UNROLL for (Size lane = 0; lane < lanes; ++lane) wide[lane] = narrow[lane];
+            sum += wide * wide;
+        };
+        Vector<double> even = {}, odd = {};
+        Size j = 0;
+        for (; j + 2 * lanes <= width; j += 2 * lanes) add(even, j), add(odd, j + lanes);
+        double total = fold<double>(even + odd, [](auto a, auto b) { return a + b; })[0];
+        for (; j < width; ++j) total += double(row[j]) * row[j];
+        start<double>(step.operands[1], part)[i] = total;
+    }
+}
+
 inline std::int64_t integer(const Operand& ids, const Part& part, Size index) {
     if (ids.width == 4) return start<std::int32_t>(ids, part)[index];
     return start<std::int64_t>(ids, part)[index];

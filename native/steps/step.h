@@ -3,6 +3,8 @@
 // A step is cut into parts that may run at once. Its result has the same bits however it is cut.
 #pragma once
 
+#include <cstdint>
+
 #include "../kernels.h"
 
 namespace glovebox {
@@ -52,6 +54,7 @@ enum Kind {
     kGather,      // table, ids, out
     kScatterAdd,  // ids, rows, table
     kUniform,     // seed, out
+    kSquares,     // x, out: each float32 row's sum of squares, in float64.
 };
 
 struct Step {
@@ -74,6 +77,7 @@ struct Stepper {
     double (*cost)(const Step&);
     Size (*most_parts)(const Step&);
     void (*run)(const Step&, const Part&);
+    void (*normal)(Size pairs, const std::uint64_t* words, double* out);
 };
 
 namespace steppers {

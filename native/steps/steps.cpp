@@ -1,5 +1,6 @@
 // Picks a step's kernel. Compiled once for each TARGET, with that target's VECTOR_BYTES.
 #include "map.h"
+#include "normal.h"
 #include "product.h"
 #include "rows.h"
 #include "uniform.h"
@@ -23,7 +24,8 @@ double cost(const Step& step) {
             const double traffic = size + first + elements(step.operands[1]);
             return size * step.operands[0].columns.size / 32 + traffic / 8;
         }
-        case kSum: return first / 4;
+        case kSum:
+        case kSquares: return first / 4;
         case kGather: return size / 4 + 2 * step.operands[1].rows.size;
         case kScatterAdd: return elements(step.operands[1]) / 2.0;
         default: return size;
@@ -35,7 +37,8 @@ Size most_parts(const Step& step) {
     switch (step.kind) {
         case kSum:
         case kScatterAdd: return y.stack.size * ceiling(y.columns.size, rows::kStrip);
-        case kGather: return y.rows.size;
+        case kGather:
+        case kSquares: return y.rows.size;
         case kProduct:
         case kProductAdd:
             return y.stack.size * ceiling(y.rows.size, 24) * ceiling(y.columns.size, 64);
@@ -53,6 +56,7 @@ void run_as(const Step& step, const Part& part) {
         case kGather: return rows::gather<T>(step, part);
         case kScatterAdd: return rows::scatter_add<T>(step, part);
         case kUniform: return uniform::run(step, part);
+        case kSquares: return rows::squares(step, part);
     }
 }
 
@@ -62,6 +66,6 @@ void run(const Step& step, const Part& part) {
 
 }  // namespace
 
-const Stepper steppers::TARGET = {cost, most_parts, run};
+const Stepper steppers::TARGET = {cost, most_parts, run, normal::fill};
 
 }  // namespace glovebox

@@ -16,6 +16,7 @@ from glovebox.ops.index import gather, scatter_add
 from glovebox.ops.random import Uniform
 from glovebox.ops.select import mask
 from glovebox.ops.special import erfc
+from glovebox.ops.squares import Squares
 
 each_target = pytest.mark.parametrize("target", planning.TARGETS.values(), ids=planning.TARGETS)
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -141,6 +142,15 @@ def test_lookups_and_updates_skip_ids_out_of_range(target, dtype, width):
         found = planning.run(program, inputs, target=target)
         for ours, theirs in zip(found, interpret(program, inputs), strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("target", [*planning.TARGETS.values(), None])
+@pytest.mark.parametrize("shape", [(1, 1), (700, 37), (5, 0)])
+def test_squares_neither_overflow_nor_underflow(target, shape):
+    random = np.random.default_rng(0)
+    x = (random.normal(size=shape) * 10 ** random.uniform(-30, 37, (shape[0], 1))).astype("f4")
+    (found,) = planning.compute(Squares(), x, target=target)
+    np.testing.assert_allclose(found, (x.astype("f8") ** 2).sum(1), rtol=1e-14)
 
 
 @each_target

@@ -1,6 +1,9 @@
 """The distributions of batches and of noise. A fixed key keeps these tests from failing by luck."""
 
+import itertools
+
 import numpy as np
+import planning
 import pytest
 from scipy import stats
 
@@ -23,6 +26,18 @@ def test_noise_is_normal_out_to_its_tails_and_never_used_twice(chance):
     assert stats.kstest(z, "norm").pvalue > 0.01
     assert stats.binomtest((abs(z) > 4).sum(), len(z), 2 * stats.norm.sf(4)).pvalue > 0.01
     assert len(np.unique(z)) == len(z)
+
+
+@pytest.mark.parametrize("target", planning.TARGETS.values(), ids=planning.TARGETS)
+def test_the_native_normal_values_are_numpys_to_the_last_places(target):
+    words = Generator(bytes(32)).integers(200_006, "u8")
+    words[:64] >>= np.arange(64, dtype="u8")
+    words[64:66] = 0, 2**64 - 1
+    ours, theirs = np.empty((2, len(words)))
+    target.normal(words, ours)
+    module.box_muller(words, theirs)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-14)
+    assert np.hypot(*ours[64 :: len(words) // 2]) > 9.4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -51,7 +66,7 @@ def test_rounding_keeps_the_mean_and_the_deviation(chance, total):
 
 @pytest.mark.parametrize(("rows", "rate", "room"), [(4, 0.01, 4), (30, 0.5, 8), (500, 0.02, 30)])
 def test_rows_are_sampled_independently_and_put_in_random_places(chance, rows, rate, room):
-    batches = [chance.sample(rows, rate, room) for _ in range(10_000)]
+    batches = list(itertools.islice(chance.batches(rows, rate, room), 10_000))
     taken = np.array([np.bincount(places[places >= 0], minlength=rows) for places in batches])
     assert taken.max() == 1
     assert all(len(places) % room == 0 < len(places) for places in batches)
@@ -63,4 +78,4 @@ def test_rows_are_sampled_independently_and_put_in_random_places(chance, rows, r
 
 
 def test_a_rate_of_one_takes_every_row(chance):
-    assert sorted(chance.sample(5, 1.0, 6)) == [-1, 0, 1, 2, 3, 4]
+    assert sorted(next(chance.batches(5, 1.0, 6))) == [-1, 0, 1, 2, 3, 4]

@@ -120,7 +120,7 @@ def forms_of(request, monkeypatch):
     counts = request["states"], request["gradients"], len(request["columns"])
     recipe = Recipe(program, programs.check(program), *counts)
     Summing(recipe, Rows(recipe.row, [recipe.types[value] for value in recipe.row], True), 5, 1.0)
-    return "".join(type(form).__name__[1] for form in found)
+    return "".join(type(form).__name__[1].replace("O", "P") for form in found)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -181,7 +181,7 @@ def test_a_row_that_is_not_finite_counts_as_zero(noiseless, owner, form, steps):
     (clean,) = sums(noiseless, owner, {"a": a[:3], "b": b[:3]}, FORMS[form]).step()
     a[3, 0], b[4, 2], a[5, 1], b[5] = np.nan, np.inf, -np.inf, 0
     (found,) = sums(noiseless, owner, {"a": a, "b": b}, FORMS[form], steps=steps).step()
-    np.testing.assert_allclose(found, clean, rtol=1e-6)
+    np.testing.assert_allclose(found, clean, rtol=0, atol=1e-6)  # Of a clipping norm of 1.
     assert clean.any()
 
 

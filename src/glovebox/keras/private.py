@@ -10,7 +10,9 @@ import numpy as np
 
 from glovebox.client.enclave import Enclave
 from glovebox.client.private import OneRow, Privacy, PrivateRun
+from glovebox.client.row_rules import operands
 from glovebox.client.session import Handle
+from glovebox.core import tree
 from glovebox.core.autodiff import full
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.secret import Secret, placeholder
@@ -25,52 +27,59 @@ from glovebox.ops.index import ScatterAdd, scatter_add
 from glovebox.tensorflow.variables import Variables
 
 
+class _RowStep:
+    """The step for a `row` of placeholders. It depends on the model alone, and so is kept."""
+
+    def __init__(self, model: Any, steps: Steps, data: Data) -> None:
+        optimizer = model.optimizer
+        scaling = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        if scaling or optimizer.loss_scale_factor:
+            raise UnsupportedError("a scaled loss changes what clip_norm means; do not scale it")
+        _require_rows_apart(model, data)
+        self.row = list(map(placeholder, data.batch_types(1), data.categories))
+        loss, variables = steps.loss(data, self.row)
+        found = gradients_of(loss, model.trainable_weights, variables)
+        by_row = _depending([g for g in found if g is not None], [x._node for x in self.row])
+
+        self.means: list[Secret] = []
+        self.gradients: list[Secret] = []
+        for place, gradient in enumerate(found):
+            if gradient is not None and gradient._node in by_row:
+                own, shared = _split(gradient, by_row)
+                self.gradients.append(own)
+                self.means.append(placeholder(own._node.type))
+                found[place] = functools.reduce(operator.add, shared, self.means[-1])
+        require(self.gradients, "no trainable weight has a gradient that depends on the rows")
+        steps.update(found, variables)
+
+        metrics = set(refs(model.metrics_variables))
+        self.metrics = [ref for ref in variables.written if ref in metrics]
+        self.figures = [_added(variables, ref) for ref in self.metrics]
+        self.held = [ref for ref in variables.versions if ref not in self.metrics]
+        self.written = set(variables.written)
+        self.old = [variables.versions[ref][0] for ref in self.held]
+        self.new = [variables.written.get(ref, variables.versions[ref][0]) for ref in self.held]
+
+
 class PrivateTraining:
     """Making one only prepares. `begin` spends the budget."""
 
     def __init__(self, box: Enclave, model: Any, steps: Steps, state: State, data: Data) -> None:
-        self._box, self._state = box, state
-        optimizer = model.optimizer
-        if optimizer.loss_scale_factor or isinstance(
-            optimizer, keras.optimizers.LossScaleOptimizer
-        ):
-            raise UnsupportedError(
-                "a scaled loss would change what clip_norm means; do not scale it"
-            )
-        self._row = row = OneRow(box, data.secrets)
-        steps.once(("apart", data.signature(1)), lambda: _require_rows_apart(model, data))
-        loss, variables = steps.loss(data, row.values)
-        found = gradients_of(loss, model.trainable_weights, variables)
-        by_row = _depending([g for g in found if g is not None], [x._node for x in row.inputs])
-
-        self._gradients: list[tuple[Secret, Secret]] = []
-        for place, gradient in enumerate(found):
-            if gradient is not None and gradient._node in by_row:
-                own, shared = _split(gradient, by_row)
-                self._gradients.append((placeholder(own._node.type), own))
-                found[place] = functools.reduce(operator.add, shared, self._gradients[-1][0])
-        require(self._gradients, "no trainable weight has a gradient that depends on the rows")
-        steps.update(found, variables)
-
-        metrics = set(refs(model.metrics_variables))
-        self._metrics = [ref for ref in variables.written if ref in metrics]
-        self._figures = [_added(variables, ref) for ref in self._metrics]
-        self._held = [ref for ref in variables.versions if ref not in self._metrics]
-        firsts = [variables.versions[ref][0] for ref in self._held]
-        self._written = set(variables.written)
-        self._states = [
-            (old, variables.written.get(ref, old))
-            for ref, old in zip(self._held, firsts, strict=True)
-        ]
+        self._box, self._state, self._row = box, state, OneRow(box, data.secrets)
+        key = "private", data.signature(1), data.categories
+        self._step: _RowStep = steps.cached(key, lambda: _RowStep(model, steps, data))
 
     def begin(self, privacy: Privacy, batches: Batches, epochs: int) -> None:
+        step = self._step
+        given = {old._node: new for old, new in zip(step.row, self._row.values, strict=True)}
+        new, gradients, figures = _substituted([step.new, step.gradients, step.figures], given)
         self._run = PrivateRun(
             self._box._session,
             self._row,
-            self._states,
-            self._gradients,
-            self._figures,
-            self._state.handles(self._held),
+            list(zip(step.old, new, strict=True)),
+            list(zip(step.means, gradients, strict=True)),
+            figures,
+            self._state.handles(step.held),
             privacy,
             batches.size / self._row.rows,
             batches.steps * epochs,
@@ -78,23 +87,32 @@ class PrivateTraining:
         self.steps_per_crossing = self._run.steps_per_crossing
 
     def advance(self, steps: int) -> None:
-        box, state = self._box, self._state
-        new, figures = self._run.advance(steps, state.handles(self._held))
-        moved = {r: h for r, h in zip(self._held, new, strict=True) if r in self._written}
+        box, state, step = self._box, self._state, self._step
+        new, figures = self._run.advance(steps, state.handles(step.held))
+        moved = {r: h for r, h in zip(step.held, new, strict=True) if r in step.written}
         state.advance(list(moved), list(moved.values()))
-        pairs = zip(state.handles(self._metrics), figures, strict=True)
+        pairs = zip(state.handles(step.metrics), figures, strict=True)
         totals = box._handles([box._stored(old) + box._stored(more) for old, more in pairs])
-        state.advance(self._metrics, totals)
+        state.advance(step.metrics, totals)
 
     def label(self) -> Handle:
         (handle,) = self._box._handles([self._box._stored(self._row.columns()[0])[:0].sum()])
         return handle
 
 
+def _substituted(outputs: list[list[Secret]], given: dict[Node, Secret]) -> list[list[Secret]]:
+    """The outputs, recorded again with other values in place of some placeholders."""
+    for node in ancestors([y._node for y in tree.leaves(outputs)], operands):
+        if any(part in given for part in operands(node)):
+            inputs = [given[part] if part in given else Secret(part) for part in operands(node)]
+            given[node] = inputs[0] if isinstance(node.op, Alias) else node.op(*inputs)
+    return [[given.get(y._node, y) for y in group] for group in outputs]
+
+
 def _depending(outputs: Sequence[Secret], sources: Sequence[Node]) -> set[Node]:
     found = set(sources)
-    for node in ancestors([y._node for y in outputs], lambda node: node.inputs):
-        if not found.isdisjoint(node.inputs[:1] if isinstance(node.op, Alias) else node.inputs):
+    for node in ancestors([y._node for y in outputs], operands):
+        if not found.isdisjoint(operands(node)):
             found.add(node)
     return found
 
@@ -143,7 +161,7 @@ def _added(variables: Variables, ref: Any) -> Secret:
     return total
 
 
-def _require_rows_apart(model: Any, data: Data) -> bool:
+def _require_rows_apart(model: Any, data: Data) -> None:
     """Given one row at a time, a layer that mixes rows would quietly compute something else."""
     random = np.random.default_rng(0)
 
@@ -158,11 +176,10 @@ def _require_rows_apart(model: Any, data: Data) -> bool:
     try:
         before, again, after = map(first_row, (one, one, other))
     except Exception:  # The model cannot take made-up rows, so nothing is known.
-        return True
+        return
     same = functools.partial(np.allclose, before, rtol=1e-4, atol=1e-6, equal_nan=True)
     if same(again) and not same(after):
         raise PolicyError(
             "a private run takes one row at a time, but this model's output for a row depends on "
             "the other rows of its batch, as x - mean(x) does. Never reduce over the first axis"
         )
-    return True

@@ -145,10 +145,6 @@ class Steps:
         self._apply(gradients, variables, problems)
         self._names.refuse(problems)
 
-    def once(self, key: object, check: Callable[[], bool]) -> None:
-        """Run a check of the model, unless it has passed since the model last changed."""
-        self._cached(key, check)
-
     def _checked(self, make: Callable[[list[Problem]], Step | None]) -> Step:
         problems: list[Problem] = []
         step = make(problems)
@@ -156,7 +152,8 @@ class Steps:
         assert step is not None
         return step
 
-    def _cached(self, key: object, make: Callable[[], Any]) -> Any:
+    def cached(self, key: object, make: Callable[[], Any]) -> Any:
+        """What `make` gives, kept until the model changes."""
         if (found := self._cache.pop(key, None) or make()) is not None:
             self._cache[key] = found
             if len(self._cache) > _CACHED:
@@ -168,7 +165,7 @@ class Steps:
             with self._names.marking(self._model):
                 return Trace(function, types)
 
-        trace: Trace = self._cached(("trace", key), make)
+        trace: Trace = self.cached(("trace", key), make)
         return trace
 
     def _build(self, kind: str, data: Data, size: int) -> None:
@@ -223,7 +220,7 @@ class Steps:
             return Step(self._session, self._state, variables, collected, batch)
 
         known, counts = len(problems), np.array(data.categories)
-        step: Step | None = self._cached(_key(kind, data, size), make)
+        step: Step | None = self.cached(_key(kind, data, size), make)
         if step is not None and (counts > step.categories).any():
             # A replay checks the model's lookups against more categories. The program is the same.
             replay()
@@ -271,7 +268,7 @@ class Steps:
                 return None
             return Step(self._session, self._state, variables, outputs)
 
-        step: Step | None = self._cached(name, make)
+        step: Step | None = self.cached(name, make)
         return step
 
 

@@ -3,41 +3,71 @@
 A dense layer's gradient is a product of two thin factors, and an embedding's a few rows. Their
 norms and their sum come from those, and no row's gradient is built.
 
-The program is the host's, and may be written to defeat rounding. So all factors are float32 and all
-arithmetic on them is float64, in which nothing can overflow or underflow. `error` bounds the rest.
+The program is the host's, and may be written to defeat rounding. So factors are float32 and their
+norms float64, where nothing can overflow or underflow, and no float32 sum has more than `_GROUP`
+rows. `Clipped.error` bounds the rounding that is left.
 """
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from glovebox.core.autodiff import full
+from glovebox.core.graph import Node
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType
 from glovebox.enclave.private.batching import Batch, own_rows
-from glovebox.ops.elementwise import isfinite, maximum, minimum, sqrt, square
+from glovebox.ops.elementwise import isfinite, maximum, minimum, sqrt
 from glovebox.ops.index import ScatterAdd, scatter_add
 from glovebox.ops.product import Matmul
 from glovebox.ops.select import mask
 from glovebox.ops.shape import Broadcast, Reshape, Transpose, concatenate
+from glovebox.ops.squares import Squares
 
 # The terms of a row's product may cancel. A norm counts as no less than their size over this.
 _CANCELLATION = 2**10
 _MOST_TERMS, _WIDEST = 2**8, 2**16
 _MOST_PARTS = 10_000
+_GROUP = 128
 
 
-def _single(x: Secret) -> Secret:
-    return x.astype(FLOAT32)
+def rounded(rows: int) -> int:
+    """A number of rows that splits into equal groups."""
+    groups = -(-rows // _GROUP)
+    return -(-rows // groups) * groups
 
 
-def _squares(x: Secret) -> Secret:
-    """[rows, ...] of float32 to [rows] of float64."""
-    return square(x.reshape(len(x), math.prod(x.shape[1:])).astype(FLOAT64)).sum(1)
+def _flat(x: Secret) -> Secret:
+    """As float32 [rows, size]. Values that differ only in shape become one, and share work."""
+    shape, node = (len(x), math.prod(x.shape[1:])), x._node
+    while isinstance(node.op, Reshape) or (isinstance(node.op, Transpose) and _keeps_order(node)):
+        (node,) = node.inputs
+    return Secret(node).reshape(shape).astype(FLOAT32)
+
+
+def _keeps_order(transpose: Node) -> bool:
+    moved = [a for a, size in zip(transpose.op.axes, transpose.type.shape, strict=True) if size > 1]
+    return moved == sorted(moved)
 
 
 def _kept(x: Secret, keep: Secret) -> Secret:
     """Zeros for the other rows, even in place of NaN."""
-    return mask(x.astype(FLOAT64), keep.reshape(len(x), *[1] * (x.ndim - 1)))
+    return mask(x, keep.reshape(len(x), *[1] * (x.ndim - 1)))
+
+
+def _normal(x: Secret) -> Secret:
+    """A denormal number may be rounded up by half, where the processor does not flush it."""
+    return mask(x, abs(x) >= float(np.finfo(FLOAT32).tiny))
+
+
+def _scaled(x: Secret, scales: Secret, keep: Secret) -> Secret:
+    return _normal(_kept(x, keep) * _normal(scales.astype(FLOAT32))[:, None])
+
+
+def _grouped(x: Secret) -> Secret:
+    groups = -(-len(x) // _GROUP)
+    return x.reshape(groups, len(x) // groups, x.shape[1])
 
 
 class _Whole:
@@ -47,24 +77,34 @@ class _Whole:
     growth = 1
 
     def __init__(self, gradients: Secret) -> None:
-        self._rows = _single(gradients).reshape(len(gradients), math.prod(gradients.shape[1:]))
-        self.squares = _squares(self._rows)
+        self._rows = _flat(gradients)
+        self.squares = Squares()(self._rows)
 
     def total(self, scales: Secret, keep: Secret) -> Secret:
-        return scales[None] @ _kept(self._rows, keep)
+        return _grouped(_scaled(self._rows, scales, keep)).sum(1).astype(FLOAT64).sum(0)
 
 
-class _Product:
+class _Outer:
+    """The outer product of left[row] and right[row]."""
+
+    growth = 1
+
+    def __init__(self, left: Secret, right: Secret) -> None:
+        self._left, self._right = _flat(left), _flat(right)
+        self.squares = Squares()(self._left) * Squares()(self._right)
+
+    def total(self, scales: Secret, keep: Secret) -> Secret:
+        left, right = _kept(self._left, keep), _scaled(self._right, scales, keep)
+        return (_grouped(left).mT @ _grouped(right)).astype(FLOAT64).sum(0)
+
+
+class _Products:
     """The sum over t of the outer products of left[row, t] and right[row, t]."""
 
     def __init__(self, left: Secret, right: Secret) -> None:
-        self._left, self._right = _single(left), _single(right)
+        self._left, self._right = a, b = [x.astype(FLOAT32).astype(FLOAT64) for x in (left, right)]
         terms = left.shape[1]
-        self.growth = 1 if terms == 1 else terms * _CANCELLATION
-        if terms == 1:
-            self.squares = _squares(self._left) * _squares(self._right)
-            return
-        a, b = (x.astype(FLOAT64) for x in (self._left, self._right))
+        self.growth = terms * _CANCELLATION
         pairs = ((a @ a.mT) * (b @ b.mT)).reshape(len(a), terms * terms)
         sizes = pairs[:, :: terms + 1].sum(1) * terms
         self.squares = maximum(pairs.sum(1), sizes / _CANCELLATION**2)
@@ -85,12 +125,13 @@ class _Lookup:
             firsts = own_rows((ids[:, :, None] == ids[:, None, :]).argmax(2), terms)
             empty = full(TensorType((rows * terms, width), updates.dtype), 0)
             updates = scatter_add(empty, firsts, updates).reshape(updates.shape)
-        self._updates = mask(_single(updates), ((ids >= 0) & (ids < size))[:, :, None])
-        self.squares = _squares(self._updates)
+        self._updates = mask(updates.astype(FLOAT32), ((ids >= 0) & (ids < size))[:, :, None])
+        self.squares = Squares()(_flat(self._updates))
 
     def total(self, scales: Secret, keep: Secret) -> Secret:
         empty = full(TensorType((self._size, self._updates.shape[2]), FLOAT64), 0)
-        return scatter_add(empty, self._ids, _kept(self._updates, keep) * scales[:, None, None])
+        updates = _kept(self._updates.astype(FLOAT64), keep) * scales[:, None, None]
+        return scatter_add(empty, self._ids, updates)
 
 
 def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
@@ -118,7 +159,7 @@ def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
     return None
 
 
-def _form(batch: Batch, value: int) -> _Whole | _Product | _Lookup:
+def _form(batch: Batch, value: int) -> _Whole | _Outer | _Products | _Lookup:
     products, lookups = _parts(batch, value) or ([], [])
     shapes = {batch.types[part].shape for part in products + lookups}
     if len(shapes) != 1 or (products and lookups) or not batch.types[value].size:
@@ -136,7 +177,9 @@ def _form(batch: Batch, value: int) -> _Whole | _Product | _Lookup:
     left, right = concatenate([a.mT for a, _ in pairs], 1), concatenate([b for _, b in pairs], 1)
     terms = left.shape[1]
     few = 0 < terms <= _MOST_TERMS and 2 * terms**2 <= height * width and height + width <= _WIDEST
-    return _Product(left, right) if few or terms == 1 else _Whole(left.mT @ right)
+    if terms == 1:
+        return _Outer(left, right)
+    return _Products(left, right) if few else _Whole(left.mT @ right)
 
 
 class Clipped:
@@ -171,7 +214,7 @@ class Clipped:
     def error(self, rows: int) -> float:
         """By what fraction of the norm rounding could add to one row's effect on a sum of `rows`.
 
-        The first term is for the norms. The second is for sums of `rows` terms, each of which may
-        round by a part in 2^53 of the total so far, with and without that row.
+        The first term is for the norms. Each addition may round by a part in 2^24, or in 2^53, of
+        the total so far, both with and without the row: first within its group, then in float64.
         """
-        return 2.0**-15 + 2.0**-52 * rows * rows * self._growth
+        return 2.0**-15 + 2.0**-23 * (_GROUP + 2) * _GROUP + 2.0**-52 * rows * rows * self._growth

@@ -12,6 +12,7 @@ from glovebox.enclave.memory import Lease
 from glovebox.enclave.policy import Label
 from glovebox.enclave.private import accountant, programs
 from glovebox.enclave.private.chance import Chance
+from glovebox.enclave.private.clipping import rounded
 from glovebox.enclave.private.recipe import Recipe
 from glovebox.enclave.store import Store, Stream
 from glovebox.ops.random import Normal
@@ -66,10 +67,11 @@ class Run(Stream):
         expected = terms.rate * self._rows
         spread = math.sqrt(expected * (1 - terms.rate))
         wanted = min(self._rows, math.ceil(expected + _DEVIATIONS * spread) + _DEVIATIONS)
-        self._summing = programs.Summing(recipe, source, wanted, terms.clip_norm)
+        self._summing = programs.Summing(recipe, source, rounded(wanted), terms.clip_norm)
         parts = min(wanted, -(-self._summing.bytes // room))
         if parts > 1:
-            self._summing = programs.Summing(recipe, source, -(-wanted // parts), terms.clip_norm)
+            rows = rounded(-(-wanted // parts))
+            self._summing = programs.Summing(recipe, source, rows, terms.clip_norm)
         self._places = -(-wanted // self._summing.rows) * self._summing.rows
         self._updating = programs.updating(recipe)
         # Noise takes a few temporary arrays of the size of the sum.
@@ -80,6 +82,7 @@ class Run(Stream):
         reach = terms.clip_norm * (1 + self._summing.clipped.error(self._places))
         self._deviation, self._expected = self.noise * reach, expected
         self._chance = Chance()
+        self._batches = self._chance.batches(self._rows, terms.rate, self._places)
         # The memory that this run keeps in use.
         self.held: list[Lease | None] = []
 
@@ -92,8 +95,7 @@ class Run(Stream):
         with np.errstate(all="ignore"):
             for _ in range(steps):
                 total.fill(0)
-                places = self._chance.sample(self._rows, self.terms.rate, self._places)
-                for part in places.reshape(-1, self._summing.rows):
+                for part in next(self._batches).reshape(-1, self._summing.rows):
                     self._fill(summing, part, updating.slots)
                     summing.step()
                     for sums, more in zip((total, *figures), summing.outputs, strict=True):
