@@ -7,12 +7,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
-nanobind_add_module(_native NB_STATIC native/module.cpp native/steps/bindings.cpp)
+nanobind_add_module(
+  _native NB_STATIC native/module.cpp native/shares/bindings.cpp native/steps/bindings.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are built once for each instruction set, and the module picks one at run time.
 function(add_target symbol name vector_bytes)
-  add_library(${symbol} OBJECT native/kernels.cpp native/steps/steps.cpp)
+  add_library(${symbol} OBJECT native/kernels.cpp native/shares/passes.cpp native/steps/steps.cpp)
   target_compile_definitions(
     ${symbol} PRIVATE TARGET=${symbol} TARGET_NAME="${name}" VECTOR_BYTES=${vector_bytes})
   target_compile_options(${symbol} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})

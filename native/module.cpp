@@ -5,12 +5,14 @@
 #include <initializer_list>
 
 #include "kernels.h"
+#include "shares/passes.h"
 #include "steps/step.h"
 
 namespace nb = nanobind;
 using namespace glovebox;
 
 namespace glovebox {
+void bind_passes(nb::module_& module, const Passes& passes);
 void bind_routines(nb::module_& module);
 void bind_stepper(nb::module_& module, const Stepper& stepper);
 }
@@ -97,19 +99,20 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
 NB_MODULE(_native, module) {
     bind_routines(module);
     nb::list targets;
-    const auto offer = [&](const Target& target, const Stepper& stepper) {
+    const auto offer = [&](const Target& target, const Stepper& stepper, const Passes& passes) {
         nb::module_ submodule = module.def_submodule(target.name);
         bind(submodule, target.float32);
         bind(submodule, target.float64);
         bind_stepper(submodule, stepper);
+        bind_passes(submodule, passes);
         targets.append(submodule);
     };
 #ifdef GLOVEBOX_X86
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        offer(avx512, steppers::avx512);
-    if (has_avx2) offer(avx2, steppers::avx2);
+        offer(avx512, steppers::avx512, passes::avx512);
+    if (has_avx2) offer(avx2, steppers::avx2, passes::avx2);
 #endif
-    offer(baseline, steppers::baseline);
+    offer(baseline, steppers::baseline, passes::baseline);
     module.attr("targets") = targets;
 }

@@ -42,6 +42,14 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     group.add_argument(
         "--again", action="store_true", help="add a budget to those that this table has had"
     )
+    parser.add_argument(
+        "--worker",
+        action="append",
+        default=[],
+        metavar="FINGERPRINT",
+        help="a worker that may multiply random shares of the table; repeat it for two or more. "
+        "Any two of them together could read the table",
+    )
     parser.add_argument("-o", "--output", required=True, metavar="GRANT", help="the file to write")
     parser.set_defaults(run=run)
 
@@ -62,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
         delta=args.delta,
         void_guarantee=args.void_guarantee,
         again=args.again,
+        workers=args.worker,
         **trust_options(args),
     )
     print(f"Wrote {args.output}. Send it to the host privately.\n{consequences}")

@@ -8,14 +8,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from glovebox.cli import demo, grant, inspect, keygen, manifest, seal, serve
+from glovebox.cli import demo, grant, inspect, keygen, manifest, seal, serve, worker
 from glovebox.cli import open as open_
 from glovebox.cli.display import printable
 from glovebox.errors import Error
 
 # Each module has `add_parser(subparsers)`, which sets `run`. That takes the parsed arguments,
 # returns an exit status or None, and does its own heavy imports, so that --help is quick.
-COMMANDS = (demo, keygen, seal, serve, grant, open_, inspect, manifest)
+COMMANDS = (demo, keygen, seal, serve, worker, grant, open_, inspect, manifest)
 
 _REMEDIES = {
     errno.ENOENT: "Check the path.",

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from glovebox.cli.serve import size
+from glovebox.cli.serve import WORKER_TOKEN_VARIABLE, check_workers, size
 from glovebox.cli.trust import TOKEN_VARIABLE
 from glovebox.errors import EnclaveError, UnsupportedError
 
@@ -52,6 +52,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="how many threads share one computation, up to 64 (default: %(default)s)",
     )
     parser.add_argument(
+        "--worker",
+        action="append",
+        default=[],
+        metavar="IP:PORT",
+        help="as for serve; the addresses become part of the measurement",
+    )
+    parser.add_argument(
         "-o", "--output", required=True, metavar="TEMPLATE", help="the file to write"
     )
     parser.set_defaults(run=run)
@@ -63,13 +70,15 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.sealed.files import atomic_write
     from glovebox.wire.tls import parse_address
 
-    try:
-        ipaddress.ip_address(parse_address(args.listen)[0])
-    except ValueError:
-        raise EnclaveError(
-            "the enclave cannot look names up; give --listen an IP address"
-        ) from None
-    text = _manifest(args.listen, args.memory, args.threads)
+    check_workers(args.worker)
+    for flag, address in [("--listen", args.listen), *(("--worker", at) for at in args.worker)]:
+        try:
+            ipaddress.ip_address(parse_address(address)[0])
+        except ValueError:
+            raise EnclaveError(
+                f"the enclave cannot look names up; give {flag} an IP address"
+            ) from None
+    text = _manifest(args.listen, args.memory, args.threads, args.worker)
     with atomic_write(args.output) as file:
         file.write(text.encode())
     print(
@@ -81,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
     )
 
 
-def _manifest(listen: str, memory: int, threads: int) -> str:
+def _manifest(listen: str, memory: int, threads: int, workers: list[str]) -> str:
     from glovebox.enclave.server import MAX_CONNECTIONS, MAX_STRANGERS
 
     python = os.path.realpath(sys.executable)
@@ -89,6 +98,11 @@ def _manifest(listen: str, memory: int, threads: int) -> str:
     paths = _outermost([python, *modules, *libraries])
     # -S: no .pth file runs, so the path is exactly the one below.
     argv = [python, "-BPS", "-m", "glovebox", "serve", "--listen", listen]
+    argv += [word for address in workers for word in ("--worker", address)]
+    tokens = [TOKEN_VARIABLE, WORKER_TOKEN_VARIABLE] if workers else [TOKEN_VARIABLE]
+    # A client has a thread for its requests and one for heartbeats, and times a worker on a third.
+    most_threads = 2 * (MAX_CONNECTIONS + MAX_STRANGERS + threads) + _SPARE_THREADS
+    most_threads += MAX_CONNECTIONS if workers else 0
     environment = {
         "LD_LIBRARY_PATH": ":".join(["/lib", *libraries]),
         "PYTHONHOME": f"{sys.base_prefix}:{sys.base_exec_prefix}",
@@ -108,8 +122,8 @@ def _manifest(listen: str, memory: int, threads: int) -> str:
         f"loader.argv = {_toml([*argv, '--memory', str(memory)])}",
         'loader.log_level = "error"',
         *(f"loader.env.{name} = {_toml(value)}" for name, value in environment.items()),
-        "# The only setting that the host supplies. It is no part of the measurement.",
-        f"loader.env.{TOKEN_VARIABLE} = {{ passthrough = true }}",
+        "# The host supplies only access tokens. Their values are no part of the measurement.",
+        *(f"loader.env.{name} = {{ passthrough = true }}" for name in tokens),
         "",
         "fs.mounts = [",
         *(f"  {{ path = {_toml(at)}, uri = {_toml('file:' + source)} }}," for at, source in mounts),
@@ -123,7 +137,7 @@ def _manifest(listen: str, memory: int, threads: int) -> str:
         "sgx.debug = false",
         'sgx.remote_attestation = "dcap"',
         f'sgx.enclave_size = "{enclave_size >> 30}G"',
-        f"sgx.max_threads = {2 * (MAX_CONNECTIONS + MAX_STRANGERS + threads) + _SPARE_THREADS}",
+        f"sgx.max_threads = {most_threads}",
         "sgx.trusted_files = [",
         *(f"  {_toml('file:' + path)}," for path in trusted),
         "]",

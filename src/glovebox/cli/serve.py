@@ -4,20 +4,21 @@ import argparse
 import os
 import re
 import signal
+from typing import TYPE_CHECKING
 
 from glovebox.cli.trust import add_token_option, read_token
+from glovebox.errors import EnclaveError
+
+if TYPE_CHECKING:
+    from glovebox.enclave.server import Listener
+
+WORKER_TOKEN_VARIABLE = "GLOVEBOX_WORKER_TOKEN"
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "run an enclave, in protected hardware or on a machine that the owner trusts"
     parser = subparsers.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
-    parser.add_argument(
-        "--listen",
-        default="127.0.0.1:0",
-        metavar="HOST:PORT",
-        help="port 0 picks a free one; any address but loopback needs an access token "
-        "(default: %(default)s)",
-    )
+    add_listen_option(parser)
     add_token_option(parser)
     parser.add_argument(
         "--memory",
@@ -26,7 +27,55 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="the most that all clients' values may take, such as 512M or 8G "
         "(default: half of the machine's memory)",
     )
+    parser.add_argument(
+        "--worker",
+        action="append",
+        default=[],
+        metavar="HOST:PORT",
+        help="a `glovebox worker` for large matrix products; repeat it for two or more. It gets "
+        "shares of a table only if the table's grant names its key",
+    )
+    parser.add_argument(
+        "--worker-token-file",
+        metavar="FILE",
+        help="holds the workers' access token "
+        f"(default: the variable {WORKER_TOKEN_VARIABLE}, if set)",
+    )
     parser.set_defaults(run=run)
+
+
+def add_listen_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--listen",
+        default="127.0.0.1:0",
+        metavar="HOST:PORT",
+        help="port 0 picks a free one; any address but loopback needs an access token "
+        "(default: %(default)s)",
+    )
+
+
+def worker_token(path: str | None) -> str | None:
+    """It is never the enclave's token: a worker is not trusted with that."""
+    if path is not None:
+        return read_token(argparse.Namespace(token_file=path))
+    token = os.environ.get(WORKER_TOKEN_VARIABLE, "").strip()
+    if token and not re.fullmatch("[!-~]{16,1024}", token):
+        raise EnclaveError(
+            f"{WORKER_TOKEN_VARIABLE} must hold one token, of 16 to 1,024 ASCII characters "
+            "without spaces; `openssl rand -hex 32` makes one"
+        )
+    return token or None
+
+
+def check_workers(addresses: list[str]) -> None:
+    from glovebox.wire.tls import parse_address
+
+    places = set(map(parse_address, addresses))
+    if addresses and not 2 <= len(places) == len(addresses):
+        raise EnclaveError(
+            "a secret is split among at least two workers; give --worker twice or more, with "
+            "another address each time"
+        )
 
 
 def size(text: str) -> int:
@@ -41,8 +90,18 @@ def size(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     from glovebox.enclave.server import Server
+    from glovebox.enclave.shares.links import Workers
 
-    server = Server(args.listen, read_token(args), args.memory)
+    check_workers(args.worker)
+    token, theirs = read_token(args), worker_token(args.worker_token_file) if args.worker else None
+    if token and token == theirs:
+        raise EnclaveError(
+            "the workers' token is the enclave's own, which would let them in; make another"
+        )
+    serve(Server(args.listen, token, args.memory, Workers(tuple(args.worker), theirs)))
+
+
+def serve(server: "Listener") -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         # There is nothing to save, and an orderly exit would wait for running kernels.
         signal.signal(stop, lambda *_: os._exit(0))

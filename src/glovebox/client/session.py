@@ -1,6 +1,7 @@
 """The values and programs that one connection holds in its enclave."""
 
 import itertools
+import logging
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -19,6 +20,7 @@ _CACHED_PROGRAMS = 128
 # A dropped value of this size is freed at once. Smaller ones wait for the next request.
 _LARGE = 1 << 20
 _NO_TENSOR = TensorType((), BOOL)
+_log = logging.getLogger("glovebox.workers")
 
 
 class Sizes(NamedTuple):
@@ -65,7 +67,10 @@ class Session:
         # Held across requests that must not be interleaved with another thread's.
         self.lock = threading.RLock()
         self._programs: OrderedDict[object, int] = OrderedDict()
-        self.sizes = Sizes.within(connection.request({"type": "memory"})["limit"])
+        facts = connection.request({"type": "memory"})
+        self.sizes = Sizes.within(facts["limit"])
+        self._sharing = facts["sharing"]
+        self._explained: set[object] = set()
         # Streamed columns that were needed whole, by source. They stay until memory runs short.
         self.spare = weakref.WeakKeyDictionary[Any, list[Handle]]()
 
@@ -118,6 +123,8 @@ class Session:
             if id is None:
                 id, message["define"] = next(self.ids), programs.encode(program)
             try:
+                if self._sharing and _log.isEnabledFor(logging.INFO):
+                    self._explain(id, message)
                 reply = self.request({**message, "program": id})
             except BaseException:
                 self.dropped.append(id)
@@ -125,11 +132,23 @@ class Session:
             self._programs[key] = id
             if len(self._programs) > _CACHED_PROGRAMS:
                 self.dropped.append(self._programs.popitem(last=False)[1])
+        for news in reply["news"]:
+            _log.warning("Glovebox: %s. What cannot leave is computed in the enclave.", news)
         for handle, free in zip(handles, reply["free"], strict=True):
             if handle is not None:
                 handle.free = free
         values = iter(reply["values"])
         return [next(values) if handle is None else handle for handle in handles]
+
+    def _explain(self, id: int, run: Message) -> None:
+        """Log where a run's products will go, unless that is as before. This sends its program."""
+        inputs = [item if isinstance(item, int) else None for item in run["inputs"]]
+        lines = self.request({**run, "type": "routes", "program": id, "inputs": inputs})["lines"]
+        run.pop("define", None)
+        if lines and (id, lines) not in self._explained:
+            self._explained.add((id, lines))
+            for line in lines:
+                _log.info("%s", line)
 
     def bytes_left(self, handles: Sequence[Handle]) -> int | None:
         """How much of a value that depends on all of these can be decrypted. None means any."""

@@ -1,8 +1,8 @@
 """Runs a plan: once, or as a loop of steps over the same buffers."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from glovebox.core.types import Array, TensorType
 from glovebox.enclave.planner import Call, Place, Plan
 
 _CACHE_LINE = 64
+
+# Stands in for a product's kernel. It takes both operands; for each, the input that never changes
+# and of which it is a view, or None; and the output.
+Multiply: TypeAlias = Callable[[Array, Array, Sequence[Array | None], Array], None]
 
 
 class Loop(NamedTuple):
@@ -38,11 +42,14 @@ def allocate(size: int) -> Array:
 class Frame:
     """The memory of one run, with every kernel bound to its operands.
 
-    The inputs are never written, so a run that fails or is abandoned changes nothing.
+    The inputs are never written, so a run that fails or is abandoned changes nothing. Only the
+    plan's products that `shared` names can leave the enclave.
     """
 
-    def __init__(self, plan: Plan, inputs: Sequence[Array]) -> None:
-        self._plan, self._inputs = plan, inputs
+    def __init__(
+        self, plan: Plan, inputs: Sequence[Array], shared: Mapping[int, Multiply] | None = None
+    ) -> None:
+        self._plan, self._inputs, self._shared = plan, inputs, shared or {}
         fixed = [_plain_memory(array) for array in inputs[plan.owned :]]
         self._buffers = [
             *map(allocate, plan.sizes[: plan.owned]),
@@ -104,6 +111,10 @@ class Frame:
         if isinstance(work, range):
             return functools.partial(self._native.run, work.start, work.stop)
         operands = map(self._array, work.operands)
+        if work.product is not None and (multiply := self._shared.get(work.product)):
+            fixed, (a, b) = range(self._plan.owned, len(self._inputs)), operands
+            homes = [self._buffers[x.buffer] if x.buffer in fixed else None for x in work.operands]
+            return functools.partial(multiply, a, b, homes, self._array(work.out))
         return functools.partial(work.op.kernel, *operands, out=self._array(work.out))
 
     def _array(self, place: Place) -> Array:

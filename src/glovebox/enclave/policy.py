@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from glovebox.core.program import Program
-from glovebox.errors import EnclaveError, PolicyError
+from glovebox.errors import EnclaveError, IntegrityError, PolicyError
 from glovebox.sealed import Grant
 
 INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
@@ -16,6 +16,10 @@ INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request 
 def _decimal(number: float) -> Fraction:
     """A number as it was written, so that ten runs of 0.1 spend exactly 1."""
     return Fraction(repr(number))
+
+
+class WorkerFault(IntegrityError):
+    """A worker's wrong answer. No secret decides whether it is raised, so it voids no grant."""
 
 
 class Account:
@@ -95,6 +99,8 @@ def touching(label: Label) -> Iterator[None]:
     require_live(label)
     try:
         yield
+    except WorkerFault:
+        raise
     except Exception:
         void(label)
         raise EnclaveError(INTERNAL_ERROR) from None

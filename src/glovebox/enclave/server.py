@@ -4,20 +4,22 @@ import contextlib
 import hmac
 import resource
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
 from glovebox.core import native
 from glovebox.enclave.memory import Memory, default_limit
 from glovebox.enclave.session import Session, Shared
+from glovebox.enclave.shares.links import Workers
 from glovebox.errors import EnclaveError, Error
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
+from glovebox.wire.codec import Message
+from glovebox.wire.deadline import deadline
 
 MAX_CONNECTIONS = 32
 # Peers that have not shown the token yet. They are counted apart, and so displace no client.
@@ -26,20 +28,29 @@ _GREETING_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.25
 
 
-class Server:
-    """One enclave. Its keys are made here and never stored, so a restart voids every grant."""
+class Answerer(Protocol):
+    def admit(self, size: int) -> bool: ...
 
-    def __init__(self, address: str, token: str | None = None, memory: int | None = None) -> None:
+    def answer(self, request: Message) -> Message | None: ...
+
+
+class Listener:
+    """What an enclave and a worker have in common: a fresh key, a token, limits and heartbeats."""
+
+    role: str
+    token_variable: str
+    bulk = False
+
+    def __init__(self, address: str, token: str | None) -> None:
         host, port = tls.parse_address(address)
         host = "127.0.0.1" if host == "localhost" else host
         if not token and not tls.is_loopback(host):
             raise EnclaveError(
-                f"{host} is not a loopback address, so the enclave needs an access token. Give "
-                "one with --token-file or in GLOVEBOX_TOKEN, or listen on 127.0.0.1"
+                f"{host} is not a loopback address, so the {self.role} needs an access token. Give "
+                f"one with --token-file or in {self.token_variable}, or listen on 127.0.0.1"
             )
         _forbid_core_dumps()
         self._token = token
-        self._shared = Shared(Memory(memory or default_limit()))
         self._context, self.fingerprint = tls.server_context()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -51,6 +62,16 @@ class Server:
         self.address = tls.format_address(*self._listener.getsockname()[:2])
         self._clients = threading.Semaphore(MAX_CONNECTIONS)
         self._strangers = threading.Semaphore(MAX_STRANGERS)
+
+    def welcome(self) -> Message:
+        """The reply to a peer that is let in."""
+        raise NotImplementedError
+
+    def evidence(self, nonce: bytes) -> Message:
+        raise EnclaveError(f"this is a {self.role}, which has no evidence to give")
+
+    def session(self) -> Answerer:
+        raise NotImplementedError
 
     def serve(self) -> NoReturn:
         print(f"listening on {self.address} key {self.fingerprint}", flush=True)
@@ -73,41 +94,68 @@ class Server:
                 secure = self._context.wrap_socket(
                     connection, server_side=True, do_handshake_on_connect=False
                 )
-                channel = Channel(cleanup.enter_context(secure))
+                channel = Channel(cleanup.enter_context(secure), self.bulk)
                 admitted = False
-                with _deadline(secure, _GREETING_SECONDS), _reporting(channel):
+                with deadline(secure, _GREETING_SECONDS), _reporting(channel):
                     secure.do_handshake()
                     admitted = self._greet(channel, cleanup)
             finally:
                 self._strangers.release()
             if admitted:
                 with _reporting(channel):
-                    _converse(channel, Session(self._shared))
+                    _converse(channel, self.session())
 
     def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
         """Answer the first message. True if the peer now has a place, which `cleanup` frees."""
         hello = channel.receive(codec.GREETING_CAPS) or {}
         if codec.field(hello, "protocol", int) != codec.PROTOCOL:
             raise EnclaveError(
-                f"this enclave speaks protocol {codec.PROTOCOL}; "
+                f"this {self.role} speaks protocol {codec.PROTOCOL}; "
                 "use the same Glovebox version on both sides"
             )
-        key = self._shared.grant_key.public_key().public_bytes_raw()
         if "nonce" in hello:  # A verifier keeps its token to itself until it has seen evidence.
-            bound = report_data(codec.field(hello, "nonce", bytes), self.fingerprint, key)
-            channel.send(codec.encode({"grant_key": key, **make_evidence(bound)._asdict()}))
+            channel.send(codec.encode(self.evidence(codec.field(hello, "nonce", bytes))))
             return False
         token = codec.field(hello, "token", str).encode()
         if self._token and not hmac.compare_digest(token, self._token.encode()):
-            raise EnclaveError("the access token is missing or wrong; ask the enclave's operator")
+            raise EnclaveError(
+                f"the access token is missing or wrong; ask the {self.role}'s operator"
+            )
         if not self._clients.acquire(blocking=False):
             raise EnclaveError(
-                f"the enclave is at its limit of {MAX_CONNECTIONS} connections; close an Enclave "
-                "that you no longer need, or try again later"
+                f"the {self.role} is at its limit of {MAX_CONNECTIONS} connections; close an "
+                "Enclave that you no longer need, or try again later"
             )
         cleanup.callback(self._clients.release)
-        channel.send(codec.encode({"grant_key": key}))
+        channel.send(codec.encode(self.welcome()))
         return True
+
+
+class Server(Listener):
+    """One enclave. Its keys are made here and never stored, so a restart voids every grant."""
+
+    role = "enclave"
+    token_variable = "GLOVEBOX_TOKEN"
+
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        memory: int | None = None,
+        workers: Workers | None = None,
+    ) -> None:
+        super().__init__(address, token)
+        self._shared = Shared(Memory(memory or default_limit()), workers or Workers())
+
+    def welcome(self) -> Message:
+        return {"grant_key": self._shared.grant_key.public_key().public_bytes_raw()}
+
+    def evidence(self, nonce: bytes) -> Message:
+        bound = report_data(nonce, self.fingerprint, self.welcome()["grant_key"])
+        return {**self.welcome(), **make_evidence(bound)._asdict()}
+
+    def session(self) -> Session:
+        return Session(self._shared)
 
 
 def _forbid_core_dumps() -> None:
@@ -120,24 +168,6 @@ def _forbid_core_dumps() -> None:
 
 
 @contextlib.contextmanager
-def _deadline(secure: ssl.SSLSocket, seconds: float) -> Iterator[None]:
-    """Hang up if the block lasts longer. A socket's timeout would start again with each byte."""
-
-    def hang_up() -> None:
-        with contextlib.suppress(OSError):
-            # SSLSocket.shutdown would also drop the TLS layer, under the thread that is using it.
-            socket.socket.shutdown(secure, socket.SHUT_RDWR)
-
-    timer = threading.Timer(seconds, hang_up)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-
-
-@contextlib.contextmanager
 def _reporting(channel: Channel) -> Iterator[None]:
     """Tell the peer of a refusal that ends the block."""
     try:
@@ -146,7 +176,7 @@ def _reporting(channel: Channel) -> Iterator[None]:
         channel.send(codec.encode(codec.encode_error(error)))
 
 
-def _converse(channel: Channel, session: Session) -> None:
+def _converse(channel: Channel, session: Answerer) -> None:
     """Answer requests. While one takes long, heartbeats tell the host that we are still alive."""
     lock, ended, busy = threading.Lock(), threading.Event(), False
     if native.module():  # For this thread, and for those that it shares work with.

@@ -15,6 +15,8 @@ from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner import Plan, plan
 from glovebox.enclave.policy import INTERNAL_ERROR, PUBLIC, Account, Accounts, touching
 from glovebox.enclave.private import requests as private
+from glovebox.enclave.shares.links import Workers
+from glovebox.enclave.shares.routing import Router
 from glovebox.enclave.store import Store, Value
 from glovebox.enclave.uploads import Restore, Upload
 from glovebox.errors import EnclaveError, Error
@@ -31,6 +33,7 @@ class Shared:
     """What all connections of one enclave have in common."""
 
     memory: Memory
+    workers: Workers = field(default_factory=Workers)
     accounts: Accounts = field(default_factory=Accounts)
     grant_key: X25519PrivateKey = field(default_factory=X25519PrivateKey.generate)
 
@@ -39,6 +42,8 @@ class Session:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._store = Store(shared.memory)
+        self._router = Router(shared.workers, shared.memory)
+        self._sharing = bool(shared.workers.addresses)
         self._plans: dict[int, tuple[Plan, Lease]] = {}
         self._upload: Upload | Restore | None = None
         self._incoming: Lease | Message | None = None
@@ -57,13 +62,14 @@ class Session:
         """The reply to a request, which may be a refusal. `free` gets none."""
         handlers: dict[str, Callable[[Message], Message | None]] = {
             "run": self._run,
+            "routes": self._routes,
             "free": self._free,
             "load": self._load,
             "restore": self._restore,
             "load_data": self._load_data,
             "budget": self._budget,
             "export": self._export,
-            "memory": lambda _: {"limit": self._shared.memory.limit},
+            "memory": lambda _: {"limit": self._shared.memory.limit, "sharing": self._sharing},
         }
         incoming, self._incoming = self._incoming, None
         if isinstance(incoming, dict):
@@ -96,12 +102,13 @@ class Session:
         leases = [self._store.reserve(type.nbytes) for type in types]
         scratch = self._store.reserve(sum(planned.sizes))
 
-        given = [value.label for value in inputs]
-        labels = policy.propagate(planned.program, given, loop.carried if loop else 0)
+        given, carried = [value.label for value in inputs], loop.carried if loop else 0
+        labels = policy.propagate(planned.program, given, carried)
         policy.require_live(policy.join(given))
         policy.authorize([(labels[place], types[place].nbytes) for place in returned])
+        shared = self._router.bind(planned, given, carried)
         with touching(policy.join(given)):
-            frame = Frame(planned, [value.array for value in inputs])
+            frame = Frame(planned, [value.array for value in inputs], shared)
             arrays = frame.run_loop(loop) if loop else frame.run()
         del scratch
         for id, array, label, lease in zip(keep, arrays, labels, leases, strict=True):
@@ -110,7 +117,16 @@ class Session:
         return {
             "values": [arrays[place] for place in returned],
             "free": [policy.is_free(label) for label in labels],
+            "news": self._router.news(),
         }
+
+    def _routes(self, request: Message) -> Message:
+        """Where a run's large products would go. Inputs that would be sent with it are None."""
+        loop = _parse_loop(request)
+        planned, ids = self._plan(request, loop), items(request, "inputs", int, NoneType)
+        require(len(ids) == len(planned.program.inputs), "these are not the program's inputs")
+        given = [PUBLIC if id is None else self._store.get(id).label for id in ids]
+        return {"lines": self._router.explain(planned, given, loop.carried if loop else 0)}
 
     def _plan(self, request: Message, loop: Loop | None) -> Plan:
         id = codec.field(request, "program", int)
@@ -120,7 +136,7 @@ class Session:
             types = programs.check(program)
             require(owned <= len(program.inputs), "the loop names more inputs than there are")
             lease = self._store.reserve(_BYTES_PER_VALUE * len(types))
-            self._plans[id] = plan(program, types, owned), lease
+            self._plans[id] = plan(program, types, owned, self._sharing), lease
         if id not in self._plans or self._plans[id][0].owned != owned:
             raise EnclaveError(f"this connection has no program {id} for such a run")
         return self._plans[id][0]

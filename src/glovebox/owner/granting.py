@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import math
 import os
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,7 +14,13 @@ from glovebox.owner.ledger import Ledger
 from glovebox.owner.paths import refuse_overwriting, sealed_file
 from glovebox.sealed import Policy, TableReader, seal_grant
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
-from glovebox.sealed.grant import MAX_REVEAL_BYTES
+from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS
+
+_WORKERS = (
+    "The enclave may hand random shares of the table to the {} workers that you named. One alone "
+    "learns only sizes and timing. Any two that pool what they get can read the table, whatever "
+    "else this grant says, and so can anyone who controls two of their machines."
+)
 
 
 def grant(
@@ -30,6 +37,7 @@ def grant(
     delta: float | None = None,
     void_guarantee: bool = False,
     again: bool = False,
+    workers: Iterable[str] = (),
     **trust: Any,
 ) -> str:
     """Let the enclave at "HOST:PORT" use a table, and return in words what the host can learn.
@@ -44,6 +52,9 @@ def grant(
     bytes have no such protection, so a table gets both only with `void_guarantee`. Budgets add up,
     so each is written to a ledger beside the key, and a table's second one needs `again`.
 
+    `workers` are the fingerprints of two or more `glovebox worker`s that may multiply random shares
+    of the table. Any two of them together could read it.
+
     Raises, before connecting, IntegrityError if the key does not open the table or the ledger is
     damaged, and PolicyError if `again` is needed. Then raises AttestationError if the enclave is
     not the one named, and EnclaveError if it cannot be reached.
@@ -52,6 +63,7 @@ def grant(
     from glovebox.client.connection import grant_key
 
     policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
+    policy = dataclasses.replace(policy, workers=_worker_keys(workers))
     counted = bool(policy.reveal_bytes or policy.epsilon)
     if measurement is not None:
         trust["measurement"] = measurement
@@ -70,7 +82,24 @@ def grant(
         # Even a draft of the grant could be used, so the ledger comes before its first byte.
         total = ledger.record(table.id, policy, again, void_guarantee) if counted else policy
         stream.write(blob)
-    return consequences(header, policy, total, attested=measurement is not None)
+    said = consequences(header, policy, total, attested=measurement is not None)
+    return f"{said}\n{_WORKERS.format(len(policy.workers))}" if policy.workers else said
+
+
+def _worker_keys(workers: Iterable[str]) -> tuple[str, ...]:
+    given = list(workers)
+    if isinstance(workers, str) or not all(isinstance(key, str) for key in given):
+        raise TypeError("workers must be a list of fingerprints")
+    keys = {key.strip().lower() for key in given}
+    if not all(map(FINGERPRINT.fullmatch, keys)):
+        raise ShapeError(
+            "--worker takes the 64 hex digits that a worker printed after `key`, not its address."
+        )
+    if keys and not 2 <= len(keys) <= MAX_WORKERS:
+        raise ShapeError(
+            f"A secret is split among workers, so name 2 to {MAX_WORKERS} different ones, or none."
+        )
+    return tuple(sorted(keys))
 
 
 def _policy(open: bool, reveal_bytes: int, again: bool) -> Policy:

@@ -20,6 +20,8 @@ _FIRST_LINE = GRANT_PREFIX + b"1\n"
 _ID_SIZE = 16
 _MAX_SIZE = 1 << 16
 MAX_REVEAL_BYTES = 2**63 - 1
+MAX_WORKERS = 64
+FINGERPRINT = re.compile("[0-9a-f]{64}")
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
@@ -31,6 +33,8 @@ class Policy:
     reveal_bytes: int = 0
     epsilon: float = 0.0
     delta: float = 0.0
+    # The fingerprints of the workers that may get shares, in increasing order.
+    workers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ def parse_policy(value: Any) -> Policy:
         reveal_bytes=integer(terms.get("reveal_bytes", 0), 0, MAX_REVEAL_BYTES, "policy"),
         epsilon=typed(terms.get("epsilon", 0.0), float, "policy"),
         delta=typed(terms.get("delta", 0.0), float, "policy"),
+        workers=_parse_workers(terms.get("workers", [])),
     )
     private = 0 < policy.epsilon < math.inf and 0 < policy.delta < 1
     if (policy.open and (policy.reveal_bytes or private)) or (
@@ -102,3 +107,11 @@ def parse_policy(value: Any) -> Policy:
     ):
         raise malformed("policy")
     return policy
+
+
+def _parse_workers(value: Any) -> tuple[str, ...]:
+    keys = [typed(key, str, "policy") for key in typed(value, list, "policy")]
+    valid = len(keys) <= MAX_WORKERS and all(map(FINGERPRINT.fullmatch, keys))
+    if not valid or keys != sorted(set(keys)):
+        raise malformed("policy")
+    return tuple(keys)

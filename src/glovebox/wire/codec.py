@@ -44,6 +44,12 @@ GREETING_CAPS = Caps(4096, 0)
 
 def encode(message: Message) -> list[bytes | memoryview]:
     """The pieces of a frame. Raises EnclaveError if the peer would refuse its size."""
+    head, arrays = encode_head(message)
+    return [*head, *(raw(np.ascontiguousarray(array)) for array in arrays)]
+
+
+def encode_head(message: Message) -> tuple[list[bytes], list[np.ndarray]]:
+    """The start of a frame, and the arrays whose bytes must follow it."""
     arrays: list[np.ndarray] = []
 
     def describe(array: Any) -> Any:
@@ -55,7 +61,7 @@ def encode(message: Message) -> list[bytes | memoryview]:
 
     packed = msgpack.packb(message, default=describe)
     check_size(len(packed), sum(array.nbytes for array in arrays), CAPS)
-    return [LENGTH.pack(len(packed)), packed, *(raw(np.ascontiguousarray(a)) for a in arrays)]
+    return [LENGTH.pack(len(packed)), packed], arrays
 
 
 def check_size(map_bytes: int, array_bytes: int, caps: Caps) -> None:

@@ -12,6 +12,7 @@ from glovebox.enclave.planner.buffers import Buffers, group
 from glovebox.enclave.planner.fusion import assemble, drop_unread, width_of
 from glovebox.enclave.planner.layout import Layout
 from glovebox.enclave.planner.lowering import Lowering
+from glovebox.enclave.planner.sharing import Product, trace_back
 from glovebox.enclave.planner.simplify import simplify
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 
@@ -27,11 +28,12 @@ class Place(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of an op's own kernel."""
+    """A call of an op's own kernel. If workers may do it instead, `product` is its number."""
 
     op: Op
     operands: list[Place]
     out: Place
+    product: int | None
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,14 @@ class Plan:
     setup: list[Call | range]
     body: list[Call | range]
     routine: Any
+    products: list[Product]
 
 
-def plan(program: Program, types: list[TensorType], owned: int) -> Plan:
+def plan(program: Program, types: list[TensorType], owned: int, sharing: bool = False) -> Plan:
+    """With `sharing`, large products are kept apart, so that a run can hand them to workers."""
     kernels = native.kernels()
-    simple, simple_types, constant = simplify(program, types, owned)
-    lowering = Lowering(simple, simple_types, kernels is not None)
+    simple, simple_types, constant, numbers = simplify(program, types, owned)
+    lowering = Lowering(simple, simple_types, kernels is not None, sharing)
     lowering.advance(constant)
     cut = len(lowering.stages)
     lowering.advance(len(simple.instructions))
@@ -68,7 +72,8 @@ def plan(program: Program, types: list[TensorType], owned: int) -> Plan:
     routine = kernels.routine(thread_count()) if kernels and stages else None
     once, repeated = (_schedule(part, buffers, routine) for part in (setup, body))
     homes = [buffers.homes[block] for block in outputs]
-    return Plan(program, types, owned, buffers.sizes, homes, once, repeated, routine)
+    products = trace_back(program, types, numbers, lowering.products)
+    return Plan(program, types, owned, buffers.sizes, homes, once, repeated, routine, products)
 
 
 def _schedule(stages: list[Stage], buffers: Buffers, routine: Any) -> list[Call | range]:
@@ -80,7 +85,8 @@ def _schedule(stages: list[Stage], buffers: Buffers, routine: Any) -> list[Call 
     work: list[Call | range] = []
     for stage in stages:
         if isinstance(op := stage[0].kernel, Op):
-            work.append(Call(op, list(map(place, stage[0].reads)), place(*stage[0].writes)))
+            (task,) = stage
+            work.append(Call(op, list(map(place, task.reads)), place(*task.writes), task.product))
         elif tasks := [task for task in stage if not buffers.is_idle(task)]:
             for task in tasks:
                 _add_step(routine, task, buffers)

@@ -9,6 +9,7 @@ from glovebox.core.program import Program
 from glovebox.core.types import BOOL, FLOAT32, TensorType
 from glovebox.enclave.planner.fusion import Chains, single, translate
 from glovebox.enclave.planner.layout import Layout
+from glovebox.enclave.planner.sharing import may_leave
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 from glovebox.ops.index import Gather, ScatterAdd, SliceAdd
 from glovebox.ops.patches import Patches, PatchesAdd
@@ -16,6 +17,7 @@ from glovebox.ops.product import Matmul
 from glovebox.ops.random import Uniform
 from glovebox.ops.reduce import Sum
 from glovebox.ops.shape import Concatenate, Reshape
+from glovebox.ops.squares import Squares
 
 # With fewer channels, one product for each place in a window would be too narrow.
 _FEW_CHANNELS = 8
@@ -24,12 +26,18 @@ _MOST_TAPS = 128
 
 
 class Lowering:
-    """Every input has a block of its own number. `sizes` gives each block's bytes."""
+    """Every input has a block of its own number. `sizes` gives each block's bytes.
 
-    def __init__(self, program: Program, types: list[TensorType], native: bool) -> None:
+    With `sharing`, each product that may leave is a call of its own, and `products` lists them.
+    """
+
+    def __init__(
+        self, program: Program, types: list[TensorType], native: bool, sharing: bool
+    ) -> None:
         self.sizes: list[int] = []
         self.stages: list[Stage] = []
-        self._program, self._types, self._native = program, types, native
+        self.products: list[int] = []
+        self._program, self._types, self._native, self._sharing = program, types, native, sharing
         self._layouts = list(map(self._new, program.inputs))
         self._chains = Chains(self.stages, self.sizes)
         self._copies: dict[Layout, Layout] = {}
@@ -68,10 +76,20 @@ class Lowering:
             assert found
             return found
         usable = self._native and all(self._types[arg].size for arg in args)
-        if usable and (found := self._natively(value, op, args, operands)):
+        product = None
+        if self._sharing and isinstance(op, Matmul) and self._may_leave(value, operands):
+            product = len(self.products)
+            self.products.append(value)
+        elif usable and (found := self._natively(value, op, args, operands)):
             return found
         operands = [x if x.is_simple else self._dense(x) for x in operands]
-        return self._emit(Task(op, operands, [self._new(type)]))
+        return self._emit(Task(op, operands, [self._new(type)], product=product))
+
+    def _may_leave(self, value: int, operands: list[Layout]) -> bool:
+        """A convolution stays: its patches would have to exist, and are many times its input."""
+        patches = any(not x.is_simple and x.type.nbytes > self.sizes[x.block] for x in operands)
+        large = may_leave(operands[0].type, operands[1].type)
+        return large and not patches and not self._is_added_as_patches(value)
 
     def _natively(
         self, value: int, op: Op, args: tuple[int, ...], operands: list[Layout]
@@ -100,6 +118,10 @@ class Lowering:
                 return self._multiply(value, operands, type)
             case Sum() if floats and operands[0].is_dense:
                 return self._sum(op.axes, operands[0], type)
+            case Squares():
+                rows, out = self._dense(operands[0]), self._new(type)
+                self._emit(Task(Kind.SQUARES, [rows.matrices(0, 1)], [out.matrices(0, 1)]))
+                return out
             case ScatterAdd() if floats:
                 ids, rows = map(self._dense, operands[1:])
                 reads, out = (
@@ -145,13 +167,17 @@ class Lowering:
         stack, out = type.shape[:-2], self._new(type)
         reads = [x.broadcast(stack + x.shape[-2:]).matrices(-2, -1) for x in operands]
         self._waiting[out.block] = Task(Kind.PRODUCT, reads, [out.matrices(-2, -1)])
-        user, op = self._only_user(value)
+        _, op = self._only_user(value)
         added = op is not None and op.name == "add"
-        while isinstance(op, Reshape):
-            user, op = self._only_user(user)
-        if not added and not isinstance(op, PatchesAdd):
+        if not added and not self._is_added_as_patches(value):
             self._need(out.block)
         return out
+
+    def _is_added_as_patches(self, value: int) -> bool:
+        user, op = self._only_user(value)
+        while isinstance(op, Reshape):
+            user, op = self._only_user(user)
+        return isinstance(op, PatchesAdd)
 
     def _only_user(self, value: int) -> tuple[int, Op | None]:
         if self._uses[value] != 1 or value not in self._last_user:

@@ -14,11 +14,11 @@ class Empty(Op):
 
 def simplify(
     program: Program, types: list[TensorType], varying: int
-) -> tuple[Program, list[TensorType], int]:
-    """An equal program, its types, and how many of its instructions are constant.
+) -> tuple[Program, list[TensorType], int, dict[int, int]]:
+    """An equal program, its types, how many of its instructions are constant, and the new numbers.
 
-    Those stand first, and depend on none of the first `varying` inputs. A program has no literals:
-    its constants are inputs, and so they are folded once for each run.
+    The constant ones stand first, and depend on none of the first `varying` inputs. A program has
+    no literals: its constants are inputs, and so they are folded once for each run.
     """
     first = len(program.inputs)
     live = set(program.outputs)
@@ -47,4 +47,4 @@ def simplify(
                 new_types.append(types[value])
         counts.append(len(known))
     outputs = tuple(numbers[output] for output in program.outputs)
-    return Program(program.inputs, tuple(known), outputs), new_types, counts[0]
+    return Program(program.inputs, tuple(known), outputs), new_types, counts[0], numbers

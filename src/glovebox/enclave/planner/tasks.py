@@ -17,6 +17,7 @@ class Kind(IntEnum):
     GATHER = 4
     SCATTER_ADD = 5
     UNIFORM = 6
+    SQUARES = 7
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +32,8 @@ class Task:
     writes: list[Layout]
     # A map's ops: (opcode, the block that it makes, its operands). See `fusion`.
     links: list[tuple[int, int, tuple[Layout, ...]]] = field(default_factory=list)
+    # For a product that may leave, its place in `Plan.products`.
+    product: int | None = None
 
 
 # Tasks that may run at once.

@@ -1,0 +1,71 @@
+"""Which products are large enough to be worth handing to workers. Only shapes decide that."""
+
+from typing import NamedTuple
+
+from glovebox.core.program import Program
+from glovebox.core.types import FLOAT32, Shape, TensorType
+from glovebox.ops.product import Matmul
+
+# The longest side of what leaves at once. Rounding errors grow with the root of the inner one.
+TILE = 4096
+
+# What sharing costs the enclave, in the units of `Op.cost`: for a tile, and for each element of its
+# secret operands, its plain operand and its result. A plain one is expected to be used again.
+_TILE_COST = 1_500_000
+_WITH_TWO = (9, 2, 16)
+_WITH_THREE = (13, 13, 21)
+
+
+class Product(NamedTuple):
+    """A product that may leave."""
+
+    shapes: tuple[Shape, Shape]
+    # For each operand, the values of the program as sent that it stands for.
+    origins: tuple[list[int], list[int]]
+
+    @property
+    def tile(self) -> Shape:
+        """The rows, inner size and columns of its largest tile."""
+        (*_, rows, inner), (*_, columns) = self.shapes
+        return tuple(_tile_size(size) for size in (rows, inner, columns))
+
+    @property
+    def scratch(self) -> int:
+        """Bytes for a tile: three answers and, to find a liar, three copies of each operand."""
+        m, k, n = self.tile
+        return 4 * 3 * (m * k + k * n + m * n)
+
+    def pays(self, plain: int | None) -> bool:
+        """Whether the enclave saves work, if that operand is plain or neither is."""
+        m, k, n = self.tile[:: -1 if plain == 0 else 1]
+        a, b, out = (TensorType(shape, FLOAT32) for shape in [(m, k), (k, n), (m, n)])
+        each = _WITH_THREE if plain is None else _WITH_TWO
+        shared = _TILE_COST + sum(x.size * c for x, c in zip((a, b, out), each, strict=True))
+        return Matmul().cost(out, a, b) > shared
+
+
+def may_leave(a: TensorType, b: TensorType) -> bool:
+    """Shares keep about 11 bits of a product, which is no answer to a request for float64."""
+    product = Product((a.shape, b.shape), ([], []))
+    return a.dtype == FLOAT32 and any(map(product.pays, (0, 1)))
+
+
+def trace_back(
+    program: Program, types: list[TensorType], numbers: dict[int, int], values: list[int]
+) -> list[Product]:
+    """The products that `simplify` numbered `values`. It may have made one out of several."""
+    found: dict[int, list[tuple[int, ...]]] = {value: [] for value in values}
+    for old, new in numbers.items():
+        if new in found:
+            found[new].append(program.instructions[old - len(program.inputs)].args)
+    sides = [([a for a, _ in pairs], [b for _, b in pairs]) for pairs in found.values()]
+    return [Product((types[a[0]].shape, types[b[0]].shape), (a, b)) for a, b in sides]
+
+
+def tiles(size: int) -> list[slice]:
+    step = _tile_size(size)
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _tile_size(size: int) -> int:
+    return -(-size // max(1, -(-size // TILE)))

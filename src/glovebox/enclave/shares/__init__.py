@@ -1,0 +1,1 @@
+"""Hands large matrix products to untrusted workers, as random shares, and checks the answers."""

@@ -1,0 +1,93 @@
+"""One tile of a product: shares out, answers in, and the check."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glovebox.core.types import INT32, Array
+from glovebox.enclave.shares import arithmetic
+from glovebox.enclave.shares.arithmetic import Split
+from glovebox.enclave.shares.links import Link
+from glovebox.enclave.shares.weights import Weights
+from glovebox.wire import codec
+from glovebox.wire.codec import Message
+
+
+class WrongAnswer(Exception):
+    """Whether this is raised, and for whom, depends only on what those workers were sent and said.
+
+    A sum that is wrong modulo 2^32 is wrong as an integer, whatever the secret, and is caught.
+    """
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.links = links
+
+
+def exchange(
+    links: Sequence[Link],
+    weights: Weights,
+    a: Array,
+    b: Array,
+    source: Array | None,
+    add: bool,
+    out: Array,
+) -> bool:
+    """Write `a @ b` to `out`, or `add` it. Two workers see `b` itself; three see only shares.
+
+    `source` is an array that never changes and of which `b` is a view, if there is one. Returns
+    False, with `out` untouched, if a link failed. After WrongAnswer, `out` must not be used.
+    """
+    count, a, ordered = len(links), arithmetic.in_order(a), arithmetic.in_order(b)
+    name = weights.name(ordered, source if ordered is b else None) if count == 2 else None
+    right, scales = None, weights.find(name) if name else None
+    if not scales or not all(name in link.held for link in links):
+        right, scales = arithmetic.split_right(ordered, 1 if name else count)
+    left, units = arithmetic.split_left(a, scales, count)
+    flipped = arithmetic.is_transposed(out)  # Workers answer in the order that `out` has in memory.
+    _send(links, left, right, name, flipped)
+    if name and right:
+        weights.keep(name, scales)
+    replies = [link.receive(out.nbytes) for link in links]
+    if any(link.trouble for link in links):
+        return False
+    answers, due = [], (INT32, out.T.shape if flipped else out.shape)
+    for link, reply in zip(links, replies, strict=True):
+        if not isinstance(reply, np.ndarray) or (reply.dtype, reply.shape) != due:
+            raise WrongAnswer([link])
+        answers.append(reply.T if flipped else reply)
+
+    wrong = (arithmetic.combine(answers, units, scales, add, out) != left.images).any(0)
+    if not wrong.any():
+        return True
+    weights.forget()  # Vectors that have shown a verdict are not used again.
+    row = int(wrong.argmax())
+    sides = left.whole(), (right or arithmetic.split_right(ordered, 1)[0]).whole()
+    liars = []
+    for place, (link, answer) in enumerate(zip(links, answers, strict=True)):
+        held = [side.held_by(place, count) for side in sides]
+        if not np.array_equal(answer[row], arithmetic.due_row(held[0], held[1], row)):
+            liars.append(link)
+    if not liars:  # Then the fault is our own, and may depend on a secret.
+        raise ArithmeticError
+    raise WrongAnswer(liars)
+
+
+def _send(
+    links: Sequence[Link], left: Split, right: Split | None, name: bytes | None, flipped: bool
+) -> None:
+    """A rest never exists whole: each batch of it goes to its holders as soon as it is made."""
+    # The right side comes first, as the left side's images are made from its own.
+    sides = {"right": right, "left": left} if right else {"left": left}
+    holders: dict[str, list[Link]] = {side: [] for side in sides}
+    for place, link in enumerate(links):
+        request: Message = {"name": name, "flipped": flipped}
+        for side, split in sides.items():
+            if side == "left" or name not in link.held:
+                request[side] = shares = split.outline().held_by(place, len(links))
+                if any(isinstance(part, np.ndarray) for part in shares.parts):
+                    holders[side].append(link)
+        link.begin(request)
+    for side, split in sides.items():
+        for batch in split.rest():
+            for link in holders[side]:
+                link.send([codec.raw(batch)])

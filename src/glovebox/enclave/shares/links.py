@@ -1,0 +1,131 @@
+"""Connections to workers. A worker may send any bytes, or none, and that only ends its link."""
+
+import contextlib
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from glovebox.wire import codec, tls
+from glovebox.wire.channel import Channel
+from glovebox.wire.codec import Message
+from glovebox.wire.deadline import deadline
+
+_CONNECT_SECONDS = 5.0
+_SILENCE_SECONDS = 20.0
+# For sending one tile, and again for its answer. Heartbeats do not extend it.
+_TILE_SECONDS = 300.0
+_RETRY_SECONDS = 60.0
+# Enough for the names of all the weights that a worker holds.
+_REPLY_BYTES = 1 << 14
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where an enclave's operator says that workers are. Only grants say which may be trusted."""
+
+    addresses: Sequence[str] = ()
+    token: str | None = None
+    # The fingerprints of those that have answered wrongly, on any connection.
+    banned: set[str] = field(default_factory=set)
+
+
+class Link:
+    """Raises nothing. After a failure, `trouble` says what it was, in words of our own."""
+
+    def __init__(self, address: str, token: str | None) -> None:
+        self.address, self.fingerprint = address, ""
+        self.trouble: str | None = None
+        self.failed_at = 0.0
+        # The plain operands that the worker says it has.
+        self.held: Collection[bytes] = ()
+        self._channel: Channel | None = None
+        self._patience = _TILE_SECONDS
+        with self._failing("cannot be reached"):
+            secure, self.fingerprint = tls.connect(address, _CONNECT_SECONDS)
+            self._channel = Channel(secure, bulk=True)
+            with deadline(secure, _CONNECT_SECONDS):
+                self._channel.send(codec.encode({"protocol": codec.PROTOCOL, "token": token or ""}))
+                hello = self._channel.receive(codec.GREETING_CAPS) or {}
+            secure.settimeout(_SILENCE_SECONDS)
+            if hello.get("worker") is not True:
+                self.fail("refused the enclave (check its token and version) or is no worker")
+
+    def begin(self, request: Message) -> None:
+        """Send a request, but for the bytes of its arrays."""
+        self._patience = _TILE_SECONDS
+        self.send(codec.encode_head(request)[0])
+
+    def send(self, pieces: Iterable[bytes | memoryview]) -> None:
+        if channel := self._channel:
+            with self._failing("has stopped answering"):
+                start = time.monotonic()
+                channel.send(pieces)
+                # Links take turns, so each is charged only for its own.
+                self._patience -= time.monotonic() - start
+                if self._patience < 0:
+                    raise TimeoutError
+
+    def receive(self, size: int) -> object:
+        """What the worker offers as a product of `size` bytes. Look at `trouble` first."""
+        reply = None
+        if channel := self._channel:
+            with self._failing("has stopped answering"), deadline(channel.socket, _TILE_SECONDS):
+                while reply is None:
+                    reply = channel.receive(codec.Caps(_REPLY_BYTES, size))
+                if "error" in reply:
+                    self.fail("is out of memory" if reply.get("full") is True else "has failed")
+                else:
+                    self.held = codec.items(reply, "held", bytes)
+        return reply and reply.get("product")
+
+    def fail(self, trouble: str) -> None:
+        self.trouble, self.failed_at = self.trouble or trouble, time.monotonic()
+        channel, self._channel = self._channel, None
+        if channel:
+            with contextlib.suppress(OSError):
+                channel.close()
+
+    def __del__(self) -> None:
+        self.fail("is closed")
+
+    @contextlib.contextmanager
+    def _failing(self, trouble: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # Only shares pass through here, so no failure tells of a secret.
+            self.fail(trouble)
+
+
+class Links:
+    """One connection's links. Each has its own, so what workers keep for it is its own too."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+        self._links: dict[str, Link] = {}
+        self._told: dict[str, str | None] = {}
+
+    def connect(self) -> None:
+        """Open the links that are missing, and those that failed a while ago."""
+        for address in self.workers.addresses:
+            link = self._links.get(address)
+            if not link or (link.trouble and time.monotonic() - link.failed_at >= _RETRY_SECONDS):
+                self._links[address] = Link(address, self.workers.token)
+
+    def usable(self, allowed: Collection[str] | None) -> list[Link]:
+        """The links that are up to the `allowed` keys, or to any. No two lead to the same key."""
+        found: dict[str, Link] = {}
+        for link in self._links.values():
+            if link.fingerprint in self.workers.banned:
+                link.fail("is banned for a wrong answer")
+            if not link.trouble and (allowed is None or link.fingerprint in allowed):
+                found.setdefault(link.fingerprint, link)
+        return list(found.values())
+
+    def news(self) -> list[str]:
+        """The troubles that the host has not been told of yet."""
+        told, self._told = self._told, {a: link.trouble for a, link in self._links.items()}
+        return [
+            f"the worker at {address} {trouble}"
+            for address, trouble in self._told.items()
+            if trouble and trouble != told.get(address)
+        ]

@@ -1,0 +1,1 @@
+"""The untrusted server that multiplies shares for enclaves. It never holds a key or a secret."""

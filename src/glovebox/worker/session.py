@@ -1,0 +1,109 @@
+"""Answers one enclave connection's requests. There is one kind: multiply these shares."""
+
+from types import ModuleType, NoneType
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.types import INT32, require
+from glovebox.enclave.memory import Lease, Memory
+from glovebox.enclave.planner.sharing import TILE
+from glovebox.enclave.shares.arithmetic import SEED_SIZE, Shares
+from glovebox.enclave.shares.weights import MOST_WEIGHTS
+from glovebox.errors import EnclaveError, Error
+from glovebox.wire import codec
+from glovebox.wire.codec import Message, NoRoomError
+from glovebox.worker import ring
+
+# The most that a product holds at once for each element of its operands and of its result.
+_BYTES_PER_ELEMENT = 32
+_NAME_SIZE = 32
+
+
+class Session:
+    """Plain weights are kept by name. Each reply lists them, so the enclave knows what to send."""
+
+    def __init__(self, xp: ModuleType, memory: Memory) -> None:
+        self._xp, self._memory = xp, memory
+        # The most recently used comes last.
+        self._weights: dict[bytes, tuple[ring.Factor, Lease]] = {}
+        self._incoming: Lease | None = None
+
+    def admit(self, size: int) -> bool:
+        """Whether there is room for a request's arrays, beside the weights that it may name."""
+        try:
+            self._incoming = Lease(self._memory, size)
+        except NoRoomError:
+            self._incoming = None
+        return self._incoming is not None
+
+    def answer(self, request: Message) -> Message:
+        incoming, self._incoming = self._incoming, None
+        try:
+            if incoming is None:
+                raise MemoryError
+            product = self._multiply(request)
+            product = product.T if codec.field(request, "flipped", bool) else product
+            product = ring.to_host(self._xp.ascontiguousarray(product))
+            return {"product": product, "held": list(self._weights)}
+        except (MemoryError, NoRoomError):
+            self._weights.clear()
+            return codec.encode_error(NoRoomError("the worker lacks the memory; raise --memory"))
+        except Error as error:
+            return codec.encode_error(error)
+
+    def _multiply(self, request: Message) -> Any:
+        xp, name, left = self._xp, request.get("name"), _parse(request.get("left"))
+        require(type(name) in (bytes, NoneType) and len(name or "") <= _NAME_SIZE, "malformed name")
+        kept = self._weights.pop(name, None) if name else None
+        if name and not kept and request.get("right") is None:
+            raise EnclaveError("this connection holds no such weight")
+        right = None if kept else _parse(request.get("right"))
+        size = kept[0].whole.shape if kept else right and right.size
+        assert size
+        (m, k), (inner, n), parts = left.size, size, 1 if name else 2
+        require(k == inner, "the shapes do not match")
+        require(all(len(x.parts) == parts for x in (left, right) if x), "malformed shares")
+        scratch = self._reserve(_BYTES_PER_ELEMENT * (m * k + m * n + (0 if kept else k * n)))
+
+        a = [xp.asarray(left.expand(i)) for i in range(parts)]
+        b = [xp.asarray(right.expand(i)) for i in range(parts)] if right else []
+        if not name:
+            # Over three workers, these are all nine products of a left part and a right one.
+            first = ring.multiply(xp, a[0], ring.prepare(xp, b[0] + b[1]))
+            return first + ring.multiply(xp, a[1], ring.prepare(xp, b[0]))
+        factor = kept[0] if kept else ring.prepare(xp, b[0], maybe_light=True)
+        product = ring.multiply(xp, a[0], factor)
+        del scratch
+        self._weights[name] = kept or (factor, self._reserve(factor.nbytes))
+        # Weights take at most half of the memory, so that the next request finds room.
+        while self._weights and (
+            len(self._weights) > MOST_WEIGHTS
+            or sum(f.nbytes for f, _ in self._weights.values()) > self._memory.limit // 2
+        ):
+            self._drop_oldest()
+        return product
+
+    def _reserve(self, size: int) -> Lease:
+        while self._weights and size > self._memory.limit - self._memory.used:
+            self._drop_oldest()
+        return Lease(self._memory, size)
+
+    def _drop_oldest(self) -> None:
+        del self._weights[next(iter(self._weights))]
+
+
+def _parse(value: Any) -> Shares:
+    require(type(value) is tuple and len(value) == len(Shares._fields), "malformed shares")
+    fields = dict(zip(Shares._fields, value, strict=True))
+    parts, shape = (
+        codec.items(fields, "parts", bytes, np.ndarray),
+        codec.items(fields, "shape", int),
+    )
+    require(len(shape) == 2 and 0 < min(shape) <= max(shape) <= TILE, f"a side is 1 to {TILE} long")
+    for part in parts:
+        if isinstance(part, bytes):
+            require(len(part) == SEED_SIZE, "malformed seed")
+        else:
+            require((part.dtype, part.shape) == (INT32, shape), "malformed share")
+    return Shares(parts, shape, codec.field(fields, "transposed", bool))
