@@ -119,6 +119,11 @@ def test_names_cannot_drive_the_terminal(run):
         (f"{GRANT} --key owner.key --trust-key right --reveal-bytes -1", "from 0 to"),
         (f"{GRANT} --key owner.key --trust-key right -o owner.key.ledger", "ledger"),
         (f"{GRANT} --key owner.key --trust-key right --reveal-bytes 8 -o no/x", "No such file"),
+        (f"{GRANT} --key owner.key --trust-key right --epsilon 1", "go together"),
+        (
+            f"{GRANT} --key owner.key --trust-key right --epsilon 1 --delta 1e-5 --reveal-bytes 8",
+            "--void-guarantee",
+        ),
         ("seal t.csv --key owner.key -o x --sheet one", "is for xlsx"),
     ],
 )
@@ -137,6 +142,12 @@ def test_a_failure_is_one_line_and_changes_no_file(run, tmp_path, command, messa
         ("--open", Policy(open=True), "every row"),
         ("--reveal-bytes 4", Policy(reveal_bytes=4), "part of one row, which takes 12"),
         ("--reveal-bytes 25", Policy(reveal_bytes=25), "about 2 of its 3 rows"),
+        ("--epsilon 1 --delta 1e-5", Policy(epsilon=1, delta=1e-5), "one row, not one person"),
+        (
+            "--epsilon 1 --delta 1e-5 --reveal-bytes 4 --void-guarantee",
+            Policy(reveal_bytes=4, epsilon=1, delta=1e-5),
+            "no privacy guarantee",
+        ),
         ("--reveal-bytes 36", Policy(reveal_bytes=36), "the whole table"),
     ],
 )

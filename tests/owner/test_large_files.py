@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import glovebox as gb
+from glovebox.cli import open as command
 from glovebox.cli.main import main
 from glovebox.owner import opening, writing
 from glovebox.owner.statistics import Moments
@@ -21,7 +22,7 @@ COLUMNS = {
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr(opening, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(command, "_IN_MEMORY_BYTES", 0)
     for module in opening, writing:
         monkeypatch.setattr(module, "BATCH_BYTES", 300_000)
 
@@ -46,12 +47,10 @@ def contents(path):
 def test_the_output_is_the_same(owner, sealed, tmp_path, request, suffix):
     expected = gb.owner.open(sealed, owner.key, first := tmp_path / f"first{suffix}")
     request.getfixturevalue("large")
-    found = gb.owner.open(sealed, owner.key, second := tmp_path / f"second{suffix}")
+    found = opening.convert(sealed, owner.key, second := tmp_path / f"second{suffix}")
     assert contents(first) == contents(second)
-    sealed.unlink()
-    assert list(found) == list(expected)
-    for name, array in found.items():
-        np.testing.assert_array_equal(array, expected[name], strict=True)
+    described = [[(n, x.shape, x.dtype) for n, x in own.items()] for own in (found, expected)]
+    assert described[0] == described[1]
 
 
 @pytest.mark.usefixtures("large")
@@ -62,7 +61,7 @@ def test_any_damage_leaves_no_output(owner, sealed, tmp_path):
     for damaged in data[:-1], data + b"0", *flipped:
         sealed.write_bytes(damaged)
         with pytest.raises(gb.IntegrityError):
-            gb.owner.open(sealed, owner.key, output)
+            opening.convert(sealed, owner.key, output)
         assert not output.exists()
 
 

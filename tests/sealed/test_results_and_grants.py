@@ -116,6 +116,9 @@ def test_cut_or_flipped_grants_are_refused():
 @pytest.mark.parametrize(
     ("policy", "error"),
     [
+        ({"epsilon": 1.0}, IntegrityError),
+        ({"epsilon": float("nan"), "delta": 1e-5}, IntegrityError),
+        ({"epsilon": 1.0, "delta": 1e-5, "open": True}, IntegrityError),
         ({"open": True, "expires": 5}, UnsupportedError),
         ({"open": 1}, IntegrityError),
         ({"open": True, "reveal_bytes": 8}, IntegrityError),

@@ -1,8 +1,11 @@
 """`glovebox open`."""
 
 import argparse
+import os
 
 from glovebox.cli.display import aligned
+
+_IN_MEMORY_BYTES = 1 << 26
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -17,17 +20,17 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> None:
-    from glovebox import owner
-    from glovebox.owner.lazy import Opened
+    from glovebox.owner import opening
 
-    arrays = owner.open(args.sealed, args.key, args.output)
-    described = arrays.lazy if isinstance(arrays, Opened) else arrays
+    # A small file is read in order, so it may be a pipe.
+    large = os.path.getsize(args.sealed) > _IN_MEMORY_BYTES
+    arrays = (opening.convert if large else opening.open)(args.sealed, args.key, args.output)
     print(f"Wrote {args.output}, which is not encrypted:")
     print(
         aligned(
             [
                 (name, f"{'text' if array.dtype == object else array.dtype} {list(array.shape)}")
-                for name, array in described.items()
+                for name, array in arrays.items()
             ]
         )
     )

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -48,28 +48,6 @@ class LazyArray:
         flat = array.reshape(-1)
         texts = array if array.dtype == object else None
         return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop], texts)
-
-
-class Opened(Mapping[str, np.ndarray]):
-    """The arrays of a file, which is kept open. Each is decrypted when it is first asked for."""
-
-    def __init__(self, arrays: Mapping[str, LazyArray]) -> None:
-        self.lazy, self._whole = arrays, dict[str, np.ndarray]()
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._whole:
-            array = self.lazy[name]
-            self._whole[name] = array.read(0, math.prod(array.shape)).reshape(array.shape)
-        return self._whole[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.lazy
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.lazy)
-
-    def __len__(self) -> int:
-        return len(self.lazy)
 
 
 class _File:

@@ -1,26 +1,20 @@
 """Opening a sealed result, checkpoint or table."""
 
-import os
-from collections.abc import Mapping
 from typing import BinaryIO
 
 import numpy as np
 
-from glovebox.owner.lazy import LazyArray, Opened, lazy_arrays, spelled
+from glovebox.owner.lazy import LazyArray, lazy_arrays, spelled
 from glovebox.owner.paths import pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
 from glovebox.sealed import CheckpointReader, Header, OwnerKey, ResultReader, TableReader
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 
-# A file up to this size is opened in memory, even if it is only to be written out.
-IN_MEMORY_BYTES = 1 << 26
 
-
-def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> Mapping[str, np.ndarray]:
+def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str, np.ndarray]:
     """Decrypt a result, checkpoint or table into arrays, by name. Categories become strings.
 
     With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
-    A large file is then never in memory whole: what is returned decrypts an array when asked.
     Raises IntegrityError, and writes nothing, if the file was altered or belongs to another key.
     """
     if output is None:
@@ -28,15 +22,21 @@ def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> Mapping[
     refuse_overwriting(output, path, key)
     write = writer_for(output)
     with atomic_write(output, private=True) as stream:
-        if os.path.getsize(path) <= IN_MEMORY_BYTES:
-            arrays = _decrypt(path, key)
-            write({name: LazyArray.of(array) for name, array in arrays.items()}, stream)
-            return arrays
+        arrays = _decrypt(path, key)
+        write({name: LazyArray.of(array) for name, array in arrays.items()}, stream)
+    return arrays
+
+
+def convert(path: StrPath, key: StrPath, output: StrPath) -> dict[str, LazyArray]:
+    """Write what `open` would, without ever holding all of it."""
+    refuse_overwriting(output, path, key)
+    write = writer_for(output)
+    with atomic_write(output, private=True) as stream:
         owner = read_owner_key(key)
         with sealed_file(path) as (header, sealed):
-            lazy = lazy_arrays(header, sealed, owner, BATCH_BYTES)
-            write(lazy, stream)
-        return Opened(lazy)
+            arrays = lazy_arrays(header, sealed, owner, BATCH_BYTES)
+            write(arrays, stream)
+    return arrays
 
 
 def _decrypt(path: StrPath, key: StrPath) -> dict[str, np.ndarray]:
