@@ -6,6 +6,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
 from hypothesis import HealthCheck, settings
+from streamed import Cramped
 from support import Owner, Served
 
 import glovebox as gb
@@ -38,6 +39,18 @@ def served():
 def remote(served):
     with served.connect() as enclave:
         yield enclave
+
+
+@pytest.fixture(scope="module")
+def cramped(tmp_path_factory):
+    with Cramped(tmp_path_factory.mktemp("streamed")) as server:
+        yield server
+
+
+@pytest.fixture
+def small(cramped):
+    with cramped.connect() as box:
+        yield box
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from streamed import COLUMNS, LABEL, ROWS, TOWN, Cramped, X, split_rows
+from streamed import COLUMNS, LABEL, ROWS, TOWN, X, split_rows
 from support import count_crossings, people
 
 import glovebox as gb
@@ -15,18 +15,6 @@ from glovebox.client.source import Spool
 from glovebox.core.types import FLOAT32, TensorType
 
 same = np.testing.assert_array_equal
-
-
-@pytest.fixture(scope="module")
-def cramped(tmp_path_factory):
-    with Cramped(tmp_path_factory.mktemp("streamed")) as server:
-        yield server
-
-
-@pytest.fixture
-def small(cramped):
-    with cramped.connect() as box:
-        yield box
 
 
 @pytest.fixture

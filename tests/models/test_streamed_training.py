@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from streamed import CLASSES, COLUMNS, LABEL, MEMORY, ROWS, TOWN, WIDTH, Cramped, X, split_rows
+from streamed import CLASSES, COLUMNS, LABEL, MEMORY, ROWS, TOWN, WIDTH, X, split_rows
 from support import count_crossings
 
 import glovebox as gb
@@ -11,18 +11,6 @@ from glovebox.client.feed import Window
 from glovebox.keras import steps
 
 QUIET = {"batch_size": 500, "verbose": 0}
-
-
-@pytest.fixture(scope="module")
-def cramped(tmp_path_factory):
-    with Cramped(tmp_path_factory.mktemp("streamed")) as server:
-        yield server
-
-
-@pytest.fixture
-def small(cramped):
-    with cramped.connect() as box:
-        yield box
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, Source, changed_while_reading, exact_floats
 from glovebox.owner.statistics import Moments
 from glovebox.sealed import Column, TableKey, TableWriter
-from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
+from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_steadily
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ def seal(
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
         books = _codebooks(table, fields, template)
         schema = tuple(_column(f, books.get(f.name), publish_categories) for f in fields)
-        stream.writelines(_encrypt(table, fields, schema, books, template, owner.new_table_key()))
+        pieces = _encrypt(table, fields, schema, books, template, owner.new_table_key())
+        write_steadily(stream, pieces)
     return SealReport(table.rows, schema, (*table.notes, *_category_notes(books, table.rows)))
 
 

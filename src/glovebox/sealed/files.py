@@ -3,7 +3,7 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +15,7 @@ from glovebox.sealed.ledger import LEDGER_PREFIX
 
 StrPath = str | os.PathLike[str]
 
+_WRITE_BACK_SIZE = 4 << 20
 _MAX_KEY_FILE_SIZE = 4096
 
 
@@ -70,6 +71,18 @@ def atomic_write(
     finally:
         if os.path.lexists(draft):
             draft.unlink()
+
+
+def write_steadily(stream: BinaryIO, pieces: Iterable[bytes]) -> None:
+    """Have the disk write each part while the next is made, so the final sync waits for little."""
+    started = written = 0
+    for piece in pieces:
+        written += stream.write(piece)
+        if written - started >= _WRITE_BACK_SIZE and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                # On Linux this starts the writing, and the pages stay cached as they are dirty.
+                os.posix_fadvise(stream.fileno(), started, 0, os.POSIX_FADV_DONTNEED)
+            started = written
 
 
 def _check_replaceable(path: Path, overwrite: bool, ledger: bool, kind: str) -> None:
