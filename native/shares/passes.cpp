@@ -84,7 +84,7 @@ void add_products(Rows<const std::int32_t> x, bool down, const T* __restrict wei
 
 void to_integers(Rows<const float> x, const double* rows, const double* columns,
                  Rows<std::int32_t> out) {
-    // Adding this rounds to the nearest integer, which is then the low bits of the sum.
+    // Adding this, and taking it away again, rounds to the nearest integer.
     constexpr double kRounder = 0x1.8p52;
     for (Size i = 0; i < x.rows; ++i) {
         const Doubles scale = splat(rows[i]);
@@ -92,7 +92,8 @@ void to_integers(Rows<const float> x, const double* rows, const double* columns,
         std::int32_t* to = out.data + i * out.stride;
         along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
             const Doubles value = widen(from + j, n) * scale * widen(columns + j, n);
-            narrow(to + j, (Mask<double>)(value + kRounder) & (magnitude<double>(value) < 0x1p31), n);
+            const auto kept = (Doubles)((Mask<double>)value & (magnitude<double>(value) < 0x1p30));
+            narrow(to + j, kept + kRounder - kRounder, n);
         });
     }
 }

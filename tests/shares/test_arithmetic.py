@@ -1,6 +1,7 @@
 """Rounding, splitting and the workers' products, in this process."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from planning import TARGETS, fenced_copy, machine, record
 import glovebox as gb
 from glovebox.core.program import check
 from glovebox.enclave import planner
+from glovebox.enclave.memory import Memory
 from glovebox.enclave.shares import arithmetic
 from glovebox.worker import ring
+from glovebox.worker.session import Session
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
@@ -22,11 +25,41 @@ def target(request):
         yield
 
 
-@pytest.fixture(params=["numpy", "cupy"])
+class OnDevice(np.lib.mixins.NDArrayOperatorsMixin):
+    """Like CuPy's arrays, it mixes with none of the host's and leaves only through `get`."""
+
+    def __init__(self, array):
+        self.get, self.shape, self.nbytes = lambda: array, np.shape(array), array.nbytes
+
+    def __array_ufunc__(self, ufunc, method, *operands):
+        assert all(isinstance(x, OnDevice | int) for x in operands)
+        return OnDevice(ufunc(*(x if isinstance(x, int) else x.get() for x in operands)))
+
+    def __getattr__(self, name):
+        if name not in ("astype", "sum", "max"):
+            raise AttributeError(name)
+        return lambda *arguments: OnDevice(getattr(self.get(), name)(*arguments))
+
+    def __bool__(self):
+        return bool(self.get())
+
+    @property
+    def T(self):
+        return OnDevice(self.get().T)
+
+
+STAND_IN = SimpleNamespace(
+    **{name: getattr(np, name) for name in ("abs", "float64", "int32", "int64")},
+    asarray=OnDevice,
+    ascontiguousarray=lambda x: OnDevice(x.get().copy()),
+)
+
+
+@pytest.fixture(params=["numpy", "stand-in", "cupy"])
 def xp(request):
     if request.param == "cupy" and ring.find_device() is np:
         pytest.skip("needs CuPy and a GPU")
-    return np if request.param == "numpy" else ring.find_device()
+    return {"numpy": np, "stand-in": STAND_IN}.get(request.param) or ring.find_device()
 
 
 def whole(split):
@@ -136,6 +169,21 @@ def test_a_workers_product_is_exact_modulo_2_to_the_32(xp, maybe_light):
         factor = ring.prepare(xp, xp.asarray(b), maybe_light)
         assert (factor.low is None) == (maybe_light and b is light)
         assert np.array_equal(ring.to_host(ring.multiply(xp, xp.asarray(a), factor)), a @ b)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("flipped", [False, True])
+def test_the_workers_answers_add_up_to_the_product(xp, count, flipped):
+    right, scales = arithmetic.split_right(normal(30, 20).T, 1 if count == 2 else 3)
+    left, _ = arithmetic.split_left(normal(10, 20), scales, count)
+    total, request = 0, {"name": b"w" if count == 2 else None, "flipped": flipped}
+    for place in range(count):
+        for side, split in [("left", left), ("right", right)]:
+            parts, *rest = split.whole().held_by(place, count)
+            request[side] = tuple(parts), *rest
+        (session := Session(xp, Memory(1 << 20))).admit(0)
+        total = total + session.answer(request)["product"]
+    assert np.array_equal(total.T if flipped else total, whole(left) @ whole(right))
 
 
 def leaving(function, *shapes, dtype=np.float32, sharing=True):

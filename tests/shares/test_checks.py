@@ -1,5 +1,8 @@
 """Dishonest and failing workers."""
 
+import contextlib
+import signal
+
 import numpy as np
 import pytest
 from crew import Spy, error, keys, normal, serving
@@ -26,7 +29,8 @@ def team(workers):
 
 
 @pytest.mark.parametrize("mode", ["top bit", "low bit", "replay"])
-def test_a_lie_is_caught_1000_times_in_1000_and_only_the_liar_is_blamed(workers, team, mode):
+def test_a_lie_is_caught_1000_times_in_1000_and_blamed_rightly(workers, team, mode, monkeypatch):
+    monkeypatch.setattr(links, "deadline", lambda *_: contextlib.nullcontext())  # Saves threads.
     weights, a, b, caught = Weights(Memory(1 << 20)), X[:5, :9], W[:9, :6], 0
     for count, liar in [(2, 0), (2, 1), (3, 0), (3, 1), (3, 2)]:
         assert attempt(team[:count], weights, a, b)[0]
@@ -71,6 +75,26 @@ def test_a_failing_worker_ends_only_its_own_link(workers, team, mode, monkeypatc
     done, out = attempt(team[1:])
     assert done
     assert error(out, X @ W) < 2e-4
+
+
+def test_a_silent_worker_is_dropped_and_later_tried_again(workers, monkeypatch):
+    monkeypatch.setattr(links, "_SILENCE_SECONDS", 0.5)
+    pool = links.Links(links.Workers([worker.address for worker in workers[:2]]))
+    pool.connect()
+    workers[1].act("honest")
+    workers[1].process.send_signal(signal.SIGSTOP)
+    try:
+        assert not attempt(pool.usable(None))[0]
+    finally:
+        workers[1].process.send_signal(signal.SIGCONT)
+    pool.connect()
+    assert f"the worker at {workers[1].address} has stopped answering" in pool.news()
+    assert not pool.news()
+    monkeypatch.setattr(links, "_SILENCE_SECONDS", 20)
+    monkeypatch.setattr(links, "_RETRY_SECONDS", 0)
+    pool.connect()
+    assert len(team := pool.usable(None)) == 2
+    assert attempt(team)[0]
 
 
 def test_a_liar_is_banned_for_all_and_the_grant_holds(workers, owner, caplog):

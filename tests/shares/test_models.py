@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from crew import error, normal
+from crew import error, keys, normal
 
 import glovebox as gb
 
@@ -51,3 +51,16 @@ def test_training_steps_agree_with_keras(away, lend, workers, frozen):
         assert np.linalg.norm(ours - theirs) <= 2e-3 * np.linalg.norm(theirs - old)
     # In each of four steps: two layers forward, and their gradients but for the data's.
     assert [len(worker.seen()) for worker in workers] == ([16, 16, 8] if frozen else [20] * 3)
+
+
+def test_private_training_never_uses_workers(away, owner, hub, workers):
+    policy = {"epsilon": 1.0, "delta": 1e-5, "workers": keys(workers)}
+    table = owner.lend({"x": X, "y": Y}, away, hub, **policy)
+    net, privacy = (
+        gb.keras.SecretModel(wide(), away),
+        gb.Privacy(epsilon=1.0, delta=1e-5, clip_norm=1.0),
+    )
+    net.fit(table["x"], table["y"], batch_size=128, verbose=0, privacy=privacy)
+    assert not any(worker.seen() for worker in workers)
+    net.predict(table["x"], batch_size=128, verbose=0)
+    assert workers[0].seen()

@@ -39,7 +39,6 @@ class Listener:
 
     role: str
     token_variable: str
-    bulk = False
 
     def __init__(self, address: str, token: str | None) -> None:
         host, port = tls.parse_address(address)
@@ -94,7 +93,7 @@ class Listener:
                 secure = self._context.wrap_socket(
                     connection, server_side=True, do_handshake_on_connect=False
                 )
-                channel = Channel(cleanup.enter_context(secure), self.bulk)
+                channel = Channel(cleanup.enter_context(secure))
                 admitted = False
                 with deadline(secure, _GREETING_SECONDS), _reporting(channel):
                     secure.do_handshake()

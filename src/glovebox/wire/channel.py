@@ -1,10 +1,8 @@
 """Frames over a socket."""
 
-import contextlib
 import select
 import ssl
 from collections.abc import Callable, Iterable
-from socket import IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_NODELAY
 
 import numpy as np
 
@@ -12,19 +10,16 @@ from glovebox.wire import codec
 from glovebox.wire.codec import CAPS, Caps, Message
 
 _WRITE_SIZE = 1 << 16
-_BATCH = 1 << 20
 
 
 class Channel:
     """Raises OSError if the peer is gone or silent, and EnclaveError if it breaks the framing.
 
     After either, the position in the stream is lost and the channel can only be closed.
-    With `bulk`, large arrays move in batches: waking a process for each TLS record costs about as
-    much as encrypting it. A peer that sends less than a batch in the timeout then counts as silent.
     """
 
-    def __init__(self, socket: ssl.SSLSocket, bulk: bool = False) -> None:
-        self.socket, self._bulk = socket, bulk
+    def __init__(self, socket: ssl.SSLSocket) -> None:
+        self.socket = socket
 
     def send(self, pieces: Iterable[bytes | memoryview]) -> None:
         """Write the pieces of one or more frames, with small ones joined."""
@@ -36,11 +31,9 @@ class Channel:
                 self.socket.sendall(small)
                 small.clear()
             if len(piece) >= _WRITE_SIZE:
-                self._tune(IPPROTO_TCP, TCP_NODELAY, 0)
                 # In parts, so that the timeout limits a stall and not the whole transfer.
                 for start in range(0, len(piece), 16 * _WRITE_SIZE):
                     self.socket.sendall(piece[start : start + 16 * _WRITE_SIZE])
-                self._tune(IPPROTO_TCP, TCP_NODELAY, 1)
         if small:
             self.socket.sendall(small)
 
@@ -71,24 +64,13 @@ class Channel:
                 self._read(min(size - start, _WRITE_SIZE))
             return {}
         for array in arrays:
-            view = codec.raw(array)
-            if len(view) > 2 * _BATCH:  # A whole batch is still to come until the last part begins.
-                self._tune(SOL_SOCKET, SO_RCVLOWAT, _BATCH)
-                self._fill(view[: -_BATCH - _WRITE_SIZE])
-                self._tune(SOL_SOCKET, SO_RCVLOWAT, 1)
-                view = view[-_BATCH - _WRITE_SIZE :]
-            self._fill(view)
+            self._fill(codec.raw(array))
             if array.dtype == bool:  # Kernels rely on a boolean being 0 or 1.
                 np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
         return message
 
     def close(self) -> None:
         self.socket.close()
-
-    def _tune(self, level: int, option: int, value: int) -> None:
-        if self._bulk:
-            with contextlib.suppress(OSError):  # Not every system has every option.
-                self.socket.setsockopt(level, option, value)
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)

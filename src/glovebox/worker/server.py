@@ -14,7 +14,6 @@ class Worker(Listener):
 
     role = "worker"
     token_variable = "GLOVEBOX_WORKER_TOKEN"
-    bulk = True
 
     def __init__(self, address: str, token: str | None = None, memory: int | None = None) -> None:
         super().__init__(address, token)

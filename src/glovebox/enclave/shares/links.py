@@ -1,6 +1,7 @@
 """Connections to workers. A worker may send any bytes, or none, and that only ends its link."""
 
 import contextlib
+import socket
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -42,7 +43,7 @@ class Link:
         self._patience = _TILE_SECONDS
         with self._failing("cannot be reached"):
             secure, self.fingerprint = tls.connect(address, _CONNECT_SECONDS)
-            self._channel = Channel(secure, bulk=True)
+            self._channel = Channel(secure)
             with deadline(secure, _CONNECT_SECONDS):
                 self._channel.send(codec.encode({"protocol": codec.PROTOCOL, "token": token or ""}))
                 hello = self._channel.receive(codec.GREETING_CAPS) or {}
@@ -59,7 +60,10 @@ class Link:
         if channel := self._channel:
             with self._failing("has stopped answering"):
                 start = time.monotonic()
+                # Whole segments while these go, as each one wakes the worker. Then the remainder.
+                channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
                 channel.send(pieces)
+                channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 # Links take turns, so each is charged only for its own.
                 self._patience -= time.monotonic() - start
                 if self._patience < 0:

@@ -46,7 +46,7 @@ def to_integers(x: Array, rows: Array, columns: Array, out: Array) -> None:
         kernels.to_integers(x, rows, columns, out)
     else:
         scaled = x * rows[:, None] * columns
-        out[...] = np.rint(np.where(np.abs(scaled) < 2**31, scaled, 0))
+        out[...] = np.rint(np.where(np.abs(scaled) < 2**30, scaled, 0))
 
 
 def to_floats(x: Array, rows: Array, columns: Array, add: bool, out: Array) -> None:
