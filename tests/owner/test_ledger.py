@@ -105,7 +105,7 @@ def test_a_bad_policy_is_refused(policy, error):
 def test_privacy_budgets_add_up():
     said = grant(epsilon=1, delta=1e-5)
     assert "epsilon 1 and delta 1e-05" in said
-    assert "at most 74 times in 100" in said
+    assert "at most 89 times in 100" in said
     with pytest.raises(PolicyError, match=r"epsilon 1 and .* so far.*--again.*epsilon 1\.5 and"):
         grant(epsilon=0.5, delta=1e-6)
     assert "epsilon 1.5 and delta 1.1e-05" in grant(epsilon=0.5, delta=1e-6, again=True)

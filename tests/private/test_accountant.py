@@ -5,6 +5,7 @@ import logging
 
 import dp_accounting as dp
 import pytest
+from scipy import stats
 
 import glovebox as gb
 from glovebox.enclave.private import accountant
@@ -42,3 +43,9 @@ def test_calibration_gives_just_enough_noise(target, run):
 def test_an_epsilon_out_of_reach_is_refused():
     with pytest.raises(gb.PolicyError, match=r"Ask for an epsilon above 0\.0035"):
         accountant.calibrate(0.001, 0.1, 100, 1e-5)
+
+
+def test_the_end_of_the_noise_counts_against_delta():
+    """Ideal noise of 0.2 would do here, but a row would take 1 sum in 300,000 out of its reach."""
+    noise = accountant.calibrate(50.0, 1.0, 1, 1e-8)
+    assert stats.norm.sf(9.4 - 1 / noise) < 1e-8

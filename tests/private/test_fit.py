@@ -3,8 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
-from support import count_crossings, people
+from keras.callbacks import ModelCheckpoint
+from support import Served, count_crossings, people
 from twins import assert_close, compiled, mlp
 
 import glovebox as gb
@@ -74,6 +76,70 @@ def test_data_that_is_not_one_row_at_a_time_is_refused(table, remote, name):
     assert table.budget.epsilon == 1
 
 
+class CentredInTraining(layers.Layer):
+    def call(self, x, training=False):
+        return tf.nn.dropout(x - tf.reduce_mean(x, 0), 0.1) if training else x
+
+
+class Spread(layers.Layer):
+    def call(self, x):
+        self.add_loss(keras.ops.sum(keras.ops.var(x, 0)))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"loss": "dice"}, gb.PolicyError),
+        ({"loss": keras.losses.Huber(reduction="mean_with_sample_weight")}, gb.PolicyError),
+        ({"metrics": [lambda y, p: keras.ops.max(p)]}, gb.UnsupportedError),
+    ],
+)
+def test_a_loss_or_metric_of_a_whole_batch_is_refused(table, remote, options, error):
+    last = lambda: layers.Dense(1, "sigmoid", kernel_initializer="zeros")  # noqa: E731
+    model = compiled(lambda: keras.Sequential([last()]), **options)
+    with pytest.raises(error, match=r"other rows of its batch|not a sum over rows"):
+        fit(gb.keras.SecretModel(model, remote), table, class_weight={0: 0.1})
+    assert table.budget.epsilon == 1
+
+
+def test_a_masked_sequence_is_not_taken_for_mixing(owner, box):
+    words = np.random.default_rng(0).integers(4, size=(30, 5))
+    parts = lambda: [layers.Embedding(4, 3, mask_zero=True), layers.Dense(4, "softmax")]  # noqa: E731
+    model = compiled(lambda: keras.Sequential(parts()), loss="sparse_categorical_crossentropy")
+    x = owner.lend({"x": words}, box)["x"]
+    history = gb.keras.SecretModel(model, box).fit(x, x, 30, verbose=0, privacy=PRIVACY)
+    assert history.history["loss"] == pytest.approx([np.log(4)], abs=0.1)
+
+
+def test_what_could_end_a_run_early_is_found_before_it_is_paid_for(table, remote):
+    with pytest.raises(gb.ShapeError, match="epochs must be a plain integer"):
+        fit(gb.keras.SecretModel(classifier(), remote), table, epochs=1.5)
+    assert table.budget.epsilon == 1
+
+
+def test_validation_without_room_does_not_end_the_run(owner):
+    with Served("--memory", "12M") as served, served.connect() as box:
+        table = owner.lend(census(20_000), box, served, epsilon=1, delta=1e-5)
+        net = gb.keras.SecretModel(classifier(layers.Dense(400)), box)
+        options = {"validation_split": 0.5, "validation_batch_size": 10_000, "steps_per_epoch": 2}
+        with pytest.warns(UserWarning, match="Validation is left out"):
+            fit(net, table, epochs=3, **options)
+        assert net.to_keras().optimizer.iterations == 6
+
+
+def test_keras_can_save_the_weights_after_each_epoch(table, remote, tmp_path):
+    path, net = tmp_path / "net.weights.h5", gb.keras.SecretModel(classifier(), remote)
+    with pytest.raises(gb.PolicyError, match="ModelCheckpoint"):
+        fit(net, table, callbacks=[ModelCheckpoint(path, "loss", 0, True, True)])
+    fit(net, table, epochs=2, callbacks=[ModelCheckpoint(path, save_weights_only=True)])
+    saved = classifier()
+    saved.build((1, 5))
+    saved.optimizer.build(saved.trainable_weights)
+    saved.load_weights(path)
+    assert_close(saved.get_weights(), net.to_keras().get_weights(), 0)
+
+
 def test_a_row_cannot_be_repeated(table, remote):
     net, rows = gb.keras.SecretModel(classifier(), remote), [0, 1, 2, 0]
     with pytest.raises(gb.PolicyError, match="copied into others"):
@@ -85,6 +151,8 @@ def test_a_row_cannot_be_repeated(table, remote):
     [
         (layers.BatchNormalization, "BatchNormalization.*LayerNormalization"),
         (lambda: layers.Lambda(lambda x: x - keras.ops.mean(x, 0)), "other rows of its batch"),
+        (lambda: CentredInTraining(), "other rows of its batch"),
+        (lambda: Spread(), "other rows of its batch"),
     ],
 )
 def test_a_layer_that_mixes_rows_is_refused(table, remote, layer, complaint):

@@ -9,18 +9,18 @@ from glovebox.keras.state import State, refs
 
 _PASSIVE = {"built", "history", "metrics_names", "name", "_initial_epoch"}
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
-_NEED_VALUES = (
+_NEED_WEIGHTS = (
     keras.callbacks.BackupAndRestore,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.SwapEMAWeights,
-    keras.callbacks.TerminateOnNaN,
 )
 
 
 class Sight(NamedTuple):
-    """What the grants let callbacks see: each pass's total figures, or all, at no cost."""
+    """What the grants let callbacks see: each pass's total figures, the weights, or all."""
 
     totals: bool
+    weights: bool
     everything: bool
 
 
@@ -112,17 +112,20 @@ def _runs_users_code(callback: Any) -> bool:
     return lambdas or not type(callback).__module__.startswith("keras.")
 
 
-def _needs_everything(callback: Any) -> bool:
-    return isinstance(callback, _NEED_VALUES) or getattr(callback, "restore_best_weights", False)
+def _is_blind(callback: Any, sight: Sight) -> bool:
+    watches = getattr(callback, "monitor", None) and getattr(callback, "save_best_only", True)
+    fetches = isinstance(callback, _NEED_WEIGHTS) or getattr(
+        callback, "restore_best_weights", False
+    )
+    return bool(
+        (watches and not sight.totals)
+        or (fetches and not sight.weights)
+        or (isinstance(callback, keras.callbacks.TerminateOnNaN) and not sight.everything)
+    )
 
 
 def _refuse_blind(callbacks: list[Any], sight: Sight) -> None:
-    blind = [
-        type(callback).__name__
-        for callback in callbacks
-        if (not sight.totals and getattr(callback, "monitor", None))
-        or (not sight.everything and _needs_everything(callback))
-    ]
+    blind = [type(callback).__name__ for callback in callbacks if _is_blind(callback, sight)]
     if blind:
         raise PolicyError(
             f"{' and '.join(blind)} would need the loss, the metrics or the weights, which the "

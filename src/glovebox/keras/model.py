@@ -1,5 +1,6 @@
 """SecretModel: Keras's fit, evaluate and predict, run by the enclave."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from glovebox.client.private import Privacy
 from glovebox.client.session import Handle
 from glovebox.core import tree
 from glovebox.core.secret import Secret, with_gradient
-from glovebox.core.types import TensorType, require
+from glovebox.core.types import TensorType, as_int, require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.keras import checkpoint
 from glovebox.keras.callbacks import Callbacks, Sight
@@ -21,6 +22,7 @@ from glovebox.keras.data import Batches, Data, as_secrets, split_off
 from glovebox.keras.private import PrivateTraining
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Step, Steps, overrides
+from glovebox.wire.codec import NoRoomError
 
 
 class SecretModel:
@@ -101,6 +103,7 @@ class SecretModel:
         data = Data(self._box, training, reused=epochs > 1 and not privacy)
         passes = {"train": (data, batches := Batches(data, batch_size, steps_per_epoch, shuffle))}
         if privacy:
+            epochs, initial_epoch = as_int(epochs, "epochs"), as_int(initial_epoch, "initial_epoch")
             batches.sizes = [1]
         if held_out is not None:
             data, size = Data(self._box, held_out, epochs > 1), validation_batch_size or batch_size
@@ -110,7 +113,9 @@ class SecretModel:
         if reveal_logs:
             checked = (self._model._should_eval(e, validation_freq) for e in range(first, epochs))
             reveals = max(epochs - first, 0) + (sum(checked) if "test" in passes else 0)
-        hooks = self._start(passes, callbacks, verbose, reveals, epochs=epochs, add_history=True)
+        hooks = self._start(
+            passes, callbacks, verbose, reveals, bool(privacy), epochs=epochs, add_history=True
+        )
         history, private = self._model.history, None
         if privacy and epochs > first:
             private = PrivateTraining(
@@ -132,7 +137,14 @@ class SecretModel:
                 self._run("train", *passes["train"], hooks)
             logs = self._logs() if hooks.sight.totals else {}
             if "test" in passes and self._model._should_eval(epoch, validation_freq):
-                validated = self._test(*passes["test"], hooks)
+                try:
+                    validated = self._test(*passes["test"], hooks)
+                except NoRoomError as error:
+                    if not private:
+                        raise
+                    # The budget is spent, so the run must go on.
+                    warnings.warn(f"Validation is left out: {error}", stacklevel=2)
+                    validated, passes = {}, {"train": passes["train"]}
                 logs.update({f"val_{name}": value for name, value in validated.items()})
             hooks.call("on_epoch_end", epoch, logs)
             if hooks.stopped("train"):
@@ -241,6 +253,7 @@ class SecretModel:
         callbacks: Any,
         verbose: Any,
         reveals: int,
+        private: bool = False,
         **params: Any,
     ) -> Callbacks:
         """All that can refuse a call, before its first step. It will show logs `reveals` times."""
@@ -262,7 +275,9 @@ class SecretModel:
                     "newer one, load that, then save and restore"
                 )
         params["steps"] = next(iter(passes.values()))[1].steps
-        sight = Sight(totals=not hidden or reveals > 0, everything=not hidden)
+        sight = Sight(
+            not hidden or reveals > 0, weights=not hidden or private, everything=not hidden
+        )
         return Callbacks(callbacks, self._model, self._state, sight, verbose, **params)
 
     def _take_restored(self) -> None:

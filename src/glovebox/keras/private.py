@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from glovebox.client.enclave import Enclave
 from glovebox.client.private import OneRow, Privacy, PrivateRun
@@ -17,8 +16,9 @@ from glovebox.core.autodiff import full
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.secret import Secret, placeholder
 from glovebox.core.types import require
-from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.errors import UnsupportedError
 from glovebox.keras.data import Batches, Data
+from glovebox.keras.separable import not_a_sum, require_separable
 from glovebox.keras.sparse import is_zeros
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Steps
@@ -35,7 +35,7 @@ class _RowStep:
         scaling = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if scaling or optimizer.loss_scale_factor:
             raise UnsupportedError("a scaled loss changes what clip_norm means; do not scale it")
-        _require_rows_apart(model, data)
+        require_separable(model, steps, data)
         self.row = list(map(placeholder, data.batch_types(1), data.categories))
         loss, variables = steps.loss(data, self.row)
         found = gradients_of(loss, model.trainable_weights, variables)
@@ -154,32 +154,5 @@ def _added(variables: Variables, ref: Any) -> Secret:
     for node in updates:
         total = scatter_add(total, *map(Secret, node.inputs[1:]))
     if len(rest) != len(values) - 1 or total._node in _depending([total], [old._node]):
-        raise UnsupportedError(
-            f"the metric with the variable {ref.deref().name.removesuffix(':0')} is not a sum over "
-            "rows, so a private run cannot keep it. Compile the model without it"
-        )
+        raise not_a_sum(ref)
     return total
-
-
-def _require_rows_apart(model: Any, data: Data) -> None:
-    """Given one row at a time, a layer that mixes rows would quietly compute something else."""
-    random = np.random.default_rng(0)
-
-    def first_row(arrays: list[Any]) -> Any:
-        outputs = keras.tree.flatten(model(data.pack(arrays)[0], training=False))
-        return np.concatenate([np.ravel(y[0]) for y in outputs]).astype(float)
-
-    types = data.batch_types(2)
-    one, other = ([(2 * random.random(t.shape)).astype(t.dtype) for t in types] for _ in range(2))
-    for mine, theirs in zip(one, other, strict=True):
-        theirs[0], theirs[1] = mine[0], mine[1] == 0 if mine.dtype.kind != "f" else theirs[1]
-    try:
-        before, again, after = map(first_row, (one, one, other))
-    except Exception:  # The model cannot take made-up rows, so nothing is known.
-        return
-    same = functools.partial(np.allclose, before, rtol=1e-4, atol=1e-6, equal_nan=True)
-    if same(again) and not same(after):
-        raise PolicyError(
-            "a private run takes one row at a time, but this model's output for a row depends on "
-            "the other rows of its batch, as x - mean(x) does. Never reduce over the first axis"
-        )

@@ -69,12 +69,13 @@ def _private(table: Header, policy: Policy, total: Policy) -> list[str]:
         )
     if total.reveal_bytes:
         return [*lines, "This table also has bytes to reveal, so it has no privacy guarantee."]
-    # Even odds are the worst case for a guess.
-    right = 1 - (1 - min(total.delta, 1)) / (1 + math.exp(min(total.epsilon, 100)))
+    # Changing a row into another is two steps: taking one out, and putting the other in.
+    odds = math.exp(min(total.epsilon, 100))
+    right = 1 - (1 - min(total.delta * (1 + odds), 1)) / (1 + odds * odds)
     lines.append(
-        "Someone who knows all other rows, and guesses from those models whether one row took "
-        f"part, is right at most {math.ceil(right * 100)} times in 100, where a coin is right 50. "
-        "This protects one row, not one person: whoever has several rows is protected less."
+        "Someone who knows all other rows, and guesses from those models which of two things one "
+        f"row holds, is right at most {math.ceil(right * 100)} times in 100, where a coin is right "
+        "50. This protects one row, not one person: whoever has several rows is protected less."
     )
     if total.delta * table.rows >= 1:
         lines.append(

@@ -17,6 +17,8 @@ _BANDS = (1 + np.arange(1, 100) / 10, np.arange(11.0, 64), 2.0 ** np.arange(7, 1
 _ORDERS = np.concatenate(_BANDS)
 # Noise is given in multiples of the clipping norm. A run that could do with less gets this much.
 _LEAST_NOISE, _MOST_NOISE = 0.2, 2.0**24
+# The noise ends at so many deviations. A sum that a row takes past that would give the row away.
+_REACH = 9.4
 
 
 def _log_moments(orders: Array, noise: float, rate: float) -> Array:
@@ -37,9 +39,13 @@ def _log_moments(orders: Array, noise: float, rate: float) -> Array:
 
 def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
     """What `steps` noisy sums spend, when each takes each row with probability `rate`."""
+    delta -= steps * rate * math.exp(-(max(0, _REACH - 1 / noise) ** 2) / 2)
+    if delta <= 0:
+        return math.inf
     moments = np.concatenate([_log_moments(band, noise, rate) for band in _BANDS])
     slack = np.log1p(-1 / _ORDERS) - np.log(delta * _ORDERS) / (_ORDERS - 1)
-    return max(0.0, float((steps * moments / (_ORDERS - 1) + slack).min()))
+    least = float((steps * moments / (_ORDERS - 1) + slack).min())
+    return math.inf if math.isnan(least) else max(0.0, least)
 
 
 @functools.lru_cache(256)
@@ -49,7 +55,7 @@ def calibrate(target: float, rate: float, steps: int, delta: float) -> float:
     if (least := epsilon(high, rate, steps, delta)) > target:
         raise PolicyError(
             f"no amount of noise is known to give epsilon {target:g} at delta {delta:g}. "
-            f"Ask for an epsilon above {least:.2g}"
+            f"Ask for {f'an epsilon above {least:.2g}' if least < math.inf else 'a larger delta'}"
         )
     while high > low * 1.001:
         middle = math.sqrt(low * high)

@@ -44,7 +44,7 @@ class Chance:
         """sums + Gaussian noise, rounded to a grid that does not depend on the sums.
 
         A plain floating-point sum would keep traces of its terms in its last bits. Here every
-        result is a whole number of steps, and any sum can give any such number.
+        result is a whole number of steps, and neighbouring sums can give the same ones.
         """
         step = deviation / GRID
         scaled = sums * (1 / step)

@@ -74,7 +74,7 @@ def _terms(request: Message) -> Terms:
     numbers = [field(request, name, float) for name in Terms._fields[:-1]]
     terms = Terms(*numbers, field(request, "steps", int))  # type: ignore[call-arg, arg-type]
     require(0 < terms.epsilon < math.inf, "epsilon must be a positive number")
-    require(1e-100 <= terms.delta < 1, "delta must lie between 1e-100 and 1")
+    require(1e-15 <= terms.delta < 1, "delta must lie between 1e-15 and 1")
     require(1e-12 <= terms.clip_norm <= 1e12, "clip_norm must lie between 1e-12 and 1e12")
     require(1e-12 <= terms.rate <= 1, "the sampling rate must lie between 1e-12 and 1")
     require(0 < terms.steps <= _MOST_STEPS, f"a private run has 1 to {_MOST_STEPS:,} steps")
@@ -107,7 +107,7 @@ def _rows(request: Message, stored: int) -> Array:
     if not np.diff(np.sort(rows)).all():
         raise PolicyError(
             "one row is copied into others, so it would count more than once. Take each row at "
-            "most once, and give rare rows more weight with class_weight or sample_weight"
+            "most once. To favour rare rows, give the others a class_weight below 1"
         )
     return rows
 

@@ -1,0 +1,82 @@
+"""Finds a model, loss or metric that mixes the rows of a batch.
+
+Given one row at a time, it would quietly compute something else. No privacy rests on this check.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.lower import interpret, lower
+from glovebox.core.secret import placeholder
+from glovebox.core.types import Array, TensorType
+from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.keras.data import Data
+from glovebox.keras.state import refs
+from glovebox.keras.steps import Steps
+
+_TRIES = 4
+
+
+def require_separable(model: Any, steps: Steps, data: Data) -> None:
+    """A sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b). This tries made-up rows."""
+    random, types = np.random.default_rng(0), data.batch_types(2)
+    batch = list(map(placeholder, types))
+    loss, variables = steps.loss(data, batch)
+    metrics = [ref for ref in refs(model.metrics_variables) if ref in variables.written]
+    firsts = [versions[0] for versions in variables.versions.values()]
+    program, sources = lower([loss, *map(variables.written.__getitem__, metrics)], firsts + batch)
+    rest = sources[len(firsts) + len(batch) :]
+
+    trainable, state = set(refs(model.trainable_weights)), []
+    for ref in variables.versions:
+        value = np.array(ref.deref().numpy())
+        if ref in trainable:  # Weights that start at zero would hide all that comes before them.
+            fan_in = max(1, math.prod(value.shape[:-1] or (16,)))
+            value += random.standard_normal(value.shape, np.float32) / math.sqrt(fan_in)
+        state.append(value * 0 if ref in metrics else value)
+
+    def run(first: tuple[Array, ...], second: tuple[Array, ...]) -> list[Array]:
+        rows = [np.stack([a[0], b[1]]) for a, b in zip(first, second, strict=True)]
+        return interpret(program, [*state, *rows, *rest])
+
+    mixed = np.zeros(1 + len(metrics), bool)
+    for _ in range(_TRIES):
+        one, other = zip(*[_made_up(type, random) for type in types], strict=True)
+        results = [run(one, one), run(other, other), run(one, other), run(other, one)]
+        mixed |= [_interact(np.array(four, float)) for four in zip(*results, strict=True)]
+    if mixed[0]:
+        raise PolicyError(
+            "a private run takes one row at a time, but this model's loss for a row depends on the "
+            "other rows of its batch. For BatchNormalization, use LayerNormalization or freeze it. "
+            "Leave out x - mean(x) and other reductions over the first axis, losses of a whole "
+            "batch such as Dice's, and the reduction mean_with_sample_weight"
+        )
+    if mixed.any():
+        raise not_a_sum(metrics[mixed.argmax() - 1])
+
+
+def not_a_sum(ref: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"the metric with the variable {ref.deref().name.removesuffix(':0')} is not a sum over "
+        "rows, so a private run cannot keep it. Compile the model without it"
+    )
+
+
+def _made_up(type: TensorType, random: np.random.Generator) -> tuple[Array, Array]:
+    """Two batches that differ in every row."""
+    if type.dtype.kind == "f":
+        one, other = random.uniform(0.05, 0.95, (2, *type.shape))
+    else:
+        # A sequence gets no zeros, which may mean padding: a masked mean is fine row by row.
+        bits, least = random.integers(2, size=type.shape), int(type.size > 2 and type.dtype != bool)
+        one, other = least + bits, least + 1 - bits
+    return one.astype(type.dtype), other.astype(type.dtype)
+
+
+def _interact(four: Array) -> bool:
+    """Whether they differ from a sum over rows by more than rounding. NaN proves nothing."""
+    with np.errstate(all="ignore"):
+        gap = np.abs(four[0] + four[1] - four[2] - four[3])
+        return bool((gap > 1e-3 * np.ptp(four, 0) + 1e-5 * np.abs(four).max(0)).any())
