@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from streamed import COLUMNS, LABEL, ROWS, TOWN, X, split_rows
-from support import count_crossings, people
+from support import Served, count_crossings, people
 
 import glovebox as gb
 from glovebox.client.session import Handle
@@ -250,3 +251,23 @@ def test_every_window_is_a_fair_sample_of_a_sorted_file(rows, block_rows):
     for window in first:
         shares = np.bincount(4 * stored[window] // (stored.max() + 1)) / len(window)
         np.testing.assert_allclose(shares, 0.25, atol=0.07)
+
+
+def test_a_column_that_was_kept_does_not_stop_a_later_pass(owner):
+    x = np.random.default_rng(0).normal(size=(25_000, 40)).astype("f4")
+    with Served("--memory", "8M") as served, served.connect() as box:
+        secret = owner.lend({"x": x}, box, served, open=True)["x"]
+        box.decrypt(secret.T @ secret)
+        same(box.decrypt((secret > 0).sum(0)), (x > 0).sum(0))
+
+
+def test_threads_take_turns_at_passes(table, small):
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda k: small.decrypt((table["x"] > k).sum(0)), range(-4, 4)))
+    same(found, [(k < X).sum(0) for k in range(-4, 4)])
+
+
+def test_cross_entropy_streams(table, small):
+    loss = gb.nn.sparse_softmax_cross_entropy_with_logits(table["label"], table["x"]).mean()
+    expected = np.log(np.exp(X).sum(1)) - X[np.arange(ROWS), LABEL]
+    np.testing.assert_allclose(small.decrypt(loss), expected.mean(), rtol=1e-5)

@@ -186,3 +186,34 @@ def test_a_paused_host_holds_up_nobody_and_a_killed_one_leaves_nothing_behind():
             finally:
                 host.kill()
         assert eventually(fits)
+
+
+@pytest.mark.parametrize("stage", ["send", "receive"])
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.usefixtures("ctrl_c")
+def test_ctrl_c_waits_for_a_message_to_end_unless_pressed_again(remote, stage, presses):
+    x, channel = remote.encrypt(np.arange(3.0)), remote._session.connection._channel
+    remote.decrypt(x)
+
+    def interrupted(*args):
+        delattr(channel, stage)
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return getattr(channel, stage)(*args)
+
+    setattr(channel, stage, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        remote.decrypt(x + 1)
+    if presses == 1:
+        assert remote.decrypt(x * 2).tolist() == [0, 2, 4]
+    else:
+        with pytest.raises(gb.EnclaveError, match="mid-message"):
+            remote.decrypt(x)
+
+
+@pytest.mark.usefixtures("ctrl_c")
+def test_ctrl_c_is_not_lost_while_a_value_is_freed(remote, monkeypatch):
+    held = [remote.encrypt(np.zeros(1 << 20))]
+    monkeypatch.setattr(remote._session, "flush", lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        eventually(held.clear, seconds=5)

@@ -138,13 +138,13 @@ def test_features_of_a_resident_table_are_never_whole(cramped, small):
 def test_other_rows_need_no_new_trace_or_step(table, small, monkeypatch):
     net = gb.keras.SecretModel(model := linear(), small)
     net.fit(X[:1000], LABEL[:1000], **QUIET)
-    net.predict(X[:1000], **QUIET)
+    net.predict(X[:1077], **QUIET)
     monkeypatch.setattr(steps, "Trace", None)
     requests = count_crossings(small, monkeypatch)
     net.fit(table["x"], table["label"], **QUIET)
     net.fit(table["x"][:1500] * 2, table["label"][:1500], **QUIET)
     net.to_keras()
-    for rows in 1, 777:
+    for rows in 77, 2077, 3000:
         close(small.decrypt(net.predict(table["x"][:rows], **QUIET)), model(X[:rows]))
     assert not [request for request in requests if request.get("loop") and "define" in request]
 
@@ -160,3 +160,10 @@ def test_a_model_that_mixes_its_batch_is_not_given_a_filled_one(box):
     model = keras.Sequential([keras.layers.Lambda(lambda x: x - keras.ops.mean(x, 0))])
     found = gb.keras.SecretModel(model, box).predict(X[:11], batch_size=4, verbose=0)
     close(box.decrypt(found), np.vstack([part - part.mean(0) for part in np.split(X[:11], [4, 8])]))
+
+
+def test_a_short_batch_is_predicted_at_its_own_size(box):
+    share = keras.layers.Lambda(lambda x: x / keras.ops.cast(keras.ops.shape(x)[0], "float32"))
+    net = gb.keras.SecretModel(keras.Sequential([keras.Input((1,)), share]), box)
+    for rows, expected in (35, [1 / 32] * 32 + [1 / 3] * 3), (2, [1 / 2] * 2):
+        close(box.decrypt(net.predict(np.ones((rows, 1)), verbose=0))[:, 0], np.array(expected))

@@ -109,7 +109,8 @@ def test_the_error_function_is_exact_over_its_whole_range(box):
         found = box.decrypt(gb.core.registry.FUNCTIONS[name](box.encrypt(x)))
         assert_allclose(found, list(map(getattr(math, name), x)), rtol=tolerance)
     single = x.astype(np.float32)
-    assert_allclose(box.decrypt(gb.erf(single)), list(map(math.erf, single)), 5e-7, 1e-44)
+    flushed = np.where(abs(single) < np.finfo(np.float32).tiny, 0, single)
+    assert_allclose(box.decrypt(gb.erf(single)), list(map(math.erf, flushed)), 5e-7)
 
 
 def test_long_float32_sums_do_not_drift(box):

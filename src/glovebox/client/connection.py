@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from glovebox.attest.evidence import NONCE_SIZE, Evidence, report_data
+from glovebox.client.interrupts import deferred
 from glovebox.errors import AttestationError, EnclaveError
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
@@ -17,7 +18,7 @@ _EVIDENCE_CAPS = codec.Caps(1 << 17, 0)
 
 
 class Connection:
-    """A failed connection stays failed. One that is interrupted while it waits stays usable."""
+    """A failed connection stays failed. One that Ctrl-C interrupts stays usable."""
 
     def __init__(self, address: str, trust_key: str, token: str | None, timeout: float) -> None:
         self.address = address
@@ -48,7 +49,7 @@ class Connection:
             # Replies to requests that Ctrl-C abandoned come first, and are dropped.
             while self._unanswered:
                 self._receive()
-            with self._failing(mid_frame=True):
+            with deferred(), self._failing(mid_frame=True):
                 self._channel.send(pieces)
                 self._unanswered += 1
             reply = self._receive()
@@ -61,7 +62,7 @@ class Connection:
         if os.getpid() != self._process or not self._lock.acquire(blocking=False):
             return False
         try:
-            with suppress(EnclaveError), self._failing(mid_frame=True):
+            with suppress(EnclaveError), deferred(), self._failing(mid_frame=True):
                 if not self._unanswered:
                     self._channel.send(codec.encode(message))
                     return True
@@ -77,7 +78,7 @@ class Connection:
         while True:
             with self._failing(mid_frame=False):
                 self._channel.wait()
-            with self._failing(mid_frame=True):
+            with deferred(), self._failing(mid_frame=True):
                 if (reply := self._channel.receive()) is not None:
                     self._unanswered -= 1
                     return reply

@@ -24,6 +24,7 @@ from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot
 from glovebox.core.types import TensorType
 from glovebox.errors import EnclaveError, PolicyError, ShapeError, UnsupportedError
 from glovebox.sealed.files import atomic_write
+from glovebox.wire.codec import NoRoomError
 
 StrPath = str | os.PathLike[str]
 
@@ -210,6 +211,18 @@ class Enclave:
     def _evaluate(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
         if not secrets:
             return []
+        if not any(secret._node.streamed for secret in secrets):
+            return self._run(secrets, keep)
+        with self._session.lock:  # Passes take turns, as each is sized for all of the memory.
+            counted_on_spares = bool(self._session.spare)
+            try:
+                return self._run(secrets, keep)
+            except NoRoomError:
+                if not counted_on_spares:
+                    raise
+            return self._run(secrets, keep)  # They have been dropped, so now it streams.
+
+    def _run(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
         reduced = reduce_streams(self, secrets)
         program, sources = lower(secrets)
         del reduced

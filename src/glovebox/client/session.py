@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from glovebox.client import interrupts
 from glovebox.client.connection import Connection
 from glovebox.core import program as programs
 from glovebox.core.graph import Streamed
@@ -56,7 +57,10 @@ class Handle:
     def __del__(self) -> None:
         self._session.dropped.append(self.id)
         if self.type.nbytes >= _LARGE:
-            self._session.flush()
+            try:
+                self._session.flush()
+            except KeyboardInterrupt:
+                interrupts.repeat()
 
 
 class Session:

@@ -130,8 +130,8 @@ class Batches:
         for name, value in (("batch_size", batch_size), ("the number of steps", steps)):
             require(value is None or as_int(value, name) > 0, f"{name} must be at least 1")
         self._data, self._shuffle, self._limited = data, shuffle, steps is not None
-        self.asked = int(batch_size or (math.ceil(data.rows / steps) if steps else 32))
-        self.size = min(data.rows, self.asked)
+        asked = int(batch_size or (math.ceil(data.rows / steps) if steps else 32))
+        self.size = min(data.rows, asked)
         self.steps = int(steps or math.ceil(data.rows / self.size))
         self.sizes = [size for size in (self.size, data.rows % self.size) if size]
         self.restart()

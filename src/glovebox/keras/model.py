@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import keras
-import numpy as np
 
 from glovebox.client import checkpoint as files
 from glovebox.client.collect import Collector
@@ -191,8 +190,6 @@ class SecretModel:
         """As `keras.Model.predict`, but each output is a Secret."""
         data = Data(self._box, as_secrets(x, None, None))
         batches = Batches(data, batch_size, steps, False)
-        if self._steps.roomy_step(data, batches.asked):
-            batches.sizes = [batches.asked]  # Even a few rows then need no trace of their own.
         hooks = self._start({"predict": (data, batches)}, callbacks, verbose, 0, epochs=1)
         collectors: list[Collector] = []
 
@@ -309,21 +306,16 @@ class SecretModel:
     ) -> Step:
         """One epoch. `keep` gets each crossing's outputs and steps. Returns the last step run."""
         watched, done, feed = hooks.watch_batches(kind), 0, data.feed
-        roomy = self._steps.roomy_step(data, batches.sizes[0]) if keep else None
         for positions in batches.epoch():
             rows, start = len(positions), 0
-            if roomy:  # A short batch is filled up with its last row.
-                positions = np.pad(positions, (0, -rows % batches.sizes[0]), "edge")
             window = feed.open(positions)
             while start < rows:
-                size = batches.sizes[0] if roomy else min(batches.size, rows - start)
-                step = roomy or self._steps.batch_step(kind, data, size)
+                size = min(batches.size, rows - start)
+                step = self._steps.batch_step(kind, data, size)
                 stride = self._stride(step, feed.chunk_rows // size, watched)
                 steps = max(1, min(stride, (rows - start) // size))
                 hooks.call(f"on_{kind}_batch_begin", done)
                 outputs = list(map(self._rows, step.run(window.take(start, (steps, size)))))
-                if size > rows - start:
-                    outputs = [output[: rows - start] for output in outputs]
                 start, done = start + steps * size, done + steps
                 if keep:
                     keep(outputs, steps)

@@ -1,6 +1,5 @@
 """Turns a model's training, test and prediction steps into loops for the enclave."""
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from glovebox.client.loop import Loop
-from glovebox.client.rowwise import RowWise
 from glovebox.client.session import Handle, Session
 from glovebox.core import tree
-from glovebox.core.graph import ancestors
 from glovebox.core.secret import Secret, placeholder
 from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
@@ -47,7 +44,6 @@ class Step:
         self._written = list(variables.written)
         self._read = [ref for ref in variables.versions if ref not in variables.written]
         self.structure = tree.map_leaves(lambda leaf: leaf is not None, outputs)
-        self._batch = batch
         # The numbers of categories that its lookups are known to have room for.
         self.categories = np.array([part._node.op.categories for part in batch])
         self._collected = [leaf for leaf in tree.leaves(outputs) if leaf is not None]
@@ -60,18 +56,6 @@ class Step:
         )
         self.steps_per_crossing = self._loop.steps_per_crossing
         self.collected_bytes = sum(y._node.type.nbytes for y in self._collected)
-
-    @functools.cached_property
-    def keeps_rows_apart(self) -> bool:
-        """Whether rows added to a batch would change nothing but add rows to its outputs."""
-        rows, batch = len(self._batch[0]), {part._node for part in self._batch}
-        if self._written or {y.shape[:1] for y in self._collected} != {(rows,)}:
-            return False
-        plan = RowWise(self._collected)
-        own = [leaf.value._node in batch and leaf.selection.rows for leaf in plan.leaves]
-        shared = ancestors([value._node for value in plan.shared], lambda node: node.inputs)
-        aligned = all(isinstance(found, range) and found == range(rows) for found in own)
-        return aligned and batch.isdisjoint(shared)
 
     def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:
         """One step for each entry of the `batches`, or just one, in one crossing."""
@@ -112,21 +96,14 @@ class Steps:
             self._version, self._cache = (*version, layers, weights), {}
         for kind, data, sizes in needs:
             known = _key(kind, data, sizes[0]) in self._cache
-            step = self._batch_step(kind, data, sizes[0], problems)
-            if not known and not (kind == "predict" and step and step.keeps_rows_apart):
-                for size in sizes[1:]:
-                    self._batch_step(kind, data, size, problems)
+            for size in sizes[:1] if known else sizes:
+                self._batch_step(kind, data, size, problems)
             if kind != "predict":
                 self._action("get_metrics_result", problems)
         self._names.refuse(problems)
 
     def batch_step(self, kind: str, data: Data, size: int) -> Step:
         return self._checked(lambda problems: self._batch_step(kind, data, size, problems))
-
-    def roomy_step(self, data: Data, size: int) -> Step | None:
-        """A prediction step of that size that is compiled, and that a short batch can fill up."""
-        step: Step | None = self._cache.get(_key("predict", data, size))
-        return step if step and step.keeps_rows_apart else None
 
     def action(self, name: str) -> Step:
         """A step without data: reset_metrics, get_metrics_result or finalize."""

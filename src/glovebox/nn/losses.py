@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import broadcast_shapes, require
@@ -11,8 +13,7 @@ from glovebox.ops import elementwise, reduce
 from glovebox.ops._operands import convert, floating
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, square
-from glovebox.ops.index import take_along_axis
-from glovebox.ops.select import where
+from glovebox.ops.select import mask, where
 from glovebox.ops.shape import expand_dims
 
 
@@ -60,7 +61,9 @@ def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> Secret
     )
     check_lookup(ids, x.shape[-1], "classes")
     valid = (ids >= 0) & (ids < x.shape[-1])
-    chosen = take_along_axis(log_softmax(x), where(valid, ids, 0)[..., None])[..., 0]
+    # A mask in place of a lookup keeps this row-wise, so that it streams.
+    hits = where(valid, ids, 0)[..., None] == np.arange(x.shape[-1], dtype=ids.dtype)
+    chosen = reduce.sum(mask(log_softmax(x), hits), -1)
     return chosen * where(valid, convert(-1, x.dtype), math.nan)
 
 
