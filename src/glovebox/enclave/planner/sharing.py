@@ -12,8 +12,8 @@ TILE = 4096
 # What sharing costs the enclave, in the units of `Op.cost`: for a tile, and for each element of its
 # secret operands, its plain operand and its result. A plain one is expected to be used again.
 _TILE_COST = 1_500_000
-_WITH_TWO = (9, 2, 16)
-_WITH_THREE = (13, 13, 21)
+_WITH_TWO = (9, 1, 16)
+_WITH_THREE = (15, 15, 24)
 
 
 class Product(NamedTuple):

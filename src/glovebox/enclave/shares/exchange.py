@@ -79,6 +79,7 @@ def _send(
     # The right side comes first, as the left side's images are made from its own.
     sides = {"right": right, "left": left} if right else {"left": left}
     holders: dict[str, list[Link]] = {side: [] for side in sides}
+    seeded = []
     for place, link in enumerate(links):
         request: Message = {"name": name, "flipped": flipped}
         for side, split in sides.items():
@@ -86,8 +87,14 @@ def _send(
                 request[side] = shares = split.outline().held_by(place, len(links))
                 if any(isinstance(part, np.ndarray) for part in shares.parts):
                     holders[side].append(link)
-        link.begin(request)
+        if any(link in found for found in holders.values()):
+            link.begin(request)
+        else:
+            seeded.append((link, request))
     for side, split in sides.items():
         for batch in split.rest():
             for link in holders[side]:
                 link.send([codec.raw(batch)])
+    # Last, as it would end no sooner than the others, and may share a machine with the enclave.
+    for link, request in seeded:
+        link.begin(request)
