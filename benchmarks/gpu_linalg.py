@@ -24,8 +24,9 @@ import glovebox as gb
 from glovebox.linalg import gpu
 
 DTYPES = (np.float32, np.float64)
-SIZES = (*range(1, 35), 63, 64, 65, 96, 97, 100, 127, 128, 129, 160, 161, 192, 193, 200)
-LARGE_SIZES = (256, 257, 512, 513, 1024, 1025, 2048, 2049)
+SIZES = (*range(1, 35), 40, 41, 48, 49, 63, 64, 65, 96, 97, 100, 101, 127, 128, 129, 160, 161, 200)
+LARGE_SIZES = (192, 193, 224, 225, 256, 257, 512, 513, 1024, 1025, 2048, 2049)
+ACCURACY_SIZES = (4, 16, 32, 100, 200, 230)
 COUNTS = (65_536, 262_144, 524_289)
 TIMED = ((100_000, 4), (40_000, 8), (10_000, 16), (4_000, 32), (777, 100), (8, 512))
 ALSO_TIMED = ((1, 4), (4_000_000, 4), (100_000, 32), (2_000, 64), (500, 200), (1, 1024), (1, 2048))
@@ -135,6 +136,22 @@ def check_equal_rows(run, dtype, n):
     assert_array_equal(run("slogdet", a), ([0] * 5, [-np.inf] * 5))
     assert np.isnan(run("inv", a)).all()
     assert np.isnan(run("solve", a, a)).all()
+
+
+def check_scaled_rows(run, dtype, n):
+    """A row and its multiple by a power of two cancel too, in whichever step one is the pivot."""
+    a = np.random.default_rng(n).normal(size=(4, n, n)).astype(dtype)
+    a[:, -1] = a[:, 0] * np.array([[-1], [2], [-0.25], [2**-20]], dtype)
+    assert_array_equal(run("slogdet", a), ([0] * 4, [-np.inf] * 4))
+
+
+def check_small_updates(run, dtype, n):
+    """Each step changes the diagonal by too little to survive rounding, unless steps are summed."""
+    a = np.full((n, n), np.sqrt(np.finfo(dtype).eps / 6), dtype)
+    np.fill_diagonal(a, 1)
+    small = float(a[0, 1])
+    wanted = (n - 1) * np.log1p(-small) + np.log1p((n - 1) * small)
+    assert_allclose(run("slogdet", a), (1, wanted), rtol=0.25)
 
 
 def check_pivoting(run, dtype, n):
@@ -281,8 +298,8 @@ def checks(cupy, torch, jax):
         runs["JAX"] = runner(jax.numpy.asarray)
     for (library, run), dtype in itertools.product(runs.items(), DTYPES):
         cases = [(check_known_values,), (check_empty_shapes,), (check_broadcasting,)]
-        cases += [(check_bad_matrices, n) for n in (4, 33, 129, 200)]
-        cases += [(check_equal_rows, n) for n in (4, 32, 128)]
+        cases += [(check_bad_matrices, n) for n in (4, 33, 129, 200, 230)]
+        cases += [(check_equal_rows, n) for n in (4, 32, 128, 200, 230)]
         cases += [(check_other_functions, 7, n) for n in (1, 4, 33, 129)]
         if library == "CuPy":
             cases += [(check_inversion, 131, n) for n in SIZES]
@@ -291,8 +308,10 @@ def checks(cupy, torch, jax):
             cases += [(check_inversion, 65_537, 33)]
             cases += [(check_inversion, 2, n) for n in LARGE_SIZES]
             cases += [(check_bad_matrices, LARGE_SIZES[-1])]
+            cases += [(check_scaled_rows, n) for n in (4, 100, 230, 600, 1100)]
+            cases += [(check_small_updates, n) for n in (230, 600)]
             cases += [(check_pivoting, n) for n in (3, 32, 100, 200, 600)]
-            cases += [(check_accuracy, hard, n) for hard in (0, 1) for n in (4, 16, 32, 100, 200)]
+            cases += [(check_accuracy, hard, n) for hard in (0, 1) for n in ACCURACY_SIZES]
         for check, *sizes in cases:
             yield f"{library} {dtype.__name__} {sizes}", check, (run, dtype, *sizes)
     yield "CuPy", check_strides, (cupy,)

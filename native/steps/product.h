@@ -41,7 +41,7 @@ __attribute__((noinline)) void multiply(const Tile<T>& tile) {
     const T *rows[Rows], *b = tile.b;
     UNROLL for (int i = 0; i < Rows; ++i) {
         rows[i] = tile.a + tile.a_rows[i];
-        __builtin_prefetch(tile.out + tile.out_rows[i] + tile.columns - 1, 1);
+        __builtin_prefetch(tile.out + tile.out_rows[i] + tile.columns - 1, 1, 2);
         UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector<T>{};
     }
     _Pragma("GCC unroll 4")
@@ -132,6 +132,12 @@ void pack(T* to, const T* from, const Size* deep, Size depth, const Size* wide, 
     }
 }
 
+// The next tile's rows are fetched one at a time, while this one's are multiplied.
+template <class T>
+ALWAYS_INLINE void fetch_row(const T* row, const Size* columns, Size depth) {
+    for (Size k = 0; k < depth; k += 64 / sizeof(T)) __builtin_prefetch(row + columns[k], 0, 2);
+}
+
 template <class T>
 void block(const Step& step, const Part& part, Size matrix, Range rows, Range columns) {
     const Operand &a = step.operands[0], &b = step.operands[1], &out = step.operands[2];
@@ -154,7 +160,7 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
     const Size depth = a.columns.size, stride = ceiling(depth, ceiling(depth, kBlockDepth));
     // Read along its columns, a transposed matrix would use a fraction of each cache line.
     const bool packs_a = inner_stride(a.columns) != 1 && inner_stride(a.rows) == 1;
-    Size a_rows[kBlockRows], out_rows[kBlockRows], packed_rows[kBlockRows];
+    Size a_rows[kBlockRows + kTileRows], out_rows[kBlockRows], packed_rows[kBlockRows];
     Size a_columns[kBlockDepth], b_rows[kBlockDepth], packed_columns[kBlockDepth];
     Size b_columns[kBlockColumns<T>];
     if (packs_a) {
@@ -178,7 +184,8 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
             pack<T, kPanel<T>>(packed_b, right, b_rows, tile.depth, b_columns, width);
             for (Size row = rows.first; row < rows.last; row += kBlockRows) {
                 const Size height = smaller(kBlockRows, rows.last - row);
-                list_offsets(a.rows, row, height, a_rows);
+                const Size extra = smaller(kTileRows, rows.last - row - height);
+                list_offsets(a.rows, row, height + extra, a_rows);
                 list_offsets(out.rows, row, height, out_rows);
                 if (packs_a)
                     pack<T, kBlockRows>(packed_a, left, a_columns, tile.depth, a_rows, height);
@@ -188,7 +195,9 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
                     taken = rest == 7 || rest == 8 ? 4 : smaller(rest, kTileRows);
                     tile.a_rows = (packs_a ? packed_rows : a_rows) + i;
                     tile.out_rows = out_rows + i;
-                    for (Size j = 0; j < width; j += kPanel<T>) {
+                    for (Size j = 0, ahead = i + taken; j < width; j += kPanel<T>, ++ahead) {
+                        if (!packs_a && ahead < smaller(i + taken + kTileRows, height + extra))
+                            fetch_row(left + a_rows[ahead], a_columns, tile.depth);
                         tile.b = packed_b + j * tile.depth;
                         tile.out = result + column + j;
                         tile.columns = smaller(kPanel<T>, width - j);

@@ -10,7 +10,7 @@ from glovebox.core.types import Array, TensorType
 
 # In the units of `Op.cost`: calling a kernel, and the work that one crossing should have.
 _CALL_COST = 1000
-_CROSSING_COST = 500_000_000
+_CROSSING_COST = 1_500_000_000
 _RESIDENT_BYTES = 1 << 16
 
 

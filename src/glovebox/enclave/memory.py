@@ -1,5 +1,6 @@
 """Counts the enclave's memory, so that a request is refused from its shapes before it allocates."""
 
+import ctypes
 import os
 import threading
 
@@ -9,6 +10,15 @@ from glovebox.wire.codec import NoRoomError
 def default_limit() -> int:
     """Half of the machine's memory, which leaves room for the temporary arrays of kernels."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep what a run frees for the next, as a fresh page costs more than its use."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(arena_max, 1)
+        tune(mmap_threshold, 32 << 20)
+        tune(trim_threshold, 128 << 20)
 
 
 class Memory:

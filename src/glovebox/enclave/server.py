@@ -12,7 +12,7 @@ from typing import NoReturn, Protocol
 from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
 from glovebox.core import native
-from glovebox.enclave.memory import Memory, default_limit
+from glovebox.enclave.memory import Memory, default_limit, keep_freed_memory
 from glovebox.enclave.session import Session, Shared
 from glovebox.enclave.shares.links import Workers
 from glovebox.errors import EnclaveError, Error
@@ -73,6 +73,7 @@ class Listener:
         raise NotImplementedError
 
     def serve(self) -> NoReturn:
+        keep_freed_memory()
         print(f"listening on {self.address} key {self.fingerprint}", flush=True)
         while True:
             self._strangers.acquire()  # Meanwhile, newcomers wait in the listener's backlog.

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,13 +78,40 @@ def _run_for_torch(cupy: Any, compute: Computation, operands: Sequence[Any]) -> 
                 "gb.linalg has no gradients for PyTorch tensors, and this one requires grad; "
                 "pass tensor.detach() if none is needed"
             )
-    address = torch.cuda.current_stream(operands[0].device).cuda_stream
+    device = operands[0].device
+    address = torch.cuda.current_stream(device).cuda_stream
     streams = cupy.cuda.Stream
-    with streams.from_external(_StreamHandle(address)) if address else streams.null:
+    stream = streams.from_external(_StreamHandle(address)) if address else streams.null
+    memory = _TorchMemory(cupy, torch, device)
+    with stream, cupy.cuda.using_allocator(memory.allocate):
         # DLPack cannot express a view that PyTorch negates lazily.
         views = [_view(cupy, x.detach().resolve_neg()) for x in operands]
-        # The copy is in PyTorch's own memory, the only kind that Tensor.record_stream protects.
-        return [torch.from_dlpack(x).clone() for x in compute(cupy, *_floating(views))]
+        return [memory.as_tensor(x) for x in compute(cupy, *_floating(views))]
+
+
+class _TorchMemory:
+    """Has CuPy work in PyTorch's own memory, the only kind that Tensor.record_stream protects."""
+
+    def __init__(self, cupy: Any, torch: Any, device: Any) -> None:
+        self._cuda, self._torch, self._device = cupy.cuda, torch, device
+        self._blocks: dict[int, weakref.ref[Any]] = {}
+
+    def allocate(self, size: int) -> Any:
+        block = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        address = block.data_ptr()
+        self._blocks[address] = weakref.ref(block)
+        memory = self._cuda.UnownedMemory(address, size, block, self._device.index)
+        return self._cuda.MemoryPointer(memory, 0)
+
+    def as_tensor(self, x: Any) -> Any:
+        """Copies only an array that is not the whole of a block, in C order."""
+        reference = self._blocks.get(x.data.ptr)
+        block = reference() if reference and x.size and x.flags.c_contiguous else None
+        if block is None or block.nbytes != x.nbytes:
+            return self._torch.from_dlpack(x).clone()
+        dtype = self._torch.float32 if x.dtype == FLOAT32 else self._torch.float64
+        # Detached, since autograd restricts what may be done in place to a view.
+        return block.view(dtype).view(x.shape).detach()
 
 
 def _run_for_other(cupy: Any, compute: Computation, operands: Sequence[Any]) -> list[Any]:

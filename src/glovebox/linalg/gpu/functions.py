@@ -42,7 +42,7 @@ def solve(a: Any, b: Any) -> Any:
         if not b.size:
             return [cupy.empty(b.shape, b.dtype)]
         # cuBLAS does not promise an exact zero pivot for equal rows, so our kernel judges too.
-        found = kernels.eliminate(cupy, _stack(a), invert=False)
+        found = kernels.eliminate(cupy, _stack(a), ["sign"])
         return [vendor.solve(cupy, a, b, regular=True if found is None else found.sign != 0)]
 
     return exchange.run(compute, a, b)[0]
@@ -60,13 +60,13 @@ def solve_triangular(a: Any, b: Any, lower: bool) -> Any:
 
 def _invert(a: Any, *fields: str) -> list[Any]:
     """The named fields of `kernels.Inversion`, with the batch axes of `a`."""
-    invert = "inverse" in fields
 
     def compute(cupy: Any, a: Any) -> list[Any]:
+        if a.size and (found := kernels.eliminate(cupy, a, fields)):
+            return [getattr(found, f) for f in fields]
         batch = a.shape[:-2]
         if a.size:
-            stack = _stack(a)
-            found = kernels.eliminate(cupy, stack, invert) or vendor.invert(cupy, stack, invert)
+            found = vendor.invert(cupy, _stack(a), "inverse" in fields)
         else:
             sign, logdet, det = (cupy.full(batch, value, a.dtype) for value in (1, 0, 1))
             found = kernels.Inversion(sign, logdet, det, cupy.empty(a.shape, a.dtype))

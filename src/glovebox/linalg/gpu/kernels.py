@@ -1,6 +1,7 @@
 """Chooses, compiles and launches the kernels of invert.cu."""
 
 import functools
+from collections.abc import Collection
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -8,12 +9,34 @@ import numpy as np
 
 from glovebox.core.types import FLOAT32, DType
 
-MAX_IN_REGISTERS = 32
-MAX_IN_SHARED = 128
+WARP = 32
+MAX_IN_WARP = 32
+MAX_IN_PANELS = 2048
+TILE, TILE_THREADS = 64, 256
+
+# By the bytes of an entry: up to which n, the warps of a block, and the blocks that a
+# multiprocessor should hold, which caps a thread's registers. Chosen by timing on an H100.
+_BLOCK_SHAPES = {
+    4: (
+        (40, 2, 10),
+        (48, 3, 9),
+        (64, 4, 7),
+        (96, 4, 4),
+        (100, 5, 3),
+        (128, 8, 2),
+        (160, 10, 1),
+        (192, 12, 1),
+        (224, 16, 1),
+    ),
+    8: ((48, 2, 6), (64, 4, 4), (96, 8, 2), (100, 10, 1), (128, 8, 1)),
+}
+MAX_IN_BLOCK = {size: shapes[-1][0] for size, shapes in _BLOCK_SHAPES.items()}
+
+_NULL = np.uintp(0)
 
 
 class Inversion(NamedTuple):
-    """One entry for each matrix of a stack. `inverse` is None unless it was asked for."""
+    """One entry for each matrix. A field that was not asked for may be None."""
 
     sign: Any
     logdet: Any
@@ -27,8 +50,9 @@ class Plan(NamedTuple):
     name: str
     options: tuple[str, ...]
     threads: int
-    matrices_per_block: int
     shared_bytes: int
+    matrices_per_block: int = 1
+    panel_width: int = 0
 
 
 def source() -> str:
@@ -36,55 +60,98 @@ def source() -> str:
 
 
 @functools.cache
-def plan(n: int, dtype: DType, invert: bool, shared_limit: int) -> Plan | None:
-    """None if the matrix is too large for a block with `shared_limit` bytes of shared memory."""
-    matrix_bytes = n * (n | 1) * dtype.itemsize
-    if n <= MAX_IN_REGISTERS:
-        lanes = 1 << (n - 1).bit_length()
-        name, threads, sizes = "invert_in_registers", 128, {"N": n, "LANES": lanes}
-        per_block = threads // lanes
-        shared_bytes = per_block * (matrix_bytes + 4 * n)
-    else:
-        name, threads, sizes = "invert_in_shared", 256, {"MAX_N": MAX_IN_SHARED}
-        per_block = 1
-        shared_bytes = matrix_bytes + n * (dtype.itemsize + 8)
-    if n > MAX_IN_SHARED or shared_bytes > shared_limit:
-        return None
-    real = "float" if dtype == FLOAT32 else "double"
-    macros = {"REAL": real, "INVERT": int(invert), "THREADS": threads, **sizes}
-    options = ("--std=c++17", *(f"-D{macro}={value}" for macro, value in macros.items()))
-    return Plan(name, options, threads, per_block, shared_bytes)
+def plan(n: int, dtype: DType, invert: bool) -> Plan | None:
+    """None if the matrix is too large. No plan needs over the 48 KiB that every device shares."""
+    if n <= MAX_IN_WARP:
+        return _in_warp(n, dtype, invert)
+    if n <= MAX_IN_BLOCK[dtype.itemsize]:
+        return _in_block(n, dtype, invert)
+    return _in_panels(n, dtype, invert) if n <= MAX_IN_PANELS else None
+
+
+def _in_warp(n: int, dtype: DType, invert: bool) -> Plan:
+    threads, lanes = 128, 1 << (n - 1).bit_length()
+    per_block = threads // lanes
+    shared_bytes = per_block * n * ((n | 1) * dtype.itemsize + 4)
+    options = _options(dtype, invert, THREADS=threads, N=n, LANES=lanes)
+    return Plan("invert_in_warp", options, threads, shared_bytes, per_block)
+
+
+def _in_block(n: int, dtype: DType, invert: bool) -> Plan:
+    rows = -(-n // WARP)
+    _, warps, blocks = next(shape for shape in _BLOCK_SHAPES[dtype.itemsize] if n <= shape[0])
+    shared_bytes = (WARP * (n | 1) + 2 * rows * WARP + n) * dtype.itemsize + 8 * n
+    options = _options(dtype, invert, THREADS=warps * WARP, N=n, BLOCKS=blocks)
+    return Plan("invert_in_block", options, warps * WARP, shared_bytes)
+
+
+def _in_panels(n: int, dtype: DType, invert: bool) -> Plan:
+    rows = 1 if n <= 512 else 2 if n <= 1024 else 4
+    width = min(32, 256 // (rows * dtype.itemsize))
+    threads = -(-n // (rows * WARP)) * WARP
+    shared_bytes = 12 * WARP + (width + 1) * width * dtype.itemsize + 4 * width
+    options = _options(dtype, invert, THREADS=threads, ROWS=rows, WIDTH=width)
+    return Plan("factor_panel", options, threads, shared_bytes, panel_width=width)
+
+
+def _options(dtype: DType, invert: bool, **sizes: int) -> tuple[str, ...]:
+    macros = {"REAL": "float" if dtype == FLOAT32 else "double", "INVERT": int(invert), **sizes}
+    return ("--std=c++17", *(f"-D{macro}={value}" for macro, value in macros.items()))
 
 
 @functools.cache
-def _shared_limit(cupy: Any, device: int) -> int:
-    return int(cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"])
+def _compile(cupy: Any, name: str, options: tuple[str, ...]) -> Any:
+    return cupy.RawKernel(source(), name, options=options)
 
 
-@functools.cache
-def _compile(cupy: Any, device: int, name: str, options: tuple[str, ...]) -> Any:
-    kernel = cupy.RawKernel(source(), name, options=options)
-    # A block gets more than 48 KiB only on request, and the request holds for one device.
-    kernel.max_dynamic_shared_size_bytes = _shared_limit(cupy, device)
-    return kernel
-
-
-def eliminate(cupy: Any, a: Any, invert: bool) -> Inversion | None:
-    """Enqueue a kernel for `a`, [count, n, n] and not empty. None if n is too large for them."""
-    count, n, _ = a.shape
-    device = a.device.id
-    chosen = plan(n, a.dtype, invert, _shared_limit(cupy, device))
+def eliminate(cupy: Any, a: Any, fields: Collection[str]) -> Inversion | None:
+    """Enqueue the named fields for `a`, [..., n, n] and not empty. None if n is too large."""
+    shape, dtype = a.shape, a.dtype
+    n, batch = shape[-1], shape[:-2]
+    chosen = plan(n, dtype, "inverse" in fields)
     if chosen is None:
         return None
-    a = cupy.ascontiguousarray(a)
-    sign, logdet, det = (cupy.empty(count, a.dtype) for _ in range(3))
-    inverse = cupy.empty(a.shape, a.dtype) if invert else None
+    a, count = cupy.ascontiguousarray(a), a.size // (n * n)
+    found = Inversion(
+        cupy.empty(batch, dtype) if "sign" in fields else None,
+        cupy.empty(batch, dtype) if "logdet" in fields else None,
+        cupy.empty(batch, dtype) if "det" in fields else None,
+        cupy.empty(shape, dtype) if "inverse" in fields else None,
+    )
+    *scalars, inverse = (_NULL if x is None else x for x in found)
+    if chosen.panel_width:
+        _eliminate_in_panels(cupy, chosen, a, count, scalars, found.inverse)
+        return found
     # A grid's first axis takes 2**31 - 1 blocks, and that many would read over a terabyte.
-    blocks = -(-count // chosen.matrices_per_block)
-    _compile(cupy, device, chosen.name, chosen.options)(
-        (blocks,),
+    _compile(cupy, chosen.name, chosen.options)(
+        (-(-count // chosen.matrices_per_block),),
         (chosen.threads,),
-        (a, inverse if invert else np.uintp(0), sign, logdet, det, np.int64(count), np.int32(n)),
+        (a, inverse, *scalars, np.int64(count)),
         shared_mem=chosen.shared_bytes,
     )
-    return Inversion(sign, logdet, det, inverse)
+    return found
+
+
+def _eliminate_in_panels(
+    cupy: Any, chosen: Plan, a: Any, count: int, scalars: list[Any], inverse: Any
+) -> None:
+    n, width = a.shape[-1], chosen.panel_width
+    factor, apply, put_in_order = (
+        _compile(cupy, name, chosen.options)
+        for name in (chosen.name, "apply_panel", "put_in_order")
+    )
+    work = cupy.empty(a.shape, a.dtype)
+    scratch = (
+        cupy.empty((count, 3 * width + 1, n), a.dtype),
+        cupy.empty((count, 3 * n + 1), np.int32),
+    )
+    per_matrix = (count,), (chosen.threads,)
+    per_tile = (count * (-(-n // TILE)) ** 2,), (TILE_THREADS,)
+    size, tile_bytes = np.int32(n), 2 * width * TILE * a.dtype.itemsize
+    for first in range(0, n, width):
+        latest, place = work if first else a, (size, np.int32(first))
+        factor(*per_matrix, (latest, *scratch, *scalars, *place), shared_mem=chosen.shared_bytes)
+        if inverse is not None or first + width < n:
+            apply(*per_tile, (latest, work, *scratch, *place), shared_mem=tile_bytes)
+    if inverse is not None:
+        put_in_order(*per_tile, (work, inverse, *scratch, size), shared_mem=0)
