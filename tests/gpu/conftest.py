@@ -20,14 +20,9 @@ def compiler(tmp_path_factory):
 
 
 @pytest.fixture
-def shared_limit():
-    return 227 * 1024
-
-
-@pytest.fixture
-def cupy(compiler, shared_limit, monkeypatch):
+def cupy(compiler, monkeypatch):
     """The stand-in, installed as CuPy."""
-    monkeypatch.setitem(sys.modules, "cupy", stand_in.make(compiler, shared_limit))
+    monkeypatch.setitem(sys.modules, "cupy", stand_in.make(compiler))
     monkeypatch.setattr(gpu.exchange, "_held", [])
     return sys.modules["cupy"]
 

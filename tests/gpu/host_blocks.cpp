@@ -7,15 +7,16 @@
 #include <string.h>
 #include <ucontext.h>
 
-constexpr int MAX_THREADS = 256, WARP = 32, STACK_BYTES = 64 * 1024, SHARED_BYTES = 256 * 1024;
+constexpr int MAX_THREADS = 512, WARP = 32, STACK_BYTES = 64 * 1024, SHARED_BYTES = 256 * 1024;
 enum Stop { SHUFFLE, BARRIER, END };
 enum Outcome { FINE, DIVERGED, SHARED_OVERRUN };
-using Kernel = void (*)(void*, void*, void*, void*, void*, long long, int);
+// Pointers and integers are passed alike, and a kernel with fewer parameters ignores the rest.
+using Kernel = void (*)(long, long, long, long, long, long, long, long);
 
 struct Index {
     unsigned x;
 } threadIdx, blockIdx;
-double workspace[SHARED_BYTES / sizeof(double)];
+alignas(16) double workspace[SHARED_BYTES / sizeof(double)];
 
 static struct Fiber {
     jmp_buf place;
@@ -28,9 +29,7 @@ static struct Fiber {
 
 static struct {
     Kernel kernel;
-    void** arrays;
-    long long count;
-    int n;
+    const long* arguments;
 } call;
 
 static jmp_buf scheduler;
@@ -43,8 +42,8 @@ static void pause_at(Stop stop) {
 
 static void fiber_main() {
     for (;;) {
-        void** a = call.arrays;
-        call.kernel(a[0], a[1], a[2], a[3], a[4], call.count, call.n);
+        const long* a = call.arguments;
+        call.kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
         pause_at(END);
     }
 }
@@ -73,8 +72,17 @@ double exchange_in_warp(double value, int lane) {
     return fibers[threadIdx.x / WARP * WARP + lane].sent[turn];
 }
 
-int __syncthreads_or(int vote) {
-    votes |= vote != 0;
+unsigned __ballot_sync(unsigned, int vote) {
+    exchange_in_warp(vote != 0, 0);
+    const Fiber* const warp = fibers + threadIdx.x / WARP * WARP;
+    const int turn = fibers[threadIdx.x].turn;
+    unsigned bits = 0;
+    for (int lane = 0; lane < WARP; ++lane) bits |= (unsigned)warp[lane].sent[turn] << lane;
+    return bits;
+}
+
+int __syncthreads_count(int vote) {
+    votes += vote != 0;
     pause_at(BARRIER);
     return verdict;
 }
@@ -97,9 +105,9 @@ static bool run_block(int threads) {
     }
 }
 
-extern "C" int launch(Kernel kernel, int blocks, int threads, int shared_bytes, void** arrays,
-                      long long count, int n) {
-    call = {kernel, arrays, count, n};
+extern "C" int launch(Kernel kernel, int blocks, int threads, int shared_bytes,
+                      const long* arguments) {
+    call = {kernel, arguments};
     votes = 0;
     for (Fiber& fiber : fibers) fiber.started = fiber.turn = 0;
     unsigned char* const shared = (unsigned char*)workspace;

@@ -43,8 +43,13 @@ def asarray(values):
     return np.asarray(values).view(Array)
 
 
-def empty(shape, dtype):
+def empty(current, shape, dtype):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if current.allocator:
+        address, owner = current.allocator(size)
+        array = at(address, dtype, *np.atleast_1d(shape).astype(int)).view(Array)
+        array.owner, array.guard = owner, at(address + size, np.uint8, GUARD)
+        return array
     array = np.full(size + GUARD, 0x5A, np.uint8)[:size].view(dtype).reshape(shape).view(Array)
     array.guard = at(array.data.ptr + size, np.uint8, GUARD) if size else None
     return array
@@ -142,16 +147,15 @@ class Compiler:
         return getattr(self.kernels[key], name)
 
 
-def make(compiler, shared_limit):
+def make(compiler):
     """The module. `cupy.launches` lists (kernel, device, stream)."""
     cupy = types.ModuleType("cupy")
-    current = cupy.current = SimpleNamespace(device=0, stream=0)
+    current = cupy.current = SimpleNamespace(device=0, stream=0, allocator=None)
     cupy.launches, cupy.events = [], []
 
     class Scope(contextlib.AbstractContextManager):
         def __init__(self, field, value):
             self.field, self.value = field, value
-            self.attributes = {"MaxSharedMemoryPerBlockOptin": shared_limit}
 
         def __enter__(self):
             self.before = getattr(current, self.field)
@@ -168,26 +172,24 @@ def make(compiler, shared_limit):
             cupy.events.append(self)
 
     class RawKernel:
-        max_dynamic_shared_size_bytes = 48 * 1024
-
         def __init__(self, code, name, options):
             self.name, self.function = name, compiler.kernel(code, name, options)
 
         def __call__(self, grid, block, args, shared_mem):
-            *arrays, count, n = args
-            assert (type(count), type(n)) == (np.int64, np.int32)
-            assert shared_mem <= self.max_dynamic_shared_size_bytes <= shared_limit
+            arrays = [x for x in args if isinstance(x, Array)]
+            assert all(isinstance(x, Array | np.int32 | np.int64 | np.uintp) for x in args)
+            assert shared_mem <= 48 * 1024  # More is only given on request.
             assert all(x.flags.c_contiguous for x in arrays)
             cupy.launches.append((self.name, current.device, current.stream))
-            pointers = [x.data.ptr if isinstance(x, Array) else int(x) for x in arrays]
-            arguments = (ctypes.c_void_p * 5)(*pointers), ctypes.c_longlong(count), int(n)
-            outcome = compiler.blocks.launch(self.function, *grid, *block, shared_mem, *arguments)
+            words = (ctypes.c_long * 8)(*(x.data.ptr if isinstance(x, Array) else x for x in args))
+            outcome = compiler.blocks.launch(self.function, *grid, *block, shared_mem, words)
             assert outcome == 0, ["", "threads diverged", "shared memory overrun"][outcome]
-            assert all((x.guard == 0x5A).all() for x in arrays[1:] if isinstance(x, Array))
+            assert all((x.guard == 0x5A).all() for x in arrays[1:])
 
     for name in NUMPY_NAMES.split():
         setattr(cupy, name, on_device(getattr(np, name)))
-    cupy.ndarray, cupy.asarray, cupy.empty, cupy.RawKernel = Array, asarray, empty, RawKernel
+    cupy.ndarray, cupy.asarray, cupy.RawKernel = Array, asarray, RawKernel
+    cupy.empty = functools.partial(empty, current)
     cupy.from_dlpack = lambda x: x.__dlpack__(stream=current.stream or 1)
     constants = {"OP_N": 0, "OP_T": 1, "SIDE_LEFT": 0, "DIAG_NON_UNIT": 0}
     constants |= {"FILL_MODE_LOWER": 0, "FILL_MODE_UPPER": 1}
@@ -199,6 +201,9 @@ def make(compiler, shared_limit):
         device=SimpleNamespace(get_cublas_handle=object, get_cusolver_handle=object),
         Device=functools.partial(Scope, "device"),
         Event=Event,
+        using_allocator=functools.partial(Scope, "allocator"),
+        UnownedMemory=lambda address, size, owner, device: (address, owner),
+        MemoryPointer=lambda memory, offset: memory,
         Stream=SimpleNamespace(
             null=Scope("stream", 0),
             from_external=lambda stream: Scope("stream", stream.__cuda_stream__()[1]),

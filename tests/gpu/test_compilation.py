@@ -17,10 +17,10 @@ def test_the_source_needs_no_headers():
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize(
     ("n", "dtype", "invert"),
-    [(3, "f4", False), (32, "f8", True), (33, "f4", True), (128, "f8", False)],
+    [(3, "f4", False), (32, "f8", True), (33, "f4", True), (128, "f8", False), (512, "f4", True)],
 )
 def test_nvcc_compiles_without_warnings_or_spills(tmp_path, n, dtype, invert):
-    plan = kernels.plan(n, np.dtype(dtype), invert, 227 * 1024)
+    plan = kernels.plan(n, np.dtype(dtype), invert)
     (tmp_path / "invert.cu").write_text(kernels.source())
     flags = ["-cubin", "-arch=sm_90", "-Xptxas=-v", "-Werror=all-warnings", *plan.options]
     done = subprocess.run(
@@ -28,4 +28,4 @@ def test_nvcc_compiles_without_warnings_or_spills(tmp_path, n, dtype, invert):
     )
     assert done.returncode == 0, done.stderr
     assert plan.name in done.stderr
-    assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", done.stderr)) == {"0"}

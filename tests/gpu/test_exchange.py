@@ -30,7 +30,20 @@ class Foreign:
 
 
 class Tensor(Foreign):
-    requires_grad, tangent = False, None
+    requires_grad, tangent, copied = False, None, False
+
+    def __init__(self, array, device=0):
+        super().__init__(array, SimpleNamespace(index=device))
+        self.nbytes = array.nbytes
+
+    def __dlpack_device__(self):
+        return 2, self.device.index
+
+    def data_ptr(self):
+        return self.array.data.ptr
+
+    def view(self, how):
+        return Tensor(self.array.reshape(how) if isinstance(how, tuple) else self.array.view(how))
 
     def detach(self):
         return self
@@ -38,7 +51,9 @@ class Tensor(Foreign):
     resolve_neg = detach
 
     def clone(self):
-        return Tensor(self.array.copy())
+        copy = Tensor(self.array.copy())
+        copy.copied = True
+        return copy
 
 
 class Lazy(Foreign):
@@ -60,10 +75,16 @@ class Lazy(Foreign):
 
 
 @pytest.fixture
-def torch(monkeypatch):
+def torch(cupy, monkeypatch):
+    def empty(size, dtype, device):
+        return Tensor(cupy.full(size + 64, 0x5A, dtype)[:size], device.index)
+
     module = SimpleNamespace(Tensor=Tensor, from_dlpack=Tensor, is_grad_enabled=lambda: True)
+    module.empty, module.uint8, module.float32, module.float64 = empty, "u1", "f4", "f8"
     module.autograd = SimpleNamespace(forward_ad=SimpleNamespace(unpack_dual=lambda x: x))
-    module.cuda = SimpleNamespace(current_stream=lambda gpu: SimpleNamespace(cuda_stream=70 * gpu))
+    module.cuda = SimpleNamespace(
+        current_stream=lambda gpu: SimpleNamespace(cuda_stream=70 * gpu.index)
+    )
     monkeypatch.setitem(sys.modules, "torch", module)
     return module
 
@@ -116,7 +137,7 @@ def test_operands_share_a_device_and_a_library(cupy):
 def test_cupy_arrays_use_the_current_stream(cupy):
     cupy.current.stream = 5
     gpu.inv(cupy.asarray(A))
-    assert cupy.launches == [("invert_in_registers", 0, 5)]
+    assert cupy.launches == [("invert_in_warp", 0, 5)]
 
 
 @pytest.mark.parametrize(("device", "stream"), [(0, 0), (1, 70)])
@@ -125,8 +146,17 @@ def test_tensors_use_their_device_and_pytorchs_stream(cupy, torch, device, strea
     found = gpu.inv(Tensor(cupy.asarray(A), device))
     assert isinstance(found, Tensor)
     np.testing.assert_array_equal(found.array.get(), INVERSE)
-    assert cupy.launches == [("invert_in_registers", device, stream)]
+    assert cupy.launches == [("invert_in_warp", device, stream)]
     assert (cupy.current.device, cupy.current.stream) == (0, 5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_results_are_made_in_pytorchs_memory_or_copied_into_it(cupy, torch, dtype):
+    a = Tensor(cupy.asarray(A.astype(dtype)))
+    logdet, inverse = gpu.logdet_inverse(a)
+    assert (logdet.copied, inverse.copied, cupy.current.allocator) == (False, False, None)
+    np.testing.assert_array_equal(inverse.array.get(), INVERSE.astype(dtype), strict=True)
+    assert gpu.solve(a, a).copied  # The stand-in allocates that result by itself.
 
 
 @pytest.mark.parametrize("mark", ["requires_grad", "tangent"])

@@ -21,11 +21,22 @@ def test_cases(run, dtype, check):
 
 
 @both_dtypes
-@pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129])
+@pytest.mark.parametrize(
+    "n", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 224, 225, 256]
+)
 def test_each_side_of_every_size_boundary(run, cupy, dtype, n):
     script.check_inversion(run, dtype, 131 if n <= 17 else 5 if n == 32 else 2, n)
-    kernels = {"invert_in_registers"} if n <= 32 else {"invert_in_shared"} if n <= 128 else set()
-    assert {name for name, *_ in cupy.launches} == kernels
+    in_block = 224 if dtype == np.float32 else 128
+    first = "invert_in_warp" if n <= 32 else "invert_in_block" if n <= in_block else "factor_panel"
+    assert cupy.launches[0][0] == first
+
+
+@pytest.mark.parametrize(("dtype", "n"), [(np.float32, 513), (np.float64, 1025)])
+def test_the_panels_of_large_matrices(run, monkeypatch, dtype, n):
+    """Several rows to a thread, and narrower panels. The kernels take any smaller size too."""
+    chosen = gpu.kernels.plan(n, np.dtype(dtype), True)
+    monkeypatch.setattr(gpu.kernels, "plan", lambda *_: chosen)
+    script.check_inversion(run, dtype, 1, chosen.threads + 9)
 
 
 @both_dtypes
@@ -35,15 +46,26 @@ def test_the_other_functions(run, dtype, n):
 
 
 @both_dtypes
-@pytest.mark.parametrize("n", [4, 33, 129])
+@pytest.mark.parametrize("n", [4, 33, 129, 200, 230])
 def test_a_bad_matrix_spoils_only_itself(run, dtype, n):
     script.check_bad_matrices(run, dtype, n)
 
 
 @both_dtypes
-@pytest.mark.parametrize("n", [2, 5, 32, 33])
+@pytest.mark.parametrize("n", [2, 5, 32, 33, 200, 230])
 def test_equal_rows_are_exactly_singular(run, dtype, n):
     script.check_equal_rows(run, dtype, n)
+
+
+@both_dtypes
+@pytest.mark.parametrize("n", [4, 33, 230])
+def test_rows_a_power_of_two_apart_are_exactly_singular(run, dtype, n):
+    script.check_scaled_rows(run, dtype, n)
+
+
+@both_dtypes
+def test_a_panel_rounds_each_entry_once(run, dtype):
+    script.check_small_updates(run, dtype, 230)
 
 
 @pytest.mark.parametrize("count", script.COUNTS)
@@ -54,19 +76,33 @@ def test_large_counts(run, count):
     script.assert_close(inverse, np.linalg.inv(a.astype(float)), np.float32)
 
 
-@pytest.mark.parametrize("shared_limit", [0])
-def test_cublas_gets_long_batches_in_pieces(run, monkeypatch):
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Every size takes the route of those that are too large for the kernels."""
+    monkeypatch.setattr(gpu.kernels, "plan", lambda *_: None)
+
+
+def test_cublas_gets_long_batches_in_pieces(run, without_kernels, monkeypatch):
     monkeypatch.setattr(gpu.vendor, "MAX_BATCH", 4)
     script.check_inversion(run, np.float32, 9, 3)
     script.check_other_functions(run, np.float32, 9, 3)
 
 
-@pytest.mark.parametrize("shared_limit", [48 * 1024])
-def test_a_device_with_less_shared_memory_turns_to_cublas_sooner(run, cupy):
-    script.check_inversion(run, np.float64, 1, 78)
+@both_dtypes
+def test_cublas_gives_the_same_values(run, cupy, without_kernels, dtype):
+    script.check_known_values(run, dtype)
+    script.check_inversion(run, dtype, 2, 129)
+    script.check_bad_matrices(run, dtype, 129)
     assert not cupy.launches
-    script.check_inversion(run, np.float64, 1, 77)
-    assert cupy.launches
+
+
+@both_dtypes
+def test_every_plan_fits_any_device(dtype):
+    largest = gpu.kernels.MAX_IN_PANELS
+    plans = [gpu.kernels.plan(n, np.dtype(dtype), True) for n in range(1, largest + 2)]
+    assert plans.pop() is None
+    assert max(plan.shared_bytes for plan in plans) <= 48 * 1024
+    assert max(plan.threads for plan in plans) <= 512
 
 
 def test_any_strides(cupy):
@@ -77,13 +113,13 @@ def test_any_strides(cupy):
 
 
 @both_dtypes
-@pytest.mark.parametrize("n", [4, 16, 32, 100])
+@pytest.mark.parametrize("n", script.ACCURACY_SIZES)
 @pytest.mark.parametrize("hard", [False, True])
 def test_errors_are_within_ten_times_lapacks(run, dtype, hard, n):
     script.check_accuracy(run, dtype, hard, n)
 
 
 @both_dtypes
-@pytest.mark.parametrize("n", [3, 32, 100])
+@pytest.mark.parametrize("n", [3, 32, 100, 200, 230])
 def test_the_pivot_is_found_in_any_row(run, dtype, n):
     script.check_pivoting(run, dtype, n)

@@ -76,7 +76,7 @@ class Batch:
 
     def _aligned(self, x: Value, rank: int) -> Secret:
         """Ready to broadcast against operands that have `rank` axes in one row."""
-        if not x.by_row:
+        if not x.by_row or x.secret.ndim == 1 + rank:
             return x.secret
         own = x.secret.shape[1:]
         return x.secret.reshape(self.rows, *[1] * (rank - len(own)), *own)
