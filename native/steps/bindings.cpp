@@ -52,7 +52,8 @@ Operand read_operand(nb::handle fields, Routine::Draft& draft) {
     const auto walk = [&](int place) {
         std::vector<Axis> axes;
         const nb::object pairs = fields[place];
-        for (nb::handle axis : pairs) axes.push_back({nb::cast<Size>(axis[0]), nb::cast<Size>(axis[1])});
+        for (nb::handle axis : pairs)
+            axes.push_back({nb::cast<Size>(axis[0]), nb::cast<Size>(axis[1])});
         return draft.keep(std::move(axes));
     };
     return {nb::cast<int>(fields[0]), nb::cast<int>(fields[1]), nb::cast<Size>(fields[2]),

@@ -42,7 +42,8 @@ ALWAYS_INLINE double alternating(double x) {
 inline void fill(Size pairs, const Word* __restrict words, double* __restrict out) {
     for (Size i = 0; i < pairs; ++i) {
         const Word size = words[i], turn = words[pairs + i];
-        const double fraction = (whole(size >> 32) * 0x1p32 + (whole(size & 0xFFFFFFFF) + 0.5)) * 0x1p-64;
+        const double low = whole(size & 0xFFFFFFFF) + 0.5;
+        const double fraction = (whole(size >> 32) * 0x1p32 + low) * 0x1p-64;
         const double radius = __builtin_sqrt(__builtin_fabs(2 * logarithm(fraction)));
         const double angle = ((whole(turn >> 12) + 0.5) * 0x1p-52 - 0.5) * 3.14159265358979324;
         const double across = radius * alternating<0>(angle);

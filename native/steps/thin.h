@@ -62,7 +62,8 @@ void scaled_rows(const Problem<T>& p, Range range) {
                 const T *a = from + offsets[k], *b = from + offsets[k + 1];
                 const T *c = from + offsets[k + 2], *d = from + offsets[k + 3];
                 for (Size j = 0; j < width; ++j)
-                    sums[j] = sums[j] + v[k] * a[j] + v[k + 1] * b[j] + v[k + 2] * c[j] + v[k + 3] * d[j];
+                    sums[j] = sums[j] + v[k] * a[j] + v[k + 1] * b[j] +
+                              v[k + 2] * c[j] + v[k + 3] * d[j];
             }
             for (; k < depth; ++k)
                 for (Size j = 0; j < width; ++j) sums[j] += v[k] * from[offsets[k] + j];

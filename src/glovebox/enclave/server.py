@@ -192,6 +192,7 @@ def _converse(channel: Channel, session: Answerer) -> None:
     threading.Thread(target=beat, daemon=True).start()
     try:
         while True:
+            channel.wait()
             if (request := channel.receive(admit=session.admit)) is None:
                 continue
             # No host is reading after a `free`, so a heartbeat then would only sit in its buffer.

@@ -14,13 +14,21 @@ _BY_MEASUREMENT = (
     "TDX or SEV-SNP guest it covers the launch image, not Glovebox: unless that image fixes what "
     "runs and admits no login, whoever controls the guest can read the table."
 )
+_WORKERS = (
+    "The enclave may hand random shares of the table to the {} workers that you named. One alone "
+    "learns only sizes and timing. Any two that pool what they get can read the table, whatever "
+    "else this grant says, and so can anyone who controls two of their machines."
+)
 
 
 def consequences(table: Header, policy: Policy, total: Policy, *, attested: bool) -> str:
     """A few paragraphs. `total` is the sum of the table's budgets, this one included."""
     lines = _learned(table, policy, total)
     trust = _BY_MEASUREMENT if attested else _BY_KEY
-    return "\n".join([*lines, f"{trust} The grant ends when that enclave stops."])
+    lines.append(f"{trust} The grant ends when that enclave stops.")
+    if policy.workers:
+        lines.append(_WORKERS.format(len(policy.workers)))
+    return "\n".join(lines)
 
 
 def _learned(table: Header, policy: Policy, total: Policy) -> list[str]:

@@ -16,12 +16,6 @@ from glovebox.sealed import Policy, TableReader, seal_grant
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS
 
-_WORKERS = (
-    "The enclave may hand random shares of the table to the {} workers that you named. One alone "
-    "learns only sizes and timing. Any two that pool what they get can read the table, whatever "
-    "else this grant says, and so can anyone who controls two of their machines."
-)
-
 
 def grant(
     sealed: StrPath,
@@ -82,8 +76,7 @@ def grant(
         # Even a draft of the grant could be used, so the ledger comes before its first byte.
         total = ledger.record(table.id, policy, again, void_guarantee) if counted else policy
         stream.write(blob)
-    said = consequences(header, policy, total, attested=measurement is not None)
-    return f"{said}\n{_WORKERS.format(len(policy.workers))}" if policy.workers else said
+    return consequences(header, policy, total, attested=measurement is not None)
 
 
 def _worker_keys(workers: Iterable[str]) -> tuple[str, ...]:

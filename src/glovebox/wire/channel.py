@@ -1,7 +1,9 @@
 """Frames over a socket."""
 
+import os
 import select
 import ssl
+import time
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -10,6 +12,8 @@ from glovebox.wire import codec
 from glovebox.wire.codec import CAPS, Caps, Message
 
 _WRITE_SIZE = 1 << 16
+# Waking an idle processor takes about as long as a small request, so a wait begins awake.
+_SPIN_SECONDS = 0.0004
 
 
 class Channel:
@@ -43,6 +47,11 @@ class Channel:
             timeout = self.socket.gettimeout()
             poll = select.poll()
             poll.register(self.socket, select.POLLIN)
+            until = time.monotonic() + _SPIN_SECONDS
+            while time.monotonic() < until:
+                if poll.poll(0):
+                    return
+                os.sched_yield()
             if not poll.poll(None if timeout is None else 1000 * timeout):
                 raise TimeoutError
 
