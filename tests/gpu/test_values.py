@@ -12,6 +12,7 @@ from glovebox.linalg import gpu
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_linalg.py"
 script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 both_dtypes = pytest.mark.parametrize("dtype", script.DTYPES)
+BOUNDARIES = (1, 2, 4, 8, 16, 32, 40, 48, 64, 96, 100, 128, 160, 192, 224)
 
 
 @both_dtypes
@@ -21,9 +22,7 @@ def test_cases(run, dtype, check):
 
 
 @both_dtypes
-@pytest.mark.parametrize(
-    "n", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 224, 225, 256]
-)
+@pytest.mark.parametrize("n", sorted({256, *BOUNDARIES, *(n + 1 for n in BOUNDARIES)}))
 def test_each_side_of_every_size_boundary(run, cupy, dtype, n):
     script.check_inversion(run, dtype, 131 if n <= 17 else 5 if n == 32 else 2, n)
     in_block = 224 if dtype == np.float32 else 128
@@ -37,6 +36,7 @@ def test_the_panels_of_large_matrices(run, monkeypatch, dtype, n):
     chosen = gpu.kernels.plan(n, np.dtype(dtype), True)
     monkeypatch.setattr(gpu.kernels, "plan", lambda *_: chosen)
     script.check_inversion(run, dtype, 1, chosen.threads + 9)
+    script.check_scaled_rows(run, dtype, chosen.threads + 9)
 
 
 @both_dtypes
