@@ -12,7 +12,7 @@ import glovebox as gb
 from glovebox.core.program import check
 from glovebox.enclave import planner
 from glovebox.enclave.memory import Memory
-from glovebox.enclave.shares import arithmetic
+from glovebox.enclave.shares import arithmetic, outliers
 from glovebox.worker import ring
 from glovebox.worker.session import Session
 
@@ -69,13 +69,14 @@ def whole(split):
 
 def rounded_product(a, b, parts=2, order="C"):
     a, b = map(arithmetic.in_order, (a, b))
-    right, scales = arithmetic.split_right(b, 1 if parts == 2 else 3)
-    left, units = arithmetic.split_left(a, scales, parts)
+    right, scales = arithmetic.split_right(b, *([1] if parts == 2 else [3, a]))
+    left, units, kept = arithmetic.split_left(a, scales, parts)
     right = whole(right)
     exact = (whole(left).astype(float) @ right).astype(np.int64)
     assert np.abs(exact).max() <= HIGHEST
     out, answer = np.empty(exact.shape, np.float32, order), exact.astype(np.int32, order)
     assert np.array_equal(arithmetic.combine([answer], units, scales, False, out), left.images)
+    outliers.add_terms(a, b, kept, out)
     return out
 
 
@@ -175,7 +176,7 @@ def test_a_workers_product_is_exact_modulo_2_to_the_32(xp, maybe_light):
 @pytest.mark.parametrize("flipped", [False, True])
 def test_the_workers_answers_add_up_to_the_product(xp, count, flipped):
     right, scales = arithmetic.split_right(normal(30, 20).T, 1 if count == 2 else 3)
-    left, _ = arithmetic.split_left(normal(10, 20), scales, count)
+    left, *_ = arithmetic.split_left(normal(10, 20), scales, count)
     total, request = 0, {"name": b"w" if count == 2 else None, "flipped": flipped}
     for place in range(count):
         for side, split in [("left", left), ("right", right)]:
@@ -209,3 +210,20 @@ def test_a_convolution_stays():
         return [y, *gb.grad(gb.sum(y * y), [x, w])]
 
     assert not leaving(both_ways, (8, 16, 16, 256), (3, 3, 256, 2048))
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize("parts", [2, 3])
+@pytest.mark.parametrize("size", [1e3, 1.7e9])
+def test_huge_columns_do_not_drown_the_results_that_ignore_them(parts, size):
+    a, b = normal(40, 512).copy(), normal(512, 60).copy()
+    a[:, 100:120], b[100:120, 30:] = size, 0
+    assert error(rounded_product(a, b, parts)[:, 30:], a.astype(float) @ b[:, 30:]) < 5e-4
+
+
+@pytest.mark.usefixtures("target")
+def test_a_huge_record_does_not_drown_the_others_in_a_gradient():
+    x = normal(512, 60).copy()
+    x[7, :30], x[7, 30:] = 1e6, 0
+    found, exact = rounded_product(x.T, x, 3), x.T.astype(float) @ x
+    assert error(found[30:], exact[30:]) < 5e-4

@@ -35,6 +35,8 @@ class Connection:
                     "makes a new key at each start: get its fingerprint from its operator"
                 )
             hello = self.request({"protocol": codec.PROTOCOL, "token": (token or "").strip()})
+            if hello.get("worker") is True:
+                raise EnclaveError(f"{address} is a worker; give the address of `glovebox serve`")
             self.grant_key = codec.field(hello, "grant_key", bytes)
         except BaseException:
             self.close()

@@ -31,9 +31,9 @@ class Product(NamedTuple):
 
     @property
     def scratch(self) -> int:
-        """Bytes for a tile: three answers and, to find a liar, three copies of each operand."""
+        """Bytes for a tile: four results and, to find a liar, three copies of each operand."""
         m, k, n = self.tile
-        return 4 * 3 * (m * k + k * n + m * n)
+        return 4 * (3 * (m * k + k * n) + 4 * m * n)
 
     def pays(self, plain: int | None) -> bool:
         """Whether the enclave saves work, if that operand is plain or neither is."""

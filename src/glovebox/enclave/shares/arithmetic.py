@@ -16,7 +16,7 @@ import numpy as np
 from glovebox.core.types import Array, Shape
 from glovebox.enclave.planner.sharing import TILE
 from glovebox.enclave.randomness import Generator
-from glovebox.enclave.shares import passes
+from glovebox.enclave.shares import outliers, passes
 
 SEED_SIZE = 32
 # Rounding adds at most 1/2 to each of TILE elements.
@@ -101,25 +101,35 @@ class Scales(NamedTuple):
     units: Array  # What an integer 1 is worth in each column.
     vectors: Array
     images: Array  # Those of its Split, which must have been gone through.
+    kept: Array | None  # The rows that were left out.
 
 
-def split_right(b: Array, parts: int) -> tuple[Split, Scales]:
+def split_right(b: Array, parts: int, a: Array | None = None) -> tuple[Split, Scales]:
     """Rows are first brought to one size, or large inputs with small weights would drown the rest.
 
-    That size is taken with all columns made alike, so that no single column decides it.
+    That size is taken with all columns made alike, so that no single column decides it. If `b` is
+    to meet only `a`, the rows that stay at home are left out of it too.
     """
     balance = _norms(b, 1 / _norms(b.T, np.ones(len(b))), skip_nan=True)
-    evening = np.where(balance > 0, 1 / balance, 0)
+    evening, kept = np.where(balance > 0, 1 / balance, 0), None
+    if a is not None:
+        evening[kept := _staying(a, balance)] = 0
     units = _norms(b.T, evening) / _NORM
     vectors = Generator().integers(_VECTORS * len(units), np.int32).reshape(_VECTORS, -1)
     split = Split(b, evening, 1 / units, vectors, parts)
-    return split, Scales(balance, units, vectors, split.images)
+    return split, Scales(balance, units, vectors, split.images, kept)
 
 
-def split_left(a: Array, right: Scales, parts: int) -> tuple[Split, Array]:
-    """Also gives the units of its rows. Its images are what the product's must be."""
-    units = _norms(a, right.balance) / _NORM
-    return Split(a, 1 / units, right.balance, right.images, parts), units
+def split_left(a: Array, right: Scales, parts: int) -> tuple[Split, Array, Array]:
+    """Also gives the units of its rows, and the columns that are left out: see `outliers`.
+
+    Its images are what the product's must be.
+    """
+    weights = right.balance.copy()
+    kept = _staying(a, weights) if right.kept is None else right.kept
+    weights[kept] = 0
+    units = _norms(a, weights) / _NORM
+    return Split(a, 1 / units, weights, right.images, parts), units, kept
 
 
 def combine(answers: Sequence[Array], units: Array, right: Scales, add: bool, out: Array) -> Array:
@@ -150,6 +160,10 @@ def is_transposed(x: Array) -> bool:
 def in_order(x: Array) -> Array:
     """The same matrix, with its rows or else its columns contiguous. All above need that."""
     return x if x.itemsize in x.strides else x.copy()
+
+
+def _staying(a: Array, balance: Array) -> Array:
+    return outliers.largest(_norms(a.T, 1 / _norms(a, balance), skip_nan=True) * balance)
 
 
 def _norms(x: Array, weights: Array, skip_nan: bool = False) -> Array:

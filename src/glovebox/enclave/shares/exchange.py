@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from glovebox.core.types import INT32, Array
-from glovebox.enclave.shares import arithmetic
+from glovebox.enclave.shares import arithmetic, outliers
 from glovebox.enclave.shares.arithmetic import Split
 from glovebox.enclave.shares.links import Link
 from glovebox.enclave.shares.weights import Weights
@@ -41,8 +41,8 @@ def exchange(
     name = weights.name(ordered, source if ordered is b else None) if count == 2 else None
     right, scales = None, weights.find(name) if name else None
     if not scales or not all(name in link.held for link in links):
-        right, scales = arithmetic.split_right(ordered, 1 if name else count)
-    left, units = arithmetic.split_left(a, scales, count)
+        right, scales = arithmetic.split_right(ordered, 1 if name else count, None if name else a)
+    left, units, kept = arithmetic.split_left(a, scales, count)
     flipped = arithmetic.is_transposed(out)  # Workers answer in the order that `out` has in memory.
     _send(links, left, right, name, flipped)
     if name and right:
@@ -58,6 +58,7 @@ def exchange(
 
     wrong = (arithmetic.combine(answers, units, scales, add, out) != left.images).any(0)
     if not wrong.any():
+        outliers.add_terms(a, ordered, kept, out)
         return True
     weights.forget()  # Vectors that have shown a verdict are not used again.
     row = int(wrong.argmax())

@@ -46,7 +46,7 @@ class Weights:
 
     def keep(self, name: bytes, scales: Scales) -> None:
         with contextlib.suppress(NoRoomError):
-            lease = Lease(self._memory, sum(array.nbytes for array in scales))
+            lease = Lease(self._memory, sum(array.nbytes for array in scales if array is not None))
             _put(self._scales, name, (scales, lease))
 
     def forget(self) -> None:
