@@ -1,6 +1,7 @@
 """The base of every primitive, and the registry of them."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
@@ -30,7 +31,9 @@ class Op:
     in_place: ClassVar[tuple[int, ...]] = ()
 
     def __init_subclass__(cls, name: str | None = None) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
+        # Most ops add no field, and making a dataclass of each would slow every import.
+        if inspect.get_annotations(cls) or not dataclasses.is_dataclass(cls):
+            dataclasses.dataclass(frozen=True)(cls)
         if name is not None:
             if name in OPS:
                 raise ValueError(f"an op named {name} exists already")
