@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/demo.installed
 	$(BIN)/glovebox demo
 
+# The tests start hundreds of enclaves, and without cached bytecode each would compile the package.
 test: $(VENV)/dev.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -5,7 +5,6 @@ would leave nothing of the results that do not use it. Which terms stay is secre
 is fixed by the shapes.
 """
 
-
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.types import FLOAT32, Array, TensorType
 from glovebox.enclave.executor import Frame
