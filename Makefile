@@ -28,8 +28,8 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Glovebox needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# The stem names the extra to install.
+# The stem names the extra to install. The tests compile only the modules that they import.
 $(VENV)/%.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*) | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet $(if $(filter dev,$*),--no-compile) --editable '.[$*]'
 	@touch $@
