@@ -8,8 +8,9 @@ demo: $(VENV)/demo.installed
 	$(BIN)/glovebox demo
 
 # The tests start hundreds of enclaves, and without cached bytecode each would compile the package.
+# BLAS's idle threads would spin on the cores that other tests need.
 test: $(VENV)/dev.installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

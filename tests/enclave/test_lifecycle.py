@@ -1,6 +1,7 @@
 """The embedded enclave starts and dies with its host, and a failure is an error, never a hang."""
 
 import gc
+import os
 import re
 import signal
 import subprocess
@@ -118,6 +119,7 @@ def test_one_that_is_killed_in_the_middle_of_a_request_is_an_error():
 def test_one_that_is_paused_is_an_error():
     with gb.Enclave(timeout=1) as box:
         box._child.process.send_signal(signal.SIGSTOP)
+        os.waitpid(box._child.process.pid, os.WUNTRACED)  # Until then it could still answer.
         with pytest.raises(gb.EnclaveError, match="silent for 1 s"):
             box.encrypt(1.0)
 
