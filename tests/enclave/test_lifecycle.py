@@ -135,6 +135,7 @@ def test_ctrl_c_while_waiting_loses_nothing(ctrl_c):
     with gb.Enclave() as box:
         x = box.encrypt([1.0, 2.0])
         box._child.process.send_signal(signal.SIGSTOP)
+        os.waitpid(box._child.process.pid, os.WUNTRACED)
         ctrl_c(after=0.3)
         with pytest.raises(KeyboardInterrupt):
             box.decrypt(x + 1)

@@ -1,6 +1,7 @@
 """Dishonest and failing workers."""
 
 import contextlib
+import os
 import signal
 
 import numpy as np
@@ -83,6 +84,7 @@ def test_a_silent_worker_is_dropped_and_later_tried_again(workers, monkeypatch):
     pool.connect()
     workers[1].act("honest")
     workers[1].process.send_signal(signal.SIGSTOP)
+    os.waitpid(workers[1].process.pid, os.WUNTRACED)
     try:
         assert not attempt(pool.usable(None))[0]
     finally:
