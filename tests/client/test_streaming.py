@@ -44,7 +44,7 @@ def test_columns_that_fit_come_in_whole_and_make_way_when_memory_is_short(
     requests = count_crossings(small, monkeypatch)
     same(small.decrypt(table["row"].cumsum()), np.arange(ROWS).cumsum())
     assert [request["type"] for request in requests] == ["run"]
-    (handle,) = table.split(0.5)[0]._resident(["label"])
+    (handle,) = table._source.resident([list(table).index("label")])
     same(small._session.download([handle])[0], LABEL)
     del handle
     assert small.encrypt(np.ones(1_950_000, bool)).size

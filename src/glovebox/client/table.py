@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.client.session import Handle, needing_whole_columns
 from glovebox.client.source import Source
 from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret, constant
@@ -126,11 +125,6 @@ class Table:
         if not 0 < high - low < math.inf:
             raise TableError(f"the range of {name!r} must be finite (low, high), not {pair!r}")
         return low, high
-
-    def _resident(self, names: Iterable[str]) -> list[Handle]:
-        """These columns in the enclave, with all their stored rows even if this table is a part."""
-        with needing_whole_columns():
-            return self._source.resident([self._places[name] for name in self._several(names)])
 
     def _subset(self, rows: np.ndarray) -> "Table":
         part = copy.copy(self)
