@@ -10,6 +10,11 @@ from glovebox.core.types import Array, TensorType, check_shape
 
 OPS: dict[str, type["Op"]] = {}
 
+# NumPy passes an operand that it must cast or cannot walk through a buffer of this many elements.
+_BUFFER_SIZE = 8192
+# Bytes for the Python objects and iterators of one call.
+_CALL_OVERHEAD = 8192
+
 # A gradient rule gives each input a Secret, None, or a function that adds the input's share to a
 # running total. The last form keeps the gradient of a lookup or a slice as small as the lookup.
 Share: TypeAlias = Secret | Callable[[Secret], Secret] | None
@@ -23,7 +28,8 @@ class Op:
     A subclass's fields are its static attributes, each an int, a str or a tuple of ints. They and
     the input types come from an untrusted host, so `infer` must refuse whatever the kernel could
     not run. After that a kernel is total: for any input values it writes every byte of `out`, and
-    neither raises nor warns.
+    neither raises nor warns. What it allocates depends on shapes and strides, never on values: near
+    a limit on memory, the host can tell whether an allocation failed.
     """
 
     name: ClassVar[str]
@@ -52,6 +58,14 @@ class Op:
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         """The work, in units of one simple operation on one element: about a nanosecond."""
         return max([out.size, *(type.size for type in inputs)])
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        """The most bytes that the kernel holds at once beside its operands, over all its threads.
+
+        This default covers ufuncs that write into `out`. A kernel adds its temporary arrays to it.
+        """
+        buffered = min(max(type.size for type in (out, *inputs)), _BUFFER_SIZE)
+        return _CALL_OVERHEAD + 8 * buffered * min(1 + len(inputs), 3)
 
     def kernel(self, *inputs: Any, **out: Any) -> None:
         """Write the result into `out`, which is contiguous. Inputs may have any strides."""

@@ -43,12 +43,16 @@ class Plan:
     Buffer i is input i. The first `owned` inputs are copied into theirs, and may be overwritten
     there. `sizes` gives the bytes to allocate for each buffer, and each output begins one. `setup`
     runs once, then `body` for each step. A range in those stands for stages of `routine`.
+
+    `scratch` is the most bytes that any one call needs beside `sizes`. A stage of `routine` needs
+    none: it works in memory that each thread keeps for good.
     """
 
     program: Program
     types: list[TensorType]
     owned: int
     sizes: list[int]
+    scratch: int
     outputs: list[int]
     setup: list[Call | range]
     body: list[Call | range]
@@ -73,7 +77,16 @@ def plan(program: Program, types: list[TensorType], owned: int, sharing: bool = 
     once, repeated = (_schedule(part, buffers, routine) for part in (setup, body))
     homes = [buffers.homes[block] for block in outputs]
     products = trace_back(program, types, numbers, lowering.products)
-    return Plan(program, types, owned, buffers.sizes, homes, once, repeated, routine, products)
+    scratch = max((_scratch(task) for stage in stages for task in stage), default=0)
+    return Plan(
+        program, types, owned, buffers.sizes, scratch, homes, once, repeated, routine, products
+    )
+
+
+def _scratch(task: Task) -> int:
+    if isinstance(task.kernel, Kind):
+        return 0
+    return task.kernel.scratch(task.writes[0].type, *[x.type for x in task.reads])
 
 
 def _schedule(stages: list[Stage], buffers: Buffers, routine: Any) -> list[Call | range]:
