@@ -29,10 +29,12 @@ class Bound {
     }
     Bound(const Bound&) = delete;
 
-    void run(Size first, Size last) const {
+    // `stop` is None, or a bytearray of one byte that is never resized.
+    void run(Size first, Size last, nb::handle stop) const {
         require(last <= stages_);
+        const char* flag = stop.is_none() ? nullptr : nb::cast<nb::bytearray>(stop).c_str();
         nb::gil_scoped_release released;
-        routine_.run(starts_.data(), first, last);
+        routine_.run(starts_.data(), first, last, flag);
     }
 
   private:
@@ -79,7 +81,7 @@ void bind_routines(nb::module_& module) {
     nb::set_leak_warnings(false);
     nb::class_<Bound>(module, "Bound")
         .def(nb::init<const Routine&, nb::list>(), nb::keep_alive<1, 2>())
-        .def("run", &Bound::run);
+        .def("run", &Bound::run, nb::arg(), nb::arg(), nb::arg("stop") = nb::none());
     nb::class_<Routine>(module, "Routine")
         .def("add", add_step)
         .def("end_stage", &Routine::end_stage)

@@ -82,15 +82,17 @@ class Routine {
         }
     }
 
-    // On buffers that have passed `check`.
-    void run(char* const* buffers, Size first, Size last) const {
+    // On buffers that have passed `check`. Once another thread has set the byte at `stop`, no
+    // further job starts, and what the buffers hold must not be used.
+    void run(char* const* buffers, Size first, Size last, const char* stop = nullptr) const {
         require(0 <= first && last <= stages());
-        for (Size place = first; place < last; ++place) {
+        const auto stopped = [stop] { return stop && __atomic_load_n(stop, __ATOMIC_RELAXED); };
+        for (Size place = first; place < last && !stopped(); ++place) {
             const std::vector<Job>& jobs = stages_[place].jobs;
             const int threads = stages_[place].cost < 2 * kShortPart ? 1 : threads_;
             Pool::shared().run(jobs.size(), threads, [&](Size index, char* scratch) {
                 const Job& job = jobs[index];
-                stepper_.run(job.step, {job.index, job.count, buffers, scratch});
+                if (!stopped()) stepper_.run(job.step, {job.index, job.count, buffers, scratch});
             });
         }
     }
