@@ -130,6 +130,26 @@ def test_a_grant_that_copies_the_tables_id_restores_nothing(
             checkpoint.restore(other._session, saved)
 
 
+def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(
+    owner, served, tmp_path, monkeypatch
+):
+    sealed, host, labels = owner.seal(people()), Owner(tmp_path / "host"), []
+    grant = owner.grant(sealed, served)
+    (copied,) = read_header(io.BytesIO(sealed.read_bytes())).tables
+    for guess in bytes(32), b"\xff" * 32:  # One is below the owner's key, and the other above.
+        key = gb.sealed.TableKey(copied, guess)
+        for method in "new_table_key", "table_key":
+            monkeypatch.setattr(gb.sealed.OwnerKey, method, lambda *_, key=key: key)
+        with served.connect() as box:
+            tables = box.load(sealed, grant=grant), host.lend(people(), box, served, open=True)
+            handles = dict(zip("ab", box._handles([t["age"] for t in tables]), strict=True))
+            checkpoint.save(box._session, handles, saved := host.path())
+            labels.append(read_header(io.BytesIO(saved.read_bytes())).labels)
+            with pytest.raises(gb.PolicyError):
+                box._session.download([checkpoint.restore(box._session, saved)["a"]])
+    assert labels[0] == labels[1]
+
+
 def test_no_edit_of_a_checkpoints_header_is_taken(both, remote):
     theirs, own, host = both
     handles = {"a": theirs["age"]._node.handle(), "b": own["age"]._node.handle()}

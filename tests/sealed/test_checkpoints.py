@@ -14,6 +14,7 @@ from glovebox.sealed import (
     seal_checkpoint,
     seal_result,
 )
+from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import make_header
 from glovebox.sealed.keys import combine
@@ -44,12 +45,21 @@ def test_opening_takes_every_key(tables):
         read(DATA, tables)
 
 
-def test_two_tables_with_one_id_keep_their_own_labels():
-    twin = TableKey(FIRST.id, bytes(32))
-    data = b"".join(seal_checkpoint(ARRAYS, {"w": [FIRST], "m": [twin], "step": []}))
-    assert [tables for _, tables in read(data, [FIRST, twin]).values()] == [(FIRST,), (twin,), ()]
+@pytest.mark.parametrize("key", [bytes(32), b"\xff" * 32], ids=["lower", "higher"])
+def test_two_tables_with_one_id_share_their_labels(key):
+    twin = TableKey(FIRST.id, key)
+    data = b"".join(seal_checkpoint(ARRAYS, {"w": [FIRST], "m": [twin], "step": [SECOND]}))
+    assert read_header(io.BytesIO(data)).labels == ((0, 1), (0, 1), (2,))
+    found = [set(tables) for _, tables in read(data, [FIRST, twin, SECOND]).values()]
+    assert found == [{FIRST, twin}, {FIRST, twin}, {SECOND}]
     with pytest.raises(IntegrityError):
-        read(data, [twin])
+        read(data, [twin, SECOND])
+
+
+def test_a_checkpoint_that_tells_two_tables_with_one_id_apart_still_opens():
+    twin = TableKey(FIRST.id, bytes(32))
+    data = b"".join(seal_arrays("checkpoint", ARRAYS, [FIRST, twin], labels=[[1], [0], []]))
+    assert [tables for _, tables in read(data, [FIRST, twin]).values()] == [(FIRST,), (twin,), ()]
 
 
 def test_an_edited_label_is_noticed():

@@ -15,6 +15,9 @@ def seal_checkpoint(
 ) -> Iterator[bytes]:
     """The pieces of a checkpoint file. `tables` has an entry, perhaps empty, for every array.
 
+    An array depends on every table that has the id of one of its own. Tables with one id stand in
+    the order of their keys, so a public label that told them apart would compare those keys.
+
     Raises at the call, before any piece: ShapeError for arrays that a checkpoint cannot hold, and
     UnsupportedError if none depends on a table, so that there is no key to seal them under.
     """
@@ -24,9 +27,13 @@ def seal_checkpoint(
             "These values depend on no sealed table, so there is no key to seal them under. "
             "Decrypt them, and save them as plain values."
         )
-    positions = {table: position for position, table in enumerate(everything)}
-    labels = [[positions[table] for table in distinct(tables[name])] for name in arrays]
+    labels = [_positions(tables[name], everything) for name in arrays]
     return seal_arrays("checkpoint", arrays, everything, labels=labels)
+
+
+def _positions(tables: Sequence[TableKey], everything: Sequence[TableKey]) -> list[int]:
+    ids = {table.id for table in tables}
+    return [position for position, table in enumerate(everything) if table.id in ids]
 
 
 class CheckpointReader(ArrayReader):

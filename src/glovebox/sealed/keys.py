@@ -72,7 +72,8 @@ def distinct(tables: Iterable[TableKey]) -> list[TableKey]:
     """Sort tables and drop repeats.
 
     Two keys that claim one id both stay. Were either dropped, a host could get a result sealed
-    under its own key alone by giving its table the id of someone else's.
+    under its own key alone by giving its table the id of someone else's. Their order is as secret
+    as they are, and must not show in a header.
     """
     return sorted(set(tables), key=lambda table: (table.id, table.key))
 
