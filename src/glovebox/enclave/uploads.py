@@ -22,7 +22,7 @@ class Upload:
     def __init__(
         self, header: Header, account: Account, ids: tuple[int, ...], store: Store, streamed: bool
     ) -> None:
-        self._reader = TableReader(header, account.grant.table)
+        self._reader = TableReader(header, account.grant.table, read_names=False)
         types = [TensorType((header.rows, *c.shape), named_dtype(c.dtype)) for c in header.columns]
         types.append(TensorType((len(header.columns), 2), FLOAT64))
         if len(ids) != (wanted := 2 if streamed else len(types)):

@@ -45,13 +45,14 @@ class TableReader:
     - `statistics`: float64 [columns, 2], the mean and population standard deviation of the finite
       values; zeros for a category column, or if there are none.
     - `category_names`: the names in the order of their codes, or None for a number column. These
-      are already set when the first block is returned.
+      are already set when the first block is returned. Without `read_names` they are only
+      authenticated: the memory and time that decoding them takes would depend on them.
     """
 
     statistics: np.ndarray
     category_names: CategoryNames
 
-    def __init__(self, header: Header, table_key: TableKey) -> None:
+    def __init__(self, header: Header, table_key: TableKey, read_names: bool = True) -> None:
         if header.kind != "table":
             raise IntegrityError(f"This file is a sealed {header.kind}, not a table.")
         if header.tables != (table_key.id,):
@@ -59,7 +60,7 @@ class TableReader:
                 "The key or grant is for another table, or this file's header was altered. "
                 "Each sealing of a table needs a grant of its own."
             )
-        self._header = header
+        self._header, self._read_names = header, read_names
         self._records = RecordReader(header, table_key.key)
 
     def feed(self, data: bytes | memoryview) -> list[list[np.ndarray]]:
@@ -75,7 +76,8 @@ class TableReader:
         # A host can seal a table of its own, so authentic plaintext is still checked.
         def accept(index: int, plain: bytes) -> None:
             if index == 0:
-                self.category_names = decode_names(plain, header.columns)
+                if self._read_names:
+                    self.category_names = decode_names(plain, header.columns)
             elif index < header.records - 1:
                 take(view_block(plain, header, range(len(header.columns))))
             else:
