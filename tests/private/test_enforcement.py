@@ -186,3 +186,35 @@ def test_empty_batches_get_noise_and_are_charged_and_look_alike(owner, remote, s
     assert {str(reply) for reply in replies[::2]} == {"{'free': (True, False)}"}
     remote.export(counts, path := owner.path())
     assert 0 < sum(count > 0 for count in owner.open(path).values()) < 30
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "delta", "runs"), [(1, 1e-5, 5), (1, 1e-5, 3), (0.7, 3e-6, 7), (10, 1e-6, 11)]
+)
+def test_equal_parts_of_a_budget_all_run_and_no_more_is_spent(
+    owner, remote, served, epsilon, delta, runs
+):
+    table = owner.lend({"x": X}, remote, served, epsilon=epsilon, delta=delta)
+    for _ in range(runs):
+        begin(table, epsilon=epsilon / runs, delta=delta / runs)
+    assert 0 <= table.budget.epsilon < epsilon * 1e-12
+    assert 0 <= table.budget.delta < delta * 1e-12
+    with pytest.raises(gb.PolicyError, match="Nothing was spent"):
+        begin(table, epsilon=epsilon / runs, delta=delta / runs)
+
+
+def test_a_run_that_is_cut_down_to_the_budget_gets_the_noise_of_the_budget(table, owner, served):
+    with pytest.raises(gb.PolicyError, match="Nothing was spent"):
+        begin(table, epsilon=1.00000001, delta=1e-5)
+    # Two budgets this close, between which the noise takes one of its steps.
+    low, high = 1.0, 1.01
+    while high - low > 1e-10:
+        middle = (low + high) / 2
+        same = accountant.calibrate(middle, 0.5, 3, 1e-5) == accountant.calibrate(1, 0.5, 3, 1e-5)
+        low, high = (middle, high) if same else (low, middle)
+    table = owner.lend({"x": X}, table._box, served, epsilon=low, delta=1e-5)
+    noise = begin(table, epsilon=high, delta=1e-5)["noise"]
+    assert (
+        noise == accountant.calibrate(low, 0.5, 3, 1e-5) > accountant.calibrate(high, 0.5, 3, 1e-5)
+    )
+    assert table.budget.epsilon == 0

@@ -1,5 +1,6 @@
 """Labels, and the one function that decides what may go back to the host."""
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from glovebox.errors import EnclaveError, IntegrityError, PolicyError
 from glovebox.sealed import Grant
 
 INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
+# By what part of itself a request may exceed the rest of a budget, and be cut down to fit it.
+_ROUNDING = Fraction(1, 10**9)
 
 
 def _decimal(number: float) -> Fraction:
@@ -25,8 +28,10 @@ class WorkerFault(IntegrityError):
 class Account:
     """The state of one grant, shared by every connection that presents it."""
 
-    def __init__(self, grant: Grant) -> None:
+    def __init__(self, grant: Grant, serial: int) -> None:
         self.grant = grant
+        # Orders the grants of a label. A set's own order follows addresses, and so all past work.
+        self.serial = serial
         self.void = False
         self.bytes_left = grant.policy.reveal_bytes
         self.privacy_left = _decimal(grant.policy.epsilon), _decimal(grant.policy.delta)
@@ -47,7 +52,7 @@ class Accounts:
 
     def find(self, grant: Grant) -> Account:
         with self._lock:
-            return self._accounts.setdefault(grant, Account(grant))
+            return self._accounts.setdefault(grant, Account(grant, len(self._accounts)))
 
 
 def join(labels: Iterable[Label]) -> Label:
@@ -124,7 +129,7 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
             if not account.grant.policy.open:
                 debits[account] = debits.get(account, 0) + size
     with _debiting:
-        for account in sorted(debits, key=lambda account: account.bytes_left):
+        for account in sorted(debits, key=lambda account: (account.bytes_left, account.serial)):
             if account.grant.policy.epsilon and not account.grant.policy.reveal_bytes:
                 raise PolicyError(
                     "this value depends on a sealed table whose grant lets back only models that "
@@ -144,6 +149,25 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
                 )
         for account, size in debits.items():
             account.bytes_left -= size
+
+
+def affordable(label: Label, epsilon: float, delta: float) -> tuple[float, float]:
+    """What a private run that asks for these is to spend, or PolicyError. Nothing is debited.
+
+    Equal parts of a budget, as floats, may add up to a hair more than it. The last part then gets
+    what is left, and the noise that goes with that.
+    """
+    (account,) = label
+    epsilon, delta = map(_trimmed, (epsilon, delta), account.privacy_left)
+    authorize_training(label, epsilon, delta, debit=False)
+    return epsilon, delta
+
+
+def _trimmed(asked: float, left: Fraction) -> float:
+    if not _decimal(asked) * (1 - _ROUNDING) <= left < _decimal(asked):
+        return asked
+    nearest = float(left)
+    return nearest if _decimal(nearest) <= left else math.nextafter(nearest, 0)
 
 
 def authorize_training(label: Label, epsilon: float, delta: float, debit: bool) -> None:

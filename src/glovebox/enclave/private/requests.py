@@ -25,7 +25,8 @@ def _begin(store: Store, request: Message) -> Message:
     id, terms = field(request, "id", int), _terms(request)
     columns = _columns(store, request)
     label, rows = columns[0].label, _rows(request, len(columns[0].array))
-    policy.authorize_training(label, terms.epsilon, terms.delta, debit=False)
+    epsilon, delta = policy.affordable(label, terms.epsilon, terms.delta)
+    terms = terms._replace(epsilon=epsilon, delta=delta)
 
     program = programs.decode(request.get("define"))
     counts = field(request, "states", int), field(request, "gradients", int), len(columns)
