@@ -99,6 +99,22 @@ def test_without_hardware_no_measurement_is_accepted(cramped):
         gb.Enclave.connect(cramped.address, measurement=cramped.fingerprint, token=TOKEN)
 
 
+OLD = """
+from glovebox.cli.main import main
+from glovebox.wire import codec
+codec.PROTOCOL = 1
+main(["serve"])
+"""
+
+
+@pytest.mark.parametrize("trust", ["trust_key", "measurement"])
+def test_an_enclave_of_protocol_1_gets_no_grant(owner, trust):
+    sealed, grant = owner.seal({"x": np.ones(3)}), owner.path()
+    with Served(command=("-c", OLD)) as old, pytest.raises(gb.EnclaveError, match="upgrade it"):
+        gb.owner.grant(sealed, owner.key, grant, enclave=old.address, **{trust: old.fingerprint})
+    assert not grant.exists()
+
+
 def test_a_client_over_the_limit_is_told_so_and_gets_in_later(cramped):
     with admitted(cramped), admitted(cramped) as second:
         with pytest.raises(gb.EnclaveError, match="limit of 2 connections"):

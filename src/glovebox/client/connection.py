@@ -34,7 +34,11 @@ class Connection:
                     f"the enclave at {address} does not have the key that you trust. An enclave "
                     "makes a new key at each start: get its fingerprint from its operator"
                 )
-            hello = self.request({"protocol": codec.PROTOCOL, "token": (token or "").strip()})
+            try:
+                hello = self.request({"protocol": codec.PROTOCOL, "token": (token or "").strip()})
+            except EnclaveError as error:
+                _refuse_leaking(address, str(error))
+                raise
             if hello.get("worker") is True:
                 raise EnclaveError(f"{address} is a worker; give the address of `glovebox serve`")
             self.grant_key = codec.field(hello, "grant_key", bytes)
@@ -156,6 +160,16 @@ def grant_key(address: str, trust_key: str | None = None, **trust: Any) -> bytes
         return connection.grant_key
 
 
+def _refuse_leaking(address: str, refusal: str) -> None:
+    """Such an enclave's own advice, to use its version on both sides, must not be followed."""
+    if refusal.startswith("this enclave speaks protocol 1;"):
+        raise EnclaveError(
+            f"the enclave at {address} runs an old Glovebox (protocol 1), from which a host can "
+            "take a table's key and cells under any grant. Have its operator upgrade it, and do "
+            "not go back to that version. If it has had a grant, see docs/privacy.md"
+        ) from None
+
+
 def _open(address: str, timeout: float) -> tuple[Channel, str]:
     try:
         secure, fingerprint = tls.connect(address, timeout)
@@ -181,7 +195,7 @@ def _challenge(address: str, nonce: bytes, timeout: float) -> tuple[Evidence, st
             ) from None
     if "error" in reply:
         # Anyone may have written this, so it is quoted and cannot choose the error's class.
-        said = codec.field(reply, "text", str)[:300]
+        _refuse_leaking(address, said := codec.field(reply, "text", str)[:300])
         raise AttestationError(f"the enclave at {address} gave no evidence. It says: {said!r}")
     evidence = Evidence(
         codec.field(reply, "kind", str),

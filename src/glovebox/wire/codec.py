@@ -17,7 +17,8 @@ from glovebox.errors import EnclaveError
 Message: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
-PROTOCOL = 1
+# Raise it to shut out enclaves that must not be trusted, even if no message has changed.
+PROTOCOL = 2
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
 
