@@ -10,15 +10,20 @@ from glovebox.attest.evidence import NONCE_SIZE, Evidence, report_data
 from glovebox.client.interrupts import deferred
 from glovebox.errors import AttestationError, EnclaveError
 from glovebox.wire import codec, tls
-from glovebox.wire.channel import Channel
+from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
 
 DEFAULT_TIMEOUT = 60.0
+# What may be sent behind an abandoned request: so little that the socket takes it without waiting.
+_SMALL_FRAME = 1 << 14
 _EVIDENCE_CAPS = codec.Caps(1 << 17, 0)
 
 
 class Connection:
-    """A failed connection stays failed. One that Ctrl-C interrupts stays usable."""
+    """A failed connection stays failed. One that Ctrl-C interrupts stays usable.
+
+    The enclave is told to stop a request that is abandoned so.
+    """
 
     def __init__(self, address: str, trust_key: str, token: str | None, timeout: float) -> None:
         self.address = address
@@ -54,27 +59,37 @@ class Connection:
         with self._lock:
             # Replies to requests that Ctrl-C abandoned come first, and are dropped.
             while self._unanswered:
-                self._receive()
-            with deferred(), self._failing(mid_frame=True):
-                self._channel.send(pieces)
-                self._unanswered += 1
-            reply = self._receive()
+                with suppress(MessageDropped):
+                    self._receive()
+            try:
+                with deferred(), self._failing(mid_frame=True):
+                    self._channel.send(pieces)
+                    self._unanswered += 1
+                reply = self._receive()
+            finally:
+                if self._unanswered:
+                    self._send_quietly([codec.HEARTBEAT])
         if "error" in reply:
             raise codec.decode_error(reply)
         return reply
 
-    def notify(self, message: Message) -> bool:
+    def notify(self, message: Message, at_once: bool = False) -> bool:
         """Send a message that has no reply, unless that would mean waiting. Safe in a finalizer."""
         if os.getpid() != self._process or not self._lock.acquire(blocking=False):
             return False
         try:
-            with suppress(EnclaveError), deferred(), self._failing(mid_frame=True):
-                if not self._unanswered:
-                    self._channel.send(codec.encode(message))
-                    return True
-            return False
+            pieces = codec.encode(message)
+            if self._unanswered and not (at_once and sum(map(len, pieces)) <= _SMALL_FRAME):
+                return False
+            return self._send_quietly(pieces)
         finally:
             self._lock.release()
+
+    def _send_quietly(self, pieces: list[bytes | memoryview]) -> bool:
+        with suppress(EnclaveError), deferred(), self._failing(mid_frame=True):
+            self._channel.send(pieces)
+            return True
+        return False
 
     def close(self, reason: str = "this Enclave is closed, and its Secrets with it") -> None:
         self._failure = self._failure or reason
@@ -107,6 +122,13 @@ class Connection:
                 )
             except EnclaveError as error:
                 self.close(str(error))
+            except MessageDropped:
+                self._unanswered -= 1
+                raise
+            except MemoryError:
+                if mid_frame:
+                    self.close("this process ran out of memory mid-message; open a new Enclave")
+                raise
             except BaseException:
                 if mid_frame:
                     self.close("the connection was interrupted mid-message; open a new Enclave")

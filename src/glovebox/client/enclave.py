@@ -16,6 +16,7 @@ from glovebox.client.loading import load_table
 from glovebox.client.reducing import reduce_streams
 from glovebox.client.session import Handle, Session, made_resident, needing_whole_columns
 from glovebox.client.table import Table
+from glovebox.client.workspace import working
 from glovebox.core import tree
 from glovebox.core.graph import Constant, Node, Stored
 from glovebox.core.lower import lower
@@ -190,7 +191,7 @@ class Enclave:
             raise ShapeError('export takes a dict of names to Secrets, such as {"score": y}')
         secrets = list(map(as_secret, values.values()))
         self._require_own(secrets)
-        with atomic_write(path, kind="result") as file:
+        with working(self._session), atomic_write(path, kind="result") as file:
             export(self, dict(zip(values, secrets, strict=True)), file)
 
     def _stored(self, handle: Handle, categories: int | None = None) -> Secret:
@@ -213,7 +214,8 @@ class Enclave:
             return []
         if not any(secret._node.streamed for secret in secrets):
             return self._run(secrets, keep)
-        with self._session.lock:  # Passes take turns, as each is sized for all of the memory.
+        # Passes take turns, as each is sized for all of the memory.
+        with self._session.lock, working(self._session):
             counted_on_spares = bool(self._session.spare)
             try:
                 return self._run(secrets, keep)

@@ -15,9 +15,10 @@ import numpy as np
 
 from glovebox.client.row_rules import Rows, as_array, pick
 from glovebox.client.rowwise import RowWise, Selection
-from glovebox.client.session import Handle, Session
+from glovebox.client.session import Handle, Session, Sizes
 from glovebox.client.shuffle import Shuffle, window_bounds
 from glovebox.client.source import Source, Spool
+from glovebox.client.workspace import reserve
 from glovebox.core.graph import Constant, Node, Streamed
 from glovebox.core.lower import Lowered, lower
 from glovebox.core.secret import constant, placeholder
@@ -59,7 +60,8 @@ class Feed:
     def __init__(self, box: Any, plan: RowWise) -> None:
         self._box, self.plan, self.rows = box, plan, plan.rows
         self._session: Session = box._session
-        sizes, nodes = self._session.sizes, [leaf.value._node for leaf in plan.leaves]
+        self.sizes = sizes = reserve(self._session, functools.partial(working_bytes, plan))
+        nodes = [leaf.value._node for leaf in plan.leaves]
         readers: dict[tuple[Source, Selection], _Reader] = {}
         for index, (node, (_, selection)) in enumerate(zip(nodes, plan.leaves, strict=True)):
             if is_streamed(node):
@@ -86,9 +88,7 @@ class Feed:
         # Together, these have the label of the Secrets.
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
 
-        streamed = [nodes[index].type for reader in self._readers for index in reader.leaves]
-        row_bytes = _INDEX_BYTES + sum(type.nbytes // type.shape[0] for type in streamed)
-        self._window_rows = max(1, sizes.window // row_bytes)
+        self._window_rows = max(1, sizes.window // (_INDEX_BYTES + _streamed_row_bytes(plan)))
         self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _INDEX_BYTES))
         self._programs: dict[object, tuple[Lowered, list[TensorType]]] = {}
         self._shuffles: dict[int, Shuffle] = {}
@@ -150,7 +150,7 @@ class Feed:
 
     def _regroup(self, reader: _Reader) -> None:
         """The first half of an external sort: a window then reads one stretch of each run."""
-        run = self._session.sizes.window * self._window_rows // self.rows
+        run = self.sizes.window * self._window_rows // self.rows
         block_size = min(max(run // 4, _MIN_BLOCK_SIZE), BLOCK_SIZE)
         self._respool(reader, self._as_stored(reader), block_size)
         reader.regrouped = True
@@ -232,6 +232,21 @@ class Window:
         (program, sources), outputs = feed._program(tuple(types), groups, shape)
         given = [*values, *(places[part].reshape(shape) for places in self._places)]
         return feed._session.run(program, [*given, *sources[len(given) :]], outputs)
+
+
+def working_bytes(plan: RowWise, sizes: Sizes) -> int:
+    """About the most that a Feed of `plan` takes in the enclave, beside what is resident."""
+    streamed = plan.rows * _streamed_row_bytes(plan)
+    plain = sum(x._node.type.nbytes for x, _ in plan.leaves if _is_plain(x._node))
+    uploaded = plain if plain <= (sizes.window if streamed else sizes.resident) else 0
+    # The last chunk may still be held, and a run counts its outputs twice.
+    chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _INDEX_BYTES))
+    return min(sizes.window, streamed) + min(2 * sizes.piece, streamed) + chunks + 3 * uploaded
+
+
+def _streamed_row_bytes(plan: RowWise) -> int:
+    types = [leaf.value._node.type for leaf in plan.leaves if is_streamed(leaf.value._node)]
+    return sum(type.nbytes // type.shape[0] for type in types)
 
 
 def is_streamed(node: Node) -> bool:

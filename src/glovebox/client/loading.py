@@ -9,6 +9,7 @@ import numpy as np
 from glovebox.client.session import Handle, Session
 from glovebox.client.source import Source
 from glovebox.client.table import Table
+from glovebox.client.workspace import claim_to_keep
 from glovebox.core.graph import Node, Stored, Streamed
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT64, TensorType
@@ -61,9 +62,8 @@ def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | No
             source, whole = Source(session, header, name), None
             if not stream.seekable():  # A pipe cannot be read again.
                 whole = _load_whole(source, stream, statistics, start)
-            elif header.rows * header.row_size <= session.sizes.resident:
-                with suppress(NoRoomError):
-                    whole = _load_whole(source, stream, statistics, start)
+            else:
+                whole = _try_whole(source, stream, statistics, start)
             if whole is None:
                 stream.seek(len(header.raw))
                 source = Source(session, header, name, stream)
@@ -82,6 +82,19 @@ def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | No
         columns.append(Secret(Node(op, (), source.type(place), box)))
     summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, box)
     return Table(box, source, columns, Secret(summary))
+
+
+def _try_whole(
+    source: Source, stream: BinaryIO, statistics: Handle, start: dict[str, Any]
+) -> list[Handle] | None:
+    """None for a table that is too large, or for which other clients leave too little room."""
+    session, size = source.session, source.header.rows * source.header.row_size
+    if size > session.sizes.resident:
+        return None
+    with claim_to_keep(session, size) as fits, suppress(NoRoomError):
+        if fits:
+            return _load_whole(source, stream, statistics, start)
+    return None
 
 
 def _load_whole(

@@ -12,6 +12,8 @@ from glovebox.core.types import Array, TensorType
 _CALL_COST = 1000
 _CROSSING_COST = 1_500_000_000
 _RESIDENT_BYTES = 1 << 16
+# What the enclave counts for each value of a program, at most.
+_BYTES_PER_VALUE = 1536
 
 
 def steps_per_crossing(program: Program, scale: float = 1) -> int:
@@ -22,6 +24,20 @@ def steps_per_crossing(program: Program, scale: float = 1) -> int:
         for value, (op, args) in enumerate(program.instructions, len(program.inputs))
     )
     return max(1, int(_CROSSING_COST // cost))
+
+
+def footprint(program: Program) -> int:
+    """About what the enclave needs to plan a program and run it, beside the values that it has."""
+    types, first = check(program), len(program.inputs)
+    last_use = {arg: at for at, (_, args) in enumerate(program.instructions, first) for arg in args}
+    live = peak = 0
+    for value, (_, args) in enumerate(program.instructions, first):
+        peak = max(peak, live := live + types[value].nbytes)
+        live -= sum(
+            types[arg].nbytes for arg in set(args) if arg >= first and last_use[arg] == value
+        )
+    outputs = sum(types[output].nbytes for output in program.outputs)
+    return peak + 2 * outputs + _BYTES_PER_VALUE * (len(types) + len(program.outputs) + 1)
 
 
 class Loop:
@@ -52,6 +68,7 @@ class Loop:
         ]
         self._types = [y._node.type for y in (*(new for _, new in carried), *collected)]
         self.steps_per_crossing = steps_per_crossing(self.program)
+        self.footprint = footprint(self.program)
 
     def run(
         self, steps: int, inputs: Sequence[Handle | Array]

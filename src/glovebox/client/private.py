@@ -1,5 +1,6 @@
 """The host's end of a private run. The enclave checks all of this again, and trusts none of it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from glovebox.client.feed import is_streamed
 from glovebox.client.loop import steps_per_crossing
 from glovebox.client.row_rules import as_array
 from glovebox.client.rowwise import RowWise
-from glovebox.client.session import Handle, Session
+from glovebox.client.session import Handle, Session, Sizes
 from glovebox.core import program as programs
 from glovebox.core.lower import lower
 from glovebox.core.secret import Secret, constant, placeholder
@@ -58,7 +60,9 @@ class OneRow:
                 self.inputs.append(leaves[-1])
         self.values = plan.record(1, leaves, [_evaluated(box, value) for value in plan.shared])
 
+    @functools.cached_property
     def columns(self) -> list[Handle]:
+        """The whole columns in the enclave."""
         try:
             found: list[Handle] = self.table.source.resident(
                 [column for column in self.table.columns if column is not None]
@@ -71,6 +75,17 @@ class OneRow:
         return found
 
 
+def private_bytes(plan: RowWise, sizes: Sizes) -> int:
+    """About what a private run on `plan` takes beside its model: whole columns, and batches."""
+    leaves = [leaf.value._node for leaf in plan.leaves]
+    missing = sum(node.type.nbytes for node in leaves if is_streamed(node))
+    return (
+        missing
+        + min(2 * sizes.piece, missing)
+        + min(sizes.resident, 4 * plan.rows * plan.row_bytes)
+    )
+
+
 def _evaluated(box: Any, value: Secret) -> Secret:
     """A framework's tensor cannot stand in a program."""
     return box._stored(*box._handles([value])) if value._node.foreign else value
@@ -80,7 +95,8 @@ class PrivateRun:
     """Making one spends all of `privacy`. It then takes `steps` steps, over any number of calls.
 
     `states` pairs each placeholder with its next value, which may depend on no row. `gradients`
-    pairs a placeholder for each noisy mean with the row's gradient.
+    pairs a placeholder for each noisy mean with the row's gradient. The enclave reserves the run's
+    memory before it debits, and `spare` bytes for what the caller computes between its steps.
     """
 
     def __init__(
@@ -94,6 +110,7 @@ class PrivateRun:
         privacy: Privacy,
         rate: float,
         steps: int,
+        spare: int = 0,
     ) -> None:
         pairs = [*states, *gradients]
         first = [*(old for old, _ in pairs), *row.inputs]
@@ -101,20 +118,20 @@ class PrivateRun:
         self._session, self._handle = session, Handle(session)
         self._types = [y._node.type for y in (*(new for _, new in states), *figures)]
         self.steps_per_crossing = steps_per_crossing(program, rate * row.rows / 4)
-        columns = row.columns()
         request = {
             "type": "private",
             "id": self._handle.id,
             "define": programs.encode(program),
             "states": len(states),
             "gradients": len(gradients),
-            "columns": [handle.id for handle in columns],
+            "columns": [handle.id for handle in row.columns],
             "rows": np.ascontiguousarray(as_array(row.table.rows)),
             "state": [handle.id for handle in initial],
             "constants": [s.id if isinstance(s, Handle) else s for s in sources[len(first) :]],
             **{name: _as_written(value) for name, value in vars(privacy).items()},
             "rate": float(rate),
             "steps": int(steps),
+            "spare": spare,
         }
         # The deviation of the noise, in multiples of the clipping norm.
         self.noise: float = session.request(request)["noise"]

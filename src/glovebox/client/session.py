@@ -3,11 +3,14 @@
 import itertools
 import logging
 import threading
+import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from glovebox.client import interrupts
 from glovebox.client.connection import Connection
@@ -22,6 +25,10 @@ _CACHED_PROGRAMS = 128
 _LARGE = 1 << 20
 _NO_TENSOR = TensorType((), BOOL)
 _log = logging.getLogger("glovebox.workers")
+# In seconds: the pauses between tries for memory, and the wait that is worth a word.
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONG_WAIT = 0.01, 0.5, 5.0
+
+T = TypeVar("T")
 
 
 class Sizes(NamedTuple):
@@ -37,6 +44,11 @@ class Sizes(NamedTuple):
     def within(cls, limit: int) -> "Sizes":
         shares = (4, 128), (8, 32), (16, 16), (16, 4)
         return cls(limit, *(max(8, min(limit // part, most << 20)) for part, most in shares))
+
+    def divided(self, divisor: int) -> "Sizes":
+        """Smaller ones, for an enclave that others use too."""
+        names = "resident", "window", "chunk"
+        return self._replace(**{name: max(1, getattr(self, name) // divisor) for name in names})
 
 
 class Handle:
@@ -63,6 +75,20 @@ class Handle:
                 interrupts.repeat()
 
 
+@dataclass
+class Workspace:
+    """The reservations of one call, such as `fit`. See `workspace.py`."""
+
+    session: "Session"
+    sizes: Sizes | None = None
+    bytes: int = 0
+    handles: list[Handle] = field(default_factory=list)
+
+
+# Those of the calls that this thread is in.
+workspaces: ContextVar[tuple[Workspace, ...]] = ContextVar("workspaces", default=())
+
+
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -79,6 +105,32 @@ class Session:
         self.spare = weakref.WeakKeyDictionary[Any, list[Handle]]()
 
     def request(self, message: Message) -> Message:
+        return self.patiently(lambda: self._request(message))
+
+    def patiently(self, attempt: Callable[[], T]) -> T:
+        """Try again for as long as the memory that is lacking is in other clients' passing use."""
+        pause, waited = _FIRST_PAUSE, 0.0
+        while True:
+            try:
+                return attempt()
+            except NoRoomError as error:
+                if not error.may_pass or self._holds_up_itself():
+                    raise
+            time.sleep(pause)
+            if waited < _LONG_WAIT <= (waited := waited + pause):
+                logging.getLogger("glovebox").warning(
+                    "Glovebox: waiting for other clients to give back the enclave's memory."
+                )
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _holds_up_itself(self) -> bool:
+        """Whether this is called from within another connection's work, as a callback is."""
+        return any(
+            w.session is not self and w.session.connection.grant_key == self.connection.grant_key
+            for w in workspaces.get()
+        )
+
+    def _request(self, message: Message) -> Message:
         self.flush()
         try:
             return self.connection.request(message)
@@ -86,16 +138,17 @@ class Session:
             if not self.spare:
                 raise
         self.spare.clear()
-        return self.request(message)
+        return self._request(message)
 
-    def flush(self) -> None:
+    def flush(self, at_once: bool = False) -> None:
+        """Free what has been dropped. `at_once` does so even behind an abandoned request."""
         ids: list[int] = []
         try:
             while len(ids) < 1_000_000:
                 ids.append(self.dropped.popleft())
         except IndexError:
             pass
-        if ids and not self.connection.notify({"type": "free", "ids": ids}):
+        if ids and not self.connection.notify({"type": "free", "ids": ids}, at_once):
             self.dropped.extend(ids)
 
     def run(
@@ -154,18 +207,20 @@ class Session:
             for line in lines:
                 _log.info("%s", line)
 
-    def bytes_left(self, handles: Sequence[Handle]) -> int | None:
-        """How much of a value that depends on all of these can be decrypted. None means any."""
-        left: int | None = self.request({"type": "budget", "ids": [h.id for h in handles]})["bytes"]
-        return left
+    def bytes_left(self, handles: Sequence[Handle]) -> tuple[int | None, str]:
+        """How much of a value that depends on all of these can be decrypted. None means any.
+
+        Also gives the kind of the grant that allows least: bytes, private, default, void or open.
+        """
+        reply = self.request({"type": "budget", "ids": [handle.id for handle in handles]})
+        return reply["bytes"], reply["kind"]
 
     def upload(self, arrays: Sequence[Array]) -> list[Handle]:
         types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
         return self.run(Program(types, (), tuple(range(len(types)))), arrays, types)
 
     def download(self, handles: Sequence[Handle]) -> list[Array]:
-        types = tuple(handle.type for handle in handles)
-        return self.run(Program(types, (), tuple(range(len(types)))), handles, [None] * len(types))
+        return list(self.request({"type": "read", "ids": [h.id for h in handles]})["values"])
 
 
 def made_resident(items: Sequence[Any]) -> list[Any]:

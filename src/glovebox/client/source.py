@@ -5,12 +5,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
 
 from glovebox.client.row_rules import Rows, as_array
 from glovebox.client.session import Handle, Session
+from glovebox.client.workspace import claim_to_keep
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import Array, TensorType, named_dtype
 from glovebox.errors import IntegrityError
@@ -45,9 +47,12 @@ class Source:
         """Whole columns in the enclave. They stay while they are held, or memory is to spare."""
         found = {column: self.whole.get(column) for column in columns}
         if missing := [column for column, handle in found.items() if handle is None]:
-            handles = self.fetch(missing, range(self.rows))
+            size = sum(self.type(column).nbytes for column in missing)
+            with claim_to_keep(self.session, size) as to_spare:
+                handles = self.fetch(missing, range(self.rows))
             self.whole.update(zip(missing, handles, strict=True))
-            self.session.spare.setdefault(self, []).extend(handles)
+            if to_spare:
+                self.session.spare.setdefault(self, []).extend(handles)
         return [self.whole[column] for column in columns]
 
     def fetch(self, columns: Sequence[int], rows: Rows) -> list[Handle]:
@@ -113,15 +118,17 @@ class Spool(Source):
         handle = Handle(session)
         start = {"types": [(t.dtype.name, t.shape) for t in types], "block_size": block_size}
         data = session.request({"type": "spool", "id": handle.id, "rows": rows, **start})["data"]
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (the Source closes it)
+        with _in_temporary_folder():
+            # Without a buffer, so that a full disk is met in `_write` and never on closing.
+            self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (Source closes it)
         super().__init__(session, read_header(io.BytesIO(data)), "a temporary file", self._output)
         self.handle, self.rows = handle, 0
-        self._output.write(data)
+        self._write(data)
 
     def append(self, columns: Sequence[Handle]) -> None:
         request = {"type": "spool_data", "id": self.handle.id, "ids": [h.id for h in columns]}
         reply = self.session.request(request)
-        self._output.write(reply["data"])
+        self._write(reply["data"])
         self.handle.free = reply["free"]
         self.rows += columns[0].type.shape[0]
 
@@ -137,4 +144,23 @@ class Spool(Source):
             )
             self.append(self.session.run(program, [np.zeros((), t.dtype) for t in types], types))
         self.rows = rows
-        self._output.flush()
+
+    def _write(self, data: Array) -> None:
+        rest = data.data
+        with _in_temporary_folder():
+            while rest:
+                rest = rest[self._output.write(rest) :]
+
+
+@contextmanager
+def _in_temporary_folder() -> Iterator[None]:
+    """The file has no name, so an error would be blamed on the one that the user is writing."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{error.strerror}. Sealed rows are kept in the temporary folder meanwhile; make room "
+            "there, or set TMPDIR to another folder",
+            tempfile.tempdir,
+        ) from None

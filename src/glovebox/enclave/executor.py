@@ -9,6 +9,7 @@ import numpy as np
 from glovebox.core import native
 from glovebox.core.types import Array, TensorType
 from glovebox.enclave.planner import Call, Place, Plan
+from glovebox.enclave.stopping import Stop
 
 _CACHE_LINE = 64
 
@@ -43,12 +44,18 @@ class Frame:
     """The memory of one run, with every kernel bound to its operands.
 
     The inputs are never written, so a run that fails or is abandoned changes nothing. Only the
-    plan's products that `shared` names can leave the enclave.
+    plan's products that `shared` names can leave the enclave. Once `stop` is set, work ends with
+    Stopped before the next kernel.
     """
 
     def __init__(
-        self, plan: Plan, inputs: Sequence[Array], shared: Mapping[int, Multiply] | None = None
+        self,
+        plan: Plan,
+        inputs: Sequence[Array],
+        shared: Mapping[int, Multiply] | None = None,
+        stop: Stop | None = None,
     ) -> None:
+        self._stop = stop or Stop()
         self._plan, self._inputs, self._shared = plan, inputs, shared or {}
         fixed = [_plain_memory(array) for array in inputs[plan.owned :]]
         self._buffers = [
@@ -66,7 +73,7 @@ class Frame:
         ]
 
     def run(self) -> list[Array]:
-        _call(self._setup + self._body)
+        self._call(self._setup + self._body)
         # An output must hold on to no more memory than its own.
         return [
             array if self._plan.sizes[home] <= array.nbytes else array.copy()
@@ -96,20 +103,28 @@ class Frame:
             for slot, home in enumerate(self._plan.outputs[:carried])
             if home != slot
         ]
-        _call(self._setup)
+        self._call(self._setup)
 
     def step(self) -> None:
         """Compute `outputs`. This may overwrite any slot."""
-        _call(self._body)
+        self._call(self._body)
 
     def carry(self) -> None:
         """Put the new state in its slots. This may overwrite any output."""
         for old, new in [(old, new.copy() if staged else new) for old, new, staged in self._moves]:
             old[...] = new
 
+    def _call(self, calls: Sequence[Callable[[], None]]) -> None:
+        # After each call, as one of the core's may have stopped halfway. A step may have no calls.
+        self._stop.check()
+        with np.errstate(all="ignore"):
+            for call in calls:
+                call()
+                self._stop.check()
+
     def _bind(self, work: Call | range) -> Callable[[], None]:
         if isinstance(work, range):
-            return functools.partial(self._native.run, work.start, work.stop)
+            return functools.partial(self._native.run, work.start, work.stop, self._stop.flag)
         operands = map(self._array, work.operands)
         if work.product is not None and (multiply := self._shared.get(work.product)):
             fixed, (a, b) = range(self._plan.owned, len(self._inputs)), operands
@@ -127,9 +142,3 @@ class Frame:
 def _plain_memory(array: Array) -> Array:
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
-
-
-def _call(calls: Sequence[Callable[[], None]]) -> None:
-    with np.errstate(all="ignore"):
-        for call in calls:
-            call()

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from glovebox.core.program import Program
+from glovebox.enclave.stopping import Stopped
 from glovebox.errors import EnclaveError, IntegrityError, PolicyError
 from glovebox.sealed import Grant
 
@@ -104,7 +105,7 @@ def touching(label: Label) -> Iterator[None]:
     require_live(label)
     try:
         yield
-    except WorkerFault:
+    except (Stopped, WorkerFault):
         raise
     except Exception:
         void(label)
@@ -129,7 +130,7 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
             if not account.grant.policy.open:
                 debits[account] = debits.get(account, 0) + size
     with _debiting:
-        for account in sorted(debits, key=lambda account: (account.bytes_left, account.serial)):
+        for account in sorted(debits, key=_tightness):
             if account.grant.policy.epsilon and not account.grant.policy.reveal_bytes:
                 raise PolicyError(
                     "this value depends on a sealed table whose grant lets back only models that "
@@ -203,7 +204,21 @@ def privacy_left(label: Label) -> list[float]:
     return [float(min((left[place] for left in lefts), default=0)) for place in range(2)]
 
 
-def bytes_left(label: Label) -> int | None:
-    """How many bytes of such values can still go to the host. None means any number."""
+def bytes_left(label: Label) -> tuple[int | None, str]:
+    """How many bytes of such values can still go to the host, and the kind of grant that says so.
+
+    None means any number.
+    """
     limited = [account for account in label if not is_free(frozenset([account]))]
-    return min((0 if account.void else account.bytes_left for account in limited), default=None)
+    if not limited:
+        return None, "open"
+    if any(account.void for account in limited):
+        return 0, "void"
+    tightest = min(limited, key=_tightness)
+    policy = tightest.grant.policy
+    kind = "bytes" if policy.reveal_bytes else "private" if policy.epsilon else "default"
+    return tightest.bytes_left, kind
+
+
+def _tightness(account: Account) -> tuple[int, int]:
+    return account.bytes_left, account.serial

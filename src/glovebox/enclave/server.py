@@ -12,12 +12,12 @@ from typing import NoReturn, Protocol
 from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
 from glovebox.core import native
-from glovebox.enclave.memory import Memory, default_limit, keep_freed_memory
+from glovebox.enclave.memory import Memory, default_limit, keep_freed_memory, out_of_memory
 from glovebox.enclave.session import Session, Shared
 from glovebox.enclave.shares.links import Workers
 from glovebox.errors import EnclaveError, Error
 from glovebox.wire import codec, tls
-from glovebox.wire.channel import Channel
+from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
 from glovebox.wire.deadline import deadline
 
@@ -32,6 +32,14 @@ class Answerer(Protocol):
     def admit(self, size: int) -> bool: ...
 
     def answer(self, request: Message) -> Message | None: ...
+
+    def stop(self) -> None:
+        """Called on another thread, once the peer no longer waits for the answer."""
+
+    def end_request(self) -> None:
+        """Called once the reply has been sent."""
+
+    def close(self) -> None: ...
 
 
 class Listener:
@@ -102,8 +110,8 @@ class Listener:
             finally:
                 self._strangers.release()
             if admitted:
-                with _reporting(channel):
-                    _converse(channel, self.session())
+                with _reporting(channel), contextlib.closing(self.session()) as session:
+                    _converse(channel, session)
 
     def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
         """Answer the first message. True if the peer now has a place, which `cleanup` frees."""
@@ -177,7 +185,10 @@ def _reporting(channel: Channel) -> Iterator[None]:
 
 
 def _converse(channel: Channel, session: Answerer) -> None:
-    """Answer requests. While one takes long, heartbeats tell the host that we are still alive."""
+    """Answer requests. While one takes long, heartbeats tell the host that we are still alive.
+
+    A host that hangs up or sends anything meanwhile has given up on it, so it is stopped.
+    """
     lock, ended, busy = threading.Lock(), threading.Event(), False
     if native.module():  # For this thread, and for those that it shares work with.
         native.module().flush_denormals()
@@ -186,22 +197,29 @@ def _converse(channel: Channel, session: Answerer) -> None:
         with contextlib.suppress(OSError):
             while not ended.wait(_HEARTBEAT_SECONDS):
                 with lock:
-                    if busy:
+                    if busy and channel.has_input():
+                        session.stop()
+                    elif busy:
                         channel.send([codec.HEARTBEAT])
+        session.stop()
 
     threading.Thread(target=beat, daemon=True).start()
     try:
         while True:
             channel.wait()
-            if (request := channel.receive(admit=session.admit)) is None:
-                continue
-            # No host is reading after a `free`, so a heartbeat then would only sit in its buffer.
-            busy = request.get("type") != "free"
-            reply = session.answer(request)
+            try:
+                if (request := channel.receive(admit=session.admit)) is None:
+                    continue
+                # No host is reading after a `free`, so a heartbeat would only sit in its buffer.
+                busy = request.get("type") != "free"
+                reply = session.answer(request)
+            except MessageDropped:
+                reply = codec.encode_error(out_of_memory())
             with lock:
                 busy = False
             if reply is not None:
                 channel.send(codec.encode(reply))
-            del request, reply
+            request = reply = None
+            session.end_request()
     finally:
         ended.set()

@@ -3,12 +3,13 @@
 from typing import NamedTuple, TypeVar
 
 from glovebox.core.types import Array
-from glovebox.enclave.memory import Lease, Memory
+from glovebox.enclave.memory import Lease, Pool, probe
 from glovebox.enclave.policy import Label
+from glovebox.enclave.stopping import Stop
 from glovebox.errors import EnclaveError
 
 # What a value costs beside its elements, so that empty ones cannot pile up unseen.
-_OVERHEAD = 512
+OVERHEAD = 512
 
 
 class Value(NamedTuple):
@@ -31,13 +32,27 @@ S = TypeVar("S", bound=Stream)
 class Store:
     """Values and streams, by ids that the host chose. Ids mean nothing on another connection."""
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory, self.limit = memory, memory.limit
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.stop = pool, Stop()
+        self._scratch: list[Lease] = []
         self._values: dict[int, Value] = {}
         self._streams: dict[int, Stream] = {}
 
-    def reserve(self, size: int) -> Lease:
-        return Lease(self._memory, size + _OVERHEAD)
+    def lease(self, size: int) -> Lease:
+        return Lease(self.pool, size + OVERHEAD)
+
+    def borrow(self, size: int) -> None:
+        """Count so many bytes until the reply to this request has been sent."""
+        self.hold(self.lease(size))
+        probe(size)
+
+    def hold(self, lease: Lease) -> None:
+        """Keep a lease until the reply to this request has been sent."""
+        self._scratch.append(lease)
+
+    def end_request(self) -> None:
+        self._scratch.clear()
+        self.stop.clear()
 
     def get(self, id: int) -> Value:
         if id not in self._values:
@@ -63,3 +78,7 @@ class Store:
     def drop(self, id: int) -> None:
         self._streams.pop(id, None)
         self._values.pop(id, None)
+
+    def clear(self) -> None:
+        self._streams.clear()
+        self._values.clear()

@@ -32,7 +32,7 @@ class Source(Stream):
     """Opens the blocks of one sealed table, in any order. A block is valid only in its place."""
 
     def __init__(self, header: Header, key: TableKey, label: Label, store: Store) -> None:
-        self._lease = store.reserve(_BYTES_PER_HEADER_BYTE * len(header.raw))
+        self._lease = store.lease(_BYTES_PER_HEADER_BYTE * len(header.raw))
         self.header, self.label = header, label
         self.cipher = RecordCipher(header, key.key)
 
@@ -45,7 +45,7 @@ class Spool(Source):
         columns = [Column(str(i), "number", t.dtype.name, t.shape) for i, t in enumerate(types)]
         self.writer = TableWriter(key, columns, rows, (), block_size)
         super().__init__(self.writer.header, key, PUBLIC, store)
-        self._block = store.reserve(self.header.record_size(1))
+        self._block = store.lease(self.header.record_size(1))
 
 
 class Fetch(Stream):
@@ -57,8 +57,8 @@ class Fetch(Stream):
         types = [TensorType((rows, *c.shape), named_dtype(c.dtype)) for c in columns]
         for type in types:
             check_shape(type.shape)
-        self._block = store.reserve(2 * source.header.record_size(1))
-        self.leases = [store.reserve(type.nbytes) for type in types]
+        self._block = store.lease(2 * source.header.record_size(1))
+        self.leases = [store.lease(type.nbytes) for type in types]
         self.arrays = [np.empty(*type) for type in types]
         self.done, self.rows = 0, rows
         # Whether these are a table's rows, each in its own place.
@@ -92,7 +92,7 @@ class Export(Stream):
     """A result file that is written in parts. Its key is fixed first, and so is its label."""
 
     def __init__(self, specs: list[ArraySpec], label: Label, store: Store) -> None:
-        self._lease = store.reserve(sum(_BYTES_PER_ARRAY + 8 * len(spec.name) for spec in specs))
+        self._lease = store.lease(sum(_BYTES_PER_ARRAY + 8 * len(spec.name) for spec in specs))
         self.label = label
         self.header, self.sealers = begin_result(specs, [account.grant.table for account in label])
 
@@ -148,12 +148,11 @@ def _spool_data(store: Store, request: Message) -> Message:
     blocks = rows // spool.header.block_rows + 2
     size = min(blocks, spool.header.blocks) * spool.cipher.sealed_size(1)
     codec.check_size(0, size, codec.CAPS)
-    scratch = store.reserve(2 * size + _BYTES_PER_ARRAY // 32 * blocks)
+    store.borrow(2 * size + _BYTES_PER_ARRAY // 32 * blocks)
     label = policy.join([spool.label, *(value.label for value in values)])
     with touching(label):
         spool.label = label
         data = _joined(spool.writer.write([value.array for value in values]))
-    del scratch
     return {"data": data, "free": policy.is_free(label)}
 
 
@@ -182,10 +181,9 @@ def _export_data(store: Store, request: Message) -> Message:
     if not value.label <= export.label:
         raise PolicyError("this value depends on a table that the result is not sealed under")
     codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
-    scratch = store.reserve(2 * size)
+    store.borrow(2 * size)
     with touching(export.label):
         data = _joined(sealer.write(encode_array(value.array.reshape(-1)[start:stop])))
-    del scratch
     return {"data": data}
 
 

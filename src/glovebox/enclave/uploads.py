@@ -30,11 +30,11 @@ class Upload:
         for type in types:
             check_shape(type.shape)
         # The reader holds the names and one block while it works.
-        self._scratch = store.reserve(2 * (header.names_size + header.record_size(1)))
+        self._scratch = store.lease(2 * (header.names_size + header.record_size(1)))
         label = frozenset([account])
         self._source = Source(header, account.grant.table, label, store) if streamed else None
         types = types[-1:] if streamed else types
-        leases = [store.reserve(type.nbytes) for type in types]
+        leases = [store.lease(type.nbytes) for type in types]
         self._values = [
             Value(np.empty(*type), label, lease) for type, lease in zip(types, leases, strict=True)
         ]
@@ -79,8 +79,8 @@ class Restore:
         sizes = [
             TensorType(array.shape, named_dtype(array.dtype)).nbytes for array in header.arrays
         ]
-        self._leases = list(map(store.reserve, sizes))
-        self._scratch = store.reserve(max(sizes))
+        self._leases = list(map(store.lease, sizes))
+        self._scratch = store.lease(max(sizes))
         self._ids, self._store, self._names = ids, store, [array.name for array in header.arrays]
 
     def feed(self, data: memoryview) -> None:

@@ -11,8 +11,9 @@ import numpy as np
 
 from glovebox.client.collect import collect
 from glovebox.client.enclave import Enclave
-from glovebox.client.feed import Feed
+from glovebox.client.feed import Feed, working_bytes
 from glovebox.client.rowwise import RowWise
+from glovebox.client.session import Sizes
 from glovebox.client.table import Table
 from glovebox.core import tree
 from glovebox.core.secret import Secret, as_secret
@@ -100,16 +101,31 @@ class Data:
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
 
     @functools.cached_property
+    def plan(self) -> RowWise:
+        return RowWise(self.secrets)
+
+    @functools.cached_property
     def feed(self) -> Feed:
         box = self._box
-        feed = Feed(box, RowWise(self.secrets))
-        types = [secret._node.type for secret in self.secrets]
-        work = feed.plan.row_cost * self.rows / max(1, sum(type.size for type in types))
-        # What takes no more than a chunk is kept between epochs, as keeping it costs nothing.
-        room = box._session.sizes.resident if work > _COSTLY else box._session.sizes.chunk
-        if self._reused and work > 1 and sum(type.nbytes for type in types) <= room:
+        feed = Feed(box, self.plan)
+        if self._kept_bytes(feed.sizes):
             return Feed(box, RowWise(list(map(box._stored, collect(box, feed)))))
         return feed
+
+    def working_bytes(self, sizes: Sizes) -> int:
+        """About the most that a pass takes in the enclave. Joining what is kept copies it twice."""
+        return working_bytes(self.plan, sizes) + 3 * self._kept_bytes(sizes)
+
+    def _kept_bytes(self, sizes: Sizes) -> int:
+        """The size of the computed tensors, if they are to be kept between epochs."""
+        if not self._reused:
+            return 0
+        types = [secret._node.type for secret in self.secrets]
+        work = self.plan.row_cost * self.rows / max(1, sum(type.size for type in types))
+        # What takes no more than a chunk is kept between epochs, as keeping it costs nothing.
+        room = sizes.resident if work > _COSTLY else sizes.chunk
+        size = sum(type.nbytes for type in types)
+        return size if work > 1 and size <= room else 0
 
     def batch_types(self, size: int) -> tuple[TensorType, ...]:
         return tuple(TensorType((size, *s.shape[1:]), s.dtype) for s in self.secrets)

@@ -1,16 +1,19 @@
 """SecretModel: Keras's fit, evaluate and predict, run by the enclave."""
 
+import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import keras
 
 from glovebox.client import checkpoint as files
 from glovebox.client.collect import Collector
 from glovebox.client.enclave import Enclave, StrPath
-from glovebox.client.private import Privacy
-from glovebox.client.session import Handle
+from glovebox.client.feed import Feed
+from glovebox.client.private import Privacy, private_bytes
+from glovebox.client.session import Handle, Sizes
+from glovebox.client.workspace import reserve, working
 from glovebox.core import tree
 from glovebox.core.secret import Secret, with_gradient
 from glovebox.core.types import TensorType, as_int, require
@@ -22,6 +25,20 @@ from glovebox.keras.private import PrivateTraining
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Step, Steps, overrides
 from glovebox.wire.codec import NoRoomError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _in_workspace(
+    method: Callable[Concatenate["SecretModel", P], T],
+) -> Callable[Concatenate["SecretModel", P], T]:
+    @functools.wraps(method)
+    def wrapped(self: "SecretModel", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with working(self._box._session):
+            return method(self, *args, **kwargs)
+
+    return wrapped
 
 
 class SecretModel:
@@ -47,6 +64,7 @@ class SecretModel:
     def __repr__(self) -> str:
         return f"SecretModel({self._model.name!r})"
 
+    @_in_workspace
     def fit(
         self,
         x: Any = None,
@@ -153,6 +171,7 @@ class SecretModel:
         hooks.call("on_train_end", logs)
         return history
 
+    @_in_workspace
     def evaluate(
         self,
         x: Any = None,
@@ -179,6 +198,7 @@ class SecretModel:
             logs = self._secret_logs()
         return logs if return_dict else self._model._flatten_metrics_in_order(logs)
 
+    @_in_workspace
     def predict(
         self,
         x: Any,
@@ -194,7 +214,7 @@ class SecretModel:
         collectors: list[Collector] = []
 
         def keep(parts: list[Secret], steps: int) -> None:
-            room = self._box._session.sizes.resident // (2 * len(parts) or 1)
+            room = data.feed.sizes.resident // (2 * len(parts) or 1)
             for part in parts[len(collectors) :]:
                 rows = len(part) // steps * min(batches.steps, -(-data.rows // batches.size))
                 most = TensorType((rows, *part.shape[1:]), part.dtype)
@@ -255,6 +275,7 @@ class SecretModel:
     ) -> Callbacks:
         """All that can refuse a call, before its first step. It will show logs `reveals` times."""
         self._steps.prepare(*[(kind, data, plan.sizes) for kind, (data, plan) in passes.items()])
+        self._reserve(passes, private)
         weights = refs(self._model.weights)
         self._state.push(weights)
         if self._restored is not None:
@@ -263,19 +284,29 @@ class SecretModel:
         hidden = [handle for handle in [*handles, *self._state.handles(weights)] if not handle.free]
         if hidden and reveals:
             cost = reveals * self._steps.action("get_metrics_result").collected_bytes
-            if cost > (left := self._box._session.bytes_left(hidden) or 0):
-                raise PolicyError(
-                    f"these figures take {cost:,} bytes, and the table's grant has {left:,} left. "
-                    "Ask fit for fewer epochs' logs, or seal them for the owner: pass "
-                    "decrypt=False and return_dict=True to evaluate, and the result to box.export. "
-                    "A model stays under the grant that it was trained with; to move it to a "
-                    "newer one, load that, then save and restore"
-                )
+            left, kind = self._box._session.bytes_left(hidden)
+            if left is not None and cost > left:
+                raise _metrics_refused(cost, left, kind, fitting="train" in passes)
         params["steps"] = next(iter(passes.values()))[1].steps
         sight = Sight(
             not hidden or reveals > 0, weights=not hidden or private, everything=not hidden
         )
         return Callbacks(callbacks, self._model, self._state, sight, verbose, **params)
+
+    def _reserve(self, passes: dict[str, tuple[Data, Batches]], private: bool) -> None:
+        steps = [
+            self._steps.batch_step(kind, data, batches.sizes[0])
+            for kind, (data, batches) in passes.items()
+        ]
+        model = max(step.variable_bytes + step.footprint for step in steps)
+
+        def need(sizes: Sizes) -> int:
+            each = [data.working_bytes(sizes) for data, _ in passes.values()]
+            if private:  # A run keeps its memory while the model is validated.
+                return model + private_bytes(passes["train"][0].plan, sizes) + sum(each[1:])
+            return model + max(each)
+
+        reserve(self._box._session, need)
 
     def _take_restored(self) -> None:
         saved, self._restored = self._restored, None
@@ -312,7 +343,7 @@ class SecretModel:
             while start < rows:
                 size = min(batches.size, rows - start)
                 step = self._steps.batch_step(kind, data, size)
-                stride = self._stride(step, feed.chunk_rows // size, watched)
+                stride = self._stride(step, feed, size, watched)
                 steps = max(1, min(stride, (rows - start) // size))
                 hooks.call(f"on_{kind}_batch_begin", done)
                 outputs = list(map(self._rows, step.run(window.take(start, (steps, size)))))
@@ -341,10 +372,11 @@ class SecretModel:
             if hooks.stopped("train"):
                 return
 
-    def _stride(self, step: Step, batches: int, watched: bool) -> int:
-        """How many steps go into one crossing, if so many `batches` fit in a chunk."""
+    def _stride(self, step: Step, feed: Feed, size: int, watched: bool) -> int:
+        """How many steps, with batches of that size, go into one crossing."""
         wanted = getattr(self._model, "steps_per_execution", 1)
-        outputs = self._box._session.sizes.chunk // (2 * step.collected_bytes or 1)
+        outputs = feed.sizes.chunk // (2 * step.collected_bytes or 1)
+        batches = feed.chunk_rows // size
         return wanted if watched else min(step.steps_per_crossing, batches, outputs)
 
     def _rows(self, collected: Handle) -> Secret:
@@ -361,6 +393,25 @@ class SecretModel:
         values = self._box.decrypt(self._secret_logs())
         logs: dict[str, Any] = tree.map_leaves(lambda v: v if v.ndim else float(v), values)
         return logs
+
+
+def _metrics_refused(cost: int, left: int, grant: str, fitting: bool) -> PolicyError:
+    if grant == "void":
+        return PolicyError("the table's grant is void; ask the owner for a new one")
+    cause = {
+        "bytes": f"these figures take {cost:,} bytes, and the table's grant has {left:,} left",
+        "private": "a loss or a metric is computed from the rows without noise, and the table's "
+        "grant lets back only models that were trained with privacy=",
+        "default": "a loss or a metric depends on the rows, and the table's grant lets nothing "
+        "back to the host",
+    }[grant]
+    instead = "Ask for fewer epochs' logs" if left else "Leave out reveal_logs"
+    return PolicyError(
+        f"{cause}. {f'{instead}, or seal' if fitting else 'Seal'} the figures for the owner: pass "
+        "decrypt=False and return_dict=True to evaluate, and the result to box.export. A model "
+        "stays under the grant that it was trained with; to move it to a newer one, load that, "
+        "then save and restore"
+    )
 
 
 def _no_gradient(*_: Secret) -> NoReturn:

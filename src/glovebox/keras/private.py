@@ -68,6 +68,9 @@ class PrivateTraining:
         self._box, self._state, self._row = box, state, OneRow(box, data.secrets)
         key = "private", data.signature(1), data.categories
         self._step: _RowStep = steps.cached(key, lambda: _RowStep(model, steps, data))
+        # What `fit` runs between the steps and after them, which must not fail once it has paid.
+        actions = map(steps.action, ("reset_metrics", "get_metrics_result", "finalize"))
+        self._spare = sum(3 * action.variable_bytes + 2 * action.footprint for action in actions)
 
     def begin(self, privacy: Privacy, batches: Batches, epochs: int) -> None:
         step = self._step
@@ -83,6 +86,7 @@ class PrivateTraining:
             privacy,
             batches.size / self._row.rows,
             batches.steps * epochs,
+            self._spare,
         )
         self.steps_per_crossing = self._run.steps_per_crossing
 
@@ -96,7 +100,7 @@ class PrivateTraining:
         state.advance(step.metrics, totals)
 
     def label(self) -> Handle:
-        (handle,) = self._box._handles([self._box._stored(self._row.columns()[0])[:0].sum()])
+        (handle,) = self._box._handles([self._box._stored(self._row.columns[0])[:0].sum()])
         return handle
 
 

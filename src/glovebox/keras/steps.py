@@ -55,6 +55,9 @@ class Step:
             collected=self._collected,
         )
         self.steps_per_crossing = self._loop.steps_per_crossing
+        # Its variables may not be in the enclave yet.
+        inputs = sum(versions[0]._node.type.nbytes for versions in variables.versions.values())
+        self.variable_bytes, self.footprint = inputs, self._loop.footprint
         self.collected_bytes = sum(y._node.type.nbytes for y in self._collected)
 
     def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:

@@ -4,6 +4,7 @@ A chunk's nonce is its record, its place in that record and whether it ends the 
 can be opened alone, and no chunk is valid anywhere else. The key depends on the header's HMAC.
 """
 
+import io
 import struct
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -69,8 +70,12 @@ class RecordCipher:
     def open(self, index: int, sealed: bytes | bytearray | memoryview) -> bytes:
         """The plaintext of a record, from its `sealed_size(index)` bytes."""
         view, step = memoryview(sealed), CHUNK_SIZE + TAG_SIZE
-        parts = range(self._chunks(index))
-        return b"".join(self.open_chunk(index, part, view[part * step :][:step]) for part in parts)
+        if self._chunks(index) == 1:
+            return self.open_chunk(index, 0, view[:step])
+        plain = io.BytesIO()  # Joining the chunks would hold each twice.
+        for part in range(self._chunks(index)):
+            plain.write(self.open_chunk(index, part, view[part * step :][:step]))
+        return plain.getvalue()
 
     def open_chunk(self, index: int, part: int, sealed: bytes | memoryview) -> bytes:
         try:
@@ -147,7 +152,10 @@ class RecordReader:
                 sealed = self._buffer
             if len(view) >= wanted:
                 self._buffer = bytearray()
-                accept(self._next, self._cipher.open(self._next, sealed))
+                plain = self._cipher.open(self._next, sealed)
+                del sealed  # `accept` may make a copy, and only two are counted.
+                accept(self._next, plain)
+                del plain
                 self._next += 1
             view = view[wanted:]
         self._failed = False

@@ -16,6 +16,10 @@ _WRITE_SIZE = 1 << 16
 _SPIN_SECONDS = 0.0004
 
 
+class MessageDropped(MemoryError):
+    """There was no memory for a message's arrays. They were skipped, so the channel lives on."""
+
+
 class Channel:
     """Raises OSError if the peer is gone or silent, and EnclaveError if it breaks the framing.
 
@@ -55,13 +59,19 @@ class Channel:
             if not poll.poll(None if timeout is None else 1000 * timeout):
                 raise TimeoutError
 
+    def has_input(self) -> bool:
+        """Whether the peer has sent more, or hung up. Any thread may ask."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(0))
+
     def receive(
         self, caps: Caps = CAPS, admit: Callable[[int], bool] = lambda size: True
     ) -> Message | None:
         """The next message, or None for a heartbeat.
 
         `admit` is given the size of its arrays before they take memory. If it says no, they are
-        skipped, and the message is empty.
+        skipped, and the message is empty. Raises MessageDropped if the system says no.
         """
         (length,) = codec.LENGTH.unpack(self._read(codec.LENGTH.size))
         if not length:
@@ -69,9 +79,15 @@ class Channel:
         codec.check_size(length, 0, caps)
         message, arrays = codec.decode(self._read(length), caps)
         if not admit(size := sum(array.nbytes for array in arrays)):
-            for start in range(0, size, _WRITE_SIZE):
-                self._read(min(size - start, _WRITE_SIZE))
+            self._skip(size)
             return {}
+        if not all(array.flags.writeable for array in arrays):
+            del message, arrays
+            self._skip(size)
+            raise MessageDropped(
+                f"this process has no memory for the {size:,} bytes that it was sent. Free some, "
+                "or ask for the values in slices"
+            )
         for array in arrays:
             self._fill(codec.raw(array))
             if array.dtype == bool:  # Kernels rely on a boolean being 0 or 1.
@@ -80,6 +96,10 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+
+    def _skip(self, size: int) -> None:
+        for start in range(0, size, _WRITE_SIZE):
+            self._read(min(size - start, _WRITE_SIZE))
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)

@@ -1,7 +1,8 @@
 """Messages as bytes. No I/O happens here.
 
 A frame is a 4-byte length, a MessagePack map of that length, and then the raw bytes of each array
-that the map mentions, in order. A length of zero is a heartbeat.
+that the map mentions, in order. A length of zero is a heartbeat. From a host that is waiting for a
+reply, any frame tells the enclave to stop that request.
 """
 
 import math
@@ -12,7 +13,7 @@ import msgpack
 import numpy as np
 
 from glovebox import errors
-from glovebox.errors import EnclaveError
+from glovebox.errors import EnclaveError, ShapeError
 
 Message: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -28,7 +29,14 @@ _MAX_MAPS = 16
 
 
 class NoRoomError(EnclaveError):
-    """The enclave lacks the memory. It refused from shapes alone, and the request did nothing."""
+    """The enclave lacks the memory. It refused from shapes alone, and the request did nothing.
+
+    `may_pass` says that other connections hold enough, for work that is still going on.
+    """
+
+    def __init__(self, text: str, shortfall: int = 0, may_pass: bool = False) -> None:
+        super().__init__(text)
+        self.shortfall, self.may_pass = shortfall, may_pass
 
 
 class Caps(NamedTuple):
@@ -44,7 +52,7 @@ GREETING_CAPS = Caps(4096, 0)
 
 
 def encode(message: Message) -> list[bytes | memoryview]:
-    """The pieces of a frame. Raises EnclaveError if the peer would refuse its size."""
+    """The pieces of a frame. Raises an Error if the peer would refuse its size or an array's."""
     head, arrays = encode_head(message)
     return [*head, *(raw(np.ascontiguousarray(array)) for array in arrays)]
 
@@ -56,6 +64,8 @@ def encode_head(message: Message) -> tuple[list[bytes], list[np.ndarray]]:
     def describe(array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"a message cannot hold a {type(array).__name__}")
+        if array.ndim > _MAX_RANK:
+            raise ShapeError(f"a tensor has at most {_MAX_RANK} axes, not {array.ndim}")
         arrays.append(array)
         head = struct.pack(f"<B{array.ndim}Q", _DTYPES.index(array.dtype), *array.shape)
         return msgpack.ExtType(0, head)
@@ -79,7 +89,10 @@ def check_size(map_bytes: int, array_bytes: int, caps: Caps) -> None:
 
 
 def decode(packed: bytes | bytearray, caps: Caps) -> tuple[Message, list[np.ndarray]]:
-    """A frame's message, and its arrays, which are still to be filled from the frame's rest."""
+    """A frame's message, and its arrays, which are still to be filled from the frame's rest.
+
+    An array for which there is no memory is a read-only stand-in, so that its size is known.
+    """
     arrays: list[np.ndarray] = []
     total = maps = 0
 
@@ -91,7 +104,10 @@ def decode(packed: bytes | bytearray, caps: Caps) -> tuple[Message, list[np.ndar
         kind, *shape = struct.unpack(f"<B{rank}Q", head)
         total += math.prod(shape) * _DTYPES[kind].itemsize
         check_size(0, total, caps)
-        arrays.append(np.empty(shape, _DTYPES[kind]))
+        try:
+            arrays.append(np.empty(shape, _DTYPES[kind]))
+        except MemoryError:
+            arrays.append(np.broadcast_to(np.zeros((), _DTYPES[kind]), shape))
         return arrays[-1]
 
     def count(found: Message) -> Message:
@@ -102,7 +118,7 @@ def decode(packed: bytes | bytearray, caps: Caps) -> tuple[Message, list[np.ndar
 
     try:
         message = msgpack.unpackb(packed, use_list=False, ext_hook=allocate, object_hook=count)
-    except (ValueError, TypeError, IndexError, OverflowError, MemoryError, struct.error):
+    except (ValueError, TypeError, IndexError, OverflowError, struct.error):
         message = None
     if not isinstance(message, dict):
         raise EnclaveError("the peer sent a malformed message")
@@ -139,7 +155,10 @@ def blob(message: Message, name: str) -> memoryview:
 
 def encode_error(error: errors.Error) -> Message:
     kind = next(cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
-    return {"error": kind.__name__, "text": str(error), "full": isinstance(error, NoRoomError)}
+    message: Message = {"error": kind.__name__, "text": str(error)}
+    if isinstance(error, NoRoomError):
+        message |= {"full": True, "may_pass": error.may_pass}
+    return message
 
 
 def decode_error(message: Message) -> errors.Error:
@@ -147,6 +166,6 @@ def decode_error(message: Message) -> errors.Error:
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = EnclaveError
     if message.get("full") is True:
-        kind = NoRoomError
+        return NoRoomError(field(message, "text", str), may_pass=message.get("may_pass") is True)
     error: errors.Error = kind(field(message, "text", str))
     return error

@@ -52,6 +52,15 @@ class Session:
         except Error as error:
             return codec.encode_error(error)
 
+    def stop(self) -> None:
+        """A request is one product, which cannot be cut short."""
+
+    def end_request(self) -> None:
+        self._incoming = None
+
+    def close(self) -> None:
+        self._weights.clear()
+
     def _multiply(self, request: Message) -> Any:
         xp, name, left = self._xp, request.get("name"), _parse(request.get("left"))
         require(type(name) in (bytes, NoneType) and len(name or "") <= _NAME_SIZE, "malformed name")

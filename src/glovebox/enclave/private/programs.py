@@ -15,6 +15,7 @@ from glovebox.enclave.planner import plan
 from glovebox.enclave.private.batching import Batch, Value
 from glovebox.enclave.private.clipping import Clipped
 from glovebox.enclave.private.recipe import Recipe
+from glovebox.enclave.stopping import Stop
 from glovebox.ops.index import gather
 from glovebox.ops.random import Uniform
 from glovebox.ops.select import mask
@@ -28,12 +29,12 @@ class Compiled:
     ) -> None:
         program, sources = lower(outputs, [*slots, *fixed])
         self.plan = plan(program, check(program), len(slots))
-        self.bytes = sum(self.plan.sizes)
+        self.bytes = sum(self.plan.sizes) + self.plan.scratch
         self._own_constants = sources[len(slots) + len(fixed) :]
 
-    def begin(self, fixed: Sequence[Array], state: Sequence[Array] = ()) -> Frame:
+    def begin(self, stop: Stop, fixed: Sequence[Array], state: Sequence[Array] = ()) -> Frame:
         unset = [np.empty(0)] * (self.plan.owned - len(state))
-        frame = Frame(self.plan, [*state, *unset, *fixed, *self._own_constants])
+        frame = Frame(self.plan, [*state, *unset, *fixed, *self._own_constants], stop=stop)
         frame.begin(len(state))
         return frame
 
@@ -104,6 +105,7 @@ class Summing(Compiled):
         self.reads = [state for state in range(recipe.states) if inputs[state]._node in used]
         drawn = [(op, numbers) for op, numbers in drawn if numbers._node in used]
         self.draws = [op for op, _ in drawn]
+        self.largest_draw = max((numbers.size for _, numbers in drawn), default=0)
         slots = [places, *(inputs[state] for state in self.reads), *(x for _, x in drawn)]
         super().__init__(outputs, slots, [*source.arrays, *inputs[recipe.row.stop :]])
 

@@ -8,10 +8,11 @@ import numpy as np
 from glovebox.core import program as programs
 from glovebox.core.types import INT64, Array, TensorType, require
 from glovebox.enclave import policy
+from glovebox.enclave.memory import Lease, Reservation
 from glovebox.enclave.policy import PUBLIC, touching
 from glovebox.enclave.private.recipe import Recipe
 from glovebox.enclave.private.run import Run, Terms
-from glovebox.enclave.store import Store, Value
+from glovebox.enclave.store import OVERHEAD, Store, Value
 from glovebox.errors import PolicyError
 from glovebox.wire.codec import Message, field, items
 
@@ -21,8 +22,13 @@ _MOST_STEPS = 10**9
 
 
 def _begin(store: Store, request: Message) -> Message:
-    """Check and plan a run, and debit all of it."""
+    """Check and plan a run, reserve all the memory that it will need, and debit all of it.
+
+    The connection also gets `spare` bytes, for the host's own requests between the run's steps.
+    """
     id, terms = field(request, "id", int), _terms(request)
+    spare = field(request, "spare", int) if "spare" in request else 0
+    require(spare >= 0, "the spare bytes cannot be negative")
     columns = _columns(store, request)
     label, rows = columns[0].label, _rows(request, len(columns[0].array))
     epsilon, delta = policy.affordable(label, terms.epsilon, terms.delta)
@@ -40,12 +46,12 @@ def _begin(store: Store, request: Message) -> Message:
     _public(store, request, "state", recipe, range(recipe.states))
     constants = _public(store, request, "constants", recipe, recipe.constants)
     sent = sum(x.array.nbytes for x in constants if x.lease is None) + rows.nbytes
-    lease = store.reserve(sent + _BYTES_PER_VALUE * len(recipe.types))
+    lease = store.lease(sent + _BYTES_PER_VALUE * len(recipe.types))
     arrays = [rows, *(column.array for column in columns)]
-    room = min(_MOST_ROOM, store.limit // 8)
+    room = min(_MOST_ROOM, store.pool.limit // 8)
     run = Run(recipe, terms, label, arrays, [x.array for x in constants], store, room)
-    run.held = [lease, store.reserve(run.scratch), *(x.lease for x in (*columns, *constants))]
-    store.reserve(2 * sum(recipe.types[y].nbytes for y in recipe.new_state + recipe.figures))
+    run.held += [lease, Reservation(store.pool, spare), *(x.lease for x in (*columns, *constants))]
+    run.probe()
 
     policy.authorize_training(label, terms.epsilon, terms.delta, debit=True)
     store.put_stream(id, run)
@@ -59,9 +65,9 @@ def _advance(store: Store, request: Message) -> Message:
     if not 0 < steps <= run.steps_left:
         raise PolicyError(f"this private run has {run.steps_left} steps left; start another")
     state = _public(store, request, "state", recipe, range(recipe.states))
-    types = [recipe.types[output] for output in recipe.new_state + recipe.figures]
-    require(len(keep) == len(types), f"the run has {len(types)} results")
-    leases = [store.reserve(type.nbytes) for type in types]
+    require(len(keep) == len(run.results), f"the run has {len(run.results)} results")
+    leases = [Lease(run.pool, type.nbytes + OVERHEAD) for type in run.results]
+    run.probe()
     run.steps_left -= steps
     with touching(run.label):
         new, figures = run.advance(steps, [value.array for value in state])

@@ -8,18 +8,20 @@ import numpy as np
 
 from glovebox.core.types import Array, TensorType
 from glovebox.enclave.executor import Frame
-from glovebox.enclave.memory import Lease
+from glovebox.enclave.memory import Lease, Pool, Reservation, probe
 from glovebox.enclave.policy import Label
 from glovebox.enclave.private import accountant, programs
 from glovebox.enclave.private.chance import Chance
 from glovebox.enclave.private.clipping import rounded
 from glovebox.enclave.private.recipe import Recipe
-from glovebox.enclave.store import Store, Stream
+from glovebox.enclave.store import OVERHEAD, Store, Stream
 from glovebox.ops.random import Normal
 
 # A batch has room for so many deviations above its expected size, so that steps take equal work.
 _DEVIATIONS = 5
 _FEATURED_ROWS = 2048
+# The temporary arrays behind one random number.
+_BYTES_PER_DRAW = 48
 
 
 class Terms(NamedTuple):
@@ -50,6 +52,7 @@ class Run(Stream):
         room: int,
     ) -> None:
         self.recipe, self.terms, self.label, self.steps_left = recipe, terms, label, terms.steps
+        self._stop = store.stop
         self._arrays, self._constants, self._rows = list(arrays), constants, len(arrays[0])
         source = programs.Rows(recipe.row, [TensorType(x.shape, x.dtype) for x in arrays], True)
         types = [recipe.types[value] for value in recipe.features]
@@ -60,7 +63,7 @@ class Run(Stream):
             if (featuring := programs.featuring(recipe, source, rows)).bytes <= room:
                 self._featuring, self._features_lease = (
                     featuring,
-                    store.reserve(size + featuring.bytes),
+                    store.lease(size + featuring.bytes),
                 )
                 source = programs.Rows(recipe.features, self._features, False)
 
@@ -76,21 +79,35 @@ class Run(Stream):
         self._updating = programs.updating(recipe)
         # Noise takes a few temporary arrays of the size of the sum.
         noise = 6 * self._summing.clipped.total._node.type.nbytes + 32 * self._places
-        self.scratch = self._summing.bytes + self._updating.bytes + noise
+        draws = _BYTES_PER_DRAW * self._summing.largest_draw
+        self.results = [recipe.types[output] for output in recipe.new_state + recipe.figures]
+        figures = sum(type.nbytes for type in self.results[recipe.states :])
+        self._scratch = self._summing.bytes + self._updating.bytes + noise + draws + figures
+        # Results have a pool of their own, with room for the last request's and the next one's.
+        self.pool = Pool(store.pool)
+        room = 2 * sum(type.nbytes + OVERHEAD for type in self.results)
+        # The memory that this run keeps in use.
+        self.held: list[Lease | Reservation | None] = [
+            store.lease(self._scratch),
+            Reservation(self.pool, room),
+        ]
 
         self.noise = accountant.calibrate(terms.epsilon, terms.rate, terms.steps, terms.delta)
         reach = terms.clip_norm * (1 + self._summing.clipped.error(self._places))
         self._deviation, self._expected = self.noise * reach, expected
         self._chance = Chance()
         self._batches = self._chance.batches(self._rows, terms.rate, self._places)
-        # The memory that this run keeps in use.
-        self.held: list[Lease | None] = []
+
+    def probe(self) -> None:
+        """Raise MemoryError now, if the system would in the next steps."""
+        features = sum(type.nbytes for type in self._features)
+        probe(self._scratch + (features + self._featuring.bytes if self._featuring else 0))
 
     def advance(self, steps: int, state: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         """The state after so many steps, which has no label, and the figures, which have."""
         self._make_features()
-        summing = self._summing.begin([*self._arrays, *self._constants])
-        updating = self._updating.begin(self._constants, state)
+        summing = self._summing.begin(self._stop, [*self._arrays, *self._constants])
+        updating = self._updating.begin(self._stop, self._constants, state)
         total, *figures = (np.zeros_like(output) for output in summing.outputs)
         with np.errstate(all="ignore"):
             for _ in range(steps):
@@ -123,7 +140,7 @@ class Run(Stream):
     def _make_features(self) -> None:
         if self._featuring is None:
             return
-        frame = self._featuring.begin([*self._arrays, *self._constants])
+        frame = self._featuring.begin(self._stop, [*self._arrays, *self._constants])
         features, (places,) = [np.empty(*type) for type in self._features], frame.slots
         for start in range(0, self._rows, len(places)):
             places[...] = np.arange(start, start + len(places))

@@ -17,6 +17,7 @@ from glovebox.enclave.policy import Label
 from glovebox.enclave.shares.exchange import WrongAnswer, exchange
 from glovebox.enclave.shares.links import Link, Links, Workers
 from glovebox.enclave.shares.weights import Weights
+from glovebox.enclave.stopping import Stop
 from glovebox.wire.codec import NoRoomError
 
 
@@ -58,8 +59,8 @@ def routes(plan: Plan, inputs: Sequence[Label], carried: int) -> list[Route]:
 class Router:
     """One connection's use of workers. Nothing that it decides or says depends on a secret."""
 
-    def __init__(self, workers: Workers, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, workers: Workers, memory: Memory, stop: Stop) -> None:
+        self._memory, self._stop = memory, stop
         self._links = Links(workers)
         self._weights = Weights(memory)
         self._cramped = self._told_cramped = False
@@ -94,6 +95,9 @@ class Router:
         cramped, self._told_cramped = self._cramped and not self._told_cramped, self._cramped
         return self._links.news() + ["the enclave lacks the memory for shares"] * cramped
 
+    def close(self) -> None:
+        self._weights.forget()
+
     def _routes(self, plan: Plan, inputs: Sequence[Label], carried: int) -> list[Route]:
         found = routes(plan, inputs, carried) if plan.products else []
         if not all(route.obstacle for route in found):
@@ -118,6 +122,7 @@ class Router:
             a, b, out = b.mT, a.mT, out.mT
         for matrix in np.ndindex(out.shape[:-2]):
             for rows, inner, columns in itertools.product(*map(tiles, a.shape[-2:] + b.shape[-1:])):
+                self._stop.check()
                 x, y = a[matrix][rows, inner], b[matrix][inner, columns]
                 self._tile(route, x, y, source, inner.start > 0, out[matrix][rows, columns])
 

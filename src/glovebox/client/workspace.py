@@ -1,0 +1,106 @@
+"""Reserves enclave memory for a pass over rows, so that clients take turns rather than fail.
+
+A pass asks once, before it holds anything. Clients that each held a part and waited for the rest
+would wait for ever.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from glovebox.client.session import Handle, Session, Sizes, Workspace, workspaces
+from glovebox.wire.codec import NoRoomError
+
+# A pass works in pieces that are smaller by these factors before it waits.
+_DIVISORS = (1, 2, 4, 8)
+# Every client that the enclave admits could keep this part of its memory, and half would be left.
+_SMALL_PART = 64
+
+
+@contextmanager
+def working(session: Session) -> Iterator[None]:
+    """What `reserve` takes in this block is given back when the outermost such block ends."""
+    if _current(session):
+        yield
+        return
+    workspace = Workspace(session)
+    token = workspaces.set((*workspaces.get(), workspace))
+    try:
+        yield
+    finally:
+        workspaces.reset(token)
+        if workspace.handles:
+            workspace.handles.clear()
+            session.flush(at_once=True)
+
+
+def reserve(session: Session, need: Callable[[Sizes], int]) -> Sizes:
+    """The sizes to work in, with `need(sizes)` bytes reserved if they can be had at all.
+
+    The need is an estimate, so a pass that cannot have it is still tried.
+    """
+    if (workspace := _current(session)) is None:
+        return session.sizes
+    if workspace.sizes is None:
+        workspace.sizes = _first(workspace, need)
+    else:
+        with suppress(NoRoomError):
+            _grow(workspace, Handle(session), need(workspace.sizes))
+    return workspace.sizes
+
+
+@contextmanager
+def claim_to_keep(session: Session, size: int) -> Iterator[bool]:
+    """Whether to keep columns that could be streamed. With other clients, half must stay free.
+
+    The block has their memory reserved, so that clients who ask at the same time see each other.
+    """
+    limit = session.sizes.limit
+    if size <= limit // _SMALL_PART:
+        yield True
+        return
+    handle, fits = Handle(session), False
+    with suppress(NoRoomError):
+        others = _ask(session, handle, size)
+        fits = others <= limit // _SMALL_PART or others + size <= limit // 2
+    try:
+        yield fits
+    finally:
+        del handle
+        session.flush(at_once=True)
+
+
+def _current(session: Session) -> Workspace | None:
+    return next((found for found in workspaces.get() if found.session is session), None)
+
+
+def _first(workspace: Workspace, need: Callable[[Sizes], int]) -> Sizes:
+    session, handle = workspace.session, Handle(workspace.session)
+    choices = [session.sizes.divided(divisor) for divisor in _DIVISORS]
+
+    def largest() -> Sizes:
+        for sizes in choices[:-1]:
+            with suppress(NoRoomError):
+                _grow(workspace, handle, need(sizes))
+                return sizes
+        _grow(workspace, handle, need(choices[-1]))
+        return choices[-1]
+
+    try:
+        return session.patiently(largest)
+    except NoRoomError:
+        return choices[-1]
+
+
+def _grow(workspace: Workspace, handle: Handle, size: int) -> None:
+    if (size := min(size, workspace.session.sizes.limit // 2)) > workspace.bytes:
+        _ask(workspace.session, handle, size)
+        workspace.handles.append(handle)
+        workspace.bytes = size
+
+
+def _ask(session: Session, handle: Handle, size: int) -> int:
+    """Reserve without waiting. Returns what other connections hold."""
+    session.flush()
+    reply = session.connection.request({"type": "reserve", "id": handle.id, "bytes": size})
+    others: int = reply["others"]
+    return others

@@ -1,0 +1,44 @@
+"""Which connections are at work, so that one that lacks memory can tell whether to wait."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from glovebox.enclave.memory import Memory, Pool
+
+# A connection that has asked for nothing for this long may never give its reservation back.
+_IDLE_SECONDS = 20.0
+
+
+@dataclass(eq=False)
+class Client:
+    pool: Pool
+    in_request: bool = False
+    # When its last request ended that was not refused for memory. Clients that all wait for each
+    # other's memory therefore fall idle, and one of them gives up.
+    served_at: float = -math.inf
+
+    @property
+    def is_working(self) -> bool:
+        between_requests = time.monotonic() - self.served_at < _IDLE_SECONDS
+        return self.in_request or (between_requests and bool(self.pool.floors))
+
+
+class Clients:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._clients: set[Client] = set()
+
+    def add(self) -> Client:
+        with self._memory.lock:
+            self._clients.add(client := Client(Pool(self._memory)))
+        return client
+
+    def remove(self, client: Client) -> None:
+        with self._memory.lock:
+            self._clients.remove(client)
+
+    def in_passing_use(self, asking: Client) -> int:
+        """The bytes that other clients may give back when their present work ends."""
+        with self._memory.lock:
+            return sum(c.pool.claim for c in self._clients if c is not asking and c.is_working)
