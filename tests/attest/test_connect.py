@@ -148,4 +148,6 @@ def test_the_grant_key_must_be_the_attested_one():
 
 def test_a_malformed_challenge_is_refused(guest):
     for nonce in b"short", "text":
-        assert "malformed" in ask(guest.address, {"protocol": 1, "nonce": nonce})["text"]
+        assert (
+            "malformed" in ask(guest.address, {"protocol": codec.PROTOCOL, "nonce": nonce})["text"]
+        )
