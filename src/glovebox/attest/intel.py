@@ -1,7 +1,8 @@
 """Verifies SGX and TDX quotes with dcap-qvl."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import os
+import subprocess
+import sys
 from typing import Any
 
 from glovebox.attest.claims import Claims, refuse_debug
@@ -20,6 +21,22 @@ FLAWS: dict[str, set[str]] = {
     "OutOfDateConfigurationNeeded": {_UPDATES, _CONFIGURATION, _HARDENING},
 }
 _SGX_DEBUG, _TDX_DEBUG = 0b10, 0b01
+# dcap-qvl downloads on threads that cannot be joined or stopped, and that crash the interpreter if
+# they call into it while it shuts down. So they get one of their own, which never shuts down.
+_FETCH = """
+import asyncio, os, sys, dcap_qvl
+
+async def fetch():
+    try:
+        found = await dcap_qvl.get_collateral(sys.argv[1], sys.stdin.buffer.read())
+        print(chr(0) + found.to_json(), flush=True)
+    except Exception as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)
+
+asyncio.run(fetch())
+"""
 
 
 def verify(quote: bytes, collateral: bytes, min_tcb: str | None, now: float) -> Claims:
@@ -55,20 +72,26 @@ def verify(quote: bytes, collateral: bytes, min_tcb: str | None, now: float) -> 
 def fetch_collateral(url: str, quote: bytes, timeout: float) -> bytes:
     """The collateral for a quote's platform, from the service that the user named."""
     _parse(quote)
-
-    async def fetch() -> bytes:
-        found = await asyncio.wait_for(_library().get_collateral(url, quote), timeout)
-        return str(found.to_json()).encode()
-
     try:
-        # On a thread of its own, because a notebook's already has an event loop.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(asyncio.run, fetch()).result()
-    except (ValueError, RuntimeError, TimeoutError) as error:
-        raise AttestationError(
-            f"cannot fetch collateral from {url} ({_one_line(error) or 'no answer in time'}); "
-            "check the URL, or give a file"
-        ) from None
+        child = subprocess.run(
+            [sys.executable, "-P", "-X", "utf8", "-c", _FETCH, url],
+            input=quote,
+            capture_output=True,
+            timeout=timeout,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+    except subprocess.TimeoutExpired:
+        reason = "no answer in time"
+    except (OSError, ValueError) as error:
+        reason = _one_line(error)
+    else:
+        if not child.returncode:
+            # Start-up hooks of the user's Python may have printed before it.
+            return child.stdout[child.stdout.rfind(b"\0") + 1 :]
+        reason = _one_line(child.stderr.decode(errors="replace")) or "the download was killed"
+    raise AttestationError(
+        f"cannot fetch collateral from {url} ({reason}); check the URL, or give a file"
+    )
 
 
 def _library() -> Any:
@@ -113,5 +136,5 @@ def _explain(error: ValueError) -> str:
     )
 
 
-def _one_line(error: Exception) -> str:
+def _one_line(error: Exception | str) -> str:
     return " ".join(str(error).split())[:300]
