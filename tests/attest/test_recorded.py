@@ -1,12 +1,12 @@
 """Evidence that real SGX, TDX and SEV-SNP machines made. It is kept outside the repository."""
 
-import asyncio
+import json
 import random
 import ssl
 import sys
 
-import dcap_qvl
 import pytest
+from mock_collateral import service
 from mock_hardware import table_of
 from support import ROOT
 
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="no recorded evidenc
 THEN = 1751328000
 MRENCLAVE = "33d8736db756ed4997e04ba358d27833188f1932ff7b1d156904d3f560452fbb"
 SGX_STATUS = "ConfigurationAndSWHardeningNeeded"
+LEVELS = {"genoa": "bootloader=10,snp=23,microcode=84", "turin": "fmc=1,snp=4,microcode=81"}
 
 
 def read(name):
@@ -41,26 +42,39 @@ def case(name):
         report = read(f"{stem}.bin")
         found = report[184:232].hex(), report[568:632], f"{stem}_collateral.json"
         rest = {"kind": "tdx"}
+    elif name in ("genoa", "turin"):
+        report = read(f"snp_{name}_microsoft_report.bin")
+        chip = ssl.PEM_cert_to_DER_cert(read(f"snp_{name}_microsoft_vcek.pem").decode())
+        found = report[0x90:0xC0].hex(), report[0x50:0x90], f"amd_{name}_ask_ark.pem"
+        rest = {"min_tcb": LEVELS[name], "kind": "snp", "table": table_of(chip), "now": 1771545600}
     else:
         stem = f"snp_milan_{name}"
         hexed = name == "virtee"
         report = read(f"{stem}_report.{'hex' if hexed else 'bin'}")
         report = bytes.fromhex(report.decode()) if hexed else report
         found = report[0x90:0xC0].hex(), report[0x50:0x90], "amd_milan_ask_ark.pem"
-        rest = {"min_tcb": "snp=5", "kind": "snp", "table": table_of(read(f"{stem}_vcek.der"))}
+        # Their firmware is older than the check for aliased memory.
+        rest = {"min_tcb": "snp=5,alias_check=0", "kind": "snp"}
+        rest["table"] = table_of(read(f"{stem}_vcek.der"))
     measurement, data, collateral = found
     common = {"report": report, "measurement": measurement, "data": data}
     return common | {"collateral": FOLDER / collateral} | rest
 
 
 def check(kind, report, measurement, data, collateral, min_tcb=None, table=b"", now=THEN):
-    Verifier(measurement, collateral, min_tcb, 0.2).check(Evidence(kind, report, table), data, now)
+    Verifier(measurement, collateral, min_tcb).check(Evidence(kind, report, table), data, now)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "start"),
-    [("sgx", MRENCLAVE), ("tdx", "91eb2b44d141d4ec"), ("virtee", "7a1e5c266c0108db")],
+    [
+        ("sgx", MRENCLAVE),
+        ("tdx", "91eb2b44d141d4ec"),
+        ("virtee", "7a1e5c266c0108db"),
+        ("genoa", "5feee30d6d7e1a29"),
+        ("turin", "6d6c354511d6f7c6"),
+    ],
 )
 def test_it_is_accepted_until_anything_changes(name, start):
     good = case(name)
@@ -71,7 +85,7 @@ def test_it_is_accepted_until_anything_changes(name, start):
         ({"data": flip(good["data"], 63, 1)}, "not made for this connection"),
         ({"report": flip(good["report"], 400, 1)}, "altered"),
         ({"report": good["report"][:500]}, "not a well-formed"),
-        ({"now": 2_000_000_000}, "expired"),
+        ({"now": 2_100_000_000}, "expired"),
         ({"collateral": None}, "collateral"),
         ({"collateral": __file__}, "the collateral is not"),
     ]:
@@ -89,6 +103,11 @@ def test_it_is_accepted_until_anything_changes(name, start):
         ("sgx", {"collateral": FOLDER / "tdx_quote_collateral.json"}, "does not verify"),
         ("tdx_outdated", {"now": 1771545600}, "too low: it matches none"),
         ("google", {}, "debug mode"),
+        ("virtee", {"min_tcb": "snp=5"}, "AMD-SB-3015"),
+        ("genoa", {"min_tcb": "snp=24"}, "too low in snp"),
+        ("genoa", {"min_tcb": "snp=23,mitigations=1"}, "version 3 shows none"),
+        ("genoa", {"min_tcb": "snp=23,smt_disabled=1"}, "SMT"),
+        ("turin", {"min_tcb": "snp=4,mitigations=0x7f"}, "0x40 .* vector is 0x3f"),
         ("virtee", {"min_tcb": "snp=9"}, "too low in snp.*bootloader=3,tee=0,snp=8,microcode=115"),
         ("virtee", {"collateral": FOLDER / "amd_genoa_ask_ark.pem"}, "no chain"),
     ],
@@ -131,19 +150,15 @@ def test_a_damaged_quote_is_only_ever_refused(name, signed):
                 check(**good | {"report": quote})
 
 
-def test_collateral_comes_from_the_named_url_alone(monkeypatch):
-    asked = []
+def test_the_turin_report_shows_its_mitigations():
+    check(**case("turin") | {"min_tcb": "snp=4,mitigations=0x3f"})
 
-    async def fetch(url, quote):
-        asked.append(url)
-        await asyncio.sleep(60 if url.endswith("silent") else 0)
-        return dcap_qvl.QuoteCollateralV3.from_json(read("tdx_quote_collateral.json").decode())
 
-    monkeypatch.setattr(dcap_qvl, "get_collateral", fetch)
-    check(**case("tdx") | {"collateral": "https://127.0.0.1/"})
-    with pytest.raises(gb.AttestationError, match="no answer in time"):
-        check(**case("tdx") | {"collateral": "https://127.0.0.1/silent"})
-    assert asked == ["https://127.0.0.1/", "https://127.0.0.1/silent"]
+@pytest.mark.parametrize("name", ["sgx", "tdx"])
+def test_a_quote_verifies_with_collateral_from_a_url(name):
+    good = case(name)
+    with service(json.loads(good["collateral"].read_text())) as (url, _):
+        check(**good | {"collateral": url})
 
 
 def test_without_the_library_the_error_names_the_extra(monkeypatch):

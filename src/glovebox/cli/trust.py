@@ -30,7 +30,8 @@ def add_trust_options(parser: argparse.ArgumentParser) -> None:
         "--min-tcb",
         metavar="LEVEL",
         help="with --measurement: the lowest patch level to accept. For Intel a status (default: "
-        "UpToDate); for AMD it is required, as in snp=24,microcode=219",
+        "UpToDate); for AMD it is required, as in snp=24,microcode=219, and may "
+        "also ask for mitigations and protections (see docs/deployment.md)",
     )
     add_token_option(parser)
 
