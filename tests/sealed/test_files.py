@@ -1,5 +1,9 @@
+import errno
 import os
+import signal
+import subprocess
 
+import psutil
 import pytest
 
 from glovebox.errors import IntegrityError, UnsupportedError
@@ -31,7 +35,7 @@ def test_a_private_file_is_private_while_it_is_written(tmp_path):
 def test_no_overwrite_holds_against_a_file_that_appears_meanwhile(
     tmp_path, monkeypatch, hard_links
 ):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError(1, "Operation not permitted")
 
     if not hard_links:
@@ -74,3 +78,43 @@ def test_key_files():
         assert key.secret.hex()[:8] not in str(caught.value)
     with pytest.raises(UnsupportedError):
         parse_owner_key(key.encode().replace(b"/1 ", b"/2 "))
+
+
+@pytest.fixture(params=["unnamed files", "named files only", "no hard links", "no shell"])
+def system(request, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    if request.param == "no hard links":
+        monkeypatch.setattr(os, "link", refuse)
+    elif request.param != "unnamed files":
+        # A kernel without O_TMPFILE sees only this part of the flag, and refuses.
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)
+    if request.param == "no shell":
+        monkeypatch.setattr(subprocess, "Popen", refuse)
+
+
+@pytest.mark.usefixtures("system")
+@pytest.mark.parametrize("private", [True, False])
+def test_every_system_gets_the_whole_file_and_keeps_nothing_else(tmp_path, private):
+    (usual := tmp_path / "usual").touch()
+    mode = 0o600 if private else usual.stat().st_mode & 0o777
+    usual.unlink()
+    path, handler, me = tmp_path / "out", signal.getsignal(signal.SIGTERM), psutil.Process()
+    descriptors, children = me.num_fds(), me.children()
+    for data in (b"first" * 100_000, b"second"):
+        write(path, data, private=private)
+        with pytest.raises(TypeError):
+            write(path, "not bytes", private=private)
+        assert (os.listdir(tmp_path), path.read_bytes()) == (["out"], data)
+        assert path.stat().st_mode & 0o777 == mode
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert me.num_fds() <= descriptors
+    assert set(me.children()) <= set(children)
+
+
+@pytest.mark.usefixtures("system")
+def test_an_error_that_names_another_file_keeps_its_name(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught, atomic_write(tmp_path / "out"):
+        (tmp_path / "other").read_bytes()
+    assert caught.value.filename == str(tmp_path / "other")

@@ -3,12 +3,14 @@
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from glovebox.errors import Error
+from glovebox.sealed.drafts import link_unnamed, open_unnamed, removing
 from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
 from glovebox.sealed.keys import KEY_PREFIX, OwnerKey, parse_owner_key
 from glovebox.sealed.ledger import LEDGER_PREFIX
@@ -49,28 +51,43 @@ def atomic_write(
     `private` gives it mode 0600 from the start. Raises FileExistsError rather than replace an owner
     key, anything but a regular file, a ledger unless `ledger` says that this is its next state, a
     sealed file of another `kind` or, unless `overwrite`, anything at all.
+
+    The draft has no name where the system allows, so nothing stays however the process ends.
+    Elsewhere, and for the moment of replacing a file, it has a hidden name, and only a `private`
+    one is removed if the process is killed.
     """
     _check_replaceable(Path(path), overwrite, ledger, kind)
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
     mode = 0o600 if private else 0o666
+    guards, named = ExitStack(), False
+
+    def create(name: StrPath, flags: int) -> int:
+        nonlocal named
+        if (unnamed := open_unnamed(target.parent, mode)) is not None:
+            return unnamed
+        named = True
+        guards.enter_context(removing(draft, secret=private))
+        return os.open(name, flags, mode)
+
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+        with guards, open(draft, "xb", opener=create) as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if overwrite:
-            os.replace(draft, target)
-        else:
-            _move_without_replacing(draft, target)
+            _sync(stream)
+            if not named and not link_unnamed(stream.fileno(), target):
+                # A link replaces nothing, so that takes a name to move from.
+                named = True
+                guards.enter_context(removing(draft, secret=private))
+                if not link_unnamed(stream.fileno(), draft):
+                    _copy(stream.fileno(), draft, mode)
+            stream.close()
+            if named:
+                (os.replace if overwrite else _move_without_replacing)(draft, target)
         _sync_folder(target.parent)
     except OSError as error:
         if error.errno and error.filename in (None, draft, str(draft)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
 
 
 def write_steadily(stream: BinaryIO, pieces: Iterable[bytes]) -> None:
@@ -112,6 +129,21 @@ def _sealed_kind(path: Path) -> str | None:
 def _starts_with(path: Path, prefix: bytes) -> bool:
     with path.open("rb") as stream:
         return stream.read(_MAX_KEY_FILE_SIZE).lstrip().startswith(prefix)
+
+
+def _sync(stream: BinaryIO) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def _copy(descriptor: int, path: Path, mode: int) -> None:
+    with (
+        open(descriptor, "rb", closefd=False) as source,
+        open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as copy,
+    ):
+        source.seek(0)
+        shutil.copyfileobj(source, copy)
+        _sync(copy)
 
 
 def _sync_folder(folder: Path) -> None:
