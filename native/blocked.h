@@ -22,7 +22,6 @@ struct Panel {
     static constexpr Size W = kLanes<T>, B = kBlock<T>;
 
     using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
-    using Bits = Vector<std::make_unsigned_t<Integer>>;
 
     Matrix<T> columns;
     Integer low_bits = 1;  // Enough for a row's number.
@@ -55,18 +54,21 @@ struct Panel {
     //
     // One maximum finds both the size and the row, whose number replaces the size's lowest bits.
     // So entries that agree in all their other bits tie, and the first of them wins.
+    //
+    // The keys are compared as integers. As floats they could be NaN or denormal, and a processor
+    // that flushes denormals would erase the row. Every key but 0 names a row in [k, n).
     ALWAYS_INLINE T pivot(Size c, Size k) {
-        using M = Mask<T>;
-        const auto larger = [](V a, V b) LAMBDA_INLINE { return a > b ? a : b; };
-        V best = (V)(M{} + Integer(low_bits - k));
+        using Keys = Vector<Integer>;
+        const auto larger = [](Keys a, Keys b) LAMBDA_INLINE { return a > b ? a : b; };
+        Keys best = {};
         for (Size i = k / W * W, end = columns.width; i < end; i += W) {
-            const M number = (M)load<Integer>(numbers + i);
-            // Rounded up, so that nothing but zero counts as zero.
-            const M size = ((M)magnitude<T>(load(columns[c] + i)) - 1) | low_bits;
-            const M key = (M)((Bits)size + (Bits)(low_bits + 1 - number));
-            best = larger((V)(key & (number >= Integer(k))), best);
+            const Keys number = load<Integer>(numbers + i);
+            const V entries = load(columns[c] + i);
+            const Keys key = ((Keys)magnitude<T>(entries) | low_bits) ^ number;
+            best = larger((entries != 0) & (number >= Integer(k)) ? key : Keys{}, best);
         }
-        const Size row = swaps[k] = low_bits - (((M)fold<T>(best, larger))[0] & low_bits);
+        const Integer winner = fold<Integer>(best, larger)[0];
+        const Size row = swaps[k] = winner ? ~winner & low_bits : k;
         UNROLL for (Size j = 0; j < B; ++j) top[j] = columns[j][row];
         const T found = columns[c][row];
         pivots[k] = row == k ? found : -found;
