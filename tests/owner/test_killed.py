@@ -27,16 +27,18 @@ if "large" in traits:
 if "no shell" in traits:
     import subprocess
     subprocess.Popen = lambda *_, **__: open("missing")
-step = "replace" if "moving" in traits else "fsync"
-real = getattr(os, step)
+module, step = os, "replace" if "moving" in traits else "fsync"
+if "sealing" in traits:
+    module, step = gb.owner, "seal"
+real = getattr(module, step)
 
-def pause(*args):
-    setattr(os, step, real)
+def pause(*args, **options):
+    setattr(module, step, real)
     print("paused", flush=True)
     sys.stdin.readline()
-    real(*args)
+    return real(*args, **options)
 
-setattr(os, step, pause)
+setattr(module, step, pause)
 if "thread" in traits:
     thread = threading.Thread(target=gb.owner.open, args=command)
     thread.start()
@@ -134,3 +136,11 @@ def test_an_ignored_signal_stays_ignored(tmp_path):
         process.communicate(b"\n")
     assert process.returncode == 0
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 41
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_demo_leaves_no_key(tmp_path, number):
+    with paused("demo earlier.csv --label age", "sealing") as process:
+        (key,) = tmp_path.glob("*/owner.key")
+        end(process, number)
+    assert eventually(lambda: not key.exists())

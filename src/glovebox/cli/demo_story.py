@@ -13,14 +13,14 @@ from glovebox import owner
 from glovebox.cli.display import counted, printable
 from glovebox.client.enclave import Enclave
 from glovebox.errors import EnclaveError, PolicyError
+from glovebox.sealed.drafts import removing
 
 
 def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
     name = source
     if label is None:
         name, source, label = "scikit-learn's breast cancer data", _breast_cancer(), "diagnosis"
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+    with _scratch() as folder:
         key, sealed = folder / "owner.key", folder / "table.sealed"
         owner.keygen(key)
         report = owner.seal(source, key, sealed, **reading)
@@ -69,6 +69,15 @@ def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
         "All three parties ran on this machine, so nothing was really hidden from you.\n\n"
         f"The owner's scores: {kept / 'scores.csv'}\nThe training curve: {kept / 'curve.png'}"
     )
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """A temporary folder. Even a demo that is killed leaves nothing there that opens the table."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with removing(folder / "owner.key", folder / "owner.grant", secret=True):
+            yield folder
 
 
 @contextmanager

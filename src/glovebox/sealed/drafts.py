@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -11,7 +11,7 @@ from types import FrameType
 # These end a process without unwinding it. SIGINT raises an exception, unless told otherwise.
 _ENDING_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM")
 # `read` gets a line if the writer lives to send one, and the end of the pipe if it dies.
-_WATCH = 'trap "" HUP INT QUIT TERM; read -r done || command -p rm -f -- "$0"'
+_WATCH = 'trap "" HUP INT QUIT TERM; read -r done || command -p rm -f -- "$@"'
 
 
 def open_unnamed(folder: Path, mode: int) -> int | None:
@@ -33,33 +33,33 @@ def link_unnamed(descriptor: int, path: Path) -> bool:
 
 
 @contextmanager
-def removing(draft: Path, *, secret: bool) -> Iterator[None]:
-    """Remove `draft` when the block ends, and a `secret` one also if the process dies within it.
+def removing(*drafts: Path, secret: bool) -> Iterator[None]:
+    """Remove `drafts` when the block ends, and `secret` ones also if the process dies within it.
 
-    A signal handler removes it before the process is gone. No handler runs for SIGKILL, and only
+    A signal handler removes them before the process is gone. No handler runs for SIGKILL, and only
     the main thread can set one, so another process watches too.
     """
     with ExitStack() as guards:
         if secret:
-            guards.enter_context(_watched(draft))
-            guards.enter_context(_handling_signals(draft))
-        guards.callback(_remove, draft)
+            guards.enter_context(_watched(drafts))
+            guards.enter_context(_handling_signals(drafts))
+        guards.callback(_remove, drafts)
         yield
 
 
-def _remove(draft: Path) -> None:
+def _remove(drafts: Sequence[Path]) -> None:
     # Unlinking a missing file has other errors too, as in a folder that is read-only.
-    if os.path.lexists(draft):
+    for draft in filter(os.path.lexists, drafts):
         draft.unlink()
 
 
 @contextmanager
-def _handling_signals(draft: Path) -> Iterator[None]:
+def _handling_signals(drafts: Sequence[Path]) -> Iterator[None]:
     """Signals that the program handles or ignores, as under nohup, are left to it."""
 
     def end(number: int, _: FrameType | None) -> None:
         with suppress(OSError):
-            _remove(draft)
+            _remove(drafts)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         raise SystemExit(128 + number)  # The first process of a container survives the signal.
@@ -74,11 +74,11 @@ def _handling_signals(draft: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _watched(draft: Path) -> Iterator[None]:
+def _watched(drafts: Sequence[Path]) -> Iterator[None]:
     try:
         # In a session of its own, so that a signal to the writer's process group misses it.
         watcher = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCH, draft],
+            ["/bin/sh", "-c", _WATCH, "sh", *drafts],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
