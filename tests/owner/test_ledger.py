@@ -2,6 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
@@ -139,3 +140,76 @@ def test_a_bad_privacy_budget_is_refused(terms):
     with pytest.raises(ShapeError, match=r"--epsilon|--delta"):
         grant(**terms)
     assert not LEDGER.exists()
+
+
+PRIVATE = {"epsilon": 1, "delta": 1e-5}
+
+
+def test_an_open_grant_voids_an_earlier_bound():
+    grant(**PRIVATE)
+    assert "epsilon 1 and delta 1e-05. That bound is now void" in grant(open=True)
+    entries = parse_ledger(LEDGER.read_bytes(), read_owner_key("owner.key"))
+    assert [entry.policy.open for entry in entries] == [False, True]
+    assert "bound is void" in grant(**PRIVATE, again=True)
+
+
+def test_no_bound_is_promised_after_an_open_grant():
+    assert "void" not in grant(open=True) + grant(open=True)
+    said = grant(**PRIVATE)
+    assert "open grant, so the bound is void" in said
+    assert "times in 100" not in said
+    assert "times in 100" in grant("b", **PRIVATE)
+
+
+def test_an_open_grant_is_not_a_budget():
+    grant(open=True)
+    assert "open grant, whose holder has no such limit" in grant(reveal_bytes=8)
+    grant(open=True)
+    with pytest.raises(PolicyError, match="8 bytes so far"):
+        grant(reveal_bytes=8)
+
+
+@pytest.mark.parametrize("obstacle", [LEDGER.touch, Path(f"{LEDGER}.lock").mkdir])
+def test_an_open_grant_that_the_ledger_cannot_take_says_so(obstacle):
+    obstacle()
+    said = grant(open=True)
+    assert "WARNING: this grant is not in the ledger" in said
+    assert str(LEDGER) in said
+    assert Path("grant").exists()
+
+
+@pytest.mark.parametrize(
+    ("epsilons", "total"),
+    [
+        ([0.1] * 10, "1"),
+        ([0.1, 0.2], "0.3"),
+        ([1, 1e-7], "1.0000001"),
+        ([1e-20, 1], "1"),
+        ([np.float32(0.7), np.float32(0.1)], "0.8"),
+    ],
+)
+def test_epsilons_add_up_as_they_were_written(epsilons, total):
+    *_, said = (grant(epsilon=epsilon, delta=1e-9, again=True) for epsilon in epsilons)
+    assert f"that makes epsilon {total} and" in said
+
+
+@pytest.mark.parametrize("parts", [3, 5, 7, 11])
+def test_equal_parts_make_the_whole(parts):
+    part = {"epsilon": 1 / parts, "delta": 1e-5 / parts}
+    for _ in range(parts - 1):
+        grant(**part, again=True)
+    with pytest.raises(PolicyError, match=r"--again .* total to epsilon 1 and delta 1e-05\.$"):
+        grant(**part)
+    assert "that makes epsilon 1 and delta 1e-05.\n" in grant(**part, again=True)
+
+
+def test_deltas_add_up_as_they_were_written():
+    owner.seal({"x": np.arange(10)}, "owner.key", "ten")
+    said = [grant("ten", epsilon=1, delta=0.01, again=True) for _ in range(10)]
+    assert ["is large" in words for words in said] == [False] * 9 + [True]
+    assert "A delta of 0.1 is large" in said[-1]
+
+
+def test_a_total_beyond_any_float_promises_nothing():
+    grant(epsilon=1e308, delta=0.9)
+    assert "at most 100 times in 100" in grant(epsilon=1e308, delta=0.9, again=True)

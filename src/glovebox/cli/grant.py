@@ -37,7 +37,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     group.add_argument(
         "--void-guarantee",
         action="store_true",
-        help="let a table have both --epsilon and --reveal-bytes, and so no privacy guarantee",
+        help="let a table have both --epsilon and --reveal-bytes, and so no privacy guarantee; "
+        "the bytes of tables sealed --like it count too",
     )
     group.add_argument(
         "--again", action="store_true", help="add a budget to those that this table has had"

@@ -15,7 +15,10 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("--key", required=True, help="the owner's key file")
     parser.add_argument("-o", "--output", required=True, metavar="SEALED", help="the file to write")
     parser.add_argument(
-        "--like", metavar="SEALED", help="use this sealed table's categories and statistics"
+        "--like",
+        metavar="SEALED",
+        help="use this sealed table's categories and statistics; "
+        "what a grant reveals of the new table then counts for both",
     )
     parser.add_argument(
         "--publish-categories", action="store_true", help="let anyone read the category names"

@@ -2,6 +2,7 @@
 
 import math
 
+from glovebox.owner.exposure import Exposure, Total, figure
 from glovebox.sealed import Header, Policy
 
 _BY_KEY = (
@@ -19,11 +20,31 @@ _WORKERS = (
     "learns only sizes and timing. Any two that pool what they get can read the table, whatever "
     "else this grant says, and so can anyone who controls two of their machines."
 )
+_HOLDS = (
+    "This table was sealed --like another, and holds that table's exact statistics and category "
+    "names, so {}."
+)
+_ORIGIN_UNKNOWN = (
+    "An earlier Glovebox did not record which table that is. If it has a privacy guarantee, this "
+    "grant voids it."
+)
+_UNKNOWN_COPIES = (
+    "An earlier Glovebox granted bytes of other tables, and did not record whether they were "
+    "sealed --like this one. If one was, this table has no privacy guarantee."
+)
+_BORROWED_CODES = (
+    "This table's category codes are those of the table that it was sealed --like, so its models "
+    "may show which categories that table has. No epsilon bounds that."
+)
+_LENT_CODES = (
+    "A table sealed --like this one has an epsilon too, and its models may show which categories "
+    "this table has. No epsilon bounds that."
+)
 
 
-def consequences(table: Header, policy: Policy, total: Policy, *, attested: bool) -> str:
-    """A few paragraphs. `total` is the sum of the table's budgets, this one included."""
-    lines = _learned(table, policy, total)
+def consequences(table: Header, policy: Policy, found: Exposure, *, attested: bool) -> str:
+    """A few paragraphs. `found` is what the ledger holds, this grant included."""
+    lines = _learned(table, policy, found)
     trust = _BY_MEASUREMENT if attested else _BY_KEY
     lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.workers:
@@ -31,9 +52,22 @@ def consequences(table: Header, policy: Policy, total: Policy, *, attested: bool
     return "\n".join(lines)
 
 
-def _learned(table: Header, policy: Policy, total: Policy) -> list[str]:
+def unrecorded(error: Exception) -> str:
+    """The warning for an open grant that the ledger could not take."""
+    return (
+        "WARNING: this grant is not in the ledger. It voids any privacy guarantee of this table, "
+        "and of a table that it was sealed --like, and later grants will not say so. Grant it "
+        f"again once the ledger can be written. The cause: {error}"
+    )
+
+
+def _learned(table: Header, policy: Policy, found: Exposure) -> list[str]:
+    total = found.total
     if policy.open:
-        return ["Whoever holds this grant can read everything in the table, every row included."]
+        lines = ["Whoever holds this grant can read everything in the table, every row included."]
+        if total.epsilon:
+            lines.append(f"This table {_voided(total)}")
+        return [*lines, *_of_origin(policy, found)]
     published = any(column.category_names for column in table.columns)
     public = (
         "They see the column names and types, the row count, and each column's "
@@ -41,7 +75,7 @@ def _learned(table: Header, policy: Policy, total: Policy) -> list[str]:
         "timing the enclave, and a result that you hand back may encode rows."
     )
     if policy.epsilon and not policy.reveal_bytes:
-        return [*_private(table, policy, total), public]
+        return [*_private(table, policy, found), public]
     if not policy.reveal_bytes:
         return [
             "Whoever holds this grant can compute on the table, but the enclave gives them no "
@@ -56,27 +90,52 @@ def _learned(table: Header, policy: Policy, total: Policy) -> list[str]:
     ]
     if total.reveal_bytes > policy.reveal_bytes:
         amount = _amount(total.reveal_bytes, table)
-        lines.append(f"With this table's earlier budgets, that makes {amount}.")
+        also = ", and those of tables sealed --like it" if total.through_like else ""
+        lines.append(f"With this table's earlier budgets{also}, that makes {amount}.")
     if total.epsilon:
-        lines += _private(table, policy, total)
-    return [*lines, public]
+        lines += _private(table, policy, found)
+    elif total.open:
+        lines.append("This table has also had an open grant, whose holder has no such limit.")
+    return [*lines, *_of_origin(policy, found), public]
 
 
-def _private(table: Header, policy: Policy, total: Policy) -> list[str]:
-    lines = []
+def _of_origin(policy: Policy, found: Exposure) -> list[str]:
+    """What bytes or an open grant give away of the table that this one was sealed like."""
+    if not found.borrowed:
+        return []
+    if policy.open:
+        lines = [_HOLDS.format("this grant reveals them too")]
+    else:
+        lines = [_HOLDS.format("these bytes count as revealed from that table too")]
+    for origin in found.origins.values():
+        if origin.reveal_bytes > policy.reveal_bytes > 0:
+            lines.append(f"That makes {origin.reveal_bytes:,} bytes of that table in all.")
+        if origin.epsilon:
+            lines.append(f"That table {_voided(origin)}")
+    if found.origin_unknown:
+        lines.append(_ORIGIN_UNKNOWN)
+    return [" ".join(lines)]
+
+
+def _voided(total: Total) -> str:
+    return f"was granted {total.privacy}. That bound is now void: it has no privacy guarantee."
+
+
+def _private(table: Header, policy: Policy, found: Exposure) -> list[str]:
+    lines, total = [], found.total
+    categories = any(column.categories for column in table.columns)
     if policy.epsilon:
         lines.append(
             "Whoever holds this grant can take home models that the enclave trains with "
-            f"differential privacy, up to epsilon {policy.epsilon:g} and delta {policy.delta:g} "
-            "over all their runs. All else leaves only sealed to you."
+            f"differential privacy, up to epsilon {figure(policy.epsilon)} and delta "
+            f"{figure(policy.delta)} over all their runs. All else leaves only sealed to you."
         )
-    if total.epsilon > policy.epsilon > 0:
-        lines.append(
-            f"With this table's earlier budgets, that makes epsilon {total.epsilon:g} and delta "
-            f"{total.delta:g}."
-        )
-    if total.reveal_bytes:
-        return [*lines, "This table also has bytes to reveal, so it has no privacy guarantee."]
+        if found.before.epsilon:
+            lines.append(f"With this table's earlier budgets, that makes {total.privacy}.")
+        if categories and found.borrowed:
+            lines.append(_BORROWED_CODES)
+    if cause := _why_void(total):
+        return [*lines, f"{cause}, so the bound is void: this table has no privacy guarantee."]
     # Changing a row into another is two steps: taking one out, and putting the other in.
     odds = math.exp(min(total.epsilon, 100))
     right = 1 - (1 - min(total.delta * (1 + odds), 1)) / (1 + odds * odds)
@@ -87,10 +146,25 @@ def _private(table: Header, policy: Policy, total: Policy) -> list[str]:
     )
     if total.delta * table.rows >= 1:
         lines.append(
-            f"A delta of {total.delta:g} is large for {table.rows:,} rows: it would allow a row to "
-            f"be given away whole. Choose one well below {1 / table.rows:.1g}."
+            f"A delta of {figure(total.delta)} is large for {table.rows:,} rows: it would allow a "
+            f"row to be given away whole. Choose one well below {1 / table.rows:.1g}."
         )
+    if categories and found.lent_to_private:
+        lines.append(_LENT_CODES)
+    if found.may_have_unknown_copies:
+        lines.append(_UNKNOWN_COPIES)
     return lines
+
+
+def _why_void(total: Total) -> str | None:
+    if total.open:
+        return "This table has also had an open grant"
+    if total.reveal_bytes > total.through_like:
+        return "This table also has bytes to reveal"
+    if total.open_through_like or total.through_like:
+        what = "has had an open grant" if total.open_through_like else "has bytes to reveal"
+        return f"A table sealed --like this one holds its exact statistics, and {what}"
+    return None
 
 
 def _amount(size: int, table: Header) -> str:

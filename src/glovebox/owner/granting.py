@@ -8,13 +8,19 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from glovebox.errors import ShapeError
-from glovebox.owner.consequences import consequences
+import numpy as np
+
+from glovebox.errors import Error, ShapeError
+from glovebox.owner.consequences import consequences, unrecorded
+from glovebox.owner.exposure import exposure
 from glovebox.owner.ledger import Ledger
+from glovebox.owner.like import Template
 from glovebox.owner.paths import refuse_overwriting, sealed_file
 from glovebox.sealed import Policy, TableReader, seal_grant
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS
+from glovebox.sealed.ledger import Entry
+from glovebox.sealed.lineage import names_another, recorded_origin
 
 
 def grant(
@@ -46,37 +52,56 @@ def grant(
     bytes have no such protection, so a table gets both only with `void_guarantee`. Budgets add up,
     so each is written to a ledger beside the key, and a table's second one needs `again`.
 
+    The ledger also records an open grant, which voids a table's privacy guarantee. A table sealed
+    `like` another holds that one's statistics, so its bytes and open grants count for both.
+
     `workers` are the fingerprints of two or more `glovebox worker`s that may multiply random shares
     of the table. Any two of them together could read it.
 
-    Raises, before connecting, IntegrityError if the key does not open the table or the ledger is
-    damaged, and PolicyError if `again` is needed. Then raises AttestationError if the enclave is
-    not the one named, and EnclaveError if it cannot be reached.
+    Raises, before connecting, IntegrityError if the key does not open the table or a budget meets a
+    damaged ledger, and PolicyError if `again` or `void_guarantee` is needed. Then raises
+    AttestationError if the enclave is not the one named, and EnclaveError if it cannot be reached.
     """
     # Only this command needs the network.
     from glovebox.client.connection import grant_key
 
     policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
     policy = dataclasses.replace(policy, workers=_worker_keys(workers))
-    counted = bool(policy.reveal_bytes or policy.epsilon)
+    budgeted = bool(policy.reveal_bytes or policy.epsilon)
+    counted = budgeted or policy.open
     if measurement is not None:
         trust["measurement"] = measurement
     refuse_overwriting(output, sealed, key)
     owner = read_owner_key(key)
-    with sealed_file(sealed) as (header, _):
+    ledger = Ledger(key, owner)
+    with sealed_file(sealed) as (header, stream):
         table = owner.table_key(header.tables[0])
         TableReader(header, table)
-    ledger = Ledger(key, owner)
+        entry = Entry(table.id, policy)
+        linked = names_another(recorded_origin(owner, table.id), table.id)
+        if counted and not linked and not ledger.describes(table.id):
+            # An earlier Glovebox recorded no origin, so only columns can match its copies to one.
+            contents = Template.from_stream(header, stream, owner)
+            entry = Entry(table.id, policy, contents.digests(owner), contents.origin is None)
     if os.path.realpath(output) == os.path.realpath(ledger.path):
         raise FileExistsError(errno.EEXIST, "It is the key's ledger", os.fspath(output))
-    if counted:
-        ledger.check(table.id, policy, again, void_guarantee)
+    if budgeted:
+        ledger.check(entry, again, void_guarantee)
+    found, warnings = exposure([], entry, owner), []
     with atomic_write(output, private=True) as stream:
         blob = seal_grant(table, policy, grant_key(enclave, trust_key, **trust))
         # Even a draft of the grant could be used, so the ledger comes before its first byte.
-        total = ledger.record(table.id, policy, again, void_guarantee) if counted else policy
+        try:
+            if counted:
+                found = ledger.record(entry, again, void_guarantee)
+        except (Error, OSError) as error:
+            # An open grant has no budget to count, and works with a key in a read-only folder.
+            if budgeted:
+                raise
+            warnings.append(unrecorded(error))
         stream.write(blob)
-    return consequences(header, policy, total, attested=measurement is not None)
+    words = consequences(header, policy, found, attested=measurement is not None)
+    return "\n".join([words, *warnings])
 
 
 def _worker_keys(workers: Iterable[str]) -> tuple[str, ...]:
@@ -122,4 +147,6 @@ def _with_privacy(policy: Policy, epsilon: Any, delta: Any, void_guarantee: bool
         raise ShapeError("--delta takes a number between 0 and 1, far below 1 / the row count.")
     if policy.open:
         raise ShapeError("--open sets no limit, so it cannot go with --epsilon. Choose one.")
-    return dataclasses.replace(policy, epsilon=float(epsilon), delta=float(delta))
+    # As they were written: a float32's 0.7 would otherwise be a little less than a run of 0.7.
+    epsilon, delta = (float(str(x) if isinstance(x, np.floating) else x) for x in (epsilon, delta))
+    return dataclasses.replace(policy, epsilon=epsilon, delta=delta)

@@ -1,4 +1,4 @@
-"""Keeping count, in a file beside the key, of the budgets that it has granted."""
+"""Keeping count, in a file beside the key, of the budgets and open grants that it has given."""
 
 import os
 import sys
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from glovebox.errors import PolicyError
+from glovebox.errors import Error, PolicyError
+from glovebox.owner.exposure import Exposure, exposure
 from glovebox.owner.paths import naming
-from glovebox.sealed import OwnerKey, Policy
+from glovebox.sealed import OwnerKey
 from glovebox.sealed.files import StrPath, atomic_write
 from glovebox.sealed.ledger import Entry, encode_ledger, parse_ledger
 
@@ -20,23 +21,31 @@ class Ledger:
         self.path = Path(f"{os.path.realpath(key)}.ledger")
         self._owner = owner
 
-    def check(self, table: bytes, policy: Policy, again: bool, void: bool = False) -> None:
+    def describes(self, table: bytes) -> bool:
+        """Whether it has the table's columns already. `check` reports a ledger that is unusable."""
+        try:
+            return any(entry.table == table and entry.columns for entry in self._read())
+        except (Error, OSError):
+            return False
+
+    def check(self, new: Entry, again: bool, void: bool) -> None:
         """Raise whatever `record` would, if nothing else is granted meanwhile."""
-        _total(self._read(), Entry(table, policy), again, void)
+        _require_consent(new, exposure(self._read(), new, self._owner), again, void)
 
-    def record(self, table: bytes, policy: Policy, again: bool, void: bool = False) -> Policy:
-        """Add a budget, and return what has been granted for that table in all.
+    def record(self, new: Entry, again: bool, void: bool) -> Exposure:
+        """Add a grant, and return what has been granted of that table in all.
 
-        Raises PolicyError if the table already has a budget, unless `again`, and if it would have
-        both an epsilon and bytes to reveal, unless the owner agrees to `void` the guarantee.
+        Raises PolicyError for a table's second budget, unless `again`, and for a budget that gives
+        any table both an epsilon and bytes to reveal, unless the owner agrees to `void` the
+        guarantee. An open grant needs neither: it says for itself that it gives everything.
         """
-        new = Entry(table, policy)
         with _locked(Path(f"{self.path}.lock")):
             entries = self._read()
-            total = _total(entries, new, again, void)
+            found = exposure(entries, new, self._owner)
+            _require_consent(new, found, again, void)
             with atomic_write(self.path, private=True, ledger=True) as stream:
                 stream.write(encode_ledger([*entries, new], self._owner))
-        return total
+        return found
 
     def _read(self) -> list[Entry]:
         # A link that leads nowhere is a ledger out of reach, not the lack of one.
@@ -46,36 +55,49 @@ class Ledger:
             return parse_ledger(self.path.read_bytes(), self._owner)
 
 
-def _total(entries: list[Entry], new: Entry, again: bool, void: bool) -> Policy:
-    earlier = [entry.policy for entry in entries if entry.table == new.table]
-    so_far, total = _sum(earlier), _sum([*earlier, new.policy])
-    if total.epsilon and total.reveal_bytes and not void:
+def _require_consent(new: Entry, found: Exposure, again: bool, void: bool) -> None:
+    if new.policy.open:
+        return
+    if not void:
+        _require_guarantees(new, found)
+    if found.has_earlier_budget and not again:
         raise PolicyError(
-            f"Revealed bytes may be raw data, so a table with {_words(total)} has no privacy "
-            "guarantee. Give it either --epsilon or --reveal-bytes, or pass --void-guarantee."
+            f"Budgets add up, and this table's come to {found.before} so far, used or not. "
+            f"Pass --again to bring the total to {str(found.total).removesuffix(' bytes')}."
+            f"{_through_like(found)}"
         )
-    if earlier and not again:
+
+
+def _require_guarantees(new: Entry, found: Exposure) -> None:
+    if found.total.epsilon and found.total.reveal_bytes:
+        remedy = "Give it either --epsilon or --reveal-bytes, or pass --void-guarantee."
         raise PolicyError(
-            f"Budgets add up, and this table's come to {_words(so_far)} so far, used or not. "
-            f"Pass --again to bring the total to {_words(total).removesuffix(' bytes')}."
+            f"Revealed bytes may be raw data, so a table with {found.total} has no privacy "
+            f"guarantee.{_through_like(found)} {remedy}"
         )
-    return total
+    if not new.policy.reveal_bytes:
+        return
+    for id, origin in found.origins.items():
+        if origin.epsilon:
+            raise PolicyError(
+                "This table was sealed --like another, and holds that table's exact statistics and "
+                "category names, so its bytes count as revealed from that table too. With "
+                f"{origin}, that table (id {id.hex()}) has no privacy guarantee. Leave out "
+                "--reveal-bytes, seal this table without --like, or pass --void-guarantee."
+            )
+    if found.origin_may_be_private:
+        raise PolicyError(
+            "This table holds another table's exact statistics or category names, but an earlier "
+            "Glovebox did not record whose. They may be those of a table that was granted an "
+            "--epsilon, whose privacy guarantee revealed bytes would void. Seal this table again, "
+            "--like the table that they first came from, or pass --void-guarantee."
+        )
 
 
-def _sum(policies: list[Policy]) -> Policy:
-    return Policy(
-        reveal_bytes=sum(policy.reveal_bytes for policy in policies),
-        epsilon=sum(policy.epsilon for policy in policies),
-        delta=sum(policy.delta for policy in policies),
-    )
-
-
-def _words(policy: Policy) -> str:
-    private = f"epsilon {policy.epsilon:g} and delta {policy.delta:g}"
-    size = f"{policy.reveal_bytes:,} bytes"
-    if policy.epsilon and policy.reveal_bytes:
-        return f"{size} and {private}"
-    return private if policy.epsilon else size
+def _through_like(found: Exposure) -> str:
+    if not (size := found.total.through_like):
+        return ""
+    return f" Of the bytes, {size:,} were granted on tables sealed --like this one."
 
 
 @contextmanager

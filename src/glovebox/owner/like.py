@@ -2,36 +2,68 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import numpy as np
 
 from glovebox.errors import TableError
 from glovebox.owner.paths import pieces, sealed_file
 from glovebox.owner.reading.source import Field, listing
-from glovebox.sealed import Column, OwnerKey, TableReader
+from glovebox.owner.statistics import Recount
+from glovebox.sealed import Column, Header, OwnerKey, TableKey, TableReader
 from glovebox.sealed.files import StrPath
+from glovebox.sealed.lineage import ORIGIN_SIZE, column_digest, new_table_id, recorded_origin
 
 
 @dataclass(frozen=True)
 class Template:
-    """The columns of a sealed table, with their sealed category names and statistics, by name."""
+    """The columns of a sealed table, with their sealed category names and statistics, by name.
+
+    `origin` names the table that those come from. It is None if that is some other table, of which
+    there is no record. A template without columns stands for sealing without `--like`.
+    """
 
     columns: dict[str, Column]
     category_names: dict[str, tuple[str, ...] | None]
     statistics: dict[str, np.ndarray]
+    origin: bytes | None = None
 
     @classmethod
     def read(cls, path: StrPath, owner: OwnerKey) -> "Template":
         with sealed_file(path) as (header, stream):
-            reader = TableReader(header, owner.table_key(header.tables[0]))
-            for piece in pieces(stream):
-                reader.feed(piece)
-            reader.finish()
+            return cls.from_stream(header, stream, owner)
+
+    @classmethod
+    def from_stream(cls, header: Header, stream: BinaryIO, owner: OwnerKey) -> "Template":
+        id = header.tables[0]
+        reader, origin = TableReader(header, owner.table_key(id)), recorded_origin(owner, id)
+        recount = Recount(header.columns)
+        for piece in pieces(stream):
+            reader.visit(piece, recount.add if origin is None else lambda _: None)
+        reader.finish()
+        if origin is None and recount.explains(reader.statistics):
+            origin = id[:ORIGIN_SIZE]
         names = [column.name for column in header.columns]
         return cls(
             dict(zip(names, header.columns, strict=True)),
             dict(zip(names, reader.category_names, strict=True)),
             dict(zip(names, reader.statistics, strict=True)),
+            origin,
+        )
+
+    def new_table_key(self, owner: OwnerKey) -> TableKey:
+        """The key of a table sealed like this one. Its id passes on the origin, or the lack."""
+        if not self.columns:
+            return owner.table_key(new_table_id(owner))
+        if self.origin is None:
+            return owner.new_table_key()
+        return owner.table_key(new_table_id(owner, self.origin))
+
+    def digests(self, owner: OwnerKey) -> frozenset[bytes]:
+        """One for each column. A table sealed like this one has some or all of the same."""
+        return frozenset(
+            column_digest(owner, name, self.category_names[name], self.statistics[name].tolist())
+            for name in self.columns
         )
 
     def arrange(self, fields: Sequence[Field], notes: list[str]) -> list[Field]:

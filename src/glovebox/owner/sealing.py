@@ -15,7 +15,13 @@ from glovebox.owner.like import Template
 from glovebox.owner.paths import naming, refuse_overwriting
 from glovebox.owner.reading import read_table
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import Field, Source, changed_while_reading, exact_floats
+from glovebox.owner.reading.source import (
+    Field,
+    Source,
+    changed_while_reading,
+    exact_floats,
+    listing,
+)
 from glovebox.owner.statistics import Moments
 from glovebox.sealed import Column, TableKey, TableWriter
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_steadily
@@ -52,7 +58,8 @@ def seal(
 
     `source` is the path of a text, xlsx or Parquet file, a pandas DataFrame, a pyarrow Table, or a
     dict of arrays whose first axis is the rows. `like` names a table sealed under the same key,
-    whose categories and statistics this one takes. The other options are those of `glovebox seal`.
+    whose categories and statistics this one takes, so that what a grant reveals of this table
+    counts as revealed from that one too. The other options are those of `glovebox seal`.
 
     Raises TableError, and writes nothing, if the table could be read in more than one way.
     """
@@ -77,9 +84,10 @@ def seal(
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
         books = _codebooks(table, fields, template)
         schema = tuple(_column(f, books.get(f.name), publish_categories) for f in fields)
-        pieces = _encrypt(table, fields, schema, books, template, owner.new_table_key())
+        pieces = _encrypt(table, fields, schema, books, template, template.new_table_key(owner))
         write_steadily(stream, pieces)
-    return SealReport(table.rows, schema, (*table.notes, *_category_notes(books, table.rows)))
+    notes = *table.notes, *_category_notes(books, table.rows), *_publishing_notes(schema, template)
+    return SealReport(table.rows, schema, notes)
 
 
 def _codebooks(table: Source, fields: Sequence[Field], template: Template) -> dict[str, Codebook]:
@@ -164,3 +172,14 @@ def _category_notes(books: dict[str, Codebook], rows: int) -> Iterator[str]:
             )
         elif len(book.names) == rows > 20:
             yield f"Column {name!r} differs in every row, as ids and free text do."
+
+
+def _publishing_notes(schema: Sequence[Column], template: Template) -> Iterator[str]:
+    secret = {name for name, column in template.columns.items() if not column.category_names}
+    if names := [
+        column.name for column in schema if column.category_names and column.name in secret
+    ]:
+        yield (
+            f"The published categories of {listing(names)} are those of the table given to --like, "
+            "which kept them secret. They may include names that occur only in its rows."
+        )

@@ -1,8 +1,11 @@
 """The mean and standard deviation of a column, gathered batch by batch."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+
+from glovebox.sealed import UNSEEN, Column
 
 _STEP = 1 << 16
 # BLAS keeps a product of this length on one thread.
@@ -11,6 +14,8 @@ _ONES = np.ones(_DOT)
 # The short way is taken for a mean square in this range, and if little of it cancels.
 _TAME = 1e-200, 1e200
 _MAX_CANCELLATION = 256
+# Other batches round differently: at most by this share of the mean, plus that of the deviation.
+_ROUNDING = 1e-12, 1e-9
 
 
 class Moments:
@@ -67,3 +72,31 @@ class Moments:
         self.std = math.hypot(math.sqrt(old) * self.std, math.sqrt(new) * std, between)
         self.mean = self.mean + new * half_gap + new * half_gap if self.count else mean
         self.count += count
+
+
+class Recount:
+    """Tells from a sealed table's cells whether its statistics and category names are its own."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._moments = {i: Moments() for i, column in enumerate(columns) if not column.categories}
+        # Which codes occur. The extra one at the end is that of an unseen category.
+        self._codes = {
+            i: np.zeros(column.categories + 1, bool)
+            for i, column in enumerate(columns)
+            if column.categories
+        }
+
+    def add(self, block: Sequence[np.ndarray]) -> None:
+        for place, moments in self._moments.items():
+            moments.add(block[place])
+        for place, seen in self._codes.items():
+            seen[block[place]] = True
+
+    def explains(self, statistics: np.ndarray) -> bool:
+        """Whether sealing these cells without `--like` would give these statistics and codes."""
+        for place, moments in self._moments.items():
+            mean, std = statistics[place].tolist()
+            slack = _ROUNDING[0] * abs(mean) + _ROUNDING[1] * std
+            if max(abs(moments.mean - mean), abs(moments.std - std)) > slack:
+                return False
+        return all(seen[:UNSEEN].all() and not seen[UNSEEN] for seen in self._codes.values())

@@ -1,4 +1,4 @@
-"""The ledger: every budget that one owner key has granted, under a MAC that shows damage."""
+"""The ledger: the budgets and open grants of one owner key, under a MAC that shows damage."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from glovebox.sealed.fields import binary, record, typed, unpack
 from glovebox.sealed.grant import Policy, encode_policy, parse_policy
 from glovebox.sealed.header import MAC_SIZE
 from glovebox.sealed.keys import SALT_SIZE, OwnerKey, derive
+from glovebox.sealed.lineage import DIGEST_SIZE
 
 LEDGER_PREFIX = b"glovebox-ledger/"
 _FIRST_LINE = LEDGER_PREFIX + b"1\n"
@@ -28,15 +29,21 @@ _DAMAGED = (
 
 @dataclass(frozen=True)
 class Entry:
-    """One grant: its table's id, and what it allowed."""
+    """One grant: its table's id, and what it allowed.
+
+    Unless the id names another table as its origin, `columns` has each column's digest, and
+    `borrowed` tells whether the table's statistics and category names are another table's.
+    """
 
     table: bytes
     policy: Policy
+    columns: frozenset[bytes] = frozenset()
+    borrowed: bool = False
 
 
 def encode_ledger(entries: Sequence[Entry], owner: OwnerKey) -> bytes:
     """The contents of a ledger file."""
-    grants = [{"table": entry.table, "policy": encode_policy(entry.policy)} for entry in entries]
+    grants = list(map(_encode_entry, entries))
     signed: bytes = _FIRST_LINE + msgpack.packb({"grants": grants})
     return signed + _mac(signed, owner).finalize()
 
@@ -59,9 +66,25 @@ def parse_ledger(data: bytes, owner: OwnerKey) -> list[Entry]:
         raise UnsupportedError(_LATER) from None
 
 
+def _encode_entry(entry: Entry) -> dict[str, Any]:
+    terms = encode_policy(entry.policy)
+    if entry.columns:
+        # In the policy, an earlier reader takes an unknown field for a later version, not damage.
+        terms["lineage"] = {"columns": sorted(entry.columns), "borrowed": entry.borrowed}
+    return {"table": entry.table, "policy": terms}
+
+
 def _entry(value: Any) -> Entry:
     item = record(value, "table policy", "ledger")
-    return Entry(binary(item["table"], SALT_SIZE, "table id"), parse_policy(item["policy"]))
+    terms = dict(typed(item["policy"], dict, "policy"))
+    lineage = terms.pop("lineage", {"columns": [], "borrowed": False})
+    digests = typed(record(lineage, "columns borrowed", "ledger")["columns"], list, "ledger")
+    return Entry(
+        binary(item["table"], SALT_SIZE, "table id"),
+        parse_policy(terms),
+        frozenset(binary(digest, DIGEST_SIZE, "ledger") for digest in digests),
+        typed(lineage["borrowed"], bool, "ledger"),
+    )
 
 
 def _mac(signed: bytes, owner: OwnerKey) -> HMAC:

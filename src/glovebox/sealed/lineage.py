@@ -1,0 +1,55 @@
+"""Whose statistics and category names a table holds, recorded so that only its owner can tell.
+
+The table that they were computed from is the **origin**: the table itself, or the start of its
+chain of `--like`. A table records the origin in its id, so the record goes wherever the file goes.
+Without the owner's key, such an id cannot be told from random bytes.
+"""
+
+import os
+from collections.abc import Sequence
+
+import msgpack
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
+
+from glovebox.sealed.keys import OwnerKey, derive
+
+# A table is named as an origin by the start of its id, which is always random.
+ORIGIN_SIZE = 8
+DIGEST_SIZE = 16
+_NONCE_SIZE = 16
+# Tells an id with a record from a wholly random one.
+_RECORDED = bytes(8)
+
+
+def new_table_id(owner: OwnerKey, origin: bytes | None = None) -> bytes:
+    """An id that no table has yet. It records `origin`, or else that the table is its own."""
+    nonce = os.urandom(_NONCE_SIZE)
+    return nonce + _crypt(owner, nonce, _RECORDED + (origin or nonce[:ORIGIN_SIZE]))
+
+
+def recorded_origin(owner: OwnerKey, id: bytes) -> bytes | None:
+    """The origin that an id records, if any. Use only ids that the key has authenticated."""
+    plain = _crypt(owner, id[:_NONCE_SIZE], id[_NONCE_SIZE:])
+    return plain.removeprefix(_RECORDED) if plain.startswith(_RECORDED) else None
+
+
+def names_another(origin: bytes | None, id: bytes) -> bool:
+    """Whether `origin` is known, and is not the table with this id."""
+    return origin not in (None, id[:ORIGIN_SIZE])
+
+
+def column_digest(
+    owner: OwnerKey, name: str, categories: Sequence[str] | None, statistics: Sequence[float]
+) -> bytes:
+    """Equal for a column and its copies under `--like`. It shows nothing else without the key."""
+    mac = HMAC(derive(owner.secret, b"", "column"), SHA256())
+    mac.update(msgpack.packb([name, categories, list(statistics)]))
+    return mac.finalize()[:DIGEST_SIZE]
+
+
+def _crypt(owner: OwnerKey, nonce: bytes, data: bytes) -> bytes:
+    """Counter mode is its own inverse. The header's MAC authenticates the id."""
+    cipher = Cipher(algorithms.AES(derive(owner.secret, b"", "origin")), modes.CTR(nonce))
+    return cipher.encryptor().update(data)
