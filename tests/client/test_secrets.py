@@ -48,6 +48,21 @@ def test_other_dtypes_are_widened_without_loss(box, given, dtype):
     )
 
 
+def test_too_many_axes_are_refused_and_the_connection_lives(remote, tmp_path):
+    deep, x = np.ones((1,) * 32 + (2,)), remote.encrypt(np.arange(2.0))
+    for attempt in (
+        lambda: remote.encrypt(deep),
+        lambda: remote.encrypt(deep.tolist()),
+        lambda: remote.encrypt(np.broadcast_to(1.0, deep.shape)),
+        lambda: remote.decrypt(x + gb.sum(deep)),
+        lambda: remote.decrypt(x + gb.reshape(deep, -1)),
+        lambda: remote.export({"deep": deep}, tmp_path / "deep.sealed"),
+    ):
+        with pytest.raises(gb.ShapeError, match=r"at most 32 axes, not 33.*reshape"):
+            attempt()
+    np.testing.assert_array_equal(remote.decrypt(x + remote.encrypt(deep[0])), deep[0] + [0, 1])
+
+
 def test_secrets_of_two_enclaves_do_not_mix(box, remote):
     with pytest.raises(gb.EnclaveError, match="different Enclave"):
         box.encrypt(1) + remote.encrypt(1)

@@ -260,3 +260,16 @@ def test_the_tape_says_that_it_needs_decrypt(box):
         loss = box.encrypt(w := tf.Variable(1.0)) ** 2
     with pytest.raises(gb.UnsupportedError, match=r"box\.decrypt"):
         tape.gradient(loss, w)
+
+
+def test_a_tensor_of_too_many_axes_is_refused_and_the_connection_lives(remote):
+    deep, x = tf.ones((1,) * 32 + (2,)), remote.encrypt(np.float32(1))
+    for attempt in (
+        lambda: remote.decrypt(remote.encrypt(deep)),
+        lambda: remote.decrypt(x + gb.sum(tf.Variable(deep))),
+        lambda: remote.decrypt(gb.tensorflow.function(lambda x: x + tf.reshape(deep, [2]))(x)),
+        lambda: tf.function(lambda t: remote.decrypt(x + gb.sum(t)), autograph=False)(deep),
+    ):
+        with pytest.raises(gb.ShapeError, match=r"at most 32 axes, not 33.*reshape"):
+            attempt()
+    assert remote.decrypt(x + gb.sum(tf.reshape(deep, [2]))) == 3

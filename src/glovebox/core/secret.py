@@ -7,7 +7,7 @@ import numpy as np
 
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
 from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
-from glovebox.core.types import Array, DType, Shape, TensorType, widen
+from glovebox.core.types import MAX_RANK, Array, DType, Shape, TensorType, widen
 from glovebox.errors import ShapeError, UnsupportedError
 
 
@@ -188,7 +188,16 @@ class Secret:
             )
 
 
+def _check_rank(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise ShapeError(
+            f"a tensor has at most {MAX_RANK} axes, not {len(shape)}; merge or drop axes with "
+            "reshape first"
+        )
+
+
 def record(op: object, inputs: tuple[Secret, ...], type: TensorType) -> Secret:
+    _check_rank(type.shape)
     node = Node(op, tuple([secret._node for secret in inputs]), type)
     return Secret(node, [secret._keeps for secret in inputs if secret._keeps] or None)
 
@@ -214,6 +223,7 @@ def snapshot(value: Any, dtype: DType | None = None) -> Array:
         raise ShapeError(f"expected numbers (not complex) or booleans, got dtype {array.dtype}")
     if type(value).__name__ == "MaskedArray" and np.ma.is_masked(value):
         raise ShapeError("masked arrays are not supported; fill this one first, with its .filled()")
+    _check_rank(array.shape)
     return np.array(array, dtype=widen(array.dtype), order="C")
 
 
