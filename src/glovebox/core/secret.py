@@ -1,5 +1,6 @@
 """Secret: a lazy, immutable tensor whose shape and dtype are public."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -13,6 +14,26 @@ from glovebox.errors import ShapeError, UnsupportedError
 
 class NotPlainError(UnsupportedError, TypeError):
     """A Secret was used where only a plain value can work."""
+
+
+def refuse_adapt() -> None:
+    """Raise if the special method that calls this was reached from a Keras layer's `adapt`.
+
+    Keras offers no hook there, and takes any iterable for batches, so only the stack can tell. The
+    search stops at the user's own code, which may well iterate and decrypt on behalf of `adapt`.
+    """
+    frame = sys._getframe(1).f_back
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "keras" and frame.f_code.co_name == "adapt":
+            raise NotPlainError(
+                "a Keras layer's adapt reads plain values on the host, so it cannot take a Secret. "
+                "Use table.features([...]), which standardises numbers and one-hot "
+                "encodes categories, or give Normalization a public mean and variance, or "
+                "Discretization public bin_boundaries. Lookup layers and TextVectorization do not "
+                "run in the enclave: a column of categories is already codes for an Embedding"
+            )
+        frame = frame.f_back if package in ("keras", "tensorflow") else None
 
 
 def _method(name: str) -> Callable[..., "Secret"]:
@@ -125,9 +146,11 @@ class Secret:
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Secret"]:
+        refuse_adapt()
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
+        refuse_adapt()  # FeatureSpace.adapt only names a Secret, in an error with the wrong remedy.
         return f"Secret(shape={self.shape}, dtype={self.dtype.name})"
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
@@ -145,6 +168,7 @@ class Secret:
     __int__ = __float__
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        refuse_adapt()
         raise NotPlainError(
             "a Secret cannot become a plain array. To train on it, use gb.keras.SecretModel(model, "
             "box). To run TensorFlow code or a Keras layer on it, "

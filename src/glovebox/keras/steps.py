@@ -15,11 +15,13 @@ from glovebox.core.secret import Secret, placeholder
 from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.keras.data import Data
+from glovebox.keras.requirements import has_forward_pass, require_spare_axis, require_step
+from glovebox.keras.requirements import overrides as overrides
 from glovebox.keras.state import State
 from glovebox.keras.training import apply_gradients, gradients_of, loss_function
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
-from glovebox.tensorflow.trace import Trace
+from glovebox.tensorflow.trace import Trace, refusing_left_overs
 from glovebox.tensorflow.variables import Variables, type_of
 
 _CACHED = 32
@@ -47,6 +49,7 @@ class Step:
         # The numbers of categories that its lookups are known to have room for.
         self.categories = np.array([part._node.op.categories for part in batch])
         self._collected = [leaf for leaf in tree.leaves(outputs) if leaf is not None]
+        require_spare_axis(self._collected, "outputs")
         self._loop = Loop(
             session,
             carried=[(variables.versions[ref][0], new) for ref, new in variables.written.items()],
@@ -90,7 +93,10 @@ class Steps:
         """
         model, problems = self._model, list[Problem]()
         for kind, data, sizes in needs:
-            self._build(kind, data, sizes[0])
+            require_step(model, kind)
+            require_spare_axis(data.secrets, "data")
+            with refusing_left_overs():
+                self._build(kind, data, sizes[0])
         # Compiling the model again, or freezing a layer, outdates every trace.
         layers = [(id(layer), layer.trainable) for layer in model._flatten_layers()]
         weights = list(map(id, model.trainable_weights))
@@ -149,6 +155,8 @@ class Steps:
         return trace
 
     def _build(self, kind: str, data: Data, size: int) -> None:
+        if not has_forward_pass(self._model):
+            return  # Its own step builds the parts that it uses, while it is traced.
         types = data.batch_types(size)
         batch = data.pack(keras.KerasTensor(type.shape, type.dtype.name) for type in types)
         if kind != "predict":
@@ -210,8 +218,6 @@ class Steps:
         return step
 
     def _update(self, loss: Secret | None, variables: Variables, problems: list[Problem]) -> None:
-        if overrides(self._model, "train_step"):
-            problems.append(Problem("", "its own train_step (override compute_loss instead)"))
         if not self._model.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=2)
             return
@@ -254,7 +260,3 @@ class Steps:
 
 def _key(kind: str, data: Data, size: int) -> object:
     return (kind, data.signature(size)), "step"
-
-
-def overrides(model: Any, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)

@@ -2,11 +2,18 @@
 
 from typing import Any
 
+from glovebox.errors import UnsupportedError
+
 READS = {"ReadVariableOp", "ResourceGather", "VariableShape"}
 
 
 def function_graph(op: Any, attribute: str) -> Any:
-    return op.graph._get_function(op.get_attr(attribute).name).graph
+    function = op.graph._get_function(op.get_attr(attribute).name)
+    if not hasattr(function, "graph"):
+        raise UnsupportedError(
+            f"TensorFlow op {op.type} with a TensorFlow 1 function (Defun), as in the CTC loss"
+        )
+    return function.graph
 
 
 def writers(handle: Any) -> list[Any]:

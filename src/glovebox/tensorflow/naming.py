@@ -12,6 +12,12 @@ from glovebox.errors import UnsupportedError
 from glovebox.tensorflow.replay import Problem
 
 _MISSING = object()
+# TensorFlow's name scope for the loss. The ops that it is made of would tell a user nothing.
+_CTC_SCOPE = re.compile(r"(^|/)ctc_loss_dense(_[0-9]+)?/")
+_CTC = (
+    "the CTC loss, whose loops TensorFlow keeps in a form that cannot be replayed (with a label "
+    "for each time step, use sparse_categorical_crossentropy)"
+)
 
 
 @contextlib.contextmanager
@@ -70,7 +76,7 @@ class Names:
         for scope, reason in problems:
             marks = re.findall(r"glovebox\.([0-9]+)\.", scope)
             title = self._titles[int(marks[-1])] if marks else self._whole
-            reasons.setdefault(title, {})[reason] = None
+            reasons.setdefault(title, {})[_CTC if _CTC_SCOPE.search(scope) else reason] = None
         if reasons:
             lines = [f"  {title}: {'; '.join(found)}" for title, found in reasons.items()]
             raise UnsupportedError(

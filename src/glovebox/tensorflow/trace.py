@@ -1,13 +1,17 @@
 """A Python function traced into a TensorFlow graph, ready to be replayed."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.errors_impl import InaccessibleTensorError
 
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import TensorType
+from glovebox.errors import UnsupportedError
 from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.variables import Variables
 
@@ -17,7 +21,8 @@ class Trace:
 
     def __init__(self, function: Callable[..., Any], types: Sequence[TensorType]) -> None:
         specs = [tf.TensorSpec(type.shape, type.dtype) for type in types]
-        self._concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+        with refusing_left_overs():
+            self._concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.graph = self._concrete.graph
         self.structure = self.graph.structured_outputs
         owners = {id(variable.handle): variable for variable in self.graph.variables}
@@ -44,4 +49,24 @@ class Trace:
 def static_value(capture: Any) -> Any:
     if isinstance(capture, tf.Variable) or capture.dtype in (tf.resource, tf.variant):
         return capture
+    if tf.is_symbolic_tensor(capture):
+        raise _left_over(repr(capture.name))
     return np.asarray(capture.numpy())
+
+
+@contextlib.contextmanager
+def refusing_left_overs() -> Iterator[None]:
+    """Explain TensorFlow's error for a tensor that is used outside the trace that made it."""
+    try:
+        yield
+    except InaccessibleTensorError as error:
+        named = re.search(r"tf\.Tensor ('[^']*')", str(error))
+        raise _left_over(named[1] if named else "of a layer") from error
+
+
+def _left_over(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the tensor {name} is left over from another trace, and has no value. That happens when "
+        "a layer that keeps tensors, such as Normalization, is built on first use. Make the model "
+        "again, and start it with keras.Input(shape) or call that layer's build(shape) first"
+    )

@@ -1,0 +1,52 @@
+"""What a model and its data must be like before a step of theirs can be traced."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from glovebox.core.secret import Secret
+from glovebox.core.types import MAX_RANK, require
+from glovebox.errors import UnsupportedError
+
+
+def overrides(model: Any, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def has_forward_pass(model: Any) -> bool:
+    return overrides(model, "call") or overrides(model, "__call__")
+
+
+def require_step(model: Any, kind: str) -> None:
+    """Refuse a model that has no "train", "test" or "predict" step for the enclave to run."""
+    name, has_call = type(model).__name__, has_forward_pass(model)
+    if kind == "train" and overrides(model, "train_step"):
+        forward = "" if has_call else "the forward pass in call and "
+        raise UnsupportedError(
+            f"{name} overrides train_step, which the enclave cannot run: Glovebox takes the "
+            f"gradients and applies the optimizer itself. Put {forward}the loss in compute_loss, "
+            "and remove train_step. Write a step with several optimizers, such as a GAN's, as a "
+            "loop over Secrets with gb.grad"
+        )
+    if not has_call and not overrides(model, f"{kind}_step"):
+        action = {"train": "fit", "test": "evaluate"}.get(kind, kind)
+        remedy = (
+            "or wrap one of its parts, as in SecretModel(model.encoder, box)"
+            if kind == "predict"
+            else "and the loss in compute_loss unless compile has it"
+        )
+        raise UnsupportedError(
+            f"{name} has no call method, which {action} runs. "
+            f"Put the forward pass in call, {remedy}"
+        )
+
+
+def require_spare_axis(secrets: Iterable[Secret], what: str) -> None:
+    """The batches of one crossing, and what its steps return, are stacked along a new axis."""
+    rank = max((secret.ndim for secret in secrets), default=0)
+    require(
+        rank < MAX_RANK,
+        f"a model's {what} can have at most {MAX_RANK - 1} axes, not {rank}, as batches are "
+        "stacked along one more. Merge or drop axes with reshape",
+    )
