@@ -157,7 +157,12 @@ void run(const Step& step, const Part& part) {
             if (!registers[i].step) continue;
             const bool direct = is_direct(step.operands[i]);
             registers[i].at = direct ? start<T>(step.operands[i], part) + first : own(i);
-            if (!direct) fetch(i, first, count);
+            if (direct) continue;
+            // Ops run on whole groups, and the lanes to spare hold an earlier step's values.
+            if (const Size used = count % kGroup<T>)
+                UNROLL for (Size j = 0; j < kGroup<T>; j += kLanes<T>)
+                    store(own(i) + count - used + j, Vector<T>{});
+            fetch(i, first, count);
         }
         // The last op gives the last result.
         const bool written = is_direct(outputs[step.writes - 1]);

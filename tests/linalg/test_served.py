@@ -9,36 +9,37 @@ from glovebox import linalg
 
 
 @pytest.fixture
-def used(owner):
-    """A server of its own, as a fault here would take it down."""
+def enclave(owner):
+    """A server of its own, as a fault here would take it down, and a table's column in it."""
     with Served() as server, server.connect() as box:
-        cells = owner.lend({"pay": np.full(40_000, 1234.5)}, box, server)["pay"].astype("float32")
-        for size in (500, 3000, 40_000):
-            box.compute([cells[:size] * 1, cells[:size] + 0])
-        yield box
+        yield box, owner.lend({"pay": np.full(40_000, 1234.5)}, box, server)["pay"]
 
 
 @pytest.mark.parametrize("n", [48, 160])
-def test_the_determinant_of_an_identity_whose_last_entry_is_zero(used, n):
+def test_the_determinant_of_an_identity_whose_last_entry_is_zero(enclave, n):
+    box, cells = enclave
     a = np.diag(np.float32([1] * (n - 1) + [0]))
-    for _ in range(20):
-        assert used.decrypt(linalg.det(used.encrypt(a))) == 0
+    for size in np.geomspace(200, 40_000, 30).astype(int):
+        box.compute([cells[:size].astype("float32") * factor for factor in range(1, 9)])
+        assert box.decrypt(linalg.det(box.encrypt(a))) == 0
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_inverse_of_zeros_is_nan(used, dtype):
+def test_the_inverse_of_zeros_is_nan(enclave, dtype):
+    box, _ = enclave
     for n in (129, 33, 257):
-        found = used.decrypt(linalg.inv(used.encrypt(np.zeros((n, n), dtype))))
+        found = box.decrypt(linalg.inv(box.encrypt(np.zeros((n, n), dtype))))
         assert_array_equal(found, np.full((n, n), np.nan, dtype), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_largest_and_the_smallest_normal_number_can_be_pivots(used, dtype):
+def test_the_largest_and_the_smallest_normal_number_can_be_pivots(enclave, dtype):
+    box, _ = enclave
     limits = np.finfo(dtype)
     for pivot in (limits.max, limits.tiny):
         a = np.eye(48, dtype=dtype)[::-1].copy()
         a[-1, 0] = pivot
         a[0, 0] = np.nextafter(limits.tiny, 0)  # The enclave takes this for zero.
-        sign, log = used.decrypt(linalg.slogdet(used.encrypt(a)))
+        sign, log = box.decrypt(linalg.slogdet(box.encrypt(a)))
         assert sign == 1
         assert_allclose(log, np.log(pivot), rtol=1e-6)
