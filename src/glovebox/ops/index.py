@@ -21,6 +21,7 @@ from glovebox.core.types import (
     require,
 )
 from glovebox.errors import ShapeError
+from glovebox.ops._tiles import tile_bytes, tiles
 from glovebox.ops.select import astype, bits, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
 
@@ -102,15 +103,22 @@ class Gather(Op, name="gather"):
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 2 * out.size
 
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        temporaries = tile_bytes(out.size, out.dtype.itemsize) + tile_bytes(inputs[1].size, 24)
+        return super().scratch(out, inputs[1]) + temporaries
+
     def kernel(self, table: Array, ids: Array, out: Array) -> None:
-        if not len(table):
+        if not len(table) or not out.size:
             out.fill(0)
             return
-        if table.flags.c_contiguous:
-            table.take(ids, 0, out, "clip")
-        else:  # `take` would copy the whole table first.
-            out[...] = table[np.clip(ids, 0, len(table) - 1)]
-        np.multiply(bits(out), _in_range(ids, table), out=bits(out))
+        dense = table.flags.c_contiguous  # Any other table, `take` would first copy whole.
+        for tile in tiles(ids.shape if dense else out.shape):
+            own, rows = ids[*tile[: ids.ndim], ...], out[tile]
+            if dense:
+                table.take(own, 0, rows, "clip")
+            else:
+                rows[...] = table[np.clip(own, 0, len(table) - 1), *tile[ids.ndim :]]
+            np.multiply(bits(rows), _in_range(own, table), out=bits(rows))
 
     def gradient(self, g: Secret, y: Secret, table: Secret, ids: Secret) -> Shares:
         return [lambda total: scatter_add(total, ids, g), None]
@@ -129,16 +137,33 @@ class ScatterAdd(Op, name="scatter_add"):
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 5 * inputs[2].size
 
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        _, ids, updates = inputs
+        temporaries = tile_bytes(updates.size, 16 + out.dtype.itemsize) + tile_bytes(ids.size, 32)
+        return super().scratch(updates._replace(dtype=INT64)) + temporaries
+
     def kernel(self, table: Array, ids: Array, updates: Array, out: Array) -> None:
         out[...] = table  # Free when they are the same memory.
-        if not out.size:
+        if not out.size or not updates.size:
             return
-        valid = _in_range(ids, out)
-        values = np.reshape(bits(updates) * valid, -1).view(out.dtype)
         # add.at is many times faster on a flat array than on rows.
-        width = out.size // len(out)
-        firsts = ids.reshape(-1, 1).astype(np.intp) * valid.reshape(-1, 1) * width
-        np.add.at(out.reshape(-1), (firsts + np.arange(width)).reshape(-1), values)
+        flat, width, done = out.reshape(-1), out.size // len(out), 0
+        # Leaving out the skipped updates would allocate by their number, and no addend keeps all
+        # bits: 0.0 changes -0.0, and -0.0 flushes a denormal. So they all go to the first element,
+        # whose true value is summed in `first[0]` and put back.
+        first = flat[:1].repeat(2)
+        for tile in tiles(updates.shape):
+            own = ids[*tile[: ids.ndim], ...].reshape(-1, 1)
+            values, column = updates[tile].reshape(len(own), -1), done % width
+            valid = ((own >= 0) & (own < len(out))).astype(np.intp)
+            places = valid * np.arange(column, column + values.shape[1])
+            places += valid * own * width
+            np.add.at(flat, places.reshape(-1), values.reshape(-1))
+            if not column:
+                np.add.at(first, (own[:, 0] != 0).astype(np.intp), values[:, 0])
+            done += values.size
+            del places, values
+        flat[:1] = first[:1]
 
     def gradient(self, g: Secret, y: Secret, table: Secret, ids: Secret, updates: Secret) -> Shares:
         return [g, None, gather(g, ids)]

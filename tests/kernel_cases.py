@@ -1,0 +1,134 @@
+"""Single calls of every op's kernel, on shapes of any size, and values to fill them with."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import glovebox.enclave  # noqa: F401 (It registers every op.)
+from glovebox import _native
+from glovebox.core.op import OPS
+from glovebox.core.types import BOOL, DTYPES, INT32, INT64, TensorType
+from glovebox.errors import ShapeError
+from glovebox.linalg import factorizations
+from glovebox.ops.elementwise import Elementwise
+from glovebox.ops.squares import Squares
+
+KERNELS = {**OPS, "squares": Squares}
+SOLVERS = ("solve", "solve_lower", "solve_upper")
+MATRIX_OPS = ("inv", "logdet_inverse", "slogdet", "det", "cholesky", *SOLVERS)
+
+
+def _cases(name, m, n, matrices):
+    """(attributes, *operands). An operand is a type, or a shape that is tried in every dtype."""
+    grid, line, thin, flags = (m, n), (m * n,), (m * n // 3, 3), TensorType((m, n), BOOL)
+    if issubclass(KERNELS[name], Elementwise):
+        return [((), grid)] if KERNELS[name].arity == 1 else [((), grid, grid), ((), (m, 1), (n,))]
+    if name in MATRIX_OPS:
+        shapes = [((*stack, k, k), (*stack, k, wide)) for stack, k, wide in matrices]
+        return [((), a, b) if name in SOLVERS else ((), a) for a, b in shapes]
+    along = [((0,), grid), ((1,), grid), ((0,), line), ((0,), thin), ((1,), thin)]
+    along += [((1,), (m * n // side, side)) for side in (32, 33) if name == "argsort"]
+    lookups = [(grid, (m,), INT64), (line, grid, INT32), (thin[::-1], (2,), INT64)]
+    lookups = [(table, TensorType(*ids), ids[0] + table[1:]) for table, *ids in lookups]
+    images, patches = (2, m // 2, n // 3, 3), (2, m // 2 - 1, n // 3 - 2, 2, 2, 3)
+    seed = TensorType((2,), INT64)
+    known = {
+        "argsort argmax argmin cumsum": along,
+        "sum max min": [((axis,), x) for axis, x in along] + [(((0, 2),), images)],
+        "mask": [((), grid, flags), ((), (n,), flags)],
+        "where": [((), flags, grid, (n,))],
+        "cast bitcast": [((dtype,), grid) for dtype in DTYPES],
+        "reshape": [((line,), grid)],
+        "transpose": [(((1, 0),), grid)],
+        "broadcast": [(((2, m, n),), grid)],
+        "concatenate": [((0,), grid, grid), ((1,), *[(m, 2)] * n)],
+        "slice": [(((1, n - 1), (2, -1), (m // 2, n)), grid)],
+        "slice_add": [(((1, n - 1), (2, -1)), grid, (m // 2, n))],
+        "gather": [((), table, ids) for table, ids, _ in lookups],
+        "scatter_add": [((), *operands) for operands in lookups],
+        "patches": [(((2, 2), (1, 1), (1, 2)), images)],
+        "patches_add": [(((1, 1), (1, 2)), images, patches)],
+        "matmul": [
+            ((), grid, (n, 9)),
+            ((), (9, m), grid),
+            ((), grid, (n, 1)),
+            ((), (1, m), grid),
+            ((), (m, 1), (1, n)),
+            ((), (m, 9), (9, n)),
+            ((), (m, 5, n // 5), (n // 5, 3)),
+            ((), (2, m // 2, n // 2), (n // 2, n // 2)),
+        ],
+        "uniform normal": [((grid, dtype), seed) for dtype in ("float32", "float64")],
+        "squares": [((), grid), ((), thin)],
+    }
+    found = [cases for names, cases in known.items() if name in names.split()]
+    assert found, f"add a case for {name} to kernel_cases.py"
+    return found[0]
+
+
+def calls(name, m, n, matrices):
+    """Each (op, input types, output type), with operands of about m * n elements.
+
+    `matrices` gives the linalg ops their (stack, side, columns of the right side).
+    """
+    found = {}
+    for attributes, *operands in _cases(name, m, n, matrices):
+        op = KERNELS[name](*attributes)
+        for dtype in DTYPES.values():
+            types = [x if isinstance(x, TensorType) else TensorType(x, dtype) for x in operands]
+            with contextlib.suppress(ShapeError):
+                found[op, *types] = op, types, op.infer(*types)
+    assert found, f"no case fits {name}"
+    return list(found.values())
+
+
+def ordinary(type, random, name=None):
+    """Integers are mostly small enough to be indices. For `name`'s matrices, every op succeeds."""
+    if type.dtype.kind != "f":
+        high = 2 if type.dtype == BOOL else max(3, type.size // 2)
+        return random.integers(0, high, type.shape).astype(type.dtype)
+    x = random.uniform(-1, 1, type.shape)
+    if name in MATRIX_OPS:
+        x += 2 * type.shape[-2] * np.eye(*type.shape[-2:])
+    return x.astype(type.dtype)
+
+
+def awkward(dtype):
+    """The values at which kernels go wrong. NaNs are quiet and signalling, with payloads."""
+    if dtype.kind != "f":
+        limits = np.iinfo(dtype if dtype.kind == "i" else np.int8)
+        return np.array([limits.min, limits.max, 0, 1, -1, 2, -2]).astype(dtype)
+    limits, unsigned = np.finfo(dtype), f"u{dtype.itemsize}"
+    plain = np.array([0, 1, 2, 0.5, 1e6, limits.tiny, limits.max, np.inf, np.nan], dtype)
+    words = plain.view(unsigned)
+    # By their bits, as arithmetic would flush the denormals.
+    words = np.concatenate([words, words[-2:] + 5, words[:1] + 3, words[5:6] - 1])
+    return np.concatenate([words, words | 1 << (8 * dtype.itemsize - 1)]).view(dtype)
+
+
+def wild(type, random):
+    values = awkward(type.dtype)
+    return values[random.integers(0, len(values), type.shape)]
+
+
+def linalg_kernels(target):
+    """The linalg ops use this build of the C++ core, or with None, LAPACK alone."""
+    # A mock would allocate a record of each call.
+    return mock.patch.object(factorizations, "_native", lambda: target)  # noqa: PT008
+
+
+def in_float_mode(flushed, function):
+    """Call it on a thread of its own, which flushes denormals as the server's do, or keeps them."""
+
+    def call():
+        if flushed:
+            _native.flush_denormals()
+        with np.errstate(all="ignore"):
+            return function()
+
+    # A helper thread that started now would inherit the mode, and keep it for later tests.
+    with threadpool_limits(1), ThreadPoolExecutor(1) as thread:
+        return thread.submit(call).result()
