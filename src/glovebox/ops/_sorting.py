@@ -1,0 +1,93 @@
+"""A stable argsort whose allocations depend only on shapes.
+
+NumPy's stable sorts allocate a buffer only for some orders. Its default sort works in place, but
+is not stable. So each value's place is packed under its key, which leaves no ties to break.
+"""
+
+import math
+
+import numpy as np
+
+from glovebox.core.types import BOOL, Array, TensorType
+from glovebox.ops._tiles import TILE, tile_bytes, tiles
+
+# NumPy's stable sort takes an axis this short by insertion alone, with no buffer.
+_SHORT = 32
+
+
+def stable_argsort(x: Array, axis: int, out: Array) -> None:
+    x, out = x.swapaxes(axis, -1), out.swapaxes(axis, -1)
+    length = x.shape[-1]
+    for lanes in tiles(x.shape, max(length, TILE)) if x.size else ():
+        if x.dtype == BOOL:
+            _partition(x[lanes], out[lanes])
+        elif length <= _SHORT:
+            out[lanes] = x[lanes].argsort(kind="stable")
+        else:
+            _radix_sort(x[lanes], out[lanes])
+
+
+def argsort_scratch(x: TensorType, axis: int) -> int:
+    length = x.shape[axis]
+    if x.dtype == BOOL:
+        each = 10
+    else:
+        passes = len(_shifts(max(length, TILE), x.dtype.itemsize))
+        in_out = math.prod(x.shape[axis + 1 :]) == 1
+        each = 8 * min(passes - in_out, 2)
+    return each * min(x.size, max(length, TILE)) + tile_bytes(x.size, 48)
+
+
+def _partition(x: Array, out: Array) -> None:
+    """Each value is true in just one of the two halves, so the number of places is fixed."""
+    halves = np.empty((*x.shape[:-1], 2, x.shape[-1]), BOOL)
+    np.logical_not(x, out=halves[..., 0, :])
+    halves[..., 1, :] = x
+    places = np.flatnonzero(halves).reshape(x.shape)
+    np.floor_divide(places, x.shape[-1], out=out)  # Many times faster than a remainder.
+    out *= -x.shape[-1]
+    out += places
+
+
+def _shifts(size: int, itemsize: int) -> range:
+    """Where each digit of a key starts. A digit and a place below `size` fill 64 bits."""
+    return range(0, 8 * itemsize, 64 - size.bit_length())
+
+
+def _keys(x: Array) -> Array:
+    """Unsigned integers in the order of `x`, equal where its values are, and largest for NaN."""
+    signed, unsigned = f"i{x.itemsize}", f"u{x.itemsize}"
+    top = 8 * x.itemsize - 1
+    if x.dtype.kind == "i":
+        return np.asarray(x.view(unsigned) ^ (1 << top))
+    # Adding zero turns -0.0 into 0.0, and denormals too wherever they compare as zero.
+    keys: Array = (x + 0).view(signed)
+    keys ^= (keys >> top) | (-1 << top)
+    keys |= -np.isnan(x).view(np.int8)
+    return keys.view(unsigned)
+
+
+def _radix_sort(x: Array, out: Array) -> None:
+    """Along the last axis, by the least significant digit first. Places count through all of x."""
+    values, length = x.reshape(-1), x.shape[-1]
+    shifts, order = _shifts(x.size, x.itemsize), None
+    place_bits = 64 - shifts.step
+    for shift in shifts:
+        in_out = shift == shifts[-1] and out.flags.c_contiguous
+        places = out.reshape(-1) if in_out else np.empty(x.size, np.int64)
+        words = places.view(np.uint64)
+        for start in range(0, x.size, TILE):
+            part = slice(start, start + TILE)
+            keys = _keys(values[part] if order is None else values[order[part]])
+            packed = words[part]
+            np.right_shift(keys, shift, out=packed)
+            packed <<= place_bits
+            packed |= np.arange(start, start + len(packed), dtype=np.uint64)
+        words.reshape(-1, length).sort()
+        places &= (1 << place_bits) - 1
+        if order is not None:
+            for part_of in tiles(places.shape):
+                places[part_of] = order.take(places[part_of], mode="clip")
+        order = places
+    firsts = np.arange(0, x.size, length).reshape(*x.shape[:-1], 1)
+    np.subtract(out if in_out else places.reshape(x.shape), firsts, out=out)
