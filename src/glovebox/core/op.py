@@ -64,8 +64,10 @@ class Op:
 
         This default covers ufuncs that write into `out`. A kernel adds its temporary arrays to it.
         """
-        buffered = min(max(type.size for type in (out, *inputs)), _BUFFER_SIZE)
-        return _CALL_OVERHEAD + 8 * buffered * min(1 + len(inputs), 3)
+        types = (out, *inputs)
+        buffered = min(max(type.size for type in types), _BUFFER_SIZE)
+        widest = max(type.dtype.itemsize for type in types)
+        return _CALL_OVERHEAD + 64 * len(inputs) + 3 * buffered * widest
 
     def kernel(self, *inputs: Any, **out: Any) -> None:
         """Write the result into `out`, which is contiguous. Inputs may have any strides."""

@@ -20,6 +20,11 @@ from glovebox.ops.shape import moveaxis
 _LAPACK_SIZE = 768
 # Moving and pivoting an element takes about as long as this many operations.
 _ELEMENT_COST = 30
+_VECTOR_BYTES = 64
+# Up to this size the core may put one matrix in each lane of a vector.
+_LANE_SIZE = 32
+# Beside a larger matrix it holds a panel of columns, the pivots' rows and some lists of numbers.
+_PANEL_ROWS = 40
 
 Secrets = Sequence[Secret]
 
@@ -72,6 +77,17 @@ class _Square(MatrixOp):
         if _uses_lapack(n):  # LAPACK has threads of its own.
             return 0
         return int(self.flops * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
+
+    def _workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
+        n, m = a[0], b[1]
+        if _uses_lapack(n):
+            return lapack.workspace(itemsize, n, m)
+        # As in native/lanes.h and native/matrix.h, for the widest vectors.
+        lanes = _VECTOR_BYTES // itemsize
+        in_lanes = n * (n + m) * lanes if max(n, m) <= _LANE_SIZE else 0
+        rows = n + -n % lanes
+        in_blocks = (rows + _PANEL_ROWS) * (n + 2 * lanes) + rows * (m + 2 * lanes)
+        return max(in_lanes, in_blocks) * itemsize
 
 
 def _invert(a: Array, inverse: Array, log: Array | None = None) -> None:

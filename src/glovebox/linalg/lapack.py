@@ -2,6 +2,9 @@
 
 np.linalg will not do: it factors once for each result, widens float32, and raises on a singular
 matrix. Calling the library directly also avoids a second BLAS with a thread pool of its own.
+
+A matrix that fails is replaced by the identity and takes every step, so that what is allocated,
+here and in the library, does not depend on its values.
 """
 
 import ctypes
@@ -13,6 +16,8 @@ import numpy as np
 from numpy.linalg import _umath_linalg
 
 from glovebox.core.types import Array
+from glovebox.ops.product import blas_scratch
+from glovebox.ops.select import bits
 
 # How builds of NumPy spell a routine's name, and the width of its integers.
 _SPELLINGS = (
@@ -24,6 +29,8 @@ _SPELLINGS = (
 )
 _ROUTINES = ("getrf", "getri", "getrs", "potrf", "trtrs")
 _WORK_COLUMNS = 64
+# OpenBLAS shares out a factorization of this many times fewer operations than a product.
+_THREADED_EARLIER = 8
 
 
 @functools.cache
@@ -61,21 +68,43 @@ def _call(routine: str, matrix: Array, *arguments: bytes | int | Array) -> bool:
     return not info
 
 
-def _factor(a: Array) -> tuple[tuple[Array, Array] | None, float, int]:
-    """LU and its pivots, or None if it failed; then the determinant as fraction * 2**exponent."""
-    n, lu, pivots = len(a), np.array(a, order="F"), _integers(np.zeros(len(a)))
-    if not np.isfinite(lu).all():
-        return None, math.nan, 0
-    if not _call("getrf", lu, n, n, lu, n, pivots):
-        return None, 0.0, 0
-    if not np.isfinite(lu.diagonal()).all():
-        return None, math.nan, 0
-    fraction, exponent = 1.0, 0
-    for row, (pivot, swap) in enumerate(zip(lu.diagonal().tolist(), pivots.tolist(), strict=True)):
-        own, power = math.frexp(pivot if swap == row + 1 else -pivot)
+def workspace(itemsize: int, n: int, m: int) -> int:
+    """The most bytes that a kernel here allocates, for [n, n] matrices and [n, m] right sides."""
+    arrays = n * (n + m + _WORK_COLUMNS) * itemsize
+    triangle, lists = n * n, 64 * n
+    # A threaded factorization holds its own table of jobs while it calls a threaded product.
+    return arrays + triangle + lists + 2 * blas_scratch(_THREADED_EARLIER * n * n * (n + m))
+
+
+def _is_finite(x: Array) -> bool:
+    return math.isfinite(x.min()) and math.isfinite(x.max())
+
+
+def _is_regular(triangle: Array) -> bool:
+    return _is_finite(triangle.diagonal()) and bool((triangle.diagonal() != 0).all())
+
+
+def _set_identity(x: Array) -> None:
+    x.fill(0)
+    np.einsum("ii->i", x).fill(1)
+
+
+def _factor(a: Array, lu: Array, pivots: Array) -> tuple[bool, float, int]:
+    """Fill `lu` and `pivots`. Whether that succeeded, and det(a) as fraction * 2**exponent."""
+    n, lu[...] = len(a), a
+    if not (finite := _is_finite(lu)):
+        _set_identity(lu)
+    singular = not _call("getrf", lu, n, n, lu, n, pivots)
+    finite = finite and (singular or _is_finite(lu.diagonal()))
+    if not (regular := _is_regular(lu) and finite and not singular):
+        _set_identity(lu)
+    swaps = int(np.count_nonzero(pivots != np.arange(1, n + 1)))
+    fraction, exponent = -1.0 if swaps % 2 else 1.0, 0
+    for pivot in lu.diagonal().tolist():
+        own, power = math.frexp(pivot)
         fraction, carry = math.frexp(fraction * own)
         exponent += power + carry
-    return (lu, pivots), fraction, exponent
+    return (True, fraction, exponent) if regular else (False, 0.0 if finite else math.nan, 0)
 
 
 def _logarithm(fraction: float, exponent: int) -> float:
@@ -87,42 +116,50 @@ def _logarithm(fraction: float, exponent: int) -> float:
 
 def invert(a: Array, inverse: Array, log: Array) -> None:
     n = a.shape[-1]
+    lu, pivots = np.empty((n, n), a.dtype, "F"), _integers(np.zeros(n))
     work = np.empty(n * _WORK_COLUMNS, a.dtype)
     for index, matrix in enumerate(a):
-        factors, fraction, exponent = _factor(matrix)
+        regular, fraction, exponent = _factor(matrix, lu, pivots)
         log[index : index + 1] = _logarithm(fraction, exponent)
-        if factors:
-            _call("getri", matrix, n, factors[0], n, factors[1], work, len(work))
-        inverse[index] = factors[0] if factors else np.nan
+        _call("getri", matrix, n, lu, n, pivots, work, len(work))
+        inverse[index] = lu if regular else np.nan
 
 
 def solve(a: Array, b: Array, x: Array, sign: Array, log: Array, value: Array) -> None:
     _, n, m = b.shape
+    lu, pivots = np.empty((n, n), a.dtype, "F"), _integers(np.zeros(n))
+    right = np.empty((n, m), a.dtype, "F")
     for index, matrix in enumerate(a):
-        factors, fraction, exponent = _factor(matrix)
-        own, right = slice(index, index + 1), np.array(b[index], order="F")
+        regular, fraction, exponent = _factor(matrix, lu, pivots)
+        own, right[...] = slice(index, index + 1), b[index]
         with np.errstate(over="ignore", under="ignore"):
             sign[own], value[own] = np.sign(fraction), np.ldexp(fraction, exponent)
         log[own] = _logarithm(fraction, exponent)
-        if factors and m:
-            _call("getrs", matrix, b"N", n, m, factors[0], n, factors[1], right, n)
-        x[index] = right if factors else np.nan
+        if m:
+            _call("getrs", matrix, b"N", n, m, lu, n, pivots, right, n)
+        x[index] = right if regular else np.nan
 
 
 def cholesky(a: Array, lower: Array) -> None:
     n = a.shape[-1]
+    kept = np.tri(n, dtype=bool)
     for matrix, factor in zip(a, lower, strict=True):
-        factor[...] = np.tril(matrix)
+        np.multiply(bits(matrix), kept, out=bits(factor))
         # To Fortran, our lower triangle is an upper one.
-        if not (_call("potrf", factor, b"U", n, factor, n) and np.isfinite(factor).all()):
+        if not (_call("potrf", factor, b"U", n, factor, n) & _is_finite(factor)):
+            _set_identity(factor)  # The library stopped early, and so allocated less.
+            _call("potrf", factor, b"U", n, factor, n)
             factor[...] = np.nan
 
 
 def solve_triangular(a: Array, b: Array, x: Array, lower: bool) -> None:
     _, n, m = b.shape
+    kept, side = (np.tri(n, dtype=bool), b"U") if lower else (~np.tri(n, k=-1, dtype=bool), b"L")
+    triangle, right = np.empty((n, n), a.dtype), np.empty((n, m), a.dtype, "F")
     for index, matrix in enumerate(a):
-        triangle, right = (np.tril if lower else np.triu)(matrix), np.array(b[index], order="F")
-        solved = np.isfinite(triangle).all() and _call(
-            "trtrs", matrix, b"U" if lower else b"L", b"T", b"N", n, m, triangle, n, right, n
-        )
-        x[index] = right if solved else np.nan
+        np.multiply(bits(matrix), kept, out=bits(triangle))
+        right[...] = b[index]
+        if not (regular := _is_finite(triangle) & _is_regular(triangle)):
+            _set_identity(triangle)
+        _call("trtrs", matrix, side, b"T", b"N", n, m, triangle, n, right, n)
+        x[index] = right if regular else np.nan

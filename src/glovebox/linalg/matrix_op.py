@@ -12,7 +12,7 @@ from glovebox.core.op import Op
 from glovebox.core.pending import defer
 from glovebox.core.registry import FrontEnd, front_end_of, opaque
 from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot, with_gradient
-from glovebox.core.threads import shard
+from glovebox.core.threads import shard, thread_count
 from glovebox.core.types import (
     FLOAT64,
     Array,
@@ -28,7 +28,10 @@ from glovebox.ops.shape import reshape, unbroadcast
 
 # Floating-point operations in one unit of `Op.cost`.
 _FLOPS_PER_UNIT = 16
-_COPIED_ELEMENTS = 1 << 18
+# The most elements, and the most matrices, that a thread copies at a time.
+_COPIED_ELEMENTS, _COPIED_MATRICES = 1 << 16, 1 << 12
+# Bytes for the Python objects of one thread's work.
+_THREAD_OVERHEAD = 16 << 10
 
 
 @opaque
@@ -126,27 +129,50 @@ class MatrixOp:
         ]
         # The others are copied a few matrices at a time: a broadcast one may stand for millions.
         copied = sum(math.prod(x.shape[-2:]) for x, r in zip(inputs, ready, strict=True) if not r)
-        step = max(1, _COPIED_ELEMENTS // copied) if copied else count
+        step = max(1, min(_COPIED_ELEMENTS // copied, _COPIED_MATRICES)) if copied else count
 
         def matrices(x: Array, is_ready: bool, start: int, stop: int) -> Array:
             if is_ready:
                 return x.reshape(count, *x.shape[-2:])[start:stop]
-            places = np.unravel_index(np.arange(start, stop), (1, *batch))
             whole = np.broadcast_to(x, (1, *batch, *x.shape[-2:]))
-            return np.ascontiguousarray(whole[places], dtype)
+            # One index gives a view, so a large matrix is copied only once.
+            places = np.unravel_index(start if step == 1 else np.arange(start, stop), (1, *batch))
+            return np.require(whole[places], dtype, ["C", "A"]).reshape(stop - start, *x.shape[-2:])
+
+        def compute(start: int, stop: int) -> None:
+            own = [matrices(x, r, start, stop) for x, r in zip(inputs, ready, strict=True)]
+            out = tuple(y[start:stop] for y in results)
+            if self.takes_batches:
+                self._compute(own, out)
+                return
+            for index in range(stop - start):
+                self._compute([x[index] for x in own], tuple(y[index, ...] for y in out))
 
         def work(part: slice) -> None:
             for start in range(part.start, min(part.stop, count), step):
-                stop = min(start + step, part.stop, count)
-                own = [matrices(x, r, start, stop) for x, r in zip(inputs, ready, strict=True)]
-                out = tuple(y[start:stop] for y in results)
-                if self.takes_batches:
-                    self._compute(own, out)
-                    continue
-                for index in range(stop - start):
-                    self._compute([x[index] for x in own], tuple(y[index, ...] for y in out))
+                compute(start, min(start + step, part.stop, count))
 
         shard(work, count, self.cost(*[x.shape[-2:] for x in inputs]))
+
+    def _workspace(self, itemsize: int, *shapes: Any) -> int:
+        """The most bytes that one call of `compute` allocates. The enclave's ops must say."""
+        raise NotImplementedError
+
+    def _scratch(self, inputs: Sequence[TensorType]) -> int:
+        """The most bytes that `_run` holds at once, if it has to copy every input."""
+        batch, outputs = self._output_types(inputs)
+        if not any(y.size for y in outputs):
+            return 0
+        count, itemsize = math.prod(batch), outputs[0].dtype.itemsize
+        shapes = [x.shape[-2:] for x in inputs]
+        threads = min(count, thread_count()) if self.cost(*shapes) else 1
+        each = sum(map(math.prod, shapes))
+        # Picking several matrices takes an index for each axis, and may copy them twice.
+        several = min(count * each, threads * _COPIED_ELEMENTS) if count > 1 else 0
+        indices = 8 * (len(batch) + 2) * min(count, threads * _COPIED_MATRICES)
+        copies = max(threads * each, several) + several
+        own = _THREAD_OVERHEAD + self._workspace(itemsize, *shapes)
+        return copies * itemsize + indices + threads * own
 
     def _compute(self, inputs: list[Array], out: tuple[Array, ...]) -> None:
         for view in inputs:
@@ -225,6 +251,9 @@ class _Batched(Op):
         # A matrix so large that LAPACK threads it reports no cost of its own.
         flops = self.matrix_op.cost(*shapes) or shapes[0][0] ** 3
         return math.prod(batch) * flops // _FLOPS_PER_UNIT
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        return super().scratch(out) + self.matrix_op._scratch(inputs)
 
     def kernel(self, *inputs: Array, out: Array) -> None:
         batch, types = self.matrix_op._output_types(inputs)

@@ -10,6 +10,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import Array, as_axis
 from glovebox.ops import reduce
 from glovebox.ops._operands import floating
+from glovebox.ops._tiles import tiles
 from glovebox.ops.elementwise import Elementwise, exp, expm1, log, minimum, square, tanh
 from glovebox.ops.select import mask, where
 from glovebox.ops.shape import stop_gradient
@@ -49,8 +50,11 @@ class Sigmoid(Elementwise, name="sigmoid"):
 class Softplus(Elementwise, name="softplus"):
     """log(1 + exp(x)), without overflow."""
 
+    temporaries = 3
+
     def kernel(self, x: Array, out: Array) -> None:
-        np.add(np.maximum(x, 0), np.log1p(np.exp(-np.abs(x))), out=out)
+        for tile in tiles(out.shape):
+            np.add(np.maximum(x[tile], 0), np.log1p(np.exp(-np.abs(x[tile]))), out=out[tile])
 
     def partials(self, g: Secret, y: Secret, x: Secret) -> list[Secret]:
         return [g * sigmoid(x)]

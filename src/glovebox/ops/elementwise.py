@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, require, widen
 from glovebox.errors import ShapeError
 from glovebox.ops._operands import convert, is_weak, operand
+from glovebox.ops._tiles import tile_bytes, tiles
 from glovebox.ops.select import astype, mask, where
 from glovebox.ops.shape import unbroadcast
 
@@ -23,6 +24,8 @@ class Elementwise(Op):
     arity: ClassVar[int] = 1
     kinds: ClassVar[str] = "f"
     predicate: ClassVar[bool] = False
+    # How many arrays a kernel that works in tiles holds at once, each the size of a tile.
+    temporaries: ClassVar[int] = 0
 
     def infer(self, *inputs: TensorType) -> TensorType:
         require(len(inputs) == self.arity, f"it takes {self.arity} inputs")
@@ -35,6 +38,10 @@ class Elementwise(Op):
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return out.size // 4  # The planner joins most of these into chains.
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        temporaries = tile_bytes(out.size, self.temporaries * inputs[0].dtype.itemsize)
+        return super().scratch(out, *inputs) + temporaries
 
     def partials(self, *args: Any, **unused: Any) -> list[Secret] | None:
         return None
@@ -53,6 +60,7 @@ def _ufunc(
     *,
     name: str | None = None,
     kernel: Callable[..., None] | None = None,
+    temporaries: int = 0,
 ) -> Callable[..., Secret]:
     """Define the op for `ufunc`, and return the function that promotes operands and records it."""
     name = name or ufunc.__name__
@@ -61,6 +69,7 @@ def _ufunc(
         "arity": ufunc.nin,
         "kinds": kinds,
         "predicate": any(loop.endswith("d->?") for loop in ufunc.types),
+        "temporaries": temporaries,
         "in_place": () if kernel else (0, 1),
         "kernel": staticmethod(kernel or ufunc),
         "partials": staticmethod(partials or (lambda *args: None)),
@@ -100,10 +109,13 @@ def _is_long(value: object) -> bool:
 def _power(a: Array, b: Array, out: Array) -> None:
     if out.dtype.kind == "f":
         np.power(a, b, out=out)
-    else:
+        return
+    a, b = np.broadcast_to(a, out.shape), np.broadcast_to(b, out.shape)
+    for tile in tiles(out.shape):
+        base, exponent, result = a[tile], b[tile], out[tile]
         # NumPy raises on a negative integer exponent, which would tell the host of one.
-        np.power(a, np.where(b < 0, b & 1, b), out=out)
-        out *= (b >= 0) | (a == 1) | (a == -1)
+        np.power(base, np.where(exponent < 0, exponent & 1, exponent), out=result)
+        result *= (exponent >= 0) | (base == 1) | (base == -1)
 
 
 def _power_partials(g: Secret, y: Secret, a: Secret, b: Secret) -> list[Secret]:
@@ -133,6 +145,7 @@ power = _ufunc(
     "a ** b. A negative integer power of an integer is truncated to 0, 1 or -1.",
     _power_partials,
     kernel=_power,
+    temporaries=3,
 )
 maximum = _ufunc(
     np.maximum,

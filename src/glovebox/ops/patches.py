@@ -59,6 +59,10 @@ class PatchesAdd(Op, name="patches_add"):
         require(patches == expected, f"the patches must be {expected}, not {patches}")
         return base
 
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        taps = 40 * sum(self.window(inputs[1].shape))  # Each number is an object in a tuple.
+        return super().scratch(out, *inputs) + taps
+
     def kernel(self, base: Array, patches: Array, out: Array) -> None:
         out[...] = base  # Free when they are the same memory.
         op = self._patches(patches.shape)

@@ -6,6 +6,7 @@ draws the same dropout masks here as in plain Keras. The host knows the seed: th
 
 import math
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,21 +37,20 @@ def _philox(counters: Array, key: Array) -> Array:
     return np.stack([even[0], odd[0], even[1], odd[1]])
 
 
-def _uniform(seed: Array, count: int, dtype: np.dtype[Any]) -> Array:
-    """At least `count` values in [0, 1), and an even number of them."""
+def _uniform(seed: Array, count: int, dtype: np.dtype[Any]) -> Iterator[Array]:
+    """At least `count` values in [0, 1), in blocks that each hold an even number of them."""
     wide = seed.astype(np.int64).astype(np.uint64)
     mixed = _philox(np.stack([wide & _WORD, wide >> 32], 1).reshape(4, 1), _SEED_KEY)
-    blocks = -(-count * dtype.itemsize // 16)
-    words = np.empty((blocks, 4), np.uint32)
-    for start in range(0, blocks, _BLOCK):
-        numbers = np.arange(start, min(start + _BLOCK, blocks), dtype=np.uint64)
+    total = -(-count * dtype.itemsize // 16)
+    for start in range(0, total, _BLOCK):
+        numbers = np.arange(start, min(start + _BLOCK, total), dtype=np.uint64)
         counters = np.empty((4, len(numbers)), np.uint64)
         counters[0], counters[1], counters[2:] = numbers & _WORD, numbers >> 32, mixed[2:]
-        words[start : start + _BLOCK] = _philox(counters, mixed[:2]).T
-    flat = words.reshape(-1)
-    if dtype.itemsize == 4:
-        return np.asarray((flat & 0x7FFFFF).astype(dtype) * 2.0**-23)
-    return np.asarray(((flat[0::2] & 0xFFFFF) * 2.0**32 + flat[1::2]) * 2.0**-52)
+        words = _philox(counters, mixed[:2]).T.astype(np.uint32, order="C").reshape(-1)
+        if dtype.itemsize == 4:
+            yield (words & 0x7FFFFF).astype(dtype) * 2.0**-23
+        else:
+            yield ((words[0::2] & 0xFFFFF) * 2.0**32 + words[1::2]) * 2.0**-52
 
 
 class Uniform(Op, name="uniform"):
@@ -68,19 +68,28 @@ class Uniform(Op, name="uniform"):
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 10 * out.size
 
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        return super().scratch(out, *inputs) + 160 * min(out.nbytes // 16 + 1, _BLOCK)
+
     def kernel(self, seed: Array, out: Array) -> None:
-        out.reshape(-1)[:] = _uniform(seed, out.size, out.dtype)[: out.size]
+        rest = out.reshape(-1)
+        for block in _uniform(seed, out.size, out.dtype):
+            rest[: len(block)] = self._transform(block)[: len(rest)]
+            rest = rest[len(block) :]
+
+    def _transform(self, uniform: Array) -> Array:
+        return uniform
 
 
 class Normal(Uniform, name="normal"):
     """Standard normal values, from a seed of two integers, by the Box-Muller transform."""
 
-    def kernel(self, seed: Array, out: Array) -> None:
-        pairs = _uniform(seed, out.size, out.dtype).reshape(-1, 2)
+    def _transform(self, uniform: Array) -> Array:
+        pairs = uniform.reshape(-1, 2)
         radius = np.sqrt(-2 * np.log(np.maximum(pairs[:, 0], 1e-7)))
         angle = 2 * math.pi * pairs[:, 1]
         pairs[:, 0], pairs[:, 1] = radius * np.sin(angle), radius * np.cos(angle)
-        out.reshape(-1)[:] = pairs.reshape(-1)[: out.size]
+        return pairs.reshape(-1)
 
 
 def draw_seed(seed: Any) -> Secret:

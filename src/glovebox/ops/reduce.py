@@ -24,6 +24,7 @@ from glovebox.core.types import (
     require,
 )
 from glovebox.ops._operands import floating
+from glovebox.ops._tiles import tile_bytes, tiles
 from glovebox.ops.elementwise import sqrt, square
 from glovebox.ops.select import astype, mask
 from glovebox.ops.shape import broadcast_to, concatenate, flip, moveaxis, reshape
@@ -57,6 +58,11 @@ class Sum(Reduction, name="sum"):
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype != BOOL, "it takes numbers")
         return super().infer(x)
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        (x,) = inputs
+        wide = out._replace(dtype=_accumulator(x.dtype, x.size // (out.size or 1)))
+        return super().scratch(wide, x) + (0 if wide == out else wide.nbytes)
 
     def kernel(self, x: Array, out: Array) -> None:
         dtype = _accumulator(x.dtype, x.size // (out.size or 1))
@@ -101,8 +107,22 @@ class Cumsum(Op, name="cumsum"):
         require(x.dtype != BOOL, "it takes numbers")
         return x
 
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        widens = _accumulator(out.dtype, out.shape[self.axis]) != out.dtype
+        return super().scratch(out, *inputs) + widens * tile_bytes(out.size, 24)
+
     def kernel(self, x: Array, out: Array) -> None:
-        out[...] = np.cumsum(x, self.axis, _accumulator(x.dtype, x.shape[self.axis]))
+        dtype = _accumulator(x.dtype, x.shape[self.axis])
+        if dtype == out.dtype:
+            np.cumsum(x, self.axis, dtype, out)
+            return
+        x, out = x.swapaxes(self.axis, -1), out.swapaxes(self.axis, -1)
+        sums = np.empty(0)
+        for tile in tiles(x.shape):
+            terms = x[tile].astype(dtype, order="C")
+            if tile[-2].start:  # This tile goes on along the axis from where the last one ended.
+                terms[..., 0] += sums[..., -1]
+            out[tile] = sums = np.cumsum(terms, -1)
 
     def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
         return [flip(self(flip(g, self.axis)), self.axis)]

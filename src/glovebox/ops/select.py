@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, named_dtype, require
 from glovebox.errors import ShapeError
 from glovebox.ops._operands import promote
+from glovebox.ops._tiles import tiles
 from glovebox.ops.shape import unbroadcast
 
 
@@ -73,9 +74,11 @@ class Cast(Op, name="cast"):
         if x.dtype.kind == "f" and out.dtype.kind == "i":
             # What the processor gives for these differs from one architecture to the next.
             limits = np.iinfo(out.dtype)
-            np.copyto(out, limits.max, where=x >= -float(limits.min))
-            np.copyto(out, limits.min, where=x <= float(limits.min))
-            np.copyto(out, 0, where=np.isnan(x))
+            for tile in tiles(out.shape):
+                values, result = x[tile], out[tile]
+                np.copyto(result, limits.max, where=values >= -float(limits.min))
+                np.copyto(result, limits.min, where=values <= float(limits.min))
+                np.copyto(result, 0, where=np.isnan(values))
 
     def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
         return [astype(g, x.dtype)]

@@ -11,6 +11,7 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array, TensorType
 from glovebox.ops._operands import floating
+from glovebox.ops._tiles import tiles
 from glovebox.ops.elementwise import Elementwise, exp, square
 
 _SLOPE = 2 / math.sqrt(math.pi)
@@ -54,12 +55,18 @@ def _tail(x: Array) -> Any:
 class Erf(Elementwise, name="erf"):
     """The error function."""
 
+    temporaries = 7
+
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 20 * out.size
 
     def kernel(self, x: Array, out: Array) -> None:
+        for tile in tiles(out.shape):
+            out[tile] = self._of(x[tile])
+
+    def _of(self, x: Array) -> Any:
         near_zero = x * _horner(_coefficients(x.itemsize)[1], x * x)
-        out[...] = np.where(np.abs(x) < _SERIES_END, near_zero, np.copysign(1 - _tail(x), x))
+        return np.where(np.abs(x) < _SERIES_END, near_zero, np.copysign(1 - _tail(x), x))
 
     def partials(self, g: Secret, y: Secret, x: Secret) -> list[Secret]:
         return [g * _SLOPE * exp(-square(x))]
@@ -68,9 +75,9 @@ class Erf(Elementwise, name="erf"):
 class Erfc(Erf, name="erfc"):
     """1 - erf(x), exact for large x."""
 
-    def kernel(self, x: Array, out: Array) -> None:
+    def _of(self, x: Array) -> Any:
         tail = _tail(x)
-        out[...] = tail + (x < 0) * (2 - 2 * tail)
+        return tail + (x < 0) * (2 - 2 * tail)
 
     def partials(self, g: Secret, y: Secret, x: Secret) -> list[Secret]:
         return super().partials(-g, y, x)

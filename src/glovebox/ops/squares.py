@@ -15,5 +15,8 @@ class Squares(Op):
         require(len(x.shape) == 2 and x.dtype == FLOAT32, "it takes a float32 matrix")
         return TensorType(x.shape[:1], FLOAT64)
 
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        return super().scratch(out, inputs[0]._replace(dtype=FLOAT64))
+
     def kernel(self, x: Array, out: Array) -> None:
         np.einsum("ij,ij->i", x, x, out=out, dtype=FLOAT64)
