@@ -4,7 +4,7 @@ np.linalg will not do: it factors once for each result, widens float32, and rais
 matrix. Calling the library directly also avoids a second BLAS with a thread pool of its own.
 
 A matrix that fails is replaced by the identity and takes every step, so that what is allocated,
-here and in the library, does not depend on its values.
+here and in the library, does not depend on its values. For that reason no check short-circuits.
 """
 
 import ctypes
@@ -77,11 +77,11 @@ def workspace(itemsize: int, n: int, m: int) -> int:
 
 
 def _is_finite(x: Array) -> bool:
-    return math.isfinite(x.min()) and math.isfinite(x.max())
+    return math.isfinite(x.min()) & math.isfinite(x.max())
 
 
 def _is_regular(triangle: Array) -> bool:
-    return _is_finite(triangle.diagonal()) and bool((triangle.diagonal() != 0).all())
+    return _is_finite(triangle.diagonal()) & bool((triangle.diagonal() != 0).all())
 
 
 def _set_identity(x: Array) -> None:
@@ -95,8 +95,8 @@ def _factor(a: Array, lu: Array, pivots: Array) -> tuple[bool, float, int]:
     if not (finite := _is_finite(lu)):
         _set_identity(lu)
     singular = not _call("getrf", lu, n, n, lu, n, pivots)
-    finite = finite and (singular or _is_finite(lu.diagonal()))
-    if not (regular := _is_regular(lu) and finite and not singular):
+    finite &= singular | _is_finite(lu.diagonal())
+    if not (regular := _is_regular(lu) & finite & (not singular)):
         _set_identity(lu)
     swaps = int(np.count_nonzero(pivots != np.arange(1, n + 1)))
     fraction, exponent = -1.0 if swaps % 2 else 1.0, 0
