@@ -1,0 +1,121 @@
+"""Two served enclaves, and sealed tables that differ between them in all that is secret."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+from crew import Spy
+from kernel_cases import ordinary, wild
+from support import Served
+
+from glovebox.core.types import TensorType, named_dtype
+from glovebox.sealed import UNSEEN, Column, Header, Policy, TableKey, TableWriter
+
+MEMORY = 8 << 20
+TOKEN = "the-token-of-both-worlds"
+_LETTERS = ["a", "Z", "0", " ", "é", "語", "\U0001f9e4"]
+
+
+class World(Served):
+    """Nothing that the host sees may follow the heap, so its layout and its sweeps differ too."""
+
+    def __init__(self, number, workers, fault=""):
+        self.number, self.workers = number, workers
+        setup = f"import gc; gc.{['disable()', 'set_threshold(50, 2, 5)'][number]}\n{fault}"
+        flags = [word for worker in workers for word in ("--worker", worker.address)]
+        command = [Path(__file__).with_name("world_server.py"), setup]
+        with mock.patch.dict(os.environ, PYTHONHASHSEED=str(1 + number), GLOVEBOX_TOKEN=TOKEN):
+            super().__init__("--memory", str(MEMORY), *flags, command=command)
+
+
+@contextlib.contextmanager
+def three_workers(folder):
+    """They are the host's, so both worlds use the same ones, and the host sees all they get."""
+    with contextlib.ExitStack() as stack:
+        for name in "abc":
+            (folder / name).mkdir()
+        yield [stack.enter_context(Spy(folder / name)) for name in "abc"]
+
+
+class Table(NamedTuple):
+    key: TableKey
+    header: Header
+    file: bytes
+    policy: Policy
+    is_hosts: bool
+
+
+def draw_tables(dice, seed, world):
+    """`dice` decides what is public, and so rolls the same in both worlds."""
+    shared, secret = (np.random.default_rng([seed, n]) for n in (2, world.number))
+    allowed = dice.choice([0, 2, 3, 3])
+    workers = tuple(sorted(worker.fingerprint for worker in world.workers[:allowed]))
+    owners = [
+        Policy(workers=workers),
+        Policy(),
+        Policy(epsilon=1.0, delta=1e-5, workers=workers),
+        Policy(epsilon=1.0, delta=1e-5),
+        Policy(reveal_bytes=dice.choice([1, 8, 100]), workers=workers),
+        Policy(reveal_bytes=8, epsilon=0.5, delta=1e-5),
+        Policy(open=True, workers=workers),
+    ]
+    tables = []
+    for policy in [
+        dice.choices(owners[:4], [3, 1, 3, 2])[0],
+        *dice.sample(owners, dice.randint(0, 2)),
+    ]:
+        # An open grant gives the cells away, but neither the key nor the names.
+        key = TableKey(dice.randbytes(32), bytes([1 + 200 * world.number]) + secret.bytes(31))
+        tables.append(_seal(dice, key, shared if policy.open else secret, secret, policy, False))
+    for _ in range(dice.choice([0, 1, 1, 2])):
+        # A key in the middle sorts before the owner's in one world, and after it in the other.
+        id = dice.choice([dice.randbytes(32), *(table.key.id for table in tables)])
+        key = TableKey(id, dice.choice([b"\x80", b"\x80", b"\0"]) + dice.randbytes(31))
+        policy = dice.choice([*owners, *[owners[-1]] * 6, Policy(open=True, reveal_bytes=1)])
+        tables.append(_seal(dice, key, shared, shared, policy, True))
+    return tables
+
+
+def _seal(dice, key, cells, names, policy, is_hosts):
+    rows = dice.choice([1, 2, 7, 16, 33, 100])
+    columns = [_column(dice, f"c{place}") for place in range(dice.randint(1, 4))]
+    named = tuple(column.categories and _names(names, column.categories) for column in columns)
+    writer = TableWriter(key, columns, rows, named, dice.choice([4 * rows, 40 * rows, 1 << 18]))
+    arrays = [_cells(cells, column, rows) for column in columns]
+    statistics = cells.choice([0, 5e-324, 0.3, 1, 1e300], (len(columns), 2))
+    if is_hosts and dice.random() < 0.1:
+        statistics[0], arrays[0][0] = dice.choice([(np.nan, 0), (0, 99)])
+    pieces = [*writer.start(), *writer.write(arrays), *writer.finish(statistics)]
+    return Table(key, writer.header, b"".join(pieces), policy, is_hosts)
+
+
+def _column(dice, name):
+    dtype = dice.choice(["category", "bool", "int32", "int64", "float32", "float32", "float64"])
+    if dtype == "category":
+        return Column(name, "category", "int32", (), dice.choice([1, 3, 20]))
+    return Column(name, "number", dtype, dice.choice([(), (), (3,), (4, 4), (40,)]))
+
+
+def _names(random, count):
+    letter, lengths = random.choice(_LETTERS), random.integers(0, random.integers(1, 12), count)
+    return tuple(f"{code:02}{letter * length}" for code, length in enumerate(lengths.tolist()))
+
+
+def _cells(random, column, rows):
+    type = TensorType((rows, *column.shape), named_dtype(column.dtype))
+    if column.categories:
+        return random.integers(UNSEEN, random.integers(column.categories) + 1, rows, np.int32)
+    match random.integers(6):
+        case 0:
+            return ordinary(type, random)
+        case 1:
+            return np.sort(ordinary(type, random), 0)
+        case 2:
+            return np.zeros(*type)
+        case 3:
+            return np.full(type.shape, wild(type, random).flat[0])
+    odd = random.random(type.shape) < random.choice([0.05, 1])
+    return np.where(odd, wild(type, random), ordinary(type, random))
