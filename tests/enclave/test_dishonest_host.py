@@ -123,7 +123,8 @@ def test_a_grant_that_copies_the_tables_id_restores_nothing(
     table = remote.load(sealed, grant=owner.grant(sealed, served))
     checkpoint.save(remote._session, {"age": table["age"]._node.handle()}, saved := owner.path())
     (copied,) = read_header(io.BytesIO(sealed.read_bytes())).tables
-    monkeypatch.setattr(gb.sealed.OwnerKey, "new_table_key", lambda key: key.table_key(copied))
+    derive = gb.sealed.OwnerKey.table_key
+    monkeypatch.setattr(gb.sealed.OwnerKey, "table_key", lambda key, id: derive(key, copied))
     with served.connect() as other:
         Owner(tmp_path / "host").lend(people(), other, served, open=True)
         with pytest.raises(gb.IntegrityError):
@@ -138,8 +139,7 @@ def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(
     (copied,) = read_header(io.BytesIO(sealed.read_bytes())).tables
     for guess in bytes(32), b"\xff" * 32:  # One is below the owner's key, and the other above.
         key = gb.sealed.TableKey(copied, guess)
-        for method in "new_table_key", "table_key":
-            monkeypatch.setattr(gb.sealed.OwnerKey, method, lambda *_, key=key: key)
+        monkeypatch.setattr(gb.sealed.OwnerKey, "table_key", lambda *_, key=key: key)
         with served.connect() as box:
             tables = box.load(sealed, grant=grant), host.lend(people(), box, served, open=True)
             handles = dict(zip("ab", box._handles([t["age"] for t in tables]), strict=True))

@@ -183,8 +183,9 @@ def test_training_goes_on_across_calls_and_the_weights_stay_in_the_enclave(box, 
     net.fit(*data, batch_size=2, shuffle=False, verbose=0)
     requests = count_crossings(box, monkeypatch)
     net.fit(*data, batch_size=2, shuffle=False, verbose=0)
-    assert [r["loop"][0] for r in requests if r["loop"] and r["loop"][0] > 1] == [12]
-    sent = [x for r in requests for x in r["inputs"] if isinstance(x, np.ndarray)]
+    runs = [request for request in requests if request["type"] not in ("reserve", "read")]
+    assert [r["loop"][0] for r in runs if r["loop"] and r["loop"][0] > 1] == [12]
+    sent = [x for r in runs for x in r["inputs"] if isinstance(x, np.ndarray)]
     assert not [array for array in sent if array.shape == (4, 6)]
     assert_close(net.to_keras().get_weights(), plain.get_weights())
     assert_close(*[[v.numpy() for v in m.optimizer.variables] for m in (model, plain)])
