@@ -284,7 +284,7 @@ ADAPTABLE = {
 @pytest.mark.parametrize("layer", ADAPTABLE.values(), ids=ADAPTABLE)
 def test_adapt_says_what_to_use_instead(owner, box, layer):
     table = owner.lend({"x": X, "job": np.resize(list("abc"), 24)}, box)
-    for data in (table["x"], table["job"], table["x"].sum()):
+    for data in (table["x"], table["job"], table["x"].sum(), table):
         with pytest.raises(gb.UnsupportedError, match=r"adapt reads plain.*table\.features"):
             layer().adapt(data)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from glovebox.client.source import Source
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret, constant
+from glovebox.core.secret import Secret, constant, refuse_adapt
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import TableError
 from glovebox.ops.elementwise import clip, isfinite, isnan
@@ -67,9 +67,11 @@ class Table:
         return self._length
 
     def __iter__(self) -> Iterator[str]:
+        refuse_adapt()
         return iter(self._schema)
 
     def __repr__(self) -> str:
+        refuse_adapt()  # Keras would put this in an error that names another cause.
         return f"Table({len(self)} rows, {len(self._schema)} columns)"
 
     def __getitem__(self, names: str | Iterable[str]) -> Secret:

@@ -27,8 +27,8 @@ def refuse_adapt() -> None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package == "keras" and frame.f_code.co_name == "adapt":
             raise NotPlainError(
-                "a Keras layer's adapt reads plain values on the host, so it cannot take a Secret. "
-                "Use table.features([...]), which standardises numbers and one-hot "
+                "a Keras layer's adapt reads plain values on the host, so it cannot take a Secret "
+                "or a Table. Use table.features([...]), which standardises numbers and one-hot "
                 "encodes categories, or give Normalization a public mean and variance, or "
                 "Discretization public bin_boundaries. Lookup layers and TextVectorization do not "
                 "run in the enclave: a column of categories is already codes for an Embedding"
