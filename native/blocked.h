@@ -59,13 +59,18 @@ struct Panel {
     // that flushes denormals would erase the row. Every key but 0 names a row in [k, n).
     ALWAYS_INLINE T pivot(Size c, Size k) {
         using Keys = Vector<Integer>;
-        const auto larger = [](Keys a, Keys b) LAMBDA_INLINE { return a > b ? a : b; };
+        const auto larger = [](Keys a, Keys b) LAMBDA_INLINE {
+            if constexpr (kCompares<Integer>) return a > b ? a : b;
+            else return a - ((a - b) & (a - b) >> 63);
+        };
         Keys best = {};
         for (Size i = k / W * W, end = columns.width; i < end; i += W) {
             const Keys number = load<Integer>(numbers + i);
             const V entries = load(columns[c] + i);
             const Keys key = ((Keys)magnitude<T>(entries) | low_bits) ^ number;
-            best = larger((entries != 0) & (number >= Integer(k)) ? key : Keys{}, best);
+            if constexpr (kCompares<Integer>)
+                best = larger((entries != 0) & (number >= Integer(k)) ? key : Keys{}, best);
+            else best = larger(key & (Keys)(entries != 0) & ~((number - k) >> 63), best);
         }
         const Integer winner = fold<Integer>(best, larger)[0];
         const Size row = swaps[k] = winner ? ~winner & low_bits : k;

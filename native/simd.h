@@ -34,6 +34,13 @@ template <class T>
 constexpr Size kLanes = VECTOR_BYTES / sizeof(T);
 template <class T>
 constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+// Whether one instruction compares vectors of these integers. Else a difference's sign is faster.
+template <class Integer>
+#if defined(__SSE2__) && !defined(__SSE4_2__)
+constexpr bool kCompares = sizeof(Integer) < 8;
+#else
+constexpr bool kCompares = true;
+#endif
 
 constexpr Size smaller(Size a, Size b) { return a < b ? a : b; }
 constexpr Size round_up(Size size, Size step) { return (size + step - 1) / step * step; }
