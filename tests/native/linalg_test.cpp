@@ -1,33 +1,20 @@
 // Runs every kernel on arrays of exactly the size it may touch, for the sanitizers to watch.
 #include <cmath>
-#include <cstdio>
-#include <limits>
-#include <random>
-#include <vector>
 
+#include "driver.h"
 #include "kernels.cpp"
-
-using glovebox::Size;
-
-static long checks = 0, failures = 0;
-
-static void expect(bool holds, const char* what, Size n) {
-    ++checks;
-    if (!holds && failures++ < 10) std::printf("%s failed at n = %td\n", what, n);
-}
 
 template <class T>
 void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
     using Values = std::vector<T>;
-    static std::mt19937 random;
     std::uniform_real_distribution<T> uniform(-1, 1);
     // Diagonally dominant, so that every result is well conditioned. `general` needs pivoting.
     Values symmetric(count * n * n), general(count * n * n), b(count * n * m);
-    for (T& value : b) value = uniform(random);
+    for (T& value : b) value = uniform(generator);
     for (Size k = 0; k < count; ++k)
         for (Size i = 0; i < n; ++i)
             for (Size j = 0; j <= i; ++j) {
-                const T value = i == j ? T(n + 1) : uniform(random);
+                const T value = i == j ? T(n + 1) : uniform(generator);
                 symmetric[(k * n + i) * n + j] = symmetric[(k * n + j) * n + i] = value;
                 general[(k * n + (i + k) % n) * n + j] = general[(k * n + (j + k) % n) * n + i] = value;
             }
@@ -80,12 +67,61 @@ void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
     }
 }
 
+// Whatever the values, every output is written, and no matrix affects the next.
+template <class T>
+void test_awkward(const glovebox::Kernels<T>& kernels, Size n, Size m) {
+    using Values = std::vector<T>;
+    using Limits = std::numeric_limits<T>;
+    Values a = values<T>(n * n, 1);
+    const auto append = [&](auto entry) {
+        for (Size e = 0; e < n * n; ++e) a.push_back(entry(e));
+    };
+    append([n](Size e) { return e % (n + 1) == 0 && e + 1 < n * n; });
+    append([](Size e) { return e % 3 ? Limits::denorm_min() : Limits::min() / 2; });
+    append([](Size) { return Limits::min() * (1 + T(generator() % 64) / 64); });
+    append([](Size) { return Limits::max() * (1 - T(generator() % 64) / 32); });
+    append([n](Size e) { return e % (n + 1) ? T(generator() % 64) / 64 : T(n); });
+    const Size count = a.size() / (n * n);
+    const Values b = values<T>(count * n * m, 50);
+
+    // Each kernel's results, for the matrices from `first` on, written over `stale`.
+    const auto results = [&](Size first, T stale) {
+        const Size k = count - first;
+        const Values left(a.begin() + first * n * n, a.end()), right(b.begin() + first * n * m, b.end());
+        std::vector<Values> out;
+        for (const Size size : {n * n, n * n, n * m, n * m, n * m, Size(1), Size(1), Size(1), Size(1)})
+            out.emplace_back(k * size, stale);
+        kernels.invert(k, n, left.data(), out[0].data(), {nullptr, out[5].data(), nullptr});
+        kernels.cholesky(k, n, left.data(), out[1].data());
+        kernels.solve(k, n, m, left.data(), right.data(), out[2].data(),
+                      {out[6].data(), out[7].data(), out[8].data()});
+        for (const bool lower : {false, true})
+            kernels.solve_triangular(k, n, m, lower, left.data(), right.data(), out[3 + lower].data());
+        return out;
+    };
+    const auto all = results(0, 1234), again = results(0, 5678), last = results(count - 1, 1234);
+    for (size_t i = 0; i < all.size(); ++i) {
+        expect(same_bits(all[i], again[i]), "writing every output", n);
+        const Values tail(all[i].end() - last[i].size(), all[i].end());
+        expect(same_bits(tail, last[i]), "leaving neighbours alone", n);
+    }
+    expect(all[8][1] == 0, "the determinant with a last pivot of zero", n);
+}
+
+// Arrays are computed in the caller's own mode, and Secrets with denormals flushed.
 int main() {
+    const glovebox::Target& target = glovebox::TARGET;
+    for (const bool flushed : {false, true}) {
+        if (flushed) flush_denormals();
+        for (const Size n : {1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 48, 65}) {
+            test_awkward(target.float32, n, n % 3 ? n % 4 + 1 : 33);
+            test_awkward(target.float64, n, n % 3 ? n % 4 + 1 : 33);
+        }
+    }
     for (Size n = 1; n <= 130; n += n < 41 ? 1 : n < 127 ? 43 : 1) {
         const Size count = n <= 33 ? 19 : 3, m = n % 3 ? n % 5 + 1 : 35;
-        test(glovebox::TARGET.float32, count, n, m);
-        test(glovebox::TARGET.float64, count, n, m);
+        test(target.float32, count, n, m);
+        test(target.float64, count, n, m);
     }
-    std::printf("%ld checks, %ld wrong\n", checks, failures);
-    return failures != 0;
+    return report();
 }
