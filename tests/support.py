@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import glovebox as gb
+from glovebox.client.session import Handle
+from glovebox.wire.codec import NoRoomError
 
 ROOT = Path(__file__).parents[1]
 
@@ -83,6 +85,20 @@ def eventually(condition, seconds=20):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
+
+
+def fill(box):
+    """Handles that hold all the memory that `box` can have, to within a few thousand bytes."""
+    held, size, connection = [], box._session.sizes.limit // 2, box._session.connection
+    while size:
+        handle = Handle(box._session)
+        spool = {"types": [("bool", [size])], "rows": 1, "block_size": 1}
+        try:  # Straight to the connection, which does not wait. A spool keeps room for a row.
+            connection.request({"type": "spool", "id": handle.id, **spool})
+            held.append(handle)
+        except NoRoomError:
+            size //= 2
+    return held
 
 
 def count_crossings(box, monkeypatch):

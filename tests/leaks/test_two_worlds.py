@@ -116,7 +116,9 @@ LEAKS = {
         "enclave.executor:Frame.run", f"assert not {_CELL}", "return real(*args)"
     ),
     "a line in the server's output": around(
-        "enclave.executor:Frame.run", "print([x.ravel()[:1] for x in args[0]._inputs])", "return real(*args)"
+        "enclave.executor:Frame.run",
+        "print([x.ravel()[:1] for x in args[0]._inputs])",
+        "return real(*args)",
     ),
     "a checkpoint that forgets a table": around(
         "enclave.session:seal_checkpoint",

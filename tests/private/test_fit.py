@@ -55,6 +55,16 @@ def test_the_analyst_takes_home_a_model_that_has_learned(table, remote):
         fit(net, train)
 
 
+def test_five_runs_of_a_fifth_spend_the_budget_and_no_more(table, remote):
+    net, fifth = gb.keras.SecretModel(classifier(), remote), gb.Privacy(1 / 5, 1e-5 / 5, 1)
+    for _ in range(5):
+        fit(net, table, fifth)
+    assert 0 <= table.budget.epsilon < 1e-12
+    assert 0 <= table.budget.delta < 1e-17
+    with pytest.raises(gb.PolicyError, match="Nothing was spent"):
+        fit(net, table, fifth)
+
+
 REFUSALS = {
     "x - mean(x)": (lambda t, x: {"x": x - gb.mean(x, 0)}, "sum mixes the rows.*own columns"),
     "one row added to all": (lambda t, x: {"x": x + x[0]}, "mixes the rows"),
@@ -243,3 +253,24 @@ def test_callbacks_steer_a_run_and_stopping_early_refunds_nothing(table, remote,
 def test_bad_terms_are_refused_at_once(terms):
     with pytest.raises(gb.ShapeError, match="must be"):
         gb.Privacy(*terms)
+
+
+CAUSES = {
+    "without noise.*only models that were trained with privacy=": {"epsilon": 1, "delta": 1e-5},
+    "lets nothing back": {},
+    "take 4 bytes, and the table's grant has 2 left": {"reveal_bytes": 2},
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_evaluate_names_the_grant_that_refuses_it_and_a_way_that_works(
+    owner, remote, served, cause
+):
+    table = owner.lend(census(200), remote, served, **CAUSES[cause])
+    net = gb.keras.SecretModel(classifier(), remote)
+    data = table.features(COLUMNS, RANGES), table["rich"]
+    with pytest.raises(gb.PolicyError, match=f"{cause}.*decrypt=False.*box.export"):
+        net.evaluate(*data, verbose=0)
+    logs = net.evaluate(*data, verbose=0, decrypt=False, return_dict=True)
+    remote.export(logs, path := owner.path())
+    assert 0.1 < owner.open(path)["loss"] < 2
