@@ -103,6 +103,15 @@ def test_a_client_waits_for_work_to_end_but_not_for_idle_values(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets the limit of a running process")
+def test_a_mean_is_streamed_if_other_clients_hold_the_room_for_its_column(owner):
+    x = np.random.default_rng(0).standard_normal((40_000, 49), np.float32)
+    with Served("--memory", "32M") as server, server.connect() as box, server.connect() as other:
+        ballast = [other.encrypt(np.zeros(1 << 20, bool)) for _ in range(26)]
+        table = owner.lend({"x": x}, box, server, open=True)
+        np.testing.assert_allclose(box.decrypt(table["x"].mean(0)), x.mean(0), atol=1e-6)
+        del ballast
+
+
 def test_a_machine_with_less_memory_than_the_limit_wastes_no_budget(owner):
     with Served("--memory", "4G") as server, server.connect() as box:
         policy = BUDGET | {"reveal_bytes": 8, "void_guarantee": True}

@@ -6,6 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from glovebox.client.connection import DEFAULT_TIMEOUT, Connection, connect
@@ -216,16 +217,13 @@ class Enclave:
             return self._run(secrets, keep)
         # Passes take turns, as each is sized for all of the memory.
         with self._session.lock, working(self._session):
-            counted_on_spares = bool(self._session.spare)
-            try:
+            with suppress(NoRoomError):
                 return self._run(secrets, keep)
-            except NoRoomError:
-                if not counted_on_spares:
-                    raise
-            return self._run(secrets, keep)  # They have been dropped, so now it streams.
+            # Spare columns have been dropped, or other values hold the room that was counted on.
+            return self._run(secrets, keep, crowded=True)
 
-    def _run(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
-        reduced = reduce_streams(self, secrets)
+    def _run(self, secrets: Sequence[Secret], keep: bool, crowded: bool = False) -> list[Any]:
+        reduced = reduce_streams(self, secrets, crowded)
         program, sources = lower(secrets)
         del reduced
         inputs = [_foreign_value(s) if isinstance(s, Node) else s for s in sources]

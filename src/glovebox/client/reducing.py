@@ -24,13 +24,17 @@ from glovebox.ops.shape import concatenate
 _FEW_PASSES, _MAX_PASSES = 4, 32
 
 
-def reduce_streams(box: Any, secrets: Sequence[Secret]) -> list[Handle]:
-    """Compute those parts. Programs use them for as long as the returned handles are held."""
+def reduce_streams(box: Any, secrets: Sequence[Secret], crowded: bool) -> list[Handle]:
+    """Compute those parts. Programs use them for as long as the returned handles are held.
+
+    If the enclave is `crowded`, even columns that are small beside its limit do not fit.
+    """
     roots, sizes = [secret._node for secret in secrets if secret._node.streamed], box._session.sizes
     needed = _missing_bytes(everything := _reached(roots, lambda node: False))
-    if needed <= sizes.resident:
+    if needed <= (0 if crowded else sizes.resident):
         return []
-    if _passes(everything) > (_FEW_PASSES if needed <= sizes.limit // 4 else _MAX_PASSES):
+    would_fit = needed <= sizes.limit // 4 and not crowded
+    if _passes(everything) > (_FEW_PASSES if would_fit else _MAX_PASSES):
         return []
     folds: list[Node] = []
     narrow: list[Node] = []
