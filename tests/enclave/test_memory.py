@@ -112,6 +112,19 @@ def test_a_mean_is_streamed_if_other_clients_hold_the_room_for_its_column(owner)
         del ballast
 
 
+@pytest.mark.parametrize("reduce", ["mean", "std", "max"])
+def test_features_of_a_resident_table_are_reduced_in_chunks_if_they_do_not_fit(owner, reduce):
+    codes = np.random.default_rng(0).integers(0, 400, 50_000)
+    with Served("--memory", "32M") as server, server.connect() as box:
+        table = owner.lend({"c": [f"{code:03}" for code in codes]}, box, server, open=True)
+        x = table.features(["c"])
+        assert not x._node.streamed
+        expected = getattr(np.eye(400)[codes], reduce)(0)
+        np.testing.assert_allclose(box.decrypt(getattr(gb, reduce)(x, 0)), expected, rtol=1e-5)
+        with pytest.raises(NoRoomError, match="this request needs"):
+            box.decrypt(gb.sort(x, 0).sum(0))
+
+
 def test_a_machine_with_less_memory_than_the_limit_wastes_no_budget(owner):
     with Served("--memory", "4G") as server, server.connect() as box:
         policy = BUDGET | {"reveal_bytes": 8, "void_guarantee": True}

@@ -213,12 +213,14 @@ class Enclave:
     def _evaluate(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
         if not secrets:
             return []
-        if not any(secret._node.streamed for secret in secrets):
-            return self._run(secrets, keep)
-        # Passes take turns, as each is sized for all of the memory.
-        with self._session.lock, working(self._session):
+        if not (streamed := any(secret._node.streamed for secret in secrets)):
             with suppress(NoRoomError):
                 return self._run(secrets, keep)
+        # Passes take turns, as each is sized for all of the memory.
+        with self._session.lock, working(self._session):
+            if streamed:
+                with suppress(NoRoomError):
+                    return self._run(secrets, keep)
             # Spare columns have been dropped, or other values hold the room that was counted on.
             return self._run(secrets, keep, crowded=True)
 

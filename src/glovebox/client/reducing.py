@@ -1,7 +1,8 @@
 """Evaluates the parts of an expression that make little out of streamed columns, in passes.
 
 Those are sums, maxima and minima over rows, and row-wise parts that keep few rows or few columns.
-Any streamed column that is left over has to come into the enclave whole.
+Any streamed column that is left over has to come into the enclave whole. Where memory is short,
+reductions over resident rows take passes too.
 """
 
 import weakref
@@ -27,11 +28,12 @@ _FEW_PASSES, _MAX_PASSES = 4, 32
 def reduce_streams(box: Any, secrets: Sequence[Secret], crowded: bool) -> list[Handle]:
     """Compute those parts. Programs use them for as long as the returned handles are held.
 
-    If the enclave is `crowded`, even columns that are small beside its limit do not fit.
+    `crowded` says that the expression has been refused for lack of memory.
     """
-    roots, sizes = [secret._node for secret in secrets if secret._node.streamed], box._session.sizes
-    needed = _missing_bytes(everything := _reached(roots, lambda node: False))
-    if needed <= (0 if crowded else sizes.resident):
+    roots = [secret._node for secret in secrets if crowded or secret._node.streamed]
+    sizes = box._session.sizes
+    needed = _missing_bytes(everything := _reached(roots, lambda node: False, crowded))
+    if needed <= sizes.resident and not crowded:
         return []
     would_fit = needed <= sizes.limit // 4 and not crowded
     if _passes(everything) > (_FEW_PASSES if would_fit else _MAX_PASSES):
@@ -46,12 +48,14 @@ def reduce_streams(box: Any, secrets: Sequence[Secret], crowded: bool) -> list[H
             found, rows = narrow, node
         else:
             return False
-        if not rows.type.size or not _streams(rows):
+        if not rows.type.size:
+            return False
+        if not _streams(rows) and not (crowded and found is folds and _swells(rows, sizes.chunk)):
             return False
         found.append(node)
         return True
 
-    if 2 * _missing_bytes(_reached(roots, cut)) > needed:
+    if 2 * _missing_bytes(_reached(roots, cut, crowded)) > needed and not crowded:
         return []  # Most of the columns must come in anyway.
     held: list[Handle] = []
     for nodes in _by_rows(folds, lambda node: node.inputs[0]):
@@ -61,11 +65,11 @@ def reduce_streams(box: Any, secrets: Sequence[Secret], crowded: bool) -> list[H
     return held
 
 
-def _reached(roots: list[Node], cut: Callable[[Node], bool]) -> list[Node]:
+def _reached(roots: list[Node], cut: Callable[[Node], bool], resident_too: bool) -> list[Node]:
     def follow(node: Node) -> Iterable[Node]:
         if node.handle() is not None or not node.inputs or cut(node):
             return ()
-        return [part for part in operands(node) if part.streamed]
+        return [part for part in operands(node) if part.streamed or resident_too]
 
     return ancestors(roots, follow)
 
@@ -93,6 +97,13 @@ def _shrinks(node: Node) -> bool:
 
 def _streams(node: Node) -> bool:
     return any(is_streamed(leaf.value._node) for leaf in RowWise([Secret(node)]).leaves)
+
+
+def _swells(node: Node, chunk: int) -> bool:
+    """Whether it is computed row by row, and all its rows at once take more than a chunk."""
+    plan = RowWise([Secret(node)])
+    computed = all(leaf.value._node is not node for leaf in plan.leaves)
+    return computed and plan.rows * plan.row_bytes > chunk
 
 
 def _by_rows(nodes: list[Node], rows: Callable[[Node], Node]) -> Iterable[list[Node]]:
