@@ -69,7 +69,7 @@ def check(chip, table=None, min_tcb="snp=20,microcode=200", collateral=None, now
         ({"min_tcb": "bootloader=3,microcode=201"}, "too low in microcode"),
         ({"min_tcb": None}, "has bootloader=3,tee=1,snp=20,microcode=200"),
         ({"min_tcb": "UpToDate"}, "needs your minimum TCB"),
-        ({"min_tcb": "snp=1,mircocode=255"}, "needs your minimum TCB"),
+        ({"min_tcb": "snp=1,mircocode=255"}, "'mircocode=255' is no setting.*your minimum TCB"),
         ({"min_tcb": "snp=99,snp=1"}, "needs your minimum TCB"),
         ({"now": 0}, "not valid yet"),
         ({"now": 1e10}, "expired"),

@@ -161,6 +161,6 @@ def _in_temporary_folder() -> Iterator[None]:
         raise OSError(
             error.errno,
             f"{error.strerror}. Sealed rows are kept in the temporary folder meanwhile; make room "
-            "there, or set TMPDIR to another folder",
+            "there, or name another folder in tempfile.tempdir, or in TMPDIR before Python starts",
             tempfile.tempdir,
         ) from None

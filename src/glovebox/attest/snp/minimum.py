@@ -92,7 +92,10 @@ def _parse(text: str, tcb: dict[str, int]) -> dict[str, int]:
         if name in forms and re.fullmatch(forms[name], value)
     }
     if len(minimum) != len(pairs) or minimum.keys().isdisjoint(tcb):
+        unread = ["".join(pair) for pair in pairs if pair[0] not in minimum and any(pair)]
+        cause = f"{unread[0]!r} is no setting for this platform. " if unread else ""
         raise AttestationError(
+            f"{cause}"
             "AMD does not rate patch levels, so SEV-SNP needs your minimum TCB (--min-tcb), as "
             f"NAME=LEVEL pairs from AMD's security bulletins. This platform has {describe(tcb)}. "
             f"You may add mitigations=MASK, and 0 or 1 for each of {', '.join(_PROTECTIONS)}"
