@@ -251,6 +251,42 @@ def test_a_copy_stored_by_the_first_release_counts_for_its_origin(grant):
         grant("copy.sealed", "owner.key", reveal_bytes=8)
 
 
+@pytest.mark.parametrize("policy", [{}, PRIVATE, {"reveal_bytes": 1}, {"open": True}], ids=str)
+def test_a_table_of_version_0_1_comes_with_a_warning_about_its_key(grant, policy):
+    seal("a", recorded=False)
+    seal("b")
+    for _ in range(2):
+        assert "0.1 sealed this table, and may have granted it" in grant("a", **policy, again=True)
+    assert "WARNING" not in grant("b", **policy)
+
+
+def test_no_bound_is_promised_for_a_table_that_version_0_1_gave_a_budget(grant):
+    shutil.copytree(ROOT / "tests/sealed/fixtures/v1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/owner/fixtures/v1", ".", dirs_exist_ok=True)
+    for _ in range(2):
+        said = grant("origin.sealed", "owner.key", **PRIVATE, again=True)
+        assert ("shows a grant of this table by Glovebox 0.1" in said, BOUND in said) == (
+            True,
+            False,
+        )
+
+
+def test_several_possible_origins_are_told_apart(grant):
+    for name in "ab":
+        seal(name, columns={"x": [1.0, 2.0, 3.0]})
+        grant(name, **PRIVATE)
+    seal("c", "a", {"x": [0.0]}, recorded=False)
+    said = grant("c", reveal_bytes=1, void_guarantee=True)
+    assert all(f"starts with {table_id(name).hex()[:8]} was granted" in said for name in "ab")
+
+
+def test_an_epsilon_after_bytes_is_not_told_to_leave_the_bytes_out(grant):
+    seal("a")
+    grant("a", reveal_bytes=1)
+    with pytest.raises(PolicyError, match=r"cannot be taken back\. Pass --void-guarantee"):
+        grant("a", **PRIVATE, again=True)
+
+
 @pytest.mark.parametrize("published", [True, False])
 def test_seal_says_when_it_publishes_the_origins_categories(published):
     gb.owner.seal({"k": ["p", "q"]}, "key", "a", publish_categories=published)

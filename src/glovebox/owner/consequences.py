@@ -30,7 +30,13 @@ _ORIGIN_UNKNOWN = (
 )
 _UNKNOWN_COPIES = (
     "An earlier Glovebox granted bytes of other tables, and did not record whether they were "
-    "sealed --like this one. If one was, this table has no privacy guarantee."
+    "sealed --like this one. If one was, this table has no privacy guarantee. This cannot apply to "
+    "a table that you have sealed since upgrading."
+)
+_KEY_AT_RISK = (
+    "WARNING: {} A host could take a table's key from an enclave of that version, under any grant. "
+    "Whoever has the key can read this file and its results, whatever this grant says. Seal the "
+    "table again, and grant the new file: see docs/privacy.md."
 )
 _BORROWED_CODES = (
     "This table's category codes are those of the table that it was sealed --like, so its models "
@@ -49,6 +55,12 @@ def consequences(table: Header, policy: Policy, found: Exposure, *, attested: bo
     lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.workers:
         lines.append(_WORKERS.format(len(policy.workers)))
+    if found.budgeted_by_0_1:
+        lines.append(_KEY_AT_RISK.format("the ledger shows a grant of this table by Glovebox 0.1."))
+    elif found.sealed_by_0_1:
+        lines.append(
+            _KEY_AT_RISK.format("Glovebox 0.1 sealed this table, and may have granted it.")
+        )
     return "\n".join(lines)
 
 
@@ -107,11 +119,16 @@ def _of_origin(policy: Policy, found: Exposure) -> list[str]:
         lines = [_HOLDS.format("this grant reveals them too")]
     else:
         lines = [_HOLDS.format("these bytes count as revealed from that table too")]
-    for origin in found.origins.values():
+    if several := len(found.origins) > 1:
+        lines.append(
+            f"{len(found.origins)} tables in the ledger have those, so it counts for each."
+        )
+    for id, origin in found.origins.items():
+        name = f"the one whose id starts with {id.hex()[:8]}" if several else "that table"
         if origin.reveal_bytes > policy.reveal_bytes > 0:
-            lines.append(f"That makes {origin.reveal_bytes:,} bytes of that table in all.")
+            lines.append(f"That makes {origin.reveal_bytes:,} bytes of {name} in all.")
         if origin.epsilon:
-            lines.append(f"That table {_voided(origin)}")
+            lines.append(f"{name.capitalize()} {_voided(origin)}")
     if found.origin_unknown:
         lines.append(_ORIGIN_UNKNOWN)
     return [" ".join(lines)]
@@ -136,6 +153,8 @@ def _private(table: Header, policy: Policy, found: Exposure) -> list[str]:
             lines.append(_BORROWED_CODES)
     if cause := _why_void(total):
         return [*lines, f"{cause}, so the bound is void: this table has no privacy guarantee."]
+    if found.budgeted_by_0_1:
+        return [*lines, "The bound holds only if no host took this table's key, as warned below."]
     # Changing a row into another is two steps: taking one out, and putting the other in.
     odds = math.exp(min(total.epsilon, 100))
     right = 1 - (1 - min(total.delta * (1 + odds), 1)) / (1 + odds * odds)

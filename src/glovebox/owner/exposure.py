@@ -63,6 +63,9 @@ class Exposure:
     origin_unknown: bool
     origin_may_be_private: bool
     may_have_unknown_copies: bool
+    # Whether version 0.1, whose enclaves leaked, sealed the table, and gave it a budget.
+    sealed_by_0_1: bool
+    budgeted_by_0_1: bool
 
 
 def exposure(earlier: Sequence[Entry], new: Entry, owner: OwnerKey) -> Exposure:
@@ -71,7 +74,9 @@ def exposure(earlier: Sequence[Entry], new: Entry, owner: OwnerKey) -> Exposure:
     tables = _Lineage(entries, owner)
     origins = {id: tables.total(entries, id) for id in tables.ids if tables.holds(table, id)}
     borrowed = tables.is_borrowed(table)
-    origin_unknown = borrowed and not origins and recorded_origin(owner, table) is None
+    unrecorded = recorded_origin(owner, table) is None
+    origin_unknown = borrowed and not origins and unrecorded
+    first = next((entry for entry in earlier if entry.table == table), None)
     undescribed = [entry.policy for entry in earlier if tables.is_undescribed(entry.table)]
     return Exposure(
         before=tables.total(earlier, table),
@@ -83,6 +88,9 @@ def exposure(earlier: Sequence[Entry], new: Entry, owner: OwnerKey) -> Exposure:
         origin_unknown=origin_unknown,
         origin_may_be_private=origin_unknown and any(policy.epsilon for policy in undescribed),
         may_have_unknown_copies=not borrowed and any(p.reveal_bytes for p in undescribed),
+        sealed_by_0_1=unrecorded,
+        # Later versions describe such a table's columns in its first entry.
+        budgeted_by_0_1=unrecorded and first is not None and not first.columns,
     )
 
 

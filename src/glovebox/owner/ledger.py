@@ -70,7 +70,15 @@ def _require_consent(new: Entry, found: Exposure, again: bool, void: bool) -> No
 
 def _require_guarantees(new: Entry, found: Exposure) -> None:
     if found.total.epsilon and found.total.reveal_bytes:
-        remedy = "Give it either --epsilon or --reveal-bytes, or pass --void-guarantee."
+        if new.policy.epsilon and found.before.reveal_bytes:
+            remedy = (
+                "Earlier bytes cannot be taken back. Pass --void-guarantee to grant an epsilon "
+                "that promises nothing."
+            )
+        elif found.before.epsilon:
+            remedy = "Leave out --reveal-bytes, or pass --void-guarantee."
+        else:
+            remedy = "Give it either --epsilon or --reveal-bytes, or pass --void-guarantee."
         raise PolicyError(
             f"Revealed bytes may be raw data, so a table with {found.total} has no privacy "
             f"guarantee.{_through_like(found)} {remedy}"
@@ -82,8 +90,9 @@ def _require_guarantees(new: Entry, found: Exposure) -> None:
             raise PolicyError(
                 "This table was sealed --like another, and holds that table's exact statistics and "
                 "category names, so its bytes count as revealed from that table too. With "
-                f"{origin}, that table (id {id.hex()}) has no privacy guarantee. Leave out "
-                "--reveal-bytes, seal this table without --like, or pass --void-guarantee."
+                f"{origin}, that table has no privacy guarantee. Its id, which `glovebox inspect` "
+                f"shows, is {id.hex()}. Leave out --reveal-bytes and open the results yourself, or "
+                "pass --void-guarantee."
             )
     if found.origin_may_be_private:
         raise PolicyError(
