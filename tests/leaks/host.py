@@ -5,15 +5,29 @@ import contextlib
 import random
 
 import numpy as np
-from leaks.lies import ENDLESS, altered
-from leaks.sight import Line, Seen, frozen, sealed_view, seen, workers_view
-from leaks.worlds import MEMORY, TOKEN, draw_tables
+from leaks.lies import ENDLESS, WRONG, altered
+from leaks.sight import (
+    Keys,
+    Line,
+    Seen,
+    frozen,
+    greeting_view,
+    header_of,
+    pooled_view,
+    sealed_view,
+    seen,
+    shares_in,
+    workers_view,
+)
+from leaks.worlds import HELLO, MEMORY, draw_tables
 
 from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed import seal_grant
 from glovebox.wire import codec
 
-HELLO = {"protocol": codec.PROTOCOL, "token": TOKEN}
+# Each kind of request that can void a grant, and how often the host has it fail.
+VOIDING = ["run", "export", "export_data", "spool_data", "fetch_data", "private_steps"]
+_BREAKS = dict.fromkeys(VOIDING, 0.02) | {"run": 0.003, "private_steps": 0.12}
 
 
 class Holdings:
@@ -32,14 +46,20 @@ class Host:
     def __init__(self, world, seed):
         self.world, self.dice = world, random.Random(seed)
         self.tables = draw_tables(self.dice, seed, world)
-        self.keys = [table.key for table in self.tables if table.is_hosts]
+        owners = [table for table in self.tables if not table.is_hosts]
+        self.keys = Keys([t.key for t in self.tables if t.is_hosts], [t.key for t in owners])
+        # An owner who names workers trusts them not to put their shares together.
+        self.may_pool = all(table.policy.open or not table.policy.workers for table in owners)
+        # The first request of these kinds is tried in each of its WRONG ways.
+        self.probed = set(self.dice.choices([*WRONG, "fetch_data", "fetch_data"], k=2))
+        self.used_once = set()
         self.lying = self.dice.choice([0, 0.05, 0.15, 0.4])
         self.transcript, self.tally = [], collections.Counter()
-        # The requests that met an internal error, though no program had the op that fails.
+        # The requests that met an internal error, though the host had asked for no failure.
         self.faults, self.may_fail = [], False
         self.lines, self.checkpoints, self.ids = [], [], [0]
         # The bytes that the owners' grants let out.
-        self.allowance, self.grants, self.grant_key = 0, [], None
+        self.allowance, self.grants = 0, []
 
     def new_ids(self, count):
         """Now and then one is in use already."""
@@ -53,17 +73,17 @@ class Host:
         found = [grant for owned, grant in self.grants if owned is table]
         if found and self.dice.random() < 0.9:
             return self.dice.choice(found)
-        self.grants.append((table, seal_grant(table.key, table.policy, self.grant_key)))
+        self.grants.append((table, seal_grant(table.key, table.policy, self.world.grant_key)))
         self.allowance += 0 if table.is_hosts else table.policy.reveal_bytes
         return self.grants[-1][1]
 
     def connect(self, hello=HELLO):
         held = Holdings(Line(self.world.address))
         held.line.send(*codec.encode(hello))
-        reply = self.note("a greeting", held.line.receive())
+        reply = self.note("a greeting", greeting_view(held.line.receive(), hello, self.world))
+        self.tally["evidence"] += "nonce" in hello and "error" not in reply
         if "grant_key" not in reply or "nonce" in hello:
             return held.line.close()
-        self.grant_key = reply["grant_key"]
         self.lines.append(held)
         return held
 
@@ -76,6 +96,9 @@ class Host:
         self.transcript.append(seen(deed, reply, self.keys))
         for text in [reply.get("text"), *reply.get("news", ()), *reply.get("lines", ())]:
             self.tally["said", text] += 1
+        for name in {"file", "header", "data"} & set(reply):
+            if header := header_of(bytes(reply[name])):
+                self._note_fresh(header.salt or header.tables)
         self.tally["may pass"] += reply.get("may_pass") is True
         return reply
 
@@ -83,29 +106,54 @@ class Host:
         """One that it has put together from several replies."""
         self.transcript.append(Seen("a file", frozen(sealed_view(data, self.keys))))
 
-    def note_workers(self):
-        for worker in self.world.workers:
-            views = list(map(workers_view, worker.seen()))
-            self.transcript.append(Seen("a worker", views))
-            self.tally["shares"] += len(views)
+    def note_output(self):
+        self.transcript.append(Seen("the server's output", self.world.printed()))
+
+    def note_workers(self, complete=True):
+        """`complete` says that each of them has recorded all that it was sent."""
+        everything = []
+        for place, worker in enumerate(self.world.workers):
+            everything += (requests := worker.seen())
+            self.transcript.append(Seen("a worker", list(map(workers_view, requests))))
+            for shares in (s for request in requests for s in shares_in(request).values()):
+                for seed in (part for part in shares.parts if isinstance(part, bytes)):
+                    self._note_fresh((place, seed))
+        self.tally["shares"] += len(everything)
+        if complete and self.may_pool:
+            self.transcript.append(Seen("all workers", pooled_view(everything)))
+            self.tally["pooled"] += len(everything)
+
+    def _note_fresh(self, randomness):
+        """A salt or a seed that comes twice hides nothing, and so counts as a difference."""
+        if randomness in self.used_once:
+            self.transcript.append(Seen("a salt or a seed used twice", self.world.number))
+        self.used_once.add(randomness)
 
     def ask(self, held, kind, honest=False, **fields):
         """The reply, or None if the enclave refused or was not asked what the caller wanted."""
         request = sent = {"type": kind, **fields}
         if not held.is_open:
             return None
+        self.may_fail |= "fail" in _ops(fields)
+        if not honest and kind in self.probed:
+            self.probed.remove(kind)
+            changes = WRONG[kind](request)
+            for change in self.dice.sample(changes, len(changes)):
+                self._exchange(held, request | change)
         if not honest and self.dice.random() < self.lying:
             sent = self._lie(request)
-        self.may_fail |= "fail" in _ops(fields)
+        elif not honest and self.dice.random() < _BREAKS.get(kind, 0.001):
+            sent = request | {"breaks": self.dice.choice(["at once", *["on plaintext"] * 5])}
+            self.may_fail = True
         reply = self._exchange(held, sent)
-        if sent is not request:
+        if "breaks" in sent:
+            self.tally["broke", sent["breaks"], kind] += reply.get("text") == INTERNAL_ERROR
+        elif sent is not request:
             self.tally["lied", kind] += 1
         elif "error" not in reply:
             self.tally["answered", kind] += 1
             self.tally.update(("ran", name) for name in _ops(fields) if kind == "run")
         self.tally["refused", kind] += "error" in reply
-        if reply.get("text") == INTERNAL_ERROR and not self.may_fail:
-            self.faults.append(sent)
         if "hung up" in reply:
             self.hang_up(held)
         good = held.is_open and "error" not in reply and sent.get("type") == kind
@@ -116,7 +164,8 @@ class Host:
             case 0:
                 return request | {"type": self.dice.choice(["run", "read", "free", "no", 7, None])}
             case 1:
-                return request | {"ballast": np.zeros(self.dice.choice([1, MEMORY + 1]), np.uint8)}
+                (size,) = self.dice.choices([1, MEMORY * 13 // 16, MEMORY + 1], [3, 1, 1])
+                return request | {"ballast": np.zeros(size, np.uint8)}
         fields = {name: value for name, value in request.items() if name != "type"}
         return {"type": request["type"], **altered(self.dice, fields, self.ids)}
 
@@ -126,7 +175,10 @@ class Host:
         if _is_endless(request):
             held.line.send(codec.HEARTBEAT)
         if kind != "free":
-            return self.note(kind, held.line.receive())
+            reply = self.note(kind, held.line.receive())
+            if reply.get("text") == INTERNAL_ERROR and not self.may_fail:
+                self.faults.append(request)
+            return reply
         # Only a refusal of `free` is answered, so another request marks the end.
         held.line.send(*codec.encode({"type": "memory"}))
         reply = self.note(kind, held.line.receive())

@@ -7,10 +7,12 @@ from kernel_cases import calls, ordinary, wild
 
 import glovebox as gb
 from glovebox.core import program as programs
+from glovebox.core.autodiff import full
 from glovebox.core.lower import lower
 from glovebox.core.op import OPS
 from glovebox.core.secret import constant
-from glovebox.ops.index import Gather
+from glovebox.core.types import INT64, TensorType
+from glovebox.ops.index import Gather, scatter_add
 from glovebox.ops.select import Cast
 from glovebox.ops.shape import Reshape
 
@@ -59,6 +61,19 @@ def grow(dice, values, count, small=False):
         ]
         values.append(op(*operands, *operands[-1:] * (len(types) - 3)))
     return values
+
+
+def layer_gradient(dice, weights, values):
+    """For 4 x 4 `weights`, in one of the forms that the enclave clips without building them."""
+
+    def some(*shape, dtype=weights.dtype):
+        return shaped(dice, dice.choice(values), TensorType(shape, dtype))
+
+    terms, ids = dice.choice([1, 1, 2, 2, 3]), some(2, dtype=INT64)
+    if dice.random() < 0.35:
+        return scatter_add(full(weights._node.type, 0), ids, Gather()(weights, ids) * some(2, 4))
+    product = gb.matmul(some(4, terms), gb.matmul(some(terms, 4), weights))
+    return dice.choice([product, gb.transpose(product)])
 
 
 def encoded(outputs, inputs, failing=False):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glovebox.attest.evidence import report_data
+from glovebox.enclave.shares.arithmetic import Shares
 from glovebox.errors import IntegrityError
 from glovebox.sealed import CheckpointReader, ResultReader, header_size, parse_header
 from glovebox.sealed.header import MAC_SIZE, MAGIC
@@ -66,42 +68,99 @@ def frozen(value):
     return repr(value)
 
 
-def seen(deed, reply, hosts_keys):
+class Keys(NamedTuple):
+    """The keys of a session's tables. The owners' only tell the test what is ciphertext."""
+
+    hosts: list
+    owners: list
+
+
+def seen(deed, reply, keys):
     """Only the fields that are named here may hold ciphertext. Any other must be equal."""
     view = dict(reply)
     for name in {"file", "header", "data"} & set(reply):
-        view[name] = sealed_view(bytes(reply[name]), hosts_keys)
-    if "grant_key" in reply:  # A public key, and new in each run of an enclave.
-        view["grant_key"] = len(reply["grant_key"])
+        view[name] = sealed_view(bytes(reply[name]), keys, whole=name == "file")
     values = reply.get("values", ())
     view["values"] = [(value.dtype.str, value.shape) for value in values]
     return Seen(deed, frozen(view), tuple(value.tobytes() for value in values))
 
 
-def sealed_view(data, hosts_keys):
-    """The size, the public header if there is one, and the contents if the host's keys open it."""
-    if not data.startswith(MAGIC):
-        return len(data)
-    header = parse_header(data[: header_size(data)])
-    keys = [key for key in hosts_keys if key.id in header.tables]
+def greeting_view(reply, hello, world):
+    """An enclave's public keys are new in each run. They must be those that it started with."""
+    view = dict(reply)
+    if "grant_key" in reply:
+        view["grant_key"] = _unless(reply["grant_key"], world.grant_key)
+    if "report" in reply:
+        due = report_data(hello["nonce"], world.fingerprint, world.grant_key)
+        view["report"] = _unless(reply["report"], due)
+    return view
+
+
+def _unless(found, due):
+    return None if found == due else found
+
+
+def header_of(data):
+    return parse_header(data[: header_size(data)]) if data.startswith(MAGIC) else None
+
+
+def sealed_view(data, keys, whole=False):
+    """The size, the public header if there is one, and the contents if the host's keys open it.
+
+    Runs of zeros give plaintext away. A header or a `whole` file that no keys open is shown as it
+    is, unless it is a spool's, whose key is the enclave's own.
+    """
+    view = len(data), data.count(bytes(7))
+    if not (header := header_of(data)):
+        return view
     opened = None
+    if header.kind != "table" and not (opened := _opened(header, data, keys.hosts)):
+        owners = _opened(header, data, keys.hosts + keys.owners)
+        if not owners or (whole and owners == "the header"):
+            return data
+    # A header's last bytes may be zeros, and its MAC's first.
+    return len(data), header.raw[:-MAC_SIZE], data.count(bytes(7), len(header.raw)), opened
+
+
+def _opened(header, data, keys):
+    keys, opened = [key for key in keys if key.id in header.tables], None
     for some in itertools.combinations(keys, len(header.tables)):
         with contextlib.suppress(IntegrityError):
             reader = (ResultReader if header.kind == "result" else CheckpointReader)(header, some)
             opened = "the header"
             reader.feed(data[len(header.raw) :])
             opened = reader.finish()
-    return len(data), header.raw[:-MAC_SIZE], opened
+    return opened
+
+
+def shares_in(request):
+    """By side. The right side of a request that names it is not a share."""
+    sides = ["left"] if request["name"] else ["left", "right"]
+    return {side: Shares(*request[side]) for side in sides}
 
 
 def workers_view(request):
-    """Shares are ciphertext. The right side of a request that names it is not a share."""
+    """A worker's parts are ciphertext only if their sum is spread over all of int32."""
     view = dict(request)
-    for side in {"left", "right"} & set(request):
-        if side == "left" or request["name"] is None:
-            parts, *rest = request[side]
-            view[side] = [(type(part), len(part)) for part in parts], rest
+    for side, shares in shares_in(request).items():
+        total = sum(map(shares.expand, range(len(shares.parts))))
+        parts = [(type(part), len(part)) for part in shares.parts]
+        view[side] = parts, *shares[1:], None if total.max() > 1 << 30 else total
     return frozen(view)
+
+
+def pooled_view(requests):
+    """What workers learn who put all their parts together: the sum of each side's tiles."""
+    parts = {
+        (side, part if isinstance(part, bytes) else part.tobytes()): shares.expand(index)
+        for request in requests
+        for side, shares in shares_in(request).items()
+        for index, part in enumerate(shares.parts)
+    }
+    totals = {}
+    for (side, _), part in parts.items():
+        totals[side, part.shape] = totals.get((side, part.shape), 0) + part
+    return frozen(totals)
 
 
 def difference(first, second, allowance):

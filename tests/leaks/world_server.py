@@ -4,35 +4,59 @@ It differs from the real server only so that two runs of it can be compared, and
 can reach the failures that a sound enclave on a large machine never has.
 """
 
+import contextlib
+import gc
+import os
 import random
 import sys
 import threading
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
 
+from glovebox.attest.evidence import Evidence
 from glovebox.cli.main import main
-from glovebox.enclave import memory, server
+from glovebox.enclave import activity, memory, policy, server, session, streams
 from glovebox.enclave.planner import sharing
-from glovebox.enclave.private import chance
+from glovebox.enclave.private import chance, requests
+from glovebox.enclave.private.run import Run
 from glovebox.enclave.randomness import Generator
 from glovebox.enclave.session import Session
+from glovebox.enclave.shares import links
 from glovebox.ops.elementwise import Elementwise
 from glovebox.sealed import arrays, keys
-from glovebox.wire import channel
+from glovebox.wire import channel, codec
 
 # Salts and the ids of spools are public, and now equal in both worlds. Keys still differ.
 arrays.os = keys.os = SimpleNamespace(urandom=random.Random(0).randbytes)
 
 # A private run may release its noisy sums. With the same noise and without the sums, all else that
-# it releases must be equal. A sum that is not finite still shows.
+# it releases must be equal. A sum shows if clipped rows could not add up to it.
 chance.Generator = lambda: Generator(bytes(32))
-noisy = chance.Chance.noisy
-chance.Chance.noisy = lambda self, sums, deviation: noisy(self, sums * 0, deviation)
+noisy, advance = chance.Chance.noisy, Run.advance
 
-sharing.Product.pays = lambda product, plain: min(product.tile) >= 32
+
+def advance_within_bounds(run, *args):
+    run._chance.most = 1.01 * run.terms.clip_norm * run._rows
+    return advance(run, *args)
+
+
+def noise_alone(self, sums, deviation):
+    return noisy(self, sums * (not np.linalg.norm(sums) <= self.most), deviation)
+
+
+Run.advance, chance.Chance.noisy = advance_within_bounds, noise_alone
+
+sharing.Product.pays = lambda product, plain: (
+    min(product.tile) >= 32 and (plain is not None or product.tile[0] > 32)
+)
 sharing.TILE = 64
 server._HEARTBEAT_SECONDS, channel._SPIN_SECONDS = 0.02, 0
+# A busy machine must not make one world run out of patience.
+activity._IDLE_SECONDS = links._RETRY_SECONDS = 1e9
+server._GREETING_SECONDS = links._CONNECT_SECONDS = links._SILENCE_SECONDS = 120
+server.make_evidence = lambda data: Evidence("sgx", data)
 
 
 class Fail(Elementwise, name="fail"):
@@ -42,13 +66,20 @@ class Fail(Elementwise, name="fail"):
         raise ValueError(x.tobytes())
 
 
-def scarce(size, dtype):
-    if size > 6 << 20:
+def scarce(shape, dtype):
+    if (array := np.empty(shape, dtype)).nbytes > 6 << 20:
         raise MemoryError
-    return np.empty(size, dtype)
+    return array
 
 
-memory.np = SimpleNamespace(empty=scarce, uint8=np.uint8)
+def probed(size, dtype):
+    if mine.breaks == "for memory":
+        raise MemoryError
+    scarce(size, dtype)
+
+
+codec.np = SimpleNamespace(**vars(np) | {"empty": scarce})
+memory.np, memory._SMALLEST_PROBE = SimpleNamespace(empty=probed, uint8=np.uint8), 0
 
 # A request gives its memory back just after its reply. The next one waits for that.
 turn, mine = threading.Lock(), threading.local()
@@ -71,8 +102,64 @@ def close_and_pardon(session):
     close(session)
     if not session._shared.clients._clients:
         session._shared.workers.banned.clear()
+        if session._shared.memory.used:
+            print(os.getpid(), "holds memory until the garbage collector runs")
+        gc.collect(0)  # Or a long run would fill the machine, in the world that never sweeps.
 
 
 Session.admit, Session.end_request, Session.close = admit_in_turn, end_turn, close_and_pardon
+
+
+def breakable(handler):
+    """A request's field `breaks` makes it fail: "at once", "for memory" or "on plaintext"."""
+
+    def handle(session, request):
+        mine.breaks = request.get("breaks")
+        if mine.breaks == "at once":
+            raise ValueError(session)
+        return handler(session, request)
+
+    return handle
+
+
+@contextlib.contextmanager
+def touching(label):
+    with policy.touching(label):
+        if mine.breaks == "on plaintext":
+            raise ValueError([account.grant.table.key for account in label])
+        yield
+
+
+session.REQUESTS.update({kind: breakable(handler) for kind, handler in session.REQUESTS.items()})
+session.touching = streams.touching = requests.touching = touching
+
+
+_NEVER = {"open", "os.link", "os.mkdir", "os.rename", "os.symlink", "socket.sendto"}
+_NEVER |= {"os.exec", "os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"}
+
+
+def tell_of_system_calls(event, args):
+    """The host serves the files and the network.
+
+    No two worlds have one process id, so any write or new process counts as a difference.
+    """
+    if event == "socket.connect":
+        print("connects to", args[1])
+    elif event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR):
+        print("reads", args[0])
+    elif event in _NEVER:
+        print(os.getpid(), event, args)
+
+
+def serve_watched(listener, serve=server.Listener.serve):
+    # By default a warning is printed once, and so sooner or later alike in both worlds.
+    warnings.simplefilter("always", RuntimeWarning)
+    sys.dont_write_bytecode = True
+    sys.addaudithook(tell_of_system_calls)
+    gc.freeze()
+    serve(listener)
+
+
+server.Listener.serve = serve_watched
 exec(sys.argv[1])
 main(["serve", *sys.argv[2:]])

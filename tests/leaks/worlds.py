@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import select
+import socket
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -9,13 +11,16 @@ from unittest import mock
 import numpy as np
 from crew import Spy
 from kernel_cases import ordinary, wild
+from leaks.sight import Line
 from support import Served
 
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.sealed import UNSEEN, Column, Header, Policy, TableKey, TableWriter
+from glovebox.wire import codec
 
 MEMORY = 8 << 20
 TOKEN = "the-token-of-both-worlds"
+HELLO = {"protocol": codec.PROTOCOL, "token": TOKEN}
 _LETTERS = ["a", "Z", "0", " ", "é", "語", "\U0001f9e4"]
 
 
@@ -25,10 +30,25 @@ class World(Served):
     def __init__(self, number, workers, fault=""):
         self.number, self.workers = number, workers
         setup = f"import gc; gc.{['disable()', 'set_threshold(50, 2, 5)'][number]}\n{fault}"
-        flags = [word for worker in workers for word in ("--worker", worker.address)]
-        command = [Path(__file__).with_name("world_server.py"), setup]
+        addresses = [*(worker.address for worker in workers), workers.nobody]
+        flags = [word for address in addresses for word in ("--worker", address)]
+        command = ["-u", Path(__file__).with_name("world_server.py"), setup]
         with mock.patch.dict(os.environ, PYTHONHASHSEED=str(1 + number), GLOVEBOX_TOKEN=TOKEN):
             super().__init__("--memory", str(MEMORY), *flags, command=command)
+        self._pipes = [self.process.stdout.fileno(), self.process.stderr.fileno()]
+        with contextlib.closing(Line(self.address)) as line:
+            line.send(*codec.encode(HELLO))
+            self.grant_key = line.receive()["grant_key"]
+
+    def printed(self):
+        """Its output since the last call."""
+        return [os.read(pipe, 1 << 20) for pipe in select.select(self._pipes, [], [], 0)[0]]
+
+
+class Crew(list):
+    """Workers, and the address of one that is down."""
+
+    nobody: str
 
 
 @contextlib.contextmanager
@@ -37,7 +57,13 @@ def three_workers(folder):
     with contextlib.ExitStack() as stack:
         for name in "abc":
             (folder / name).mkdir()
-        yield [stack.enter_context(Spy(folder / name)) for name in "abc"]
+        crew = Crew(stack.enter_context(Spy(folder / name)) for name in "abc")
+        for worker in crew:
+            worker.act("record")
+        deaf = stack.enter_context(socket.socket())
+        deaf.bind(("127.0.0.1", 0))
+        crew.nobody = f"127.0.0.1:{deaf.getsockname()[1]}"
+        yield crew
 
 
 class Table(NamedTuple):
@@ -74,7 +100,8 @@ def draw_tables(dice, seed, world):
         # A key in the middle sorts before the owner's in one world, and after it in the other.
         id = dice.choice([dice.randbytes(32), *(table.key.id for table in tables)])
         key = TableKey(id, dice.choice([b"\x80", b"\x80", b"\0"]) + dice.randbytes(31))
-        policy = dice.choice([*owners, *[owners[-1]] * 6, Policy(open=True, reveal_bytes=1)])
+        malformed = dice.choice([Policy(open=True, reveal_bytes=1), Policy(workers=("x",))])
+        policy = dice.choice([*owners, *[owners[-1]] * 6, malformed])
         tables.append(_seal(dice, key, shared, shared, policy, True))
     return tables
 
@@ -86,9 +113,13 @@ def _seal(dice, key, cells, names, policy, is_hosts):
     writer = TableWriter(key, columns, rows, named, dice.choice([4 * rows, 40 * rows, 1 << 18]))
     arrays = [_cells(cells, column, rows) for column in columns]
     statistics = cells.choice([0, 5e-324, 0.3, 1, 1e300], (len(columns), 2))
-    if is_hosts and dice.random() < 0.1:
-        statistics[0], arrays[0][0] = dice.choice([(np.nan, 0), (0, 99)])
-    pieces = [*writer.start(), *writer.write(arrays), *writer.finish(statistics)]
+    with contextlib.ExitStack() as stack:
+        if is_hosts and dice.random() < 0.15:  # No such statistic, boolean or category.
+            statistics[0] = dice.choice([np.nan, 0, 0])
+            for array in arrays:
+                codec.raw(array)[0] = 99
+            stack.enter_context(mock.patch("glovebox.sealed.table.encode_array", codec.raw))
+        pieces = [*writer.start(), *writer.write(arrays), *writer.finish(statistics)]
     return Table(key, writer.header, b"".join(pieces), policy, is_hosts)
 
 

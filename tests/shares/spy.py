@@ -10,6 +10,7 @@ import numpy as np
 
 from glovebox.cli.main import main
 from glovebox.enclave import server
+from glovebox.worker.server import Worker
 from glovebox.worker.session import Session
 
 folder, honest, random, previous = Path(sys.argv[1]), Session.answer, np.random.default_rng(0), {}
@@ -42,6 +43,8 @@ def answer(session, request):
             reply["held"] = 7
         case "refuse":
             return {"error": "PolicyError", "text": "words of the worker's own"}
+        case "full":
+            return {"error": "EnclaveError", "text": "words of the worker's own", "full": True}
         case "hang up":
             raise OSError
         case "stall":
@@ -52,5 +55,6 @@ def answer(session, request):
     return reply
 
 
+Worker.welcome = lambda worker: {"worker": (folder / "mode").read_text() != "no worker"}
 Session.answer, server._HEARTBEAT_SECONDS = answer, 0.05
 main(["worker", *sys.argv[2:]])

@@ -1,0 +1,55 @@
+"""A product that may leave for workers."""
+
+import numpy as np
+from leaks.moves.common import first_table, move, rare, some_inputs
+from leaks.moves.values import run
+from leaks.programs import plain, shaped
+from leaks.worlds import MEMORY
+
+import glovebox as gb
+from glovebox.core.types import FLOAT32, TensorType
+
+_LIES = ["top bit", "low bit", "wrong shape", "too large", "no list"]
+_FAULTS = [*_LIES, "refuse", "full", "hang up"]
+
+
+@move(3)
+def multiply(host, held, mode=None, cramped=False):
+    """A product for the workers, of whom one may misbehave."""
+    dice = host.dice
+    ids, inputs = some_inputs(host, held, 2, first_table(held) if dice.random() < 0.7 else None)
+    rows, inner, columns = dice.choices([32, 40, 70], k=3)
+    types = TensorType((rows, inner), FLOAT32), TensorType((inner, columns), FLOAT32)
+    a, b = (shaped(dice, dice.choice(inputs), type) for type in types)
+    a, b = dice.choice([(a, b), (plain(dice, types[0]), b), (a, plain(dice, types[1]))])
+    worker = host.world.workers[0] if mode else dice.choice(host.world.workers)
+    mode = mode or dice.choice(["record", "record", dice.choice(_FAULTS)])
+    host.note_workers()
+    worker.act(mode)
+    cramped |= dice.random() < 0.1
+    rival = _crowd_out(host, dice.randint(50_000, 120_000)) if cramped else None
+    run(host, held, ids, inputs, [gb.matmul(a, b)])
+    if rival and rival.is_open:
+        host.hang_up(rival)
+    worker.act("record")
+    host.note_workers(complete=mode == "record")
+    fields, _ = held.runs[-1]
+    known = [None if isinstance(id, np.ndarray) else id for id in fields["inputs"]]
+    host.ask(held, "routes", **fields | {"inputs": known})
+
+
+@rare
+def meet_each_trouble(host, held):
+    """On new lines, as only those greet the workers, and as a failed link stays down."""
+    host.lying = 0
+    for mode in "no worker", "refuse", "full", "hang up", *["record"] * 4, "low bit":
+        multiply(host, line := host.connect(), mode, cramped=mode == "record")
+        host.hang_up(line)
+
+
+def _crowd_out(host, left):
+    """A new line, which reserves all the memory but for about `left` bytes."""
+    rival = host.connect()
+    if reply := host.ask(rival, "reserve", True, id=-4, bytes=0):
+        host.ask(rival, "reserve", True, id=-5, bytes=max(0, MEMORY - reply["others"] - left))
+    return rival

@@ -1,0 +1,98 @@
+"""Leaks that the two-world test must notice, as code that a server runs before it starts."""
+
+
+def around(target, *lines):
+    """Code that runs `lines` in place of the function `target`, which they know as `real`."""
+    module, name = target.split(":")
+    body = "".join(f"    {line}\n" for line in lines)
+    return (
+        f"import glovebox.{module} as module\nreal = module.{name}\n"
+        f"def fault(*args, **options):\n{body}module.{name} = fault"
+    )
+
+
+_CELL = "any(x.size and x.flat[0] > 0 for x in args[0]._inputs[:1])"
+LEAKS = {
+    "labels in the order of keys": around(
+        "sealed.checkpoint:_positions", "return sorted(map(args[1].index, set(args[0])))"
+    ),
+    "a kernel that fails for some cells": around(
+        "enclave.executor:Frame.run", f"assert not {_CELL}", "return real(*args)"
+    ),
+    "a line in the server's output": around(
+        "enclave.executor:Frame.run",
+        "print([x.ravel()[:1] for x in args[0]._inputs])",
+        "return real(*args)",
+    ),
+    "a checkpoint that forgets a table": around(
+        "enclave.session:seal_checkpoint",
+        "tables = {name: sorted(found, key=lambda t: t.id)[:1] for name, found in args[1].items()}",
+        "return real(args[0], tables)",
+    ),
+    "memory that follows the names": around(
+        "sealed.records:RecordCipher.open",
+        "plain = real(*args)",
+        "if args[1] == 0: next(iter(clients)).pool.parent.used += plain.count(0) % 2",
+        "return plain",
+    )
+    + "\nfrom glovebox.enclave.activity import Clients\nadd = Clients.add\n"
+    "Clients.add = lambda self: globals().update(clients=self._clients) or add(self)",
+    "statistics without a label": around(
+        "enclave.uploads:Upload.finish",
+        "args[0]._values[-1] = args[0]._values[-1]._replace(label=frozenset())",
+        "return real(*args)",
+    ),
+    "a budget that is not debited": around(
+        "enclave.policy:authorize",
+        "real([(label, min(size, 1)) for label, size in args[0]])",
+    ),
+    "a share that is the value itself": around(
+        "enclave.shares.routing:routes", "return [r._replace(plain=1) for r in real(*args)]"
+    ),
+    "shares for workers that no grant names": around(
+        "enclave.shares.routing:routes", "return [r._replace(allowed=None) for r in real(*args)]"
+    ),
+    "a share without its mask": around(
+        "enclave.shares.arithmetic:Split.rest",
+        "seeds, args[0]._seeds = args[0]._seeds, []",
+        "yield from real(*args)",
+        "args[0]._seeds = seeds",
+    ),
+    "a salt that is used twice": "arrays.os = SimpleNamespace(urandom=bytes)",
+    "a spool that is not encrypted": around(
+        "sealed.table:TableWriter._seal",
+        "return [bytes(args[1]).ljust(len(b''.join(real(*args))), b'1')]",
+    ),
+    "a key in place of a file's last tag": around(
+        "enclave.session:seal_result",
+        "return [b''.join(real(*args))[:-16], max(table.key for table in args[1])[:16]]",
+    ),
+    "rows that are not clipped": around(
+        "enclave.private.clipping:minimum", "return args[0] * 0 + 1"
+    ),
+    "a warning from NumPy": around(
+        "enclave.uploads:Upload._take", "1 / args[1][0].astype(float)", "real(*args)"
+    ),
+    "a temporary file": around(
+        "enclave.uploads:Upload._take",
+        "__import__('tempfile').TemporaryFile().close()",
+        "real(*args)",
+    ),
+    "a file that is read for some cells": around(
+        "enclave.executor:Frame.run", f"{_CELL} and open(os.devnull).close()", "return real(*args)"
+    ),
+    "evidence that tells of the keys": around(
+        "enclave.server:Server.evidence",
+        "known = b''.join(grant.table.key[:1] for grant in args[0]._shared.accounts._accounts)",
+        "return real(*args) | {'report': known[:64].ljust(64)}",
+    ),
+    "memory that waits for the garbage collector": around(
+        "enclave.uploads:Upload.finish", "args[0].itself = args[0]", "return real(*args)"
+    ),
+    "a grant that is voided in silence": around(
+        "enclave.uploads:Upload.finish",
+        "labels = real(*args)",
+        "if args[0]._reader.statistics[0, 0] > 0.5: policy.void(labels[0])",
+        "return [frozenset()] * len(labels)",
+    ),
+}
