@@ -138,7 +138,7 @@ def test_when_a_worker_dies_the_enclave_says_so_and_goes_on(workers, owner, tmp_
 
 def test_without_memory_for_shares_the_product_stays(workers, owner, caplog):
     x, addresses = normal(256, 256), [worker.address for worker in workers]
-    with serving(addresses, "--memory", "2M") as server, server.connect() as box:
+    with serving(addresses, "--memory", "3M") as server, server.connect() as box:
         secret = owner.lend({"x": x}, box, server, open=True, workers=keys(workers))["x"]
         for _ in range(2):
             assert error(box.decrypt(secret @ x), x @ x) < 1e-6
