@@ -52,6 +52,13 @@ def test_a_kernels_scratch_counts_towards_the_limit():
         del held
 
 
+def test_a_refusal_gives_all_that_a_run_needs():
+    with Served("--memory", "64M") as server, server.connect() as box:
+        large = gb.broadcast_to(box.encrypt(np.float32(1)), (9_000_000,)) + 1
+        with pytest.raises(NoRoomError, match=r"needs 72,0\d\d,\d+ bytes.* has 67,"):
+            box.compute(large)
+
+
 def test_a_private_run_finishes_after_another_client_has_filled_the_memory(owner):
     with Served("--memory", "8M") as server, server.connect() as box, server.connect() as other:
         table = owner.lend({"x": np.ones((100, 3000), np.float32)}, box, server, **BUDGET)

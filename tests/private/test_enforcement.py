@@ -197,8 +197,7 @@ def test_equal_parts_of_a_budget_all_run_and_no_more_is_spent(
     table = owner.lend({"x": X}, remote, served, epsilon=epsilon, delta=delta)
     for _ in range(runs):
         begin(table, epsilon=epsilon / runs, delta=delta / runs)
-    assert 0 <= table.budget.epsilon < epsilon * 1e-12
-    assert 0 <= table.budget.delta < delta * 1e-12
+    assert table.budget.epsilon == table.budget.delta == 0
     with pytest.raises(gb.PolicyError, match="Nothing was spent"):
         begin(table, epsilon=epsilon / runs, delta=delta / runs)
 

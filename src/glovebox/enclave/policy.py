@@ -195,7 +195,12 @@ def authorize_training(label: Label, epsilon: float, delta: float, debit: bool) 
                 "both: ask for less, or ask the owner for a new grant"
             )
         if debit:
-            account.privacy_left = left
+            account.privacy_left = _dusted(left[0], epsilon), _dusted(left[1], delta)
+
+
+def _dusted(left: Fraction, spent: float) -> Fraction:
+    """Equal parts may also add up to a hair less than the budget, which is then spent too."""
+    return left if left > _decimal(spent) * _ROUNDING else Fraction(0)
 
 
 def privacy_left(label: Label) -> list[float]:

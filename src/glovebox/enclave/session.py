@@ -145,8 +145,10 @@ class Session:
         require(len(keep) == len(types), f"the program has {len(types)} outputs")
         returned = [place for place, id in enumerate(keep) if id is None]
         codec.check_size(0, sum(types[place].nbytes for place in returned), codec.CAPS)
-        leases = [self._store.lease(type.nbytes) for type in types]
         working = sum(planned.sizes) + planned.scratch
+        # All at once, so that a refusal gives the whole need.
+        self._store.pool.require(working + sum(type.nbytes for type in types))
+        leases = [self._store.lease(type.nbytes) for type in types]
         self._store.borrow(working)
         if loop:  # The other runs' outputs are among their buffers.
             probe(working + sum(type.nbytes for type in types[loop.carried :]))
