@@ -3,19 +3,19 @@
 import numpy as np
 
 import glovebox as gb
-from glovebox.client.private import OneRow, PrivateRun
 from glovebox.core.secret import placeholder
+from glovebox.training.private import OneRow, PrivateRun
 
 # An enclave with a part taken out, for the tests that must see what that part hides.
 _BUILDS = {
-    "noise": "chance.Chance.noisy = lambda self, sums, deviation: sums",
+    "noise": "chance.DPSampler.noisy = lambda self, sums, deviation: sums",
     "clipping": "clipping.minimum = lambda scales, most: scales > 0",
 }
 
 
 def without(part):
     """The command of such a build, for `Served`."""
-    lines = ["from glovebox.enclave.private import chance, clipping", _BUILDS[part]]
+    lines = ["from glovebox.enclave.dp import chance, clipping", _BUILDS[part]]
     return "-c", "\n".join([*lines, "from glovebox.cli.main import main", "main(['serve'])"])
 
 
@@ -23,7 +23,7 @@ class Sums:
     """A run whose state is the last noisy mean of `gradients(*columns of one row)`."""
 
     def __init__(self, box, secrets, gradients, privacy, rate=1.0, steps=1):
-        row, self._box = OneRow(box, secrets), box
+        row, self._box = OneRow(box._runtime, secrets), box
         found = gradients(*row.values)
         means = [placeholder(g._node.type) for g in found]
         states = [(placeholder(g._node.type), mean) for g, mean in zip(found, means, strict=True)]

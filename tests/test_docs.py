@@ -57,9 +57,9 @@ from typing import Any
 from glovebox import Secret, grad
 from glovebox.core.function import function
 from glovebox.core.lower import interpret, lower
-from glovebox.core.op import Op, Shares
+from glovebox.core.op import Op, InputGrads
 from glovebox.core.types import Array, TensorType, require
-from glovebox.ops._operands import floating
+from glovebox.ops.operands import floating
 """
     use = "x = floating(2); y = cube(x, 5); print(*interpret(*lower([y, grad(y, x)])))"
     code = "\n".join([imports, *examples("docs/architecture.md"), use])

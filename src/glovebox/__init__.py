@@ -71,8 +71,8 @@ if typing.TYPE_CHECKING:
     from glovebox import keras as keras
     from glovebox import owner as owner
     from glovebox import tensorflow as tensorflow
-    from glovebox.client.enclave import Enclave
-    from glovebox.client.private import Privacy
+    from glovebox.host import Enclave
+    from glovebox.training.private import Privacy
 
 __all__ = [
     "AttestationError",
@@ -161,9 +161,9 @@ if not typing.TYPE_CHECKING:
         if name in ("keras", "owner", "tensorflow"):
             return importlib.import_module(f"glovebox.{name}")
         if name == "Enclave":
-            return importlib.import_module("glovebox.client.enclave").Enclave
+            return importlib.import_module("glovebox.host").Enclave
         if name == "Privacy":
-            return importlib.import_module("glovebox.client.private").Privacy
+            return importlib.import_module("glovebox.training.private").Privacy
         raise AttributeError(f"module 'glovebox' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

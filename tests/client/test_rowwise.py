@@ -5,9 +5,9 @@ import pytest
 from support import people
 
 import glovebox as gb
-from glovebox.client.feed import Feed
-from glovebox.client.row_rules import as_array
-from glovebox.client.rowwise import RowWise
+from glovebox.rows.feed import Feed
+from glovebox.rows.row_rules import as_array
+from glovebox.rows.rowwise import RowWise
 
 RANDOM = np.random.default_rng(0)
 COLUMNS = {**people(12), "grid": RANDOM.normal(size=(12, 4, 4))}
@@ -55,16 +55,18 @@ def table(owner, box):
 def test_any_batch_equals_those_rows_of_the_whole(table, box, make):
     secret = make(table)
     positions = RANDOM.integers(0, len(secret), 6)
-    (batch,) = Feed(box, RowWise([secret])).open(positions).take(0, (2, 3))
+    (batch,) = Feed(box._runtime, RowWise([secret])).open(positions).take(0, (2, 3))
     expected = box.decrypt(secret)[positions.reshape(2, 3)]
-    np.testing.assert_allclose(box.decrypt(box._stored(batch)), expected, 1e-12, strict=True)
+    np.testing.assert_allclose(
+        box.decrypt(box._runtime.stored(batch)), expected, 1e-12, strict=True
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in ROW_WISE if name != "one row"])
 def test_one_stored_row_gives_one_row(table, box, name):
     plan = RowWise([secret := ROW_WISE[name](table)])
     source, columns, rows = plan.of_one_table()
-    stored = [box._stored(handle) for handle in source.resident(columns)]
+    stored = [box._runtime.stored(handle) for handle in source.resident(columns)]
     found = [plan.record(1, [c[row : row + 1] for c in stored])[0] for row in as_array(rows)]
     np.testing.assert_allclose(*box.decrypt([gb.concatenate(found), secret]), 1e-12)
 

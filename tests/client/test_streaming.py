@@ -11,9 +11,9 @@ from support import Served, count_crossings, people
 
 import glovebox as gb
 from glovebox.client.session import Handle
-from glovebox.client.shuffle import Shuffle, window_bounds
-from glovebox.client.source import Spool
 from glovebox.core.types import FLOAT32, TensorType
+from glovebox.rows.shuffle import Shuffle, window_bounds
+from glovebox.rows.source import Spool
 
 same = np.testing.assert_array_equal
 
@@ -134,7 +134,7 @@ def test_load_checks_the_whole_file(cramped, small, damage):
 
 def spooled(box, secret):
     spool = Spool(box._session, [TensorType(secret.shape[1:], FLOAT32)], len(secret))
-    spool.append(box._handles([secret]))
+    spool.append(box._runtime.handles([secret]))
     spool.finish()
     return spool
 
@@ -197,7 +197,7 @@ def test_fetched_and_spooled_rows_keep_their_label_and_their_budget(cramped, sma
     table, session = cramped.load(small, reveal_bytes=400), small._session
     spool = Spool(session, [TensorType((48,), FLOAT32)], 2)
     spool.append(session.upload([X[:1]]))
-    spool.append(small._handles([table["x"][1:2]]))
+    spool.append(small._runtime.handles([table["x"][1:2]]))
     spool.finish()
     same(session.download(spool.fetch([0], range(1, 2)))[0], X[1:2])
     same(small.decrypt(table["x"][9]), X[9])

@@ -10,11 +10,11 @@ import pytest
 from support import Owner, people
 
 import glovebox as gb
-from glovebox.client import checkpoint
 from glovebox.core import program as programs
 from glovebox.core.lower import lower
 from glovebox.enclave.session import INTERNAL_ERROR
 from glovebox.sealed.files import read_header
+from glovebox.training import checkpoint
 from glovebox.wire import codec
 
 
@@ -99,7 +99,7 @@ def test_the_hosts_own_table_opens_neither_an_export_nor_a_checkpoint(both, remo
     theirs, own, host = both
     values = {"theirs": theirs["age"], "own": own["age"], "mixed": theirs["age"] + own["age"]}
     remote.export(values, result := host.path())
-    handles = dict(zip(values, remote._handles(list(values.values())), strict=True))
+    handles = dict(zip(values, remote._runtime.handles(list(values.values())), strict=True))
     checkpoint.save(remote._session, handles, saved := host.path())
     for path in (result, saved):
         with pytest.raises(gb.IntegrityError):
@@ -142,7 +142,7 @@ def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(
         monkeypatch.setattr(gb.sealed.OwnerKey, "table_key", lambda *_, key=key: key)
         with served.connect() as box:
             tables = box.load(sealed, grant=grant), host.lend(people(), box, served, open=True)
-            handles = dict(zip("ab", box._handles([t["age"] for t in tables]), strict=True))
+            handles = dict(zip("ab", box._runtime.handles([t["age"] for t in tables]), strict=True))
             checkpoint.save(box._session, handles, saved := host.path())
             labels.append(read_header(io.BytesIO(saved.read_bytes())).labels)
             with pytest.raises(gb.PolicyError):

@@ -15,9 +15,9 @@ from support import Served, eventually
 
 import glovebox as gb
 from glovebox.client import embedded
-from glovebox.client.loop import Loop
 from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT64, TensorType
+from glovebox.training.loop import Loop
 
 
 def is_gone(pid):
@@ -44,10 +44,11 @@ def test_it_dies_when_closed_and_says_so_afterwards():
 
 
 def test_it_lives_as_long_as_one_of_its_secrets():
-    x = gb.Enclave().encrypt(2.0)
+    box = gb.Enclave()
+    x, pid = box.encrypt(2.0), box._child.process.pid
+    del box
     gc.collect()
-    pid = x._node.box._child.process.pid
-    assert x._node.box.decrypt(x) == 2
+    assert x._node.runtime.values([x]) == [2]
     del x
     gc.collect()
     assert is_gone(pid)

@@ -5,12 +5,12 @@ import pytest
 from support import Owner, Served, people
 
 import glovebox as gb
-from glovebox.client.loop import Loop
 from glovebox.core.program import Instruction, Program
 from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT64, TensorType
 from glovebox.enclave.session import INTERNAL_ERROR
 from glovebox.ops.shape import Reshape
+from glovebox.training.loop import Loop
 
 
 @pytest.fixture

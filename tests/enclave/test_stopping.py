@@ -10,14 +10,14 @@ from privately import Sums
 from support import ROOT, Served, eventually
 
 import glovebox as gb
-from glovebox.client.loop import Loop
 from glovebox.core.secret import placeholder
+from glovebox.training.loop import Loop
 
 
 def endless_loop(box, table):
     total, column = (placeholder(x._node.type) for x in (table["x"].sum(), table["x"]))
     loop = Loop(box._session, [(total, total + column.sum())], [], [column], [])
-    loop.run(10**12, [np.zeros(()), *box._handles([table["x"]])])
+    loop.run(10**12, [np.zeros(()), *box._runtime.handles([table["x"]])])
 
 
 def long_program(box, table):

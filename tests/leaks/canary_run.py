@@ -49,7 +49,7 @@ class Marker:
 
     def _marked(self, type):
         values = self._repeated(type.size).reshape(type.shape).astype(type.dtype)
-        return self._box._handles([values])[0]
+        return self._box._runtime.handles([values])[0]
 
     def work(self, case):
         """The case itself fills its kernels' scratch, and frees blocks of just its own sizes."""

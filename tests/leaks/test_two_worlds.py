@@ -80,7 +80,9 @@ def test_the_sessions_meet_every_kind_of_refusal_and_news(tally):
 
 def test_the_sessions_void_grants_wherever_the_enclave_can(tally):
     sources = Path(glovebox.enclave.__file__).parent.rglob("*.py")
-    assert sum(path.read_text().count("with touching(") for path in sources) == len(VOIDING)
+    assert sum(path.read_text().count("with void_grants_on_error(") for path in sources) == len(
+        VOIDING
+    )
     assert not [kind for kind in VOIDING if not tally["broke", "on plaintext", kind]]
     assert any(tally["broke", "at once", kind] for kind in REQUESTS)
 

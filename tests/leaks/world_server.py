@@ -18,9 +18,9 @@ import numpy as np
 from glovebox.attest.evidence import Evidence
 from glovebox.cli.main import main
 from glovebox.enclave import activity, memory, policy, server, session, streams
+from glovebox.enclave.dp import chance, requests
+from glovebox.enclave.dp.run import Run
 from glovebox.enclave.planner import sharing
-from glovebox.enclave.private import chance, requests
-from glovebox.enclave.private.run import Run
 from glovebox.enclave.randomness import Generator
 from glovebox.enclave.session import Session
 from glovebox.enclave.shares import links
@@ -34,7 +34,7 @@ arrays.os = keys.os = SimpleNamespace(urandom=random.Random(0).randbytes)
 # A private run may release its noisy sums. With the same noise and without the sums, all else that
 # it releases must be equal. A sum shows if clipped rows could not add up to it.
 chance.Generator = lambda: Generator(bytes(32))
-noisy, advance = chance.Chance.noisy, Run.advance
+noisy, advance = chance.DPSampler.noisy, Run.advance
 
 
 def advance_within_bounds(run, *args):
@@ -46,7 +46,7 @@ def noise_alone(self, sums, deviation):
     return noisy(self, sums * (not np.linalg.norm(sums) <= self.most), deviation)
 
 
-Run.advance, chance.Chance.noisy = advance_within_bounds, noise_alone
+Run.advance, chance.DPSampler.noisy = advance_within_bounds, noise_alone
 
 sharing.Product.pays = lambda product, plain: (
     min(product.tile) >= 32 and (plain is not None or product.tile[0] > 32)
@@ -123,15 +123,17 @@ def breakable(handler):
 
 
 @contextlib.contextmanager
-def touching(label):
-    with policy.touching(label):
+def void_grants_on_error(label):
+    with policy.void_grants_on_error(label):
         if mine.breaks == "on plaintext":
             raise ValueError([account.grant.table.key for account in label])
         yield
 
 
 session.REQUESTS.update({kind: breakable(handler) for kind, handler in session.REQUESTS.items()})
-session.touching = streams.touching = requests.touching = touching
+session.void_grants_on_error = streams.void_grants_on_error = requests.void_grants_on_error = (
+    void_grants_on_error
+)
 
 
 _NEVER = {"open", "os.link", "os.mkdir", "os.rename", "os.symlink", "socket.sendto"}

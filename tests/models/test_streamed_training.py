@@ -7,8 +7,8 @@ from streamed import CLASSES, COLUMNS, LABEL, MEMORY, ROWS, TOWN, WIDTH, X, spli
 from support import count_crossings
 
 import glovebox as gb
-from glovebox.client.feed import Window
 from glovebox.keras import steps
+from glovebox.rows.feed import Window
 
 QUIET = {"batch_size": 500, "verbose": 0}
 

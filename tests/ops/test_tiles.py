@@ -8,7 +8,7 @@ import tensorflow as tf
 from kernel_cases import KERNELS, in_float_mode, ordinary, wild
 
 from glovebox.core.types import DTYPES, FLOAT32, FLOAT64, INT64, TensorType
-from glovebox.ops import _sorting
+from glovebox.ops import sorting
 
 SHAPES = [(70001,), (3, 40000), (40000, 3), (700, 33), (5, 32, 300), (2, 0), (1, 1)]
 
@@ -48,7 +48,7 @@ def test_argsort_is_numpys_stable_sort(random, dtype, flushed):
 
 
 def test_argsort_with_the_narrow_digits_of_a_vast_axis(random, monkeypatch):
-    monkeypatch.setattr(_sorting, "_shifts", lambda size, itemsize: range(0, 8 * itemsize, 30))
+    monkeypatch.setattr(sorting, "_shifts", lambda size, itemsize: range(0, 8 * itemsize, 30))
     x = mixed(TensorType((20000,), FLOAT64), random)
     assert np.array_equal(run(KERNELS["argsort"](0), x), np.argsort(x, kind="stable"))
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import glovebox as gb
-from glovebox.enclave.private import accountant
+from glovebox.enclave.dp import accountant
 
 RUNS = [(1.0, 1), (1.0, 30), (0.2, 50), (512 / 32561, 640), (0.01, 10_000), (1e-4, 20_000)]
 

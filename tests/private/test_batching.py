@@ -11,7 +11,7 @@ from glovebox.core.lower import interpret
 from glovebox.core.op import OPS
 from glovebox.core.program import check
 from glovebox.core.secret import constant
-from glovebox.enclave.private.batching import Batch, Value
+from glovebox.enclave.dp.batching import Batch, Value
 from glovebox.ops.index import gather, scatter_add
 
 ROWS = 3

@@ -7,18 +7,18 @@ import planning
 import pytest
 from scipy import stats
 
-from glovebox.enclave.private import chance as module
+from glovebox.enclave.dp import chance as module
 from glovebox.enclave.randomness import Generator
 
 
 @pytest.fixture
 def chance(monkeypatch):
     monkeypatch.setattr(module, "Generator", lambda: Generator(bytes(range(32))))
-    return module.Chance()
+    return module.DPSampler()
 
 
 def test_each_run_has_numbers_of_its_own():
-    assert not np.intersect1d(module.Chance().normal(100), module.Chance().normal(100)).size
+    assert not np.intersect1d(module.DPSampler().normal(100), module.DPSampler().normal(100)).size
 
 
 def test_noise_is_normal_out_to_its_tails_and_never_used_twice(chance):

@@ -11,9 +11,9 @@ from twins import classes, compiled, rows
 
 import glovebox as gb
 from glovebox.core.secret import constant
-from glovebox.enclave.private import clipping
-from glovebox.enclave.private.programs import Rows, Summing
-from glovebox.enclave.private.recipe import Recipe
+from glovebox.enclave.dp import clipping
+from glovebox.enclave.dp.programs import Rows, Summing
+from glovebox.enclave.dp.recipe import PerExampleProgram
 from glovebox.ops.index import scatter_add
 
 ROWS = 12
@@ -118,7 +118,7 @@ def forms_of(request, monkeypatch):
     sent = codec.decode(codec.encode({"define": request["define"]})[1], codec.CAPS)[0]
     program = programs.decode(sent["define"])
     counts = request["states"], request["gradients"], len(request["columns"])
-    recipe = Recipe(program, programs.check(program), *counts)
+    recipe = PerExampleProgram(program, programs.check(program), *counts)
     Summing(recipe, Rows(recipe.row, [recipe.types[value] for value in recipe.row], True), 5, 1.0)
     return "".join(type(form).__name__[1].replace("O", "P") for form in found)
 

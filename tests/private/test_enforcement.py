@@ -10,7 +10,7 @@ from glovebox.core import program as programs
 from glovebox.core.lower import lower
 from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT32, INT64, TensorType
-from glovebox.enclave.private import accountant
+from glovebox.enclave.dp import accountant
 
 X = np.arange(24, dtype="f4").reshape(8, 3)
 ROW, ZEROS = TensorType((1, 3), FLOAT32), np.zeros((1, 3), "f4")
@@ -28,21 +28,21 @@ def table(owner, remote, served):
 
 def held(secret):
     """The id of a value, which is kept for as long as its Enclave."""
-    box = secret._node.box
-    vars(box).setdefault("kept", []).extend(box._handles([secret]))
-    return box.kept[-1].id
+    runtime = secret._node.runtime
+    vars(runtime).setdefault("kept", []).extend(runtime.handles([secret]))
+    return runtime.kept[-1].id
 
 
 def begin(table, **changes):
     request = {"type": "private", "id": -1, "define": define(), "states": 1, "gradients": 1}
     request |= {"columns": [held(table["x"])], "state": [ZEROS], "constants": [], "steps": 3}
     request |= {"epsilon": 0.5, "delta": 5e-6, "clip_norm": 1.0, "rate": 0.5}
-    return table._box._session.request(request | changes)
+    return table._runtime.session.request(request | changes)
 
 
 def advance(table, **changes):
     request = {"type": "private_steps", "id": -1, "steps": 1, "state": [ZEROS], "keep": [-2]}
-    return table._box._session.request(request | changes)
+    return table._runtime.session.request(request | changes)
 
 
 def with_constant(table):
@@ -56,7 +56,7 @@ CHEATS = {
     "a row in every place": (lambda t: {"columns": [held(t["x"][[0] * 8])]}, "may mix rows"),
     "a shifted column": (lambda t: {"columns": [held(t["x"][::-1])]}, "may mix rows"),
     "statistics": (lambda t: {"columns": [held(t._statistics)]}, "may mix rows"),
-    "no table": (lambda t: {"columns": [held(t._box.encrypt(X))]}, "as they were sealed"),
+    "no table": (lambda t: {"columns": [held(t._runtime.upload(X))]}, "as they were sealed"),
     "a row twice": (lambda t: {"rows": np.array([0, 1, 0])}, "copied into others"),
     "a row out of range": (lambda t: {"rows": np.array([0, -8])}, "no such row"),
     "labelled weights": (lambda t: {"state": [held(t["x"][:1])]}, "starts from public values"),
@@ -151,7 +151,7 @@ def test_a_grant_without_epsilon_allows_no_run(owner, remote, served, policy):
 def test_only_the_noisy_state_loses_its_label(table, remote):
     run = Sums(remote, [table["x"]], lambda row: [row], gb.Privacy(1, 1e-5, 1), 0.5, 2)
     assert np.isfinite(run.step()).all()
-    for hidden in (remote._stored(run.count), table["x"].sum() * 0):
+    for hidden in (remote._runtime.stored(run.count), table["x"].sum() * 0):
         with pytest.raises(gb.PolicyError, match="only models that were trained"):
             remote.decrypt(hidden)
 
@@ -181,7 +181,7 @@ def test_empty_batches_get_noise_and_are_charged_and_look_alike(owner, remote, s
     deviations, counts = [], {}
     for step in range(200):
         deviations.append(run.step()[0].std())
-        counts[str(step)] = remote._stored(run.count)
+        counts[str(step)] = remote._runtime.stored(run.count)
     assert deviations == pytest.approx([run.run.noise] * 200, rel=0.06)
     assert {str(reply) for reply in replies[::2]} == {"{'free': (True, False)}"}
     remote.export(counts, path := owner.path())
@@ -202,7 +202,9 @@ def test_equal_parts_of_a_budget_all_run_and_no_more_is_spent(
         begin(table, epsilon=epsilon / runs, delta=delta / runs)
 
 
-def test_a_run_that_is_cut_down_to_the_budget_gets_the_noise_of_the_budget(table, owner, served):
+def test_a_run_that_is_cut_down_to_the_budget_gets_the_noise_of_the_budget(
+    table, owner, remote, served
+):
     with pytest.raises(gb.PolicyError, match="Nothing was spent"):
         begin(table, epsilon=1.00000001, delta=1e-5)
     # Two budgets this close, between which the noise takes one of its steps.
@@ -211,7 +213,7 @@ def test_a_run_that_is_cut_down_to_the_budget_gets_the_noise_of_the_budget(table
         middle = (low + high) / 2
         same = accountant.calibrate(middle, 0.5, 3, 1e-5) == accountant.calibrate(1, 0.5, 3, 1e-5)
         low, high = (middle, high) if same else (low, middle)
-    table = owner.lend({"x": X}, table._box, served, epsilon=low, delta=1e-5)
+    table = owner.lend({"x": X}, remote, served, epsilon=low, delta=1e-5)
     noise = begin(table, epsilon=high, delta=1e-5)["noise"]
     assert (
         noise == accountant.calibrate(low, 0.5, 3, 1e-5) > accountant.calibrate(high, 0.5, 3, 1e-5)

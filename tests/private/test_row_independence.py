@@ -17,8 +17,8 @@ from glovebox.core.lower import lower
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.secret import placeholder
 from glovebox.core.types import DTYPES, TensorType
+from glovebox.enclave.dp.batching import Batch, Value
 from glovebox.enclave.executor import Frame
-from glovebox.enclave.private.batching import Batch, Value
 from glovebox.ops.index import scatter_add
 
 # More than the lanes of the widest vector, in which rows or their matrices lie side by side.

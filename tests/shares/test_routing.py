@@ -72,7 +72,7 @@ def test_only_workers_that_all_grants_name_get_shares(away, lend, workers):
 def test_a_label_counts_even_if_the_planner_drops_its_source(away, lend, workers):
     """Empty values are all alike to the planner, so it makes one product of these two."""
     everyone, nobody = lend(X), lend(X, [])
-    inputs = [*away._handles([everyone[:, :0], nobody[:, :0]]), X[:0], W]
+    inputs = [*away._runtime.handles([everyone[:, :0], nobody[:, :0]]), X[:0], W]
     types = (inputs[0].type, inputs[1].type, *(TensorType(x.shape, x.dtype) for x in inputs[2:]))
     steps = [(Reshape((48, 0)), (i,)) for i in (0, 1)]
     steps += [(Matmul(), args) for args in [(4, 2), (5, 2), (6, 3), (7, 3)]]
@@ -86,7 +86,9 @@ def test_a_weight_that_a_loop_taints_is_never_sent_plain(away, lend, workers):
     square = normal(40, 40)
     types = (TensorType(square.shape, square.dtype),) * 2
     program = Program(types, (Instruction(Matmul(), (1, 0)),), (2,))
-    away._session.run(program, [square, *away._handles([lend(square)])], types[:1], (3, 1, 0))
+    away._session.run(
+        program, [square, *away._runtime.handles([lend(square)])], types[:1], (3, 1, 0)
+    )
     for worker in workers:
         assert [(r["name"], len(r["right"][0])) for r in worker.seen()] == [(None, 2)] * 3
 

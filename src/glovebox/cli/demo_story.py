@@ -11,8 +11,8 @@ from typing import Any
 
 from glovebox import owner
 from glovebox.cli.display import counted, printable
-from glovebox.client.enclave import Enclave
 from glovebox.errors import EnclaveError, PolicyError
+from glovebox.host import Enclave
 from glovebox.sealed.drafts import removing
 
 

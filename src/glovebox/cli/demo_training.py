@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from glovebox.cli.deep_crossing import deep_crossing
 from glovebox.cli.display import counted
-from glovebox.client.enclave import Enclave
-from glovebox.client.table import Table
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array
 from glovebox.errors import TableError
+from glovebox.frame.table import Table
+from glovebox.host import Enclave
 from glovebox.keras import SecretModel
 from glovebox.ops.shape import stack
 

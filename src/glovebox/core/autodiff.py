@@ -7,10 +7,16 @@ import numpy as np
 
 from glovebox.core import tree
 from glovebox.core.graph import Alias, Node, ancestors
-from glovebox.core.op import Shares
+from glovebox.core.op import InputGrads
 from glovebox.core.pending import defer
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret, constant
+from glovebox.core.secret import (
+    Secret,
+    constant,
+    keeps_of,
+    node_of,
+    type_of,
+)
 from glovebox.core.types import TensorType
 from glovebox.errors import ShapeError
 
@@ -33,16 +39,16 @@ def grad(y: Secret, xs: Any) -> Any:
                 "box.encrypt first, and compute with the Secret that it returns"
             )
         if secret.dtype.kind != "f":
-            raise ShapeError(f"grad: only floats have gradients, got {secret._node.type}")
+            raise ShapeError(f"grad: only floats have gradients, got {type_of(secret)}")
     if y.shape:
         raise ShapeError(f"grad: y must be a scalar, got shape {y.shape}; reduce it with gb.sum")
-    if any(secret._node.pending for secret in (y, *sources)):
-        found = defer(grad, (y, sources), {}, [secret._node.type for secret in sources])
+    if any(node_of(secret).pending for secret in (y, *sources)):
+        found = defer(grad, (y, sources), {}, [type_of(secret) for secret in sources])
         return tree.rebuild(xs, found)
-    shares = vjp([y], sources, [full(y._node.type, 1)])
+    shares = vjp([y], sources, [full(type_of(y), 1)])
     return tree.rebuild(
         xs,
-        (full(x._node.type, 0) if g is None else g for x, g in zip(sources, shares, strict=True)),
+        (full(type_of(x), 0) if g is None else g for x, g in zip(sources, shares, strict=True)),
     )
 
 
@@ -50,13 +56,13 @@ def vjp(
     outputs: Sequence[Secret], sources: Sequence[Secret], cotangents: Sequence[Secret]
 ) -> list[Secret | None]:
     """Pull `cotangents` back from `outputs` to `sources`. None where no gradient arrives."""
-    wanted = {source._node for source in sources}
-    nodes = on_paths([secret._node for secret in outputs], wanted)
+    wanted = {node_of(source) for source in sources}
+    nodes = on_paths([node_of(secret) for secret in outputs], wanted)
     reached = set(nodes)
-    keeps = [secret._keeps for secret in (*outputs, *sources)]
+    keeps = [keeps_of(secret) for secret in (*outputs, *sources)]
     totals: dict[Node, Secret] = {}
 
-    def give(nodes: Sequence[Node], shares: Shares) -> None:
+    def give(nodes: Sequence[Node], shares: InputGrads) -> None:
         for node, share in zip(nodes, shares, strict=True):
             if share is None or node not in reached:
                 continue
@@ -65,10 +71,10 @@ def vjp(
                 total = share if total is None else total + share
             else:
                 total = share(full(node.type, 0) if total is None else total)
-            assert total._node.type == node.type, f"gradient {total} for a {node.type}"
+            assert type_of(total) == node.type, f"gradient {total} for a {node.type}"
             totals[node] = total
 
-    give([secret._node for secret in outputs], cotangents)
+    give([node_of(secret) for secret in outputs], cotangents)
     for node in reversed(nodes):
         inputs = differentiable_inputs(node)
         if node not in totals or reached.isdisjoint(inputs):
@@ -79,7 +85,7 @@ def vjp(
         else:
             operands = [Secret(operand, keeps) for operand in (node, *inputs)]
             give(inputs, node.op.gradient(totals[node], *operands))
-    return [totals.get(source._node) for source in sources]
+    return [totals.get(node_of(source)) for source in sources]
 
 
 def differentiable_inputs(node: Node) -> tuple[Node, ...]:

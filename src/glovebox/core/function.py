@@ -12,7 +12,7 @@ import numpy as np
 from glovebox.core import tree
 from glovebox.core.pending import defer
 from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.errors import ShapeError
 
 P = ParamSpec("P")
@@ -64,7 +64,7 @@ def function(body: Callable[P, R]) -> Callable[P, R]:
                 args = tuple(map(_capture, itertools.chain(names, itertools.repeat("")), args))
                 kwargs = {name: _capture(name, value) for name, value in _needed(kwargs)}
                 operands = tree.leaves((args, kwargs))
-            if any(isinstance(leaf, Secret) and leaf._node.pending for leaf in operands):
+            if any(isinstance(leaf, Secret) and node_of(leaf).pending for leaf in operands):
                 return defer(body, args, kwargs)
             return body(*args, **kwargs)
         except ShapeError as error:

@@ -69,10 +69,20 @@ class Node:
     kept for gradients pins no enclave memory: what was dropped is computed again if it is needed.
     """
 
-    __slots__ = ("box", "cache", "foreign", "inputs", "op", "pending", "serial", "streamed", "type")
+    __slots__ = (
+        "cache",
+        "foreign",
+        "inputs",
+        "op",
+        "pending",
+        "runtime",
+        "serial",
+        "streamed",
+        "type",
+    )
 
     def __init__(
-        self, op: Any, inputs: tuple["Node", ...], type: TensorType, box: Any = None
+        self, op: Any, inputs: tuple["Node", ...], type: TensorType, runtime: Any = None
     ) -> None:
         self.op = op
         self.inputs = inputs
@@ -86,13 +96,13 @@ class Node:
             self.streamed |= node.streamed
             self.foreign |= node.foreign
             self.pending |= node.pending
-            if box is None:
-                box = node.box
-            elif node.box is not None and node.box is not box:
+            if runtime is None:
+                runtime = node.runtime
+            elif node.runtime is not None and node.runtime is not runtime:
                 raise EnclaveError(
                     "these Secrets belong to different Enclave objects; make them in the same one"
                 )
-        self.box: Any = box
+        self.runtime: Any = runtime
 
     def handle(self) -> Any:
         """This value in the enclave, or None if it is not there."""

@@ -8,7 +8,7 @@ import numpy as np
 from glovebox.core.graph import Alias, Constant, Node, Streamed, ancestors
 from glovebox.core.op import Op
 from glovebox.core.program import Instruction, Program, check
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import Array
 
 # Equal constants up to this size share one input, so equal expressions of them merge too.
@@ -31,8 +31,8 @@ def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
             return ()
         return node.inputs[:1] if isinstance(node.op, Alias) else node.inputs
 
-    nodes = ancestors([secret._node for secret in outputs], needs)
-    sources: list[Any] = [secret._node for secret in first]
+    nodes = ancestors([node_of(secret) for secret in outputs], needs)
+    sources: list[Any] = [node_of(secret) for secret in first]
     numbers = {node: index for index, node in enumerate(sources)}
     types = [node.type for node in sources]
     known: dict[object, int] = {}
@@ -62,7 +62,7 @@ def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
             numbers[node] = instructions.setdefault(instruction, len(types) + len(instructions))
         else:
             numbers[node] = numbers[node.inputs[0]]
-    results = tuple(numbers[secret._node] for secret in outputs)
+    results = tuple(numbers[node_of(secret)] for secret in outputs)
     return Lowered(Program(tuple(types), tuple(instructions), results), sources)
 
 

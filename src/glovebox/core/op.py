@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
-from glovebox.core.secret import Secret, record
+from glovebox.core.secret import Secret, record, type_of
 from glovebox.core.types import Array, TensorType, check_shape
 
 OPS: dict[str, type["Op"]] = {}
@@ -17,8 +17,8 @@ _CALL_OVERHEAD = 8192
 
 # A gradient rule gives each input a Secret, None, or a function that adds the input's share to a
 # running total. The last form keeps the gradient of a lookup or a slice as small as the lookup.
-Share: TypeAlias = Secret | Callable[[Secret], Secret] | None
-Shares: TypeAlias = Sequence[Share]
+InputGrad: TypeAlias = Secret | Callable[[Secret], Secret] | None
+InputGrads: TypeAlias = Sequence[InputGrad]
 
 
 @dataclass_transform(frozen_default=True)
@@ -47,7 +47,7 @@ class Op:
             OPS[name] = cls
 
     def __call__(self, *inputs: Secret) -> Secret:
-        type = self.infer(*[secret._node.type for secret in inputs])
+        type = self.infer(*[type_of(secret) for secret in inputs])
         check_shape(type.shape)
         return record(self, inputs, type)
 
@@ -73,7 +73,7 @@ class Op:
         """Write the result into `out`, which is contiguous. Inputs may have any strides."""
         raise NotImplementedError
 
-    def gradient(self, *args: Any, **unused: Any) -> Shares:
+    def gradient(self, *args: Any, **unused: Any) -> InputGrads:
         """Given the cotangent, the output and the inputs, each input's share. By default, none."""
         return [None] * (len(args) - 2)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from glovebox.core import tree
 from glovebox.core.graph import Node, ancestors
-from glovebox.core.secret import Secret, placeholder, record
+from glovebox.core.secret import Secret, node_of, placeholder, record
 from glovebox.core.types import TensorType
 from glovebox.errors import ShapeError
 
@@ -62,7 +62,7 @@ def defer(
 def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
     def attempt(size: int) -> Any:
         def stand_in(secret: Secret) -> Any:
-            if getattr(secret._node.op, "is_size", False):
+            if getattr(node_of(secret).op, "is_size", False):
                 return size
             shape = tuple(size if known is None else known for known in secret.shape)
             return placeholder(TensorType(shape, secret.dtype))
@@ -99,9 +99,9 @@ def resolve(outputs: Sequence[Secret], sources: Mapping[Node, Any]) -> list[Secr
     results: dict[_Call, list[Secret]] = {}
 
     def substitute(secret: Secret) -> Any:
-        return resolved.get(secret._node, secret)
+        return resolved.get(node_of(secret), secret)
 
-    for node in ancestors([s._node for s in outputs], lambda n: n.inputs if n.pending else ()):
+    for node in ancestors([node_of(s) for s in outputs], lambda n: n.inputs if n.pending else ()):
         if isinstance(node.op, _Result):
             call = node.op.call
             if call not in results:

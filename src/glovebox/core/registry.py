@@ -44,7 +44,7 @@ class FrontEnd(Protocol):
     def apply(self, compute: Any, shares: Any, inputs: list[Any], types: list[Any]) -> list[Any]:
         """`compute(*arrays)` as tensors, with the gradients `shares(index, g, outputs, inputs)`."""
 
-    def release(self, box: Any, secrets: list[Any]) -> list[Any]:
+    def release(self, runtime: Any, secrets: list[Any]) -> list[Any]:
         """The Secrets' values as tensors that the framework can differentiate."""
 
 

@@ -212,6 +212,31 @@ class Secret:
             )
 
 
+# The graph behind a Secret is for Glovebox's own modules. These functions keep it off the class,
+# where users would take it for a public name.
+
+
+def node_of(secret: Secret) -> Node:
+    return secret._node
+
+
+def type_of(secret: Secret) -> TensorType:
+    return secret._node.type
+
+
+def keeps_of(secret: Secret) -> object:
+    """What keeps its enclave values alive. Another Secret of the same graph can hold it too."""
+    return secret._keeps
+
+
+def keras_mask(secret: Secret) -> Secret | None:
+    return secret._mask
+
+
+def set_keras_mask(secret: Secret, mask: Secret | None) -> None:
+    secret._mask = mask
+
+
 def _check_rank(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise ShapeError(

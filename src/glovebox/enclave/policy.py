@@ -100,7 +100,7 @@ def void(label: Label) -> None:
 
 
 @contextmanager
-def touching(label: Label) -> Iterator[None]:
+def void_grants_on_error(label: Label) -> Iterator[None]:
     """Around all work on plaintext. That it failed at all may tell something, so it can't recur."""
     require_live(label)
     try:

@@ -11,11 +11,11 @@ from glovebox.core import program as programs
 from glovebox.core.types import TensorType, check_shape, require
 from glovebox.enclave import policy, streams
 from glovebox.enclave.activity import Clients
+from glovebox.enclave.dp import requests as private
 from glovebox.enclave.executor import Frame, Loop
 from glovebox.enclave.memory import Lease, Memory, Reservation, out_of_memory, probe
 from glovebox.enclave.planner import Plan, plan
-from glovebox.enclave.policy import INTERNAL_ERROR, PUBLIC, Account, Accounts, touching
-from glovebox.enclave.private import requests as private
+from glovebox.enclave.policy import INTERNAL_ERROR, PUBLIC, Account, Accounts, void_grants_on_error
 from glovebox.enclave.shares.links import Workers
 from glovebox.enclave.shares.routing import Router
 from glovebox.enclave.store import Store, Stream, Value
@@ -158,7 +158,7 @@ class Session:
         policy.require_live(policy.join(given))
         policy.authorize([(labels[place], types[place].nbytes) for place in returned])
         shared = self._router.bind(planned, given, carried)
-        with touching(policy.join(given)):
+        with void_grants_on_error(policy.join(given)):
             frame = Frame(planned, [value.array for value in inputs], shared, self._store.stop)
             arrays = frame.run_loop(loop) if loop else frame.run()
         for id, array, label, lease in zip(keep, arrays, labels, leases, strict=True):
@@ -248,7 +248,7 @@ class Session:
             pieces = seal_checkpoint(arrays, dict(zip(names, tables, strict=True)))
         else:
             pieces = seal_result(arrays, [account.grant.table for account in label])
-        with touching(label):
+        with void_grants_on_error(label):
             file = np.frombuffer(b"".join(pieces), np.uint8)
         return {"file": file}
 

@@ -1,7 +1,7 @@
 """Rows that do not fit here: fetched from sealed blocks, spooled to the host, or exported in parts.
 
 The host keeps the blocks and chooses the rows, both of which are public. Whatever it can get wrong
-is refused before `touching`, so that a bad block or request voids no grant.
+is refused before `void_grants_on_error`, so that a bad block or request voids no grant.
 """
 
 import os
@@ -13,7 +13,7 @@ import numpy as np
 from glovebox.core.program import decode_type
 from glovebox.core.types import INT64, Array, TensorType, check_shape, named_dtype, require
 from glovebox.enclave import policy
-from glovebox.enclave.policy import PUBLIC, Label, touching
+from glovebox.enclave.policy import PUBLIC, Label, void_grants_on_error
 from glovebox.enclave.store import Store, Stream, Value
 from glovebox.errors import IntegrityError, PolicyError
 from glovebox.sealed import ArraySpec, Column, Header, OwnerKey, TableKey, TableWriter
@@ -78,7 +78,7 @@ class Fetch(Stream):
         size = cipher.sealed_size(1 + block)
         parts = view_block(cipher.open(1 + block, data[:size]), header, self.places)
         self.label = self.source.label  # A spool's may have grown since this fetch began.
-        with touching(self.label):
+        with void_grants_on_error(self.label):
             for array, part in zip(self.arrays, parts, strict=True):
                 if pick is None:
                     array[self.done : self.done + count] = part
@@ -150,7 +150,7 @@ def _spool_data(store: Store, request: Message) -> Message:
     codec.check_size(0, size, codec.CAPS)
     store.borrow(2 * size + _BYTES_PER_ARRAY // 32 * blocks)
     label = policy.join([spool.label, *(value.label for value in values)])
-    with touching(label):
+    with void_grants_on_error(label):
         spool.label = label
         data = _joined(spool.writer.write([value.array for value in values]))
     return {"data": data, "free": policy.is_free(label)}
@@ -182,7 +182,7 @@ def _export_data(store: Store, request: Message) -> Message:
         raise PolicyError("this value depends on a table that the result is not sealed under")
     codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
     store.borrow(2 * size)
-    with touching(export.label):
+    with void_grants_on_error(export.label):
         data = _joined(sealer.write(encode_array(value.array.reshape(-1)[start:stop])))
     return {"data": data}
 

@@ -16,7 +16,7 @@ _NEED_WEIGHTS = (
 )
 
 
-class Sight(NamedTuple):
+class CallbackVisibility(NamedTuple):
     """What the grants let callbacks see: each pass's total figures, the weights, or all."""
 
     totals: bool
@@ -53,12 +53,18 @@ class Callbacks:
     """The callbacks of one call."""
 
     def __init__(
-        self, given: Any, model: Any, state: State, sight: Sight, verbose: Any, **params: Any
+        self,
+        given: Any,
+        model: Any,
+        state: State,
+        visibility: CallbackVisibility,
+        verbose: Any,
+        **params: Any,
     ) -> None:
         ready = isinstance(given, keras.callbacks.CallbackList)
         own = keras.tree.flatten(given.callbacks if ready else given) if given else []
-        _refuse_blind(own, sight)
-        self._model, self._state, self.sight = model, state, sight
+        _refuse_blind(own, visibility)
+        self._model, self._state, self.visibility = model, state, visibility
         self._own = [c for c in own if type(c) is not keras.callbacks.ProgbarLogger]
         self._all = keras.callbacks.CallbackList(
             own,
@@ -85,7 +91,7 @@ class Callbacks:
         return any(self._acting(f"on_{kind}_batch_{end}") for end in ("begin", "end"))
 
     def want_logs(self, kind: str) -> bool:
-        return self.sight.everything and (self._has_bar or self.watch_batches(kind))
+        return self.visibility.everything and (self._has_bar or self.watch_batches(kind))
 
     def begin(self, kind: str) -> None:
         setattr(self._model, _FLAGS[kind], False)
@@ -112,20 +118,20 @@ def _runs_users_code(callback: Any) -> bool:
     return lambdas or not type(callback).__module__.startswith("keras.")
 
 
-def _is_blind(callback: Any, sight: Sight) -> bool:
+def _is_blind(callback: Any, visibility: CallbackVisibility) -> bool:
     watches = getattr(callback, "monitor", None) and getattr(callback, "save_best_only", True)
     fetches = isinstance(callback, _NEED_WEIGHTS) or getattr(
         callback, "restore_best_weights", False
     )
     return bool(
-        (watches and not sight.totals)
-        or (fetches and not sight.weights)
-        or (isinstance(callback, keras.callbacks.TerminateOnNaN) and not sight.everything)
+        (watches and not visibility.totals)
+        or (fetches and not visibility.weights)
+        or (isinstance(callback, keras.callbacks.TerminateOnNaN) and not visibility.everything)
     )
 
 
-def _refuse_blind(callbacks: list[Any], sight: Sight) -> None:
-    blind = [type(callback).__name__ for callback in callbacks if _is_blind(callback, sight)]
+def _refuse_blind(callbacks: list[Any], visibility: CallbackVisibility) -> None:
+    blind = [type(callback).__name__ for callback in callbacks if _is_blind(callback, visibility)]
     if blind:
         raise PolicyError(
             f"{' and '.join(blind)} would need the loss, the metrics or the weights, which the "

@@ -6,7 +6,7 @@ from typing import Any
 from glovebox.client.session import Handle
 from glovebox.errors import ShapeError
 from glovebox.keras.state import refs
-from glovebox.tensorflow.variables import type_of
+from glovebox.tensorflow.variables import tensor_type
 
 # A zero that has the label of the table which a model was privately trained on.
 LABEL = "label"
@@ -36,7 +36,7 @@ def match(model: Any, saved: Mapping[str, Handle]) -> dict[Any, Handle]:
         )
     names = [*own, *(name for name in saved if name.split("/")[0] in {"model", *groups})]
     for name in names:
-        wanted = type_of(own[name].deref()) if name in own else "nothing"
+        wanted = tensor_type(own[name].deref()) if name in own else "nothing"
         found = saved[name].type if name in saved else "nothing"
         if wanted != found:
             raise ShapeError(

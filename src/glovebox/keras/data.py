@@ -9,20 +9,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from glovebox.client.collect import collect
-from glovebox.client.enclave import Enclave
-from glovebox.client.feed import Feed, working_bytes
-from glovebox.client.rowwise import RowWise
+from glovebox.client.runtime import Runtime
 from glovebox.client.session import Sizes
-from glovebox.client.table import Table
 from glovebox.core import tree
-from glovebox.core.secret import Secret, as_secret
+from glovebox.core.secret import Secret, as_secret, type_of
 from glovebox.core.types import Array, TensorType, as_int, require
 from glovebox.errors import UnsupportedError
+from glovebox.frame.table import Table
 from glovebox.ops.codes import categories
 from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
+from glovebox.rows.collect import collect
+from glovebox.rows.feed import Feed, working_bytes
+from glovebox.rows.rowwise import RowWise
 
 # Data that takes this much work for each element is kept between epochs, if it can be resident.
 _COSTLY = 64
@@ -92,10 +92,10 @@ def split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
 class Data:
     """The tensors of one call. `reused` says that they will be gone through more than once."""
 
-    def __init__(self, box: Enclave, data: tuple[Any, ...], reused: bool = False) -> None:
+    def __init__(self, runtime: Runtime, data: tuple[Any, ...], reused: bool = False) -> None:
         self.secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
-        box._require_own(self.secrets)
-        self._box, self._reused = box, reused
+        runtime.require_own(self.secrets)
+        self._runtime, self._reused = runtime, reused
         self.rows = len(self.secrets[0])
         self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
@@ -106,10 +106,10 @@ class Data:
 
     @functools.cached_property
     def feed(self) -> Feed:
-        box = self._box
-        feed = Feed(box, self.plan)
+        runtime = self._runtime
+        feed = Feed(runtime, self.plan)
         if self._kept_bytes(feed.sizes):
-            return Feed(box, RowWise(list(map(box._stored, collect(box, feed)))))
+            return Feed(runtime, RowWise(list(map(runtime.stored, collect(runtime, feed)))))
         return feed
 
     def working_bytes(self, sizes: Sizes) -> int:
@@ -120,7 +120,7 @@ class Data:
         """The size of the computed tensors, if they are to be kept between epochs."""
         if not self._reused:
             return 0
-        types = [secret._node.type for secret in self.secrets]
+        types = [type_of(secret) for secret in self.secrets]
         work = self.plan.row_cost * self.rows / max(1, sum(type.size for type in types))
         # What takes no more than a chunk is kept between epochs, as keeping it costs nothing.
         room = sizes.resident if work > _COSTLY else sizes.chunk

@@ -7,23 +7,23 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import keras
 
-from glovebox.client import checkpoint as files
-from glovebox.client.collect import Collector
-from glovebox.client.enclave import Enclave, StrPath
-from glovebox.client.feed import Feed
-from glovebox.client.private import Privacy, private_bytes
 from glovebox.client.session import Handle, Sizes
 from glovebox.client.workspace import reserve, working
 from glovebox.core import tree
-from glovebox.core.secret import Secret, with_gradient
+from glovebox.core.secret import Secret, node_of, with_gradient
 from glovebox.core.types import TensorType, as_int, require
 from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.host import Enclave, StrPath, runtime_of
 from glovebox.keras import checkpoint
-from glovebox.keras.callbacks import Callbacks, Sight
+from glovebox.keras.callbacks import Callbacks, CallbackVisibility
 from glovebox.keras.data import Batches, Data, as_secrets, split_off
 from glovebox.keras.private import PrivateTraining
 from glovebox.keras.state import State, refs
 from glovebox.keras.steps import Step, Steps, overrides
+from glovebox.rows.collect import Collector
+from glovebox.rows.feed import Feed
+from glovebox.training import checkpoint as files
+from glovebox.training.private import Privacy, private_bytes
 from glovebox.wire.codec import NoRoomError
 
 P = ParamSpec("P")
@@ -35,7 +35,7 @@ def _in_workspace(
 ) -> Callable[Concatenate["SecretModel", P], T]:
     @functools.wraps(method)
     def wrapped(self: "SecretModel", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with working(self._box._session):
+        with working(self._runtime.session):
             return method(self, *args, **kwargs)
 
     return wrapped
@@ -53,13 +53,13 @@ class SecretModel:
         require(isinstance(box, Enclave), "SecretModel takes a keras.Model, then an Enclave")
         if keras.config.backend() != "tensorflow":
             raise UnsupportedError("Keras must use TensorFlow; set KERAS_BACKEND=tensorflow")
-        self._model, self._box = model, box
-        self._state = State(box._session)
+        self._model, self._box, self._runtime = model, box, runtime_of(box)
+        self._state = State(self._runtime.session)
         # A checkpoint that waits for a model that is not built yet.
         self._restored: dict[str, Handle] | None = None
         # Weights that were trained privately have no label. This gives their checkpoint a key.
         self._private_label: Handle | None = None
-        self._steps = Steps(model, box._session, self._state)
+        self._steps = Steps(model, self._runtime.session, self._state)
 
     def __repr__(self) -> str:
         return f"SecretModel({self._model.name!r})"
@@ -117,13 +117,16 @@ class SecretModel:
             training, held_out = split_off(training, validation_split)
             # As in Keras, class weights are for the training rows alone.
             held_out = held_out if class_weight is None else held_out[:2]
-        data = Data(self._box, training, reused=epochs > 1 and not privacy)
+        data = Data(self._runtime, training, reused=epochs > 1 and not privacy)
         passes = {"train": (data, batches := Batches(data, batch_size, steps_per_epoch, shuffle))}
         if privacy:
             epochs, initial_epoch = as_int(epochs, "epochs"), as_int(initial_epoch, "initial_epoch")
             batches.sizes = [1]
         if held_out is not None:
-            data, size = Data(self._box, held_out, epochs > 1), validation_batch_size or batch_size
+            data, size = (
+                Data(self._runtime, held_out, epochs > 1),
+                validation_batch_size or batch_size,
+            )
             passes["test"] = data, Batches(data, size, validation_steps, False)
         first = self._model._initial_epoch or initial_epoch
         reveals = 0
@@ -136,7 +139,7 @@ class SecretModel:
         history, private = self._model.history, None
         if privacy and epochs > first:
             private = PrivateTraining(
-                self._box, self._model, self._steps, self._state, passes["train"][0]
+                self._runtime, self._model, self._steps, self._state, passes["train"][0]
             )
 
         hooks.begin("train")
@@ -152,7 +155,7 @@ class SecretModel:
                 self._run_privately(private, batches.steps, hooks)
             else:
                 self._run("train", *passes["train"], hooks)
-            logs = self._logs() if hooks.sight.totals else {}
+            logs = self._logs() if hooks.visibility.totals else {}
             if "test" in passes and self._model._should_eval(epoch, validation_freq):
                 try:
                     validated = self._test(*passes["test"], hooks)
@@ -190,7 +193,7 @@ class SecretModel:
         With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
         """
         self._require_compiled("evaluate", y)
-        data = Data(self._box, as_secrets(x, y, sample_weight))
+        data = Data(self._runtime, as_secrets(x, y, sample_weight))
         batches = Batches(data, batch_size, steps, False)
         hooks = self._start({"test": (data, batches)}, callbacks, verbose, int(decrypt), epochs=1)
         logs = self._test(data, batches, hooks)
@@ -208,7 +211,7 @@ class SecretModel:
         callbacks: Any = None,
     ) -> Any:
         """As `keras.Model.predict`, but each output is a Secret."""
-        data = Data(self._box, as_secrets(x, None, None))
+        data = Data(self._runtime, as_secrets(x, None, None))
         batches = Batches(data, batch_size, steps, False)
         hooks = self._start({"predict": (data, batches)}, callbacks, verbose, 0, epochs=1)
         collectors: list[Collector] = []
@@ -218,7 +221,7 @@ class SecretModel:
             for part in parts[len(collectors) :]:
                 rows = len(part) // steps * min(batches.steps, -(-data.rows // batches.size))
                 most = TensorType((rows, *part.shape[1:]), part.dtype)
-                collectors.append(Collector(self._box, most, room))
+                collectors.append(Collector(self._runtime, most, room))
             for collector, part in zip(collectors, parts, strict=True):
                 collector.add(part)
 
@@ -226,7 +229,9 @@ class SecretModel:
         step = self._run("predict", data, batches, hooks, keep)
         hooks.call("on_predict_end")
         outputs = [collector.finish() for collector in collectors]
-        sources = tuple(Secret(secret._node) for secret in data.secrets if not secret._node.foreign)
+        sources = tuple(
+            Secret(node_of(secret)) for secret in data.secrets if not node_of(secret).foreign
+        )
         return step.pack([with_gradient(output, _no_gradient, sources) for output in outputs])
 
     def to_keras(self) -> Any:
@@ -248,14 +253,14 @@ class SecretModel:
         values = dict(zip(named, self._state.handles(list(named.values())), strict=True))
         if self._private_label is not None:
             values[checkpoint.LABEL] = self._private_label
-        files.save(self._box._session, values, path)
+        files.save(self._runtime.session, values, path)
 
     def restore(self, path: StrPath) -> None:
         """Continue from what `save` wrote. The tables that it depends on must be loaded first.
 
         Changes nothing if it raises. A model that is not built yet takes the values on first use.
         """
-        self._restored = files.restore(self._box._session, path)
+        self._restored = files.restore(self._runtime.session, path)
         if self._model.built:
             self._take_restored()
 
@@ -284,14 +289,14 @@ class SecretModel:
         hidden = [handle for handle in [*handles, *self._state.handles(weights)] if not handle.free]
         if hidden and reveals:
             cost = reveals * self._steps.action("get_metrics_result").collected_bytes
-            left, kind = self._box._session.bytes_left(hidden)
+            left, kind = self._runtime.session.bytes_left(hidden)
             if left is not None and cost > left:
                 raise _metrics_refused(cost, left, kind, fitting="train" in passes)
         params["steps"] = next(iter(passes.values()))[1].steps
-        sight = Sight(
+        visibility = CallbackVisibility(
             not hidden or reveals > 0, weights=not hidden or private, everything=not hidden
         )
-        return Callbacks(callbacks, self._model, self._state, sight, verbose, **params)
+        return Callbacks(callbacks, self._model, self._state, visibility, verbose, **params)
 
     def _reserve(self, passes: dict[str, tuple[Data, Batches]], private: bool) -> None:
         steps = [
@@ -306,7 +311,7 @@ class SecretModel:
                 return model + private_bytes(passes["train"][0].plan, sizes) + sum(each[1:])
             return model + max(each)
 
-        reserve(self._box._session, need)
+        reserve(self._runtime.session, need)
 
     def _take_restored(self) -> None:
         saved, self._restored = self._restored, None
@@ -323,7 +328,7 @@ class SecretModel:
         self._steps.action("reset_metrics").run()
         batches.restart()
         self._run("test", data, batches, hooks)
-        logs = self._logs() if hooks.sight.totals else {}
+        logs = self._logs() if hooks.visibility.totals else {}
         hooks.call("on_test_end", logs)
         return logs
 
@@ -382,11 +387,11 @@ class SecretModel:
     def _rows(self, collected: Handle) -> Secret:
         """[steps, batch, ...] as [rows, ...]."""
         steps, *shape = collected.type.shape
-        return self._box._stored(collected).reshape(steps * (shape or [1])[0], *shape[1:])
+        return self._runtime.stored(collected).reshape(steps * (shape or [1])[0], *shape[1:])
 
     def _secret_logs(self) -> dict[str, Any]:
         step = self._steps.action("get_metrics_result")
-        logs: dict[str, Any] = step.pack([self._box._stored(handle)[0] for handle in step.run()])
+        logs: dict[str, Any] = step.pack([self._runtime.stored(handle)[0] for handle in step.run()])
         return logs
 
     def _logs(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from glovebox.core.autodiff import full
 from glovebox.core.graph import Constant, Node
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of, type_of
 from glovebox.core.types import INT64
 from glovebox.ops.index import ScatterAdd, gather, scatter_add
 from glovebox.ops.order import argsort
@@ -34,7 +34,7 @@ def is_zeros(node: Node) -> bool:
 
 def as_rows(gradient: Secret, optimizer: Any) -> list[Secret] | None:
     """[values, row numbers], if the gradient comes from lookups alone and the optimizer allows."""
-    node, ids, values = gradient._node, [], []
+    node, ids, values = node_of(gradient), [], []
     while isinstance(node.op, ScatterAdd):
         node, chosen, rows = node.inputs
         ids.append(Secret(chosen).reshape(chosen.type.size).astype(INT64))
@@ -51,7 +51,7 @@ def _summed(values: Secret, ids: Secret) -> list[Secret]:
     ids = gather(ids, order)
     fresh = concatenate([[True], ids[1:] != ids[:-1]])
     runs = fresh.cumsum() - 1
-    totals = scatter_add(full(values._node.type, 0), runs, gather(values, order))
+    totals = scatter_add(full(type_of(values), 0), runs, gather(values, order))
     return [gather(totals, where(fresh, runs, -1)), ids]
 
 

@@ -8,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from glovebox.client.loop import Loop
 from glovebox.client.session import Handle, Session
 from glovebox.core import tree
-from glovebox.core.secret import Secret, placeholder
+from glovebox.core.secret import Secret, node_of, placeholder, type_of
 from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.keras.data import Data
@@ -22,7 +21,8 @@ from glovebox.keras.training import apply_gradients, gradients_of, loss_function
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace, refusing_left_overs
-from glovebox.tensorflow.variables import Variables, type_of
+from glovebox.tensorflow.variables import Variables, tensor_type
+from glovebox.training.loop import Loop
 
 _CACHED = 32
 
@@ -47,7 +47,7 @@ class Step:
         self._read = [ref for ref in variables.versions if ref not in variables.written]
         self.structure = tree.map_leaves(lambda leaf: leaf is not None, outputs)
         # The numbers of categories that its lookups are known to have room for.
-        self.categories = np.array([part._node.op.categories for part in batch])
+        self.categories = np.array([node_of(part).op.categories for part in batch])
         self._collected = [leaf for leaf in tree.leaves(outputs) if leaf is not None]
         require_spare_axis(self._collected, "outputs")
         self._loop = Loop(
@@ -59,9 +59,9 @@ class Step:
         )
         self.steps_per_crossing = self._loop.steps_per_crossing
         # Its variables may not be in the enclave yet.
-        inputs = sum(versions[0]._node.type.nbytes for versions in variables.versions.values())
+        inputs = sum(type_of(versions[0]).nbytes for versions in variables.versions.values())
         self.variable_bytes, self.footprint = inputs, self._loop.footprint
-        self.collected_bytes = sum(y._node.type.nbytes for y in self._collected)
+        self.collected_bytes = sum(type_of(y).nbytes for y in self._collected)
 
     def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:
         """One step for each entry of the `batches`, or just one, in one crossing."""
@@ -170,7 +170,7 @@ class Steps:
                 variables.write(self._seed, variables.first(self._seed) + np.array([1, 0]))
             return variables.first(self._seed)
 
-        variables = Variables(lambda variable: placeholder(type_of(variable)), seed)
+        variables = Variables(lambda variable: placeholder(tensor_type(variable)), seed)
         return variables
 
     def _batch_trace(self, kind: str, data: Data, size: int) -> Trace:

@@ -9,12 +9,12 @@ import keras
 import tensorflow as tf
 
 from glovebox.core.autodiff import full, vjp
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import TensorType
 from glovebox.keras.sparse import as_rows, updating_rows
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
-from glovebox.tensorflow.variables import Variables, type_of
+from glovebox.tensorflow.variables import Variables, tensor_type
 
 Tracer = Callable[[object, Callable[..., None], list[TensorType]], Trace]
 
@@ -53,16 +53,16 @@ def apply_gradients(
             model.optimizer.apply_gradients(zip(given, weights, strict=True))
 
     flat = [secret for part in parts for secret in part]
-    types = [secret._node.type for secret in flat]
+    types = [type_of(secret) for secret in flat]
     trace(("optimizer", counts, *types), apply, types).replay(flat, variables, problems)
 
 
 def gradients_of(loss: Secret | None, weights: list[Any], variables: Variables) -> list[Any]:
     """Without a loss they are zeros, on which the optimizer can still show its problems."""
     if loss is None:
-        return [full(type_of(weight.value), 0) for weight in weights]
+        return [full(tensor_type(weight.value), 0) for weight in weights]
     versions = [variables.versions.get(weight.value.ref(), []) for weight in weights]
     sources = [version for own in versions for version in own]
-    shares = iter(vjp([loss], sources, [full(loss._node.type, 1)]))
+    shares = iter(vjp([loss], sources, [full(type_of(loss), 1)]))
     found = [[g for _ in own if (g := next(shares)) is not None] for own in versions]
     return [functools.reduce(operator.add, own) if own else None for own in found]

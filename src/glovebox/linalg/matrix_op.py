@@ -11,7 +11,15 @@ from glovebox.core import tree
 from glovebox.core.op import Op
 from glovebox.core.pending import defer
 from glovebox.core.registry import FrontEnd, front_end_of, opaque
-from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot, with_gradient
+from glovebox.core.secret import (
+    Secret,
+    as_secret,
+    is_lazy,
+    node_of,
+    snapshot,
+    type_of,
+    with_gradient,
+)
 from glovebox.core.threads import shard, thread_count
 from glovebox.core.types import (
     FLOAT64,
@@ -181,12 +189,12 @@ class MatrixOp:
         require(returned is None, "compute must fill the arrays of `out`, and return nothing")
 
     def _record(self, inputs: list[Secret]) -> list[Secret]:
-        if self._name is None and any(x._node.box for x in inputs):
+        if self._name is None and any(node_of(x).runtime for x in inputs):
             raise UnsupportedError(
                 f"the enclave runs no code of the host's, so {type(self).__name__} cannot take "
                 "Secrets; compose it from gb.* and gb.linalg.*"
             )
-        if any(x._node.pending for x in inputs):
+        if any(node_of(x).pending for x in inputs):
             return list(defer(self._record, (inputs,), {}))
         dtype = self._output_types(inputs)[1][0].dtype
         inputs = [x.astype(dtype) for x in inputs]
@@ -215,7 +223,7 @@ class MatrixOp:
         return [s if s is None else unbroadcast(s, x.shape).astype(x.dtype) for s, x in shares]
 
     def _differentiably(self, front: FrontEnd, inputs: list[Secret]) -> list[Any]:
-        types = [y._node.type for y in self._record(inputs)]
+        types = [type_of(y) for y in self._record(inputs)]
         return front.apply(self._on_arrays, self._shares, inputs, types)
 
 

@@ -9,12 +9,12 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import Array, as_axis
 from glovebox.ops import reduce
-from glovebox.ops._operands import floating
-from glovebox.ops._tiles import tiles
 from glovebox.ops.elementwise import Elementwise, exp, expm1, log, minimum, square, tanh
+from glovebox.ops.operands import floating
 from glovebox.ops.select import mask, where
 from glovebox.ops.shape import stop_gradient
 from glovebox.ops.special import erfc
+from glovebox.ops.tiles import tiles
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 

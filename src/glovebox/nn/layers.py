@@ -11,10 +11,10 @@ from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import FLOAT32, Axes, Shape, as_ints, broadcast_shapes, require
 from glovebox.ops import reduce
-from glovebox.ops._operands import convert, floating, is_weak, promote
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, sqrt, square
 from glovebox.ops.index import gather
+from glovebox.ops.operands import convert, floating, is_weak, promote
 from glovebox.ops.random import Normal, Uniform, draw_seed
 from glovebox.ops.select import mask
 

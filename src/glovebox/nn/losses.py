@@ -10,9 +10,9 @@ from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import broadcast_shapes, require
 from glovebox.nn.activations import log_softmax, softmax, softplus
 from glovebox.ops import elementwise, reduce
-from glovebox.ops._operands import convert, floating
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, square
+from glovebox.ops.operands import convert, floating
 from glovebox.ops.select import mask, where
 from glovebox.ops.shape import expand_dims
 

@@ -5,7 +5,7 @@ it. But the number of categories is public, and the mistake can be refused when 
 """
 
 from glovebox.core.graph import Alias, Constant, Node
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import require
 from glovebox.ops.index import Gather, Slice
 from glovebox.ops.select import Cast, Where
@@ -21,7 +21,7 @@ def categories(ids: Secret, plain: bool = False) -> tuple[int, int]:
     0 stands for a column that is not known to hold codes. With `plain`, integers that the host
     has itself count as codes too.
     """
-    return _counts(ids._node, plain, _MAX_JOINS)
+    return _counts(node_of(ids), plain, _MAX_JOINS)
 
 
 def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from glovebox.core.function import function
-from glovebox.core.op import Op, Shares
+from glovebox.core.op import InputGrads, Op
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, require, widen
 from glovebox.errors import ShapeError
-from glovebox.ops._operands import convert, is_weak, operand
-from glovebox.ops._tiles import tile_bytes, tiles
+from glovebox.ops.operands import convert, is_weak, operand
 from glovebox.ops.select import astype, mask, where
 from glovebox.ops.shape import unbroadcast
+from glovebox.ops.tiles import tile_bytes, tiles
 
 _KIND_NAMES = {"b": "booleans", "i": "integers", "f": "floats"}
 
@@ -46,7 +46,7 @@ class Elementwise(Op):
     def partials(self, *args: Any, **unused: Any) -> list[Secret] | None:
         return None
 
-    def gradient(self, g: Secret, y: Secret, *inputs: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, *inputs: Secret) -> InputGrads:
         if (shares := self.partials(g, y, *inputs)) is None:
             return [None] * len(inputs)
         return [unbroadcast(share, x.shape) for share, x in zip(shares, inputs, strict=True)]

@@ -7,8 +7,8 @@ import numpy as np
 
 from glovebox.core.function import function
 from glovebox.core.graph import Constant
-from glovebox.core.op import Op, Shares, View
-from glovebox.core.secret import Secret, as_secret, constant
+from glovebox.core.op import InputGrads, Op, View
+from glovebox.core.secret import Secret, as_secret, constant, node_of
 from glovebox.core.types import (
     BOOL,
     INT64,
@@ -21,9 +21,9 @@ from glovebox.core.types import (
     require,
 )
 from glovebox.errors import ShapeError
-from glovebox.ops._tiles import tile_bytes, tiles
 from glovebox.ops.select import astype, bits, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
+from glovebox.ops.tiles import tile_bytes, tiles
 
 
 def _check_window(whole: Shape, starts: Shape, steps: Shape, shape: Shape) -> None:
@@ -55,7 +55,7 @@ class Slice(View, name="slice"):
     def view(self, x: Array) -> Array:
         return _window(x, self.starts, self.steps, self.shape)
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [lambda total: SliceAdd(self.starts, self.steps)(total, g)]
 
 
@@ -79,7 +79,7 @@ class SliceAdd(Op, name="slice_add"):
         window = _window(out, self.starts, self.steps, update.shape)
         window += update
 
-    def gradient(self, g: Secret, y: Secret, base: Secret, update: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, base: Secret, update: Secret) -> InputGrads:
         return [g, Slice(self.starts, self.steps, update.shape)(g)]
 
 
@@ -120,7 +120,7 @@ class Gather(Op, name="gather"):
                 rows[...] = table[np.clip(own, 0, len(table) - 1), *tile[ids.ndim :]]
             np.multiply(bits(rows), _in_range(own, table), out=bits(rows))
 
-    def gradient(self, g: Secret, y: Secret, table: Secret, ids: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, table: Secret, ids: Secret) -> InputGrads:
         return [lambda total: scatter_add(total, ids, g), None]
 
 
@@ -165,7 +165,9 @@ class ScatterAdd(Op, name="scatter_add"):
             del places, values
         flat[:1] = first[:1]
 
-    def gradient(self, g: Secret, y: Secret, table: Secret, ids: Secret, updates: Secret) -> Shares:
+    def gradient(
+        self, g: Secret, y: Secret, table: Secret, ids: Secret, updates: Secret
+    ) -> InputGrads:
         return [g, None, gather(g, ids)]
 
 
@@ -177,8 +179,8 @@ def _indices(value: Any, size: int) -> Secret:
     """Indices with negative ones counted from the end. Plain ones are checked at once."""
     ids = as_secret(np.zeros(0, INT64) if isinstance(value, list | tuple) and not value else value)
     require(ids.dtype.kind == "i", f"indices must be integers, not {ids.dtype}; use astype")
-    if isinstance(ids._node.op, Constant) and ids._node.box is None:
-        plain = ids._node.op.value.astype(INT64)
+    if isinstance(node_of(ids).op, Constant) and node_of(ids).runtime is None:
+        plain = node_of(ids).op.value.astype(INT64)
         require(((-size <= plain) & (plain < size)).all(), f"an index is outside an axis of {size}")
         return constant(plain + size * (plain < 0))
     ids = astype(ids, INT64)

@@ -8,10 +8,10 @@ from glovebox.core.function import function
 from glovebox.core.op import Op
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import INT64, Array, TensorType, as_axis, require
-from glovebox.ops._sorting import argsort_scratch, stable_argsort
-from glovebox.ops._tiles import tiles
 from glovebox.ops.index import take_along_axis
 from glovebox.ops.shape import reshape, squeeze
+from glovebox.ops.sorting import argsort_scratch, stable_argsort
+from glovebox.ops.tiles import tiles
 
 # NumPy copies what it searches, so it gets this many elements at a time.
 _SEARCHED = 1 << 17

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.core.op import Op, Shares, View
+from glovebox.core.op import InputGrads, Op, View
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array, Shape, TensorType, require
 
@@ -37,7 +37,7 @@ class Patches(View, name="patches"):
         inner = [stride * step if size > 1 else 0 for size, stride, step in moves]
         return np.lib.stride_tricks.as_strided(x, shape, (x.strides[0], *inner, x.strides[-1]))
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [lambda total: PatchesAdd(self.strides, self.dilations)(total, g)]
 
 
@@ -71,5 +71,5 @@ class PatchesAdd(Op, name="patches_add"):
             index: Any = (..., *tap, slice(None))
             places[index] += patches[index]
 
-    def gradient(self, g: Secret, y: Secret, base: Secret, patches: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, base: Secret, patches: Secret) -> InputGrads:
         return [g, self._patches(patches.shape)(g)]

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.function import function
-from glovebox.core.op import Op, Shares
+from glovebox.core.op import InputGrads, Op
 from glovebox.core.secret import Secret
 from glovebox.core.threads import thread_count
 from glovebox.core.types import BOOL, INT64, Array, TensorType, broadcast_shapes, require
-from glovebox.ops._operands import promote
-from glovebox.ops._tiles import tiles
+from glovebox.ops.operands import promote
 from glovebox.ops.reduce import Sum, reduce_with
 from glovebox.ops.select import astype
 from glovebox.ops.shape import broadcast_to, moveaxis, reshape, squeeze, transpose, unbroadcast
+from glovebox.ops.tiles import tiles
 
 # BLAS does about this many multiply-adds in the time of one elementwise operation.
 _BLAS_SPEEDUP = 32
@@ -89,7 +89,7 @@ class Matmul(Op, name="matmul"):
         else:
             np.matmul(a, b, out=out)
 
-    def gradient(self, g: Secret, y: Secret, a: Secret, b: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, a: Secret, b: Secret) -> InputGrads:
         return [
             unbroadcast(self(g, moveaxis(b, -1, -2)), a.shape),
             unbroadcast(self(moveaxis(a, -1, -2), g), b.shape),

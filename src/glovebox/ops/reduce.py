@@ -7,7 +7,7 @@ import numpy as np
 
 from glovebox.core.autodiff import full
 from glovebox.core.function import function
-from glovebox.core.op import Op, Shares
+from glovebox.core.op import InputGrads, Op
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import (
     BOOL,
@@ -23,11 +23,11 @@ from glovebox.core.types import (
     as_axis,
     require,
 )
-from glovebox.ops._operands import floating
-from glovebox.ops._tiles import tile_bytes, tiles
 from glovebox.ops.elementwise import sqrt, square
+from glovebox.ops.operands import floating
 from glovebox.ops.select import astype, mask
 from glovebox.ops.shape import broadcast_to, concatenate, flip, moveaxis, reshape
+from glovebox.ops.tiles import tile_bytes, tiles
 
 # NumPy adds along an outer axis one term after another, so a long float32 sum would drift.
 _LONG_SUM = 1024
@@ -71,7 +71,7 @@ class Sum(Reduction, name="sum"):
         else:
             out[...] = np.add.reduce(x, self.axes, dtype, keepdims=True)
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [broadcast_to(g, x.shape)]
 
 
@@ -85,7 +85,7 @@ class Max(Reduction, name="max"):
     def kernel(self, x: Array, out: Array) -> None:
         np.maximum.reduce(x, self.axes, out=out, keepdims=True)
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         hits = x == y
         return [mask(g / sum(astype(hits, g.dtype), self.axes, keepdims=True), hits)]
 
@@ -124,7 +124,7 @@ class Cumsum(Op, name="cumsum"):
                 terms[..., 0] += sums[..., -1]
             out[tile] = sums = np.cumsum(terms, -1)
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [flip(self(flip(g, self.axis)), self.axis)]
 
 

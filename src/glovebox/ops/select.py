@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from glovebox.core.function import function
-from glovebox.core.op import Op, Shares
+from glovebox.core.op import InputGrads, Op
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, named_dtype, require
 from glovebox.errors import ShapeError
-from glovebox.ops._operands import promote
-from glovebox.ops._tiles import tiles
+from glovebox.ops.operands import promote
 from glovebox.ops.shape import unbroadcast
+from glovebox.ops.tiles import tiles
 
 
 def bits(x: Array) -> Array:
@@ -32,7 +32,7 @@ class Mask(Op, name="mask"):
     def kernel(self, x: Array, keep: Array, out: Array) -> None:
         np.multiply(bits(x), keep, out=bits(out))
 
-    def gradient(self, g: Secret, y: Secret, x: Secret, keep: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret, keep: Secret) -> InputGrads:
         return [unbroadcast(mask(g, keep), x.shape), None]
 
 
@@ -53,7 +53,7 @@ class Where(Op, name="where"):
         result *= condition
         result ^= bits(b)
 
-    def gradient(self, g: Secret, y: Secret, condition: Secret, a: Secret, b: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, condition: Secret, a: Secret, b: Secret) -> InputGrads:
         return [
             None,
             unbroadcast(mask(g, condition), a.shape),
@@ -80,7 +80,7 @@ class Cast(Op, name="cast"):
                 np.copyto(result, limits.min, where=values <= float(limits.min))
                 np.copyto(result, 0, where=np.isnan(values))
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [astype(g, x.dtype)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.function import function
-from glovebox.core.op import Op, Shares, View
+from glovebox.core.op import InputGrads, Op, View
 from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import (
     Array,
@@ -21,7 +21,7 @@ from glovebox.core.types import (
     broadcast_shapes,
     require,
 )
-from glovebox.ops._operands import convert, promote
+from glovebox.ops.operands import convert, promote
 
 
 class Reshape(View, name="reshape"):
@@ -39,7 +39,7 @@ class Reshape(View, name="reshape"):
     def kernel(self, x: Array, out: Array) -> None:
         out.reshape(x.shape)[...] = x
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [reshape(g, x.shape)]
 
 
@@ -56,7 +56,7 @@ class Transpose(View, name="transpose"):
     def view(self, x: Array) -> Array:
         return x.transpose(self.axes)
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [transpose(g, [self.axes.index(axis) for axis in range(x.ndim)])]
 
 
@@ -73,7 +73,7 @@ class Broadcast(View, name="broadcast"):
     def view(self, x: Array) -> Array:
         return np.broadcast_to(x, self.shape)
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
         return [unbroadcast(g, x.shape)]
 
 
@@ -98,7 +98,7 @@ class Concatenate(Op, name="concatenate"):
     def kernel(self, *parts: Array, out: Array) -> None:
         np.concatenate(parts, self.axis, out=out)
 
-    def gradient(self, g: Secret, y: Secret, *parts: Secret) -> Shares:
+    def gradient(self, g: Secret, y: Secret, *parts: Secret) -> InputGrads:
         ends = list(itertools.accumulate(part.shape[self.axis] for part in parts))
         return split(g, ends[:-1], self.axis)
 

@@ -10,9 +10,9 @@ import numpy as np
 from glovebox.core.function import function
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array, TensorType
-from glovebox.ops._operands import floating
-from glovebox.ops._tiles import tiles
 from glovebox.ops.elementwise import Elementwise, exp, square
+from glovebox.ops.operands import floating
+from glovebox.ops.tiles import tiles
 
 _SLOPE = 2 / math.sqrt(math.pi)
 # (1 + 2x) exp(x^2) erfc(x) is nearly flat in t = (x - K) / (x + K), so a short polynomial fits.

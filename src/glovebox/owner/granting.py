@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from glovebox.errors import Error, ShapeError
-from glovebox.owner.consequences import consequences, unrecorded
 from glovebox.owner.exposure import exposure
+from glovebox.owner.grant_summary import consequences, unrecorded
 from glovebox.owner.ledger import Ledger
-from glovebox.owner.like import Template
 from glovebox.owner.paths import refuse_overwriting, sealed_file
+from glovebox.owner.schema_template import Template
 from glovebox.sealed import Policy, TableReader, seal_grant
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS

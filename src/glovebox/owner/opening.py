@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from glovebox.owner.lazy import LazyArray, lazy_arrays, spelled
+from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, spelled
 from glovebox.owner.paths import pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
 from glovebox.sealed import CheckpointReader, Header, OwnerKey, ResultReader, TableReader

@@ -11,7 +11,6 @@ import numpy as np
 from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.categories import Codebook
-from glovebox.owner.like import Template
 from glovebox.owner.paths import naming, refuse_overwriting
 from glovebox.owner.reading import read_table
 from glovebox.owner.reading.options import ReadingOptions
@@ -22,6 +21,7 @@ from glovebox.owner.reading.source import (
     exact_floats,
     listing,
 )
+from glovebox.owner.schema_template import Template
 from glovebox.owner.statistics import Moments
 from glovebox.sealed import Column, TableKey, TableWriter
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_steadily

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from glovebox.errors import UnsupportedError
-from glovebox.owner.lazy import LazyArray
+from glovebox.owner.chunked_reader import LazyArray
 from glovebox.sealed.files import StrPath
 
 Arrays = Mapping[str, LazyArray]

@@ -14,13 +14,13 @@ import tensorflow as tf
 from tensorflow.python.framework.ops import get_gradient_function
 
 from glovebox.core.autodiff import full
-from glovebox.core.secret import Secret, as_secret, placeholder, with_gradient
+from glovebox.core.secret import Secret, as_secret, placeholder, type_of, with_gradient
 from glovebox.errors import ShapeError, UnsupportedError
 from glovebox.ops.select import mask, where
 from glovebox.tensorflow.effects import READS, function_graph
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.table import SHAPE_ONLY, Context
-from glovebox.tensorflow.variables import Variables, type_of
+from glovebox.tensorflow.variables import Variables, tensor_type
 
 _MAX_UNROLLED = 10_000
 # Ops that are marked stateful but change no variable. Nothing may raise or print on a secret.
@@ -111,7 +111,7 @@ class Replay:
                     }
                 for place, (seed, value) in enumerate(zip(seeds, inputs, strict=True)):
                     is_number = isinstance(value, Secret | np.ndarray)
-                    zeros = full(as_secret(value)._node.type, 0) if is_number else _UNKNOWN
+                    zeros = full(type_of(as_secret(value)), 0) if is_number else _UNKNOWN
                     values[seed.ref()] = g if place == output else zeros
                 inner = Replay(self.variables, [])
                 found = dict(
@@ -224,12 +224,12 @@ def _conform(value: Any, tensor: Any) -> Any:
     if not isinstance(value, Secret) or tensor.dtype == tf.uint64:  # uint64: a random op's key.
         return value
     assert tensor.shape.is_compatible_with(value.shape), f"{tensor} replayed as {value}"
-    return value.astype(type_of(tf.TensorSpec(value.shape, tensor.dtype)).dtype)
+    return value.astype(tensor_type(tf.TensorSpec(value.shape, tensor.dtype)).dtype)
 
 
 def _stand_in(tensor: Any) -> Any:
     try:
-        type = type_of(tensor)
+        type = tensor_type(tensor)
     except UnsupportedError:
         return _UNKNOWN
     return _UNKNOWN if None in type.shape else placeholder(type)

@@ -15,12 +15,21 @@ from tensorflow.python.eager.record import could_possibly_record, should_record_
 from tensorflow.python.framework.tensor_util import constant_value_as_shape, try_evaluate_constant
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
+from glovebox.client.runtime import Runtime
 from glovebox.core import tree
 from glovebox.core.autodiff import full, on_paths, vjp
 from glovebox.core.graph import Foreign, Node, ancestors
 from glovebox.core.lower import interpret, lower
 from glovebox.core.pending import defer, resolve
-from glovebox.core.secret import Secret, placeholder, record
+from glovebox.core.secret import (
+    Secret,
+    keras_mask,
+    node_of,
+    placeholder,
+    record,
+    set_keras_mask,
+    type_of,
+)
 from glovebox.core.types import INT64, Array, Shape, TensorType, widen
 from glovebox.errors import ShapeError, UnsupportedError
 
@@ -52,7 +61,7 @@ class TensorFlow:
         dtype = widen(tensor.dtype.as_numpy_dtype)
         secret = record(Foreign(tf.cast(tensor, dtype)), (), TensorType(tuple(tensor.shape), dtype))
         if (mask := getattr(value, "_keras_mask", None)) is not None:
-            secret._mask = self.capture(mask)
+            set_keras_mask(secret, self.capture(mask))
         return secret
 
     def sizes(self, value: Any) -> Any:
@@ -84,12 +93,12 @@ class TensorFlow:
             )
         return np.asarray(tensor)
 
-    def release(self, box: Any, secrets: list[Secret]) -> list[Any]:
-        masks = [secret._mask for secret in secrets if secret._mask is not None]
-        tensors = self._release(box, [*secrets, *masks]) if secrets else []
+    def release(self, runtime: Runtime | None, secrets: list[Secret]) -> list[Any]:
+        masks = [mask for mask in map(keras_mask, secrets) if mask is not None]
+        tensors = self._release(runtime, [*secrets, *masks]) if secrets else []
         plain_masks = iter(tensors[len(secrets) :])
         for secret, tensor in zip(secrets, tensors, strict=False):
-            if secret._mask is not None:
+            if keras_mask(secret) is not None:
                 tensor._keras_mask = next(plain_masks)
         return tensors[: len(secrets)]
 
@@ -101,18 +110,20 @@ class TensorFlow:
         types: list[TensorType],
     ) -> list[Any]:
         tensors = [
-            x._node.op.tensor if isinstance(x._node.op, Foreign) else self._release(None, [x])[0]
+            node_of(x).op.tensor
+            if isinstance(node_of(x).op, Foreign)
+            else self._release(None, [x])[0]
             for x in inputs
         ]
         _refuse_what_cannot_follow(tensors)
         values = _in_python(compute, list(map(tf.stop_gradient, tensors)), types)
         return _attach(values, shares, tensors)
 
-    def _release(self, box: Any, secrets: list[Secret]) -> list[Any]:
+    def _release(self, runtime: Runtime | None, secrets: list[Secret]) -> list[Any]:
         if tf.executing_eagerly() and not could_possibly_record():
-            values = box._evaluate(secrets, keep=False) if box else _locally(secrets, self)
+            values = runtime.values(secrets) if runtime else _locally(secrets, self)
             return list(map(tf.convert_to_tensor, values))
-        nodes = ancestors([s._node for s in secrets], lambda n: n.inputs if n.foreign else ())
+        nodes = ancestors([node_of(s) for s in secrets], lambda n: n.inputs if n.foreign else ())
         leaves = [node for node in nodes if isinstance(node.op, Foreign)]
 
         def build(signature: Signature) -> tuple[list[Secret], list[Secret]]:
@@ -123,12 +134,12 @@ class TensorFlow:
                 known[node] = real if isinstance(real, int) else inputs[-1]
             return inputs, resolve(secrets, known)
 
-        reached = set(on_paths([secret._node for secret in secrets], set(leaves)))
+        reached = set(on_paths([node_of(secret) for secret in secrets], set(leaves)))
         return _crossing(
-            box,
+            runtime,
             build,
             [node.op.tensor for node in leaves],
-            [secret._node.type for secret in secrets],
+            [type_of(secret) for secret in secrets],
             [place for place, node in enumerate(leaves) if node in reached],
             {place for place, node in enumerate(leaves) if node.op.is_size},
         )
@@ -172,10 +183,10 @@ def _attach(values: list[Any], shares: Callable[..., Any], tensors: Sequence[Any
 
                 def dense(g: Secret, ys: Any, xs: Any) -> list[Secret]:
                     pairs = zip(shares(index, g, ys, xs), xs, strict=True)
-                    return [full(x._node.type, 0) if s is None else s for s, x in pairs]
+                    return [full(type_of(x), 0) if s is None else s for s, x in pairs]
 
-                if any(secret._node.pending for secret in (g, *ys, *xs)):
-                    found = defer(dense, (g, ys, xs), {}, [x._node.type for x in xs])
+                if any(node_of(secret).pending for secret in (g, *ys, *xs)):
+                    found = defer(dense, (g, ys, xs), {}, [type_of(x) for x in xs])
                 else:
                     found = dense(g, ys, xs)
                 return FRONT_END._release(None, found)
@@ -188,7 +199,7 @@ def _attach(values: list[Any], shares: Callable[..., Any], tensors: Sequence[Any
 
 
 def _crossing(
-    box: Any,
+    runtime: Runtime | None,
     build: Builder,
     tensors: list[Any],
     types: list[TensorType],
@@ -213,20 +224,20 @@ def _crossing(
         program, rest = compiled(
             tuple(int(a) if place in sizes else a.shape for place, a in enumerate(arrays))
         )
-        if box is None:
+        if runtime is None:
             return interpret(program, arrays + rest)
-        results: list[Array] = box._session.run(program, arrays + rest, [None] * len(types))
+        results: list[Array] = runtime.session.run(program, arrays + rest, [None] * len(types))
         return results
 
     floats = [place for place, type in enumerate(types) if type.dtype.kind == "f"]
 
     def build_backward(signature: Signature) -> tuple[list[Secret], list[Secret]]:
         inputs, outputs = build(signature[: len(tensors)])
-        seeds = [placeholder(outputs[place]._node.type) for place in floats]
+        seeds = [placeholder(type_of(outputs[place])) for place in floats]
         sources = [inputs[place] for place in live]
         shares = vjp([outputs[place] for place in floats], sources, seeds)
         pairs = zip(sources, shares, strict=True)
-        return inputs + seeds, [full(x._node.type, 0) if g is None else g for x, g in pairs]
+        return inputs + seeds, [full(type_of(x), 0) if g is None else g for x, g in pairs]
 
     def forward(*inputs: Any) -> Any:
         outputs = _in_python(run, inputs, types)
@@ -246,7 +257,9 @@ def _crossing(
             further = [*live, *range(len(inputs), len(given))]
             shares = dict(
                 zip(
-                    live, _crossing(box, build_backward, given, wanted, further, sizes), strict=True
+                    live,
+                    _crossing(runtime, build_backward, given, wanted, further, sizes),
+                    strict=True,
                 )
             )
             return [shares.get(place) for place in range(len(inputs))]

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import DTYPES, TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.ops.shape import stop_gradient
 
 
-def type_of(tensor: Any) -> TensorType:
+def tensor_type(tensor: Any) -> TensorType:
     """The type of a TensorFlow tensor or variable, if Secrets can have it."""
     if tensor.dtype.name not in DTYPES:
         raise UnsupportedError(f"dtype {tensor.dtype.name} (use one of {', '.join(DTYPES)})")
@@ -44,7 +44,7 @@ class Variables:
         return self._on_read(self.first(variable) if value is None else value)
 
     def write(self, variable: tf.Variable, value: Secret) -> None:
-        if value._node.type != self.first(variable)._node.type:
+        if type_of(value) != type_of(self.first(variable)):
             raise UnsupportedError("a variable that changes its shape")
         # As in TensorFlow, no gradient flows through an assignment.
         self.written[variable.ref()] = stop_gradient(value)

@@ -15,7 +15,15 @@ from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from glovebox.core import tree
 from glovebox.core.pending import defer
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret, as_secret
+from glovebox.core.secret import (
+    Secret,
+    as_secret,
+    keeps_of,
+    keras_mask,
+    node_of,
+    set_keras_mask,
+    type_of,
+)
 from glovebox.core.types import require
 from glovebox.errors import PolicyError
 from glovebox.ops.random import draw_seed
@@ -24,7 +32,7 @@ from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.tape import FRONT_END
 from glovebox.tensorflow.trace import Trace, static_value
-from glovebox.tensorflow.variables import Variables, type_of
+from glovebox.tensorflow.variables import Variables, tensor_type
 
 _CACHED_TRACES = 16
 
@@ -61,17 +69,18 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _with_mask(secret: Secret) -> list[Secret]:
-    return [secret] if secret._mask is None else [secret, secret._mask]
+    mask = keras_mask(secret)
+    return [secret] if mask is None else [secret, mask]
 
 
 def _twin(secret: Secret) -> Secret:
     """An output may be an input itself, whose mask must stay as it is."""
-    return Secret(secret._node, secret._keeps)
+    return Secret(node_of(secret), keeps_of(secret))
 
 
 class _Input:
     def __init__(self, secret: Secret) -> None:
-        self.types = [part._node.type for part in _with_mask(secret)]
+        self.types = [type_of(part) for part in _with_mask(secret)]
 
     def take(self, tensors: Iterator[Any]) -> Any:
         tensor = next(tensors)
@@ -151,8 +160,11 @@ class _Traced:
         captures = self._trace.captures
         values = [as_secret(c) if _is_operand(c) else None for c in captures]
         operands = (inputs, values, draw_seed(None))
-        if any(leaf is not None and leaf._node.pending for leaf in tree.leaves(operands)):
-            types = [*map(type_of, self._trace.graph.outputs), *map(type_of, self._assigned)]
+        if any(leaf is not None and node_of(leaf).pending for leaf in tree.leaves(operands)):
+            types = [
+                *map(tensor_type, self._trace.graph.outputs),
+                *map(tensor_type, self._assigned),
+            ]
             results = defer(self._replay, operands, {}, types)
         else:
             results = self._replay(*operands)
@@ -162,7 +174,7 @@ class _Traced:
         )
         for output, mask in zip(tf.nest.flatten(outputs), masks, strict=True):
             if output is not None:
-                output._mask = mask
+                set_keras_mask(output, mask)
         self._release(losses, list(remaining))
         self._advance(values)
         return outputs
@@ -186,9 +198,11 @@ class _Traced:
     def _release(self, losses: list[Secret], assigned: list[Secret]) -> None:
         """Plain variables and Keras's list of losses can hold only plain values."""
         secrets = [*losses, *assigned]
-        box = next((secret._node.box for secret in secrets if secret._node.box), None)
+        runtime = next(
+            (node_of(secret).runtime for secret in secrets if node_of(secret).runtime), None
+        )
         try:
-            plain = FRONT_END.release(box, secrets)
+            plain = FRONT_END.release(runtime, secrets)
         except PolicyError:
             raise PolicyError(
                 "this function puts values of a sealed table into plain variables or losses, and "

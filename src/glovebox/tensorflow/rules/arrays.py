@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.autodiff import full
-from glovebox.core.secret import Secret, as_secret
+from glovebox.core.secret import Secret, as_secret, type_of
 from glovebox.core.types import TensorType, require
 from glovebox.errors import UnsupportedError
 from glovebox.ops import shape as s
@@ -153,7 +153,7 @@ def _scatter_nd(base: Any, ids: Any, updates: Any) -> Secret:
 
 def _scatter_update(base: Any, ids: Any, updates: Any) -> Secret:
     """Of repeated indices TensorFlow leaves open which one wins. Here they give their mean."""
-    zeros, ones = (full(as_secret(x)._node.type, fill) for x, fill in ((base, 0), (updates, 1)))
+    zeros, ones = (full(type_of(as_secret(x)), fill) for x, fill in ((base, 0), (updates, 1)))
     hits, total = _scatter_nd(zeros, ids, ones), _scatter_nd(zeros, ids, updates)
     if total.dtype.kind == "b":
         return where(hits, total, base)

@@ -8,10 +8,10 @@ import numpy as np
 from glovebox.core import program as programs
 from glovebox.core.types import INT64, Array, TensorType, require
 from glovebox.enclave import policy
+from glovebox.enclave.dp.recipe import PerExampleProgram
+from glovebox.enclave.dp.run import DPParams, Run
 from glovebox.enclave.memory import Lease, Reservation
-from glovebox.enclave.policy import PUBLIC, touching
-from glovebox.enclave.private.recipe import Recipe
-from glovebox.enclave.private.run import Run, Terms
+from glovebox.enclave.policy import PUBLIC, void_grants_on_error
 from glovebox.enclave.store import OVERHEAD, Store, Value
 from glovebox.errors import PolicyError
 from glovebox.wire.codec import Message, field, items
@@ -36,7 +36,7 @@ def _begin(store: Store, request: Message) -> Message:
 
     program = programs.decode(request.get("define"))
     counts = field(request, "states", int), field(request, "gradients", int), len(columns)
-    recipe = Recipe(program, programs.check(program), *counts)
+    recipe = PerExampleProgram(program, programs.check(program), *counts)
     one_row = [TensorType((1, *x.array.shape[1:]), x.array.dtype) for x in columns]
     if [recipe.types[value] for value in recipe.row[1:]] != one_row:
         raise PolicyError(
@@ -69,7 +69,7 @@ def _advance(store: Store, request: Message) -> Message:
     leases = [Lease(run.pool, type.nbytes + OVERHEAD) for type in run.results]
     run.probe()
     run.steps_left -= steps
-    with touching(run.label):
+    with void_grants_on_error(run.label):
         new, figures = run.advance(steps, [value.array for value in state])
     labels = [PUBLIC] * len(new) + [run.label] * len(figures)
     for id, array, label, lease in zip(keep, new + figures, labels, leases, strict=True):
@@ -77,9 +77,9 @@ def _advance(store: Store, request: Message) -> Message:
     return {"free": list(map(policy.is_free, labels))}
 
 
-def _terms(request: Message) -> Terms:
-    numbers = [field(request, name, float) for name in Terms._fields[:-1]]
-    terms = Terms(*numbers, field(request, "steps", int))  # type: ignore[call-arg, arg-type]
+def _terms(request: Message) -> DPParams:
+    numbers = [field(request, name, float) for name in DPParams._fields[:-1]]
+    terms = DPParams(*numbers, field(request, "steps", int))  # type: ignore[call-arg, arg-type]
     require(0 < terms.epsilon < math.inf, "epsilon must be a positive number")
     require(1e-15 <= terms.delta < 1, "delta must lie between 1e-15 and 1")
     require(1e-12 <= terms.clip_norm <= 1e12, "clip_norm must lie between 1e-12 and 1e12")
@@ -120,7 +120,7 @@ def _rows(request: Message, stored: int) -> Array:
 
 
 def _public(
-    store: Store, request: Message, name: str, recipe: Recipe, places: Sequence[int]
+    store: Store, request: Message, name: str, recipe: PerExampleProgram, places: Sequence[int]
 ) -> list[Value]:
     values = [
         Value(item, PUBLIC) if isinstance(item, np.ndarray) else store.get(item)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from glovebox.client.row_rules import Rows, as_array
 from glovebox.core.types import Array
+from glovebox.rows.row_rules import Rows, as_array
 
 # A window draws on at least this many stretches of the file, even if it must cut blocks for that.
 _STRETCHES = 32

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from glovebox.client.loading import carry
 from glovebox.client.session import Handle, Session
+from glovebox.client.transfer import carry
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import IntegrityError
 from glovebox.sealed.files import StrPath, atomic_write, read_header

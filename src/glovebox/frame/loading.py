@@ -4,16 +4,16 @@ import os
 from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
-import numpy as np
-
-from glovebox.client.session import Handle, Session
-from glovebox.client.source import Source
-from glovebox.client.table import Table
+from glovebox.client.runtime import Runtime
+from glovebox.client.session import Handle
+from glovebox.client.transfer import carry
 from glovebox.client.workspace import claim_to_keep
 from glovebox.core.graph import Node, Stored, Streamed
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT64, TensorType
 from glovebox.errors import IntegrityError, TableError
+from glovebox.frame.table import Table
+from glovebox.rows.source import Source
 from glovebox.sealed import GRANT_PREFIX, Policy, seal_grant
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
 from glovebox.wire.codec import NoRoomError
@@ -30,21 +30,11 @@ def read_grant(path: StrPath) -> bytes:
     return grant
 
 
-def carry(session: Session, stream: BinaryIO, handles: list[Handle], **start: Any) -> None:
-    """Send the request `start`, and then the rest of a file that holds the values of `handles`."""
-    piece = np.empty(session.sizes.piece, np.uint8)
-    with session.lock:
-        session.request({**start, "ids": [handle.id for handle in handles]})
-        while size := stream.readinto(piece):  # type: ignore[attr-defined]
-            session.request({"type": "load_data", "data": piece[:size]})
-        reply = session.request({"type": "load_data", "data": b""})
-    for handle, free in zip(handles, reply["free"], strict=True):
-        handle.free = free
-
-
-def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | None) -> Table:
+def load_table(
+    runtime: Runtime, path: StrPath, grant: StrPath | None, key: StrPath | None
+) -> Table:
     """The whole file is checked. One that is too large to keep is read again when it is used."""
-    session, name = box._session, os.fspath(path)
+    session, name = runtime.session, os.fspath(path)
     try:
         with ExitStack() as cleanup:
             stream = cleanup.enter_context(open(path, "rb"))
@@ -79,9 +69,9 @@ def load_table(box: Any, path: StrPath, grant: StrPath | None, key: StrPath | No
             if whole
             else Streamed(source, place, counts)
         )
-        columns.append(Secret(Node(op, (), source.type(place), box)))
-    summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, box)
-    return Table(box, source, columns, Secret(summary))
+        columns.append(Secret(Node(op, (), source.type(place), runtime)))
+    summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, runtime)
+    return Table(runtime, source, columns, Secret(summary))
 
 
 def _try_whole(

@@ -7,31 +7,31 @@ reductions over resident rows take passes too.
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from glovebox.client.collect import collect
-from glovebox.client.feed import Feed, is_streamed
-from glovebox.client.row_rules import operands
-from glovebox.client.rowwise import RowWise
+from glovebox.client.runtime import Runtime, is_streamed
 from glovebox.client.session import Handle
 from glovebox.core.graph import Alias, Node, ancestors
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import FLOAT64
 from glovebox.ops.reduce import Max, Sum
 from glovebox.ops.shape import concatenate
+from glovebox.rows.collect import collect
+from glovebox.rows.feed import Feed
+from glovebox.rows.row_rules import operands
+from glovebox.rows.rowwise import RowWise
 
 # Reductions that need each other's results take a pass each. So many are worth it if the columns
 # would fit, and so many are tried if not.
 _FEW_PASSES, _MAX_PASSES = 4, 32
 
 
-def reduce_streams(box: Any, secrets: Sequence[Secret], crowded: bool) -> list[Handle]:
+def reduce_streams(runtime: Runtime, secrets: Sequence[Secret], crowded: bool) -> list[Handle]:
     """Compute those parts. Programs use them for as long as the returned handles are held.
 
     `crowded` says that the expression has been refused for lack of memory.
     """
-    roots = [secret._node for secret in secrets if crowded or secret._node.streamed]
-    sizes = box._session.sizes
+    roots = [node_of(secret) for secret in secrets if crowded or node_of(secret).streamed]
+    sizes = runtime.session.sizes
     needed = _missing_bytes(everything := _reached(roots, lambda node: False, crowded))
     if needed <= sizes.resident and not crowded:
         return []
@@ -59,9 +59,9 @@ def reduce_streams(box: Any, secrets: Sequence[Secret], crowded: bool) -> list[H
         return []  # Most of the columns must come in anyway.
     held: list[Handle] = []
     for nodes in _by_rows(folds, lambda node: node.inputs[0]):
-        held += _cached(nodes, _fold(box, nodes))
+        held += _cached(nodes, _fold(runtime, nodes))
     for nodes in _by_rows(narrow, lambda node: node):
-        held += _cached(nodes, collect(box, Feed(box, RowWise(list(map(Secret, nodes))))))
+        held += _cached(nodes, collect(runtime, Feed(runtime, RowWise(list(map(Secret, nodes))))))
     return held
 
 
@@ -96,13 +96,13 @@ def _shrinks(node: Node) -> bool:
 
 
 def _streams(node: Node) -> bool:
-    return any(is_streamed(leaf.value._node) for leaf in RowWise([Secret(node)]).leaves)
+    return any(is_streamed(node_of(leaf.value)) for leaf in RowWise([Secret(node)]).leaves)
 
 
 def _swells(node: Node, chunk: int) -> bool:
     """Whether it is computed row by row, and all its rows at once take more than a chunk."""
     plan = RowWise([Secret(node)])
-    computed = all(leaf.value._node is not node for leaf in plan.leaves)
+    computed = all(node_of(leaf.value) is not node for leaf in plan.leaves)
     return computed and plan.rows * plan.row_bytes > chunk
 
 
@@ -120,17 +120,19 @@ def _cached(nodes: list[Node], handles: list[Handle]) -> list[Handle]:
     return handles
 
 
-def _fold(box: Any, nodes: list[Node]) -> list[Handle]:
-    feed = Feed(box, RowWise([Secret(node.inputs[0]) for node in nodes]))
+def _fold(runtime: Runtime, nodes: list[Node]) -> list[Handle]:
+    feed = Feed(runtime, RowWise([Secret(node.inputs[0]) for node in nodes]))
     totals: list[Secret] = []
     for chunk in feed.chunks(feed.in_any_order()):
         parts = [
             node.op(rows.astype(FLOAT64) if rows.dtype.kind == "f" else rows)
-            for node, rows in zip(nodes, map(box._stored, chunk), strict=True)
+            for node, rows in zip(nodes, map(runtime.stored, chunk), strict=True)
         ]
         for place, total in enumerate(totals):
             parts[place] = nodes[place].op(concatenate([total, parts[place]]))
-        totals = list(map(box._stored, box._handles(parts)))
+        totals = list(map(runtime.stored, runtime.handles(parts)))
     pairs = zip(totals, nodes, strict=True)
-    handles: list[Handle] = box._handles([total.astype(node.type.dtype) for total, node in pairs])
+    handles: list[Handle] = runtime.handles(
+        [total.astype(node.type.dtype) for total, node in pairs]
+    )
     return handles

@@ -23,7 +23,7 @@ def box_muller(words: Array, out: Array) -> None:
     out.reshape(2, -1)[...] = radii * [np.cos(angles) * (1 - 2.0 * (turns & 1)), np.sin(angles)]
 
 
-class Chance:
+class DPSampler:
     def __init__(self) -> None:
         self._generator = Generator()
 

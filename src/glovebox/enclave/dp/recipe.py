@@ -12,7 +12,7 @@ from glovebox.ops.random import Uniform
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PerExampleProgram:
     """Inputs: the state; each gradient's noisy mean; the row's place and its columns; constants.
 
     Outputs: the next state; the row's gradients; and figures, which are added up over the rows.

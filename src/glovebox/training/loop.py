@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from glovebox.client.session import Handle, Session
 from glovebox.core.lower import lower
 from glovebox.core.program import Program, check
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType
 
 # In the units of `Op.cost`: calling a kernel, and the work that one crossing should have.
@@ -66,7 +66,7 @@ class Loop:
             else session.upload([source])[0]
             for source in sources[len(first) :]
         ]
-        self._types = [y._node.type for y in (*(new for _, new in carried), *collected)]
+        self._types = [type_of(y) for y in (*(new for _, new in carried), *collected)]
         self.steps_per_crossing = steps_per_crossing(self.program)
         self.footprint = footprint(self.program)
 

@@ -8,13 +8,13 @@ import numpy as np
 from glovebox.core.graph import ancestors
 from glovebox.core.lower import lower
 from glovebox.core.program import check
-from glovebox.core.secret import Secret, placeholder
+from glovebox.core.secret import Secret, node_of, placeholder
 from glovebox.core.types import FLOAT64, INT64, Array, TensorType
+from glovebox.enclave.dp.batching import Batch, Value
+from glovebox.enclave.dp.clipping import Clipped
+from glovebox.enclave.dp.recipe import PerExampleProgram
 from glovebox.enclave.executor import Frame
 from glovebox.enclave.planner import plan
-from glovebox.enclave.private.batching import Batch, Value
-from glovebox.enclave.private.clipping import Clipped
-from glovebox.enclave.private.recipe import Recipe
 from glovebox.enclave.stopping import Stop
 from glovebox.ops.index import gather
 from glovebox.ops.random import Uniform
@@ -39,12 +39,12 @@ class Compiled:
         return frame
 
 
-def _inputs(recipe: Recipe) -> list[Secret]:
+def _inputs(recipe: PerExampleProgram) -> list[Secret]:
     return list(map(placeholder, recipe.program.inputs))
 
 
 def _batch(
-    recipe: Recipe,
+    recipe: PerExampleProgram,
     inputs: list[Secret],
     rows: int,
     by_row: dict[int, Secret],
@@ -74,7 +74,7 @@ class Rows:
         return dict(zip(self._values, found, strict=True))
 
 
-def featuring(recipe: Recipe, source: Rows, rows: int) -> Compiled:
+def featuring(recipe: PerExampleProgram, source: Rows, rows: int) -> Compiled:
     """From the places of `rows` rows to their features. Fixed: the source, then the constants."""
     inputs, places = _inputs(recipe), placeholder(TensorType((rows,), INT64))
     batch = _batch(recipe, inputs, rows, source.at(places))
@@ -88,7 +88,7 @@ class Summing(Compiled):
     Slots: the places, the states in `reads`, then random numbers for the ops in `draws`.
     """
 
-    def __init__(self, recipe: Recipe, source: Rows, rows: int, norm: float) -> None:
+    def __init__(self, recipe: PerExampleProgram, source: Rows, rows: int, norm: float) -> None:
         inputs, places = _inputs(recipe), placeholder(TensorType((rows,), INT64))
         drawn: list[tuple[Uniform, Secret]] = []
 
@@ -101,16 +101,16 @@ class Summing(Compiled):
         outputs = [self.clipped.total]
         for figure in map(batch.each, recipe.figures):
             outputs.append(mask(figure, present.reshape(rows, *[1] * (figure.ndim - 1))).sum(0))
-        used = set(ancestors([y._node for y in outputs], lambda node: node.inputs))
-        self.reads = [state for state in range(recipe.states) if inputs[state]._node in used]
-        drawn = [(op, numbers) for op, numbers in drawn if numbers._node in used]
+        used = set(ancestors([node_of(y) for y in outputs], lambda node: node.inputs))
+        self.reads = [state for state in range(recipe.states) if node_of(inputs[state]) in used]
+        drawn = [(op, numbers) for op, numbers in drawn if node_of(numbers) in used]
         self.draws = [op for op, _ in drawn]
         self.largest_draw = max((numbers.size for _, numbers in drawn), default=0)
         slots = [places, *(inputs[state] for state in self.reads), *(x for _, x in drawn)]
         super().__init__(outputs, slots, [*source.arrays, *inputs[recipe.row.stop :]])
 
 
-def updating(recipe: Recipe) -> Compiled:
+def updating(recipe: PerExampleProgram) -> Compiled:
     """From the state and the flat noisy mean to the next state. It sees nothing with a label."""
     values, types = _inputs(recipe), [recipe.types[value] for value in recipe.means]
     ends = list(itertools.accumulate(type.size for type in types))

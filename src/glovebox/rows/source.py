@@ -10,13 +10,13 @@ from typing import IO
 
 import numpy as np
 
-from glovebox.client.row_rules import Rows, as_array
 from glovebox.client.session import Handle, Session
 from glovebox.client.workspace import claim_to_keep
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import Array, TensorType, named_dtype
 from glovebox.errors import IntegrityError
 from glovebox.ops.shape import Broadcast
+from glovebox.rows.row_rules import Rows, as_array
 from glovebox.sealed import Header
 from glovebox.sealed.files import read_header
 from glovebox.sealed.records import block_span

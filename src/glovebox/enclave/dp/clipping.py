@@ -15,9 +15,9 @@ import numpy as np
 
 from glovebox.core.autodiff import full
 from glovebox.core.graph import Node
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType
-from glovebox.enclave.private.batching import Batch, own_rows
+from glovebox.enclave.dp.batching import Batch, own_rows
 from glovebox.ops.elementwise import isfinite, maximum, minimum, sqrt
 from glovebox.ops.index import ScatterAdd, scatter_add
 from glovebox.ops.product import Matmul
@@ -40,7 +40,7 @@ def rounded(rows: int) -> int:
 
 def _flat(x: Secret) -> Secret:
     """As float32 [rows, size]. Values that differ only in shape become one, and share work."""
-    shape, node = (len(x), math.prod(x.shape[1:])), x._node
+    shape, node = (len(x), math.prod(x.shape[1:])), node_of(x)
     while isinstance(node.op, Reshape) or (isinstance(node.op, Transpose) and _keeps_order(node)):
         (node,) = node.inputs
     return Secret(node).reshape(shape).astype(FLOAT32)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glovebox.client import row_rules
-from glovebox.client.row_rules import Rows, as_array, operands, pick
 from glovebox.core.graph import Node, Stored, Streamed, ancestors
 from glovebox.core.op import Op
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
 from glovebox.ops.shape import moveaxis
+from glovebox.rows import row_rules
+from glovebox.rows.row_rules import Rows, as_array, operands, pick
 
 # Past this many ways of choosing rows, an expression is evaluated whole.
 _MAX_SELECTIONS = 256
@@ -70,7 +70,7 @@ class RowWise:
         self._through_computed = through_computed
         everything = Selection(self.rows, range(self.rows))
         self._selections: dict[object, Selection] = {(self.rows, everything.rows): everything}
-        self._roots = [_Place(secret._node, 0, everything) for secret in secrets]
+        self._roots = [_Place(node_of(secret), 0, everything) for secret in secrets]
         inputs: dict[_Place, list[_Place | Node] | None] = {}
         stack = self._roots.copy()
         while stack:
@@ -93,7 +93,7 @@ class RowWise:
         """
         values: dict[_Place | Node, Secret] = {}
         for old, new in zip(self.shared, self.shared if shared is None else shared, strict=True):
-            values[old._node] = new
+            values[node_of(old)] = new
         for place, leaf in zip(self._ends, leaves, strict=True):
             values[place] = _rows_back(place, leaf)
         for place, inputs in self._steps:
@@ -124,8 +124,8 @@ class RowWise:
         columns, may still have labels.
         """
         pairs = zip(self._ends, self.leaves, strict=True)
-        others = [place.node for place, leaf in pairs if not _is_column(leaf.value._node)]
-        whole = ancestors([*others, *(value._node for value in self.shared)], operands)
+        others = [place.node for place, leaf in pairs if not _is_column(node_of(leaf.value))]
+        whole = ancestors([*others, *(node_of(value) for value in self.shared)], operands)
         if any(map(_is_column, whole)):
             everything = ancestors([root.node for root in self._roots], operands)
             name = _first_to_mix(whole) or _first_to_mix(everything)
@@ -137,8 +137,8 @@ class RowWise:
             raise UnsupportedError(
                 "table.features scales numbers by statistics of all rows. Give it public `ranges`"
             )
-        own = [leaf for leaf in self.leaves if _is_column(leaf.value._node)]
-        if len({leaf.value._node.op.source for leaf in own}) != 1:
+        own = [leaf for leaf in self.leaves if _is_column(node_of(leaf.value))]
+        if len({node_of(leaf.value).op.source for leaf in own}) != 1:
             raise UnsupportedError(
                 "these rows do not come from one sealed table. Seal the columns together"
             )
@@ -148,9 +148,9 @@ class RowWise:
                 "each row depends on several stored rows. Take all columns from the same part of "
                 "the table, and slice them alike"
             )
-        nodes = [leaf.value._node for leaf in self.leaves]
+        nodes = [node_of(leaf.value) for leaf in self.leaves]
         columns = [node.op.column if _is_column(node) else None for node in nodes]
-        return TableRows(own[0].value._node.op.source, columns, first.rows)
+        return TableRows(node_of(own[0].value).op.source, columns, first.rows)
 
     def _inputs(self, place: _Place) -> list[_Place | Node] | None:
         node, axis, selection = place

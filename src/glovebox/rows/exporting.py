@@ -1,31 +1,32 @@
 """Writes a sealed result. The enclave seals it in parts, and the host puts each in its place."""
 
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from glovebox.client.feed import Feed
-from glovebox.client.rowwise import RowWise
+from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle, Session
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of, type_of
+from glovebox.rows.feed import Feed
+from glovebox.rows.rowwise import RowWise
 from glovebox.sealed import parse_header
 from glovebox.sealed.records import array_offsets
 
 
-def export(box: Any, values: Mapping[str, Secret], file: BinaryIO) -> None:
-    session: Session = box._session
+def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> None:
+    session: Session = runtime.session
     secrets = list(values.values())
     # Large values with one number of rows are computed together, in one pass.
     groups: dict[int, list[int]] = {}
     for place, secret in enumerate(secrets):
-        if secret.ndim and secret.size and secret._node.handle() is None:
+        if secret.ndim and secret.size and node_of(secret).handle() is None:
             groups.setdefault(len(secret), []).append(place)
     feeds = [
-        (places, Feed(box, RowWise([secrets[place] for place in places])))
+        (places, Feed(runtime, RowWise([secrets[place] for place in places])))
         for places in groups.values()
-        if sum(secrets[place]._node.type.nbytes for place in places) > session.sizes.chunk
+        if sum(type_of(secrets[place]).nbytes for place in places) > session.sizes.chunk
     ]
     rest = sorted(set(range(len(secrets))).difference(*[places for places, _ in feeds]))
-    whole = box._handles([secrets[place] for place in rest])
+    whole = runtime.handles([secrets[place] for place in rest])
 
     result = Handle(session)
     start = {

@@ -9,21 +9,21 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from glovebox.client.row_rules import Rows, as_array, pick
-from glovebox.client.rowwise import RowWise, Selection
+from glovebox.client.runtime import Runtime, is_streamed
 from glovebox.client.session import Handle, Session, Sizes
-from glovebox.client.shuffle import Shuffle, window_bounds
-from glovebox.client.source import Source, Spool
 from glovebox.client.workspace import reserve
-from glovebox.core.graph import Constant, Node, Streamed
+from glovebox.core.graph import Constant, Node
 from glovebox.core.lower import Lowered, lower
-from glovebox.core.secret import constant, placeholder
+from glovebox.core.secret import constant, node_of, placeholder, type_of
 from glovebox.core.types import INT64, Array, Shape, TensorType
 from glovebox.ops.index import gather
+from glovebox.rows.row_rules import Rows, as_array, pick
+from glovebox.rows.rowwise import RowWise, Selection
+from glovebox.rows.shuffle import Shuffle, window_bounds
+from glovebox.rows.source import Source, Spool
 from glovebox.sealed.table import BLOCK_SIZE
 
 # What the row numbers of a window take, for each row.
@@ -57,11 +57,11 @@ class _Reader:
 class Feed:
     """The rows of `plan`'s Secrets. Making one evaluates whatever they need whole."""
 
-    def __init__(self, box: Any, plan: RowWise) -> None:
-        self._box, self.plan, self.rows = box, plan, plan.rows
-        self._session: Session = box._session
+    def __init__(self, runtime: Runtime, plan: RowWise) -> None:
+        self._runtime, self.plan, self.rows = runtime, plan, plan.rows
+        self._session: Session = runtime.session
         self.sizes = sizes = reserve(self._session, functools.partial(working_bytes, plan))
-        nodes = [leaf.value._node for leaf in plan.leaves]
+        nodes = [node_of(leaf.value) for leaf in plan.leaves]
         readers: dict[tuple[Source, Selection], _Reader] = {}
         for index, (node, (_, selection)) in enumerate(zip(nodes, plan.leaves, strict=True)):
             if is_streamed(node):
@@ -79,11 +79,11 @@ class Feed:
         shared = [
             value
             for value in plan.shared
-            if not _is_plain(value._node) or value._node.type.nbytes > _INLINE_BYTES
+            if not _is_plain(node_of(value)) or type_of(value).nbytes > _INLINE_BYTES
         ]
-        handles = box._handles([*(plan.leaves[index].value for index in held), *shared])
+        handles = runtime.handles([*(plan.leaves[index].value for index in held), *shared])
         self._held = dict(zip(held, handles, strict=False))
-        stored = dict(zip(map(id, shared), map(box._stored, handles[len(held) :]), strict=True))
+        stored = dict(zip(map(id, shared), map(runtime.stored, handles[len(held) :]), strict=True))
         self._shared = [stored.get(id(value), value) for value in plan.shared]
         # Together, these have the label of the Secrets.
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
@@ -173,7 +173,7 @@ class Feed:
             for start in range(0, len(places), self.chunk_rows):
                 ids = constant(places[start : start + self.chunk_rows])
                 spool.append(
-                    self._box._handles([gather(self._box._stored(h), ids) for h in handles])
+                    self._runtime.handles([gather(self._runtime.stored(h), ids) for h in handles])
                 )
             del handles
         spool.finish()
@@ -195,7 +195,7 @@ class Feed:
                 direct.get(id(secret), secret).reshape(*shape, *secret.shape[1:])
                 for secret in self.plan.record(rows, leaves, self._shared)
             ]
-            self._programs[key] = lower(outputs, [*values, *ids]), [y._node.type for y in outputs]
+            self._programs[key] = lower(outputs, [*values, *ids]), [type_of(y) for y in outputs]
         return self._programs[key]
 
 
@@ -237,7 +237,7 @@ class Window:
 def working_bytes(plan: RowWise, sizes: Sizes) -> int:
     """About the most that a Feed of `plan` takes in the enclave, beside what is resident."""
     streamed = plan.rows * _streamed_row_bytes(plan)
-    plain = sum(x._node.type.nbytes for x, _ in plan.leaves if _is_plain(x._node))
+    plain = sum(type_of(x).nbytes for x, _ in plan.leaves if _is_plain(node_of(x)))
     uploaded = plain if plain <= (sizes.window if streamed else sizes.resident) else 0
     # The last chunk may still be held, and a run counts its outputs twice.
     chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _INDEX_BYTES))
@@ -245,13 +245,8 @@ def working_bytes(plan: RowWise, sizes: Sizes) -> int:
 
 
 def _streamed_row_bytes(plan: RowWise) -> int:
-    types = [leaf.value._node.type for leaf in plan.leaves if is_streamed(leaf.value._node)]
+    types = [type_of(leaf.value) for leaf in plan.leaves if is_streamed(node_of(leaf.value))]
     return sum(type.nbytes // type.shape[0] for type in types)
-
-
-def is_streamed(node: Node) -> bool:
-    """Whether this is a column that is not in the enclave."""
-    return isinstance(node.op, Streamed) and node.handle() is None
 
 
 def _is_plain(node: Node) -> bool:

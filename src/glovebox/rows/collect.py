@@ -1,45 +1,46 @@
 """Joins chunks of rows into one Secret: in the enclave, or sealed on the host if it is large."""
 
-from typing import Any
-
-from glovebox.client.feed import Feed
+from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
-from glovebox.client.source import Spool
 from glovebox.core.graph import Node, Streamed
 from glovebox.core.secret import Secret
 from glovebox.core.types import TensorType
 from glovebox.ops.shape import concatenate
+from glovebox.rows.feed import Feed
+from glovebox.rows.source import Spool
 
 
 class Collector:
     """Takes up to the rows of `most`, and spools them if those would take over `room` bytes."""
 
-    def __init__(self, box: Any, most: TensorType, room: int) -> None:
-        self._box, self._parts = box, list[Secret]()
+    def __init__(self, runtime: Runtime, most: TensorType, room: int) -> None:
+        self._runtime, self._parts = runtime, list[Secret]()
         self._spool: Spool | None = None
         if most.nbytes > room:
             row = TensorType(most.shape[1:], most.dtype)
-            self._spool = Spool(box._session, [row], most.shape[0])
+            self._spool = Spool(runtime.session, [row], most.shape[0])
 
     def add(self, rows: Secret) -> None:
         if self._spool is None:
             self._parts.append(rows)
         else:
-            self._spool.append(self._box._handles([rows]))
+            self._spool.append(self._runtime.handles([rows]))
 
     def finish(self) -> Secret:
         """A Secret without history."""
         if self._spool is None:
-            joined: Secret = self._box._stored(self._box._handles([concatenate(self._parts)])[0])
+            joined: Secret = self._runtime.stored(
+                self._runtime.handles([concatenate(self._parts)])[0]
+            )
             self._parts.clear()
             return joined
         self._spool.finish()
-        return Secret(Node(Streamed(self._spool, 0), (), self._spool.type(0), self._box))
+        return Secret(Node(Streamed(self._spool, 0), (), self._spool.type(0), self._runtime))
 
 
-def collect(box: Any, feed: Feed) -> list[Handle]:
+def collect(runtime: Runtime, feed: Feed) -> list[Handle]:
     """A feed's Secrets in the enclave, with nothing that they are made from ever whole there."""
     columns = zip(*feed.chunks(feed.in_order()), strict=True)
-    joined = [concatenate(list(map(box._stored, parts))) for parts in columns]
-    handles: list[Handle] = box._handles(joined)
+    joined = [concatenate(list(map(runtime.stored, parts))) for parts in columns]
+    handles: list[Handle] = runtime.handles(joined)
     return handles

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glovebox.core.secret import type_of
 from glovebox.core.types import Array, TensorType
+from glovebox.enclave.dp import accountant, programs
+from glovebox.enclave.dp.chance import DPSampler
+from glovebox.enclave.dp.clipping import rounded
+from glovebox.enclave.dp.recipe import PerExampleProgram
 from glovebox.enclave.executor import Frame
 from glovebox.enclave.memory import Lease, Pool, Reservation, probe
 from glovebox.enclave.policy import Label
-from glovebox.enclave.private import accountant, programs
-from glovebox.enclave.private.chance import Chance
-from glovebox.enclave.private.clipping import rounded
-from glovebox.enclave.private.recipe import Recipe
 from glovebox.enclave.store import OVERHEAD, Store, Stream
 from glovebox.ops.random import Normal
 
@@ -24,7 +25,7 @@ _FEATURED_ROWS = 2048
 _BYTES_PER_DRAW = 48
 
 
-class Terms(NamedTuple):
+class DPParams(NamedTuple):
     """What the host asks for. Each step takes each row with probability `rate`."""
 
     epsilon: float
@@ -43,8 +44,8 @@ class Run(Stream):
 
     def __init__(
         self,
-        recipe: Recipe,
-        terms: Terms,
+        recipe: PerExampleProgram,
+        terms: DPParams,
         label: Label,
         arrays: Sequence[Array],
         constants: Sequence[Array],
@@ -78,7 +79,7 @@ class Run(Stream):
         self._places = -(-wanted // self._summing.rows) * self._summing.rows
         self._updating = programs.updating(recipe)
         # Noise takes a few temporary arrays of the size of the sum.
-        noise = 6 * self._summing.clipped.total._node.type.nbytes + 32 * self._places
+        noise = 6 * type_of(self._summing.clipped.total).nbytes + 32 * self._places
         draws = _BYTES_PER_DRAW * self._summing.largest_draw
         self.results = [recipe.types[output] for output in recipe.new_state + recipe.figures]
         figures = sum(type.nbytes for type in self.results[recipe.states :])
@@ -95,7 +96,7 @@ class Run(Stream):
         self.noise = accountant.calibrate(terms.epsilon, terms.rate, terms.steps, terms.delta)
         reach = terms.clip_norm * (1 + self._summing.clipped.error(self._places))
         self._deviation, self._expected = self.noise * reach, expected
-        self._chance = Chance()
+        self._chance = DPSampler()
         self._batches = self._chance.batches(self._rows, terms.rate, self._places)
 
     def probe(self) -> None:

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.client.source import Source
+from glovebox.client.runtime import Runtime
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret, constant, refuse_adapt
+from glovebox.core.secret import Secret, constant, node_of, refuse_adapt
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import TableError
 from glovebox.ops.elementwise import clip, isfinite, isnan
 from glovebox.ops.index import gather, one_hot
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate, stack
+from glovebox.rows.source import Source
 from glovebox.sealed import Column
 
 
@@ -41,9 +42,9 @@ class Table:
     """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows."""
 
     def __init__(
-        self, box: Any, source: Source, columns: Sequence[Secret], statistics: Secret
+        self, runtime: Runtime, source: Source, columns: Sequence[Secret], statistics: Secret
     ) -> None:
-        self._box, self._source = box, source
+        self._runtime, self._source = runtime, source
         self._schema = {column.name: column for column in source.header.columns}
         self._columns = dict(zip(self._schema, columns, strict=True))
         self._places = {name: place for place, name in enumerate(self._schema)}
@@ -59,8 +60,8 @@ class Table:
 
     @property
     def budget(self) -> Budget:
-        ids = [self._statistics._node.handle().id]
-        left = self._box._session.request({"type": "budget", "ids": ids})
+        ids = [node_of(self._statistics).handle().id]
+        left = self._runtime.session.request({"type": "budget", "ids": ids})
         return Budget(left["bytes"] is None, left["bytes"] or 0, *left["privacy"])
 
     def __len__(self) -> int:
@@ -131,9 +132,9 @@ class Table:
     def _subset(self, rows: np.ndarray) -> "Table":
         part = copy.copy(self)
         if self._rows is not None:
-            rows = self._rows._node.op.value[rows]
-        streamed = next(iter(self._columns.values()))._node.streamed
-        part._rows = constant(rows) if streamed else self._box.encrypt(rows)
+            rows = node_of(self._rows).op.value[rows]
+        streamed = node_of(next(iter(self._columns.values()))).streamed
+        part._rows = constant(rows) if streamed else self._runtime.upload(rows)
         part._length = len(rows)
         return part
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.client.feed import is_streamed
-from glovebox.client.loop import steps_per_crossing
-from glovebox.client.row_rules import as_array
-from glovebox.client.rowwise import RowWise
+from glovebox.client.runtime import Runtime, is_streamed
 from glovebox.client.session import Handle, Session, Sizes
 from glovebox.core import program as programs
 from glovebox.core.lower import lower
-from glovebox.core.secret import Secret, constant, placeholder
+from glovebox.core.secret import Secret, constant, node_of, placeholder, type_of
 from glovebox.core.types import INT64, TensorType, require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.ops.index import gather
+from glovebox.rows.row_rules import as_array
+from glovebox.rows.rowwise import RowWise
+from glovebox.training.loop import steps_per_crossing
 from glovebox.wire.codec import NoRoomError
 
 
@@ -42,7 +42,7 @@ class Privacy:
 class OneRow:
     """`values` are Secrets for one row, as functions of the placeholders in `inputs`."""
 
-    def __init__(self, box: Any, secrets: Sequence[Secret]) -> None:
+    def __init__(self, runtime: Runtime, secrets: Sequence[Secret]) -> None:
         plan = RowWise(secrets, through_computed=True)
         try:
             self.table = plan.of_one_table()
@@ -53,12 +53,12 @@ class OneRow:
         for (value, selection), column in zip(plan.leaves, self.table.columns, strict=True):
             if column is None:
                 own = gather(constant(as_array(selection.rows)), place)
-                leaves.append(gather(_evaluated(box, value), own))
+                leaves.append(gather(_evaluated(runtime, value), own))
             else:
                 type = self.table.source.type(column, 1)
-                leaves.append(placeholder(type, value._node.op.categories))
+                leaves.append(placeholder(type, node_of(value).op.categories))
                 self.inputs.append(leaves[-1])
-        self.values = plan.record(1, leaves, [_evaluated(box, value) for value in plan.shared])
+        self.values = plan.record(1, leaves, [_evaluated(runtime, value) for value in plan.shared])
 
     @functools.cached_property
     def columns(self) -> list[Handle]:
@@ -77,7 +77,7 @@ class OneRow:
 
 def private_bytes(plan: RowWise, sizes: Sizes) -> int:
     """About what a private run on `plan` takes beside its model: whole columns, and batches."""
-    leaves = [leaf.value._node for leaf in plan.leaves]
+    leaves = [node_of(leaf.value) for leaf in plan.leaves]
     missing = sum(node.type.nbytes for node in leaves if is_streamed(node))
     return (
         missing
@@ -86,9 +86,9 @@ def private_bytes(plan: RowWise, sizes: Sizes) -> int:
     )
 
 
-def _evaluated(box: Any, value: Secret) -> Secret:
+def _evaluated(runtime: Runtime, value: Secret) -> Secret:
     """A framework's tensor cannot stand in a program."""
-    return box._stored(*box._handles([value])) if value._node.foreign else value
+    return runtime.stored(*runtime.handles([value])) if node_of(value).foreign else value
 
 
 class PrivateRun:
@@ -116,7 +116,7 @@ class PrivateRun:
         first = [*(old for old, _ in pairs), *row.inputs]
         program, sources = lower([*(new for _, new in pairs), *figures], first)
         self._session, self._handle = session, Handle(session)
-        self._types = [y._node.type for y in (*(new for _, new in states), *figures)]
+        self._types = [type_of(y) for y in (*(new for _, new in states), *figures)]
         self.steps_per_crossing = steps_per_crossing(program, rate * row.rows / 4)
         request = {
             "type": "private",

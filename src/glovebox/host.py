@@ -4,29 +4,30 @@ import functools
 import logging
 import math
 import os
-import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Self
 
 from glovebox.client.connection import DEFAULT_TIMEOUT, Connection, connect
 from glovebox.client.embedded import Child
-from glovebox.client.exporting import export
-from glovebox.client.feed import is_streamed
-from glovebox.client.loading import load_table
-from glovebox.client.reducing import reduce_streams
-from glovebox.client.session import Handle, Session, made_resident, needing_whole_columns
-from glovebox.client.table import Table
+from glovebox.client.runtime import Runtime
 from glovebox.client.workspace import working
 from glovebox.core import tree
-from glovebox.core.graph import Constant, Node, Stored
-from glovebox.core.lower import lower
 from glovebox.core.registry import front_ends, opaque, tracing_front_end
-from glovebox.core.secret import Secret, as_secret, is_lazy, snapshot
-from glovebox.core.types import TensorType
-from glovebox.errors import EnclaveError, PolicyError, ShapeError, UnsupportedError
+from glovebox.core.secret import (
+    Secret,
+    as_secret,
+    is_lazy,
+    keras_mask,
+    node_of,
+    set_keras_mask,
+    snapshot,
+)
+from glovebox.errors import PolicyError, ShapeError
+from glovebox.frame.loading import load_table
+from glovebox.frame.table import Table
+from glovebox.rows.exporting import export
+from glovebox.rows.reducing import reduce_streams
 from glovebox.sealed.files import atomic_write
-from glovebox.wire.codec import NoRoomError
 
 StrPath = str | os.PathLike[str]
 
@@ -36,12 +37,6 @@ def _say_unprotected() -> None:
     logging.getLogger("glovebox").warning(
         "Glovebox: the embedded enclave is for development. It protects nothing from this host."
     )
-
-
-def _shut_down(connection: Connection, child: Child | None) -> None:
-    connection.close()
-    if child is not None:
-        child.stop()
 
 
 def _check_timeout(timeout: float) -> None:
@@ -101,13 +96,12 @@ class Enclave:
         return box
 
     def _attach(self, connection: Connection, child: Child | None) -> None:
-        self._session = Session(connection)
-        self._child = child
-        self._finalizer = weakref.finalize(self, _shut_down, connection, child)
+        self._runtime = Runtime(connection, child, reduce_streams)
+        self._session, self._child = self._runtime.session, child
 
     def close(self) -> None:
         """End the connection, and free all that it holds in the enclave."""
-        self._finalizer()
+        self._runtime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -122,18 +116,16 @@ class Enclave:
         place = self._session.connection.address
         if self._child is not None:
             place = "embedded: protects nothing from this host"
-        return f"Enclave({place}{'' if self._finalizer.alive else ', closed'})"
+        return f"Enclave({place}{', closed' if self._runtime.closed else ''})"
 
     def encrypt(self, values: Any) -> Secret:
         """A snapshot of an array, a TensorFlow tensor or a variable, as a Secret."""
         if is_lazy(values):
             secret = as_secret(values)
-            self._require_own([secret])
-            secret._node.box = self
+            self._runtime.require_own([secret])
+            node_of(secret).runtime = self._runtime
             return secret
-        array = snapshot(values)
-        node = Node(Constant(array), (), TensorType(array.shape, array.dtype), self)
-        return _holding(node, self._session.upload([array])[0])
+        return self._runtime.upload(snapshot(values))
 
     def decrypt(self, values: Any) -> Any:
         """The plain value of a Secret, or of each one in nested lists, tuples and dicts.
@@ -143,9 +135,9 @@ class Enclave:
         """
         secrets = self._secrets_in(values)
         front = tracing_front_end()
-        if front is None and any(secret._node.foreign for secret in secrets):
+        if front is None and any(node_of(secret).foreign for secret in secrets):
             (front,) = front_ends()
-        plain = front.release(self, secrets) if front else self._evaluate(secrets, keep=False)
+        plain = front.release(self._runtime, secrets) if front else self._runtime.values(secrets)
         return _replace_secrets(values, plain)
 
     def compute(self, values: Any) -> Any:
@@ -158,14 +150,13 @@ class Enclave:
         if tracing_front_end():  # Nothing has a value yet.
             return values
         held = []
-        for secret, handle in zip(secrets, self._handles(secrets), strict=True):
-            node = secret._node
+        for secret, handle in zip(secrets, self._runtime.handles(secrets), strict=True):
+            node = node_of(secret)
             if getattr(node.op, "gradient", True) is None:
-                held.append(self._stored(handle))
+                held.append(self._runtime.stored(handle))
             else:
-                node.box = self
-                held.append(_holding(node, handle))
-            held[-1]._mask = secret._mask
+                held.append(self._runtime.cached(node, handle))
+            set_keras_mask(held[-1], keras_mask(secret))
         return _replace_secrets(values, held)
 
     def load(
@@ -184,77 +175,29 @@ class Enclave:
                 "key= is for the embedded enclave only. For this one the owner runs "
                 "`glovebox grant`, and you pass the file as grant="
             )
-        return load_table(self, path, grant, key)
+        return load_table(self._runtime, path, grant, key)
 
     def export(self, values: Mapping[str, Secret], path: StrPath) -> None:
         """Write named Secrets to a file that only the owner of their tables can open."""
         if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
             raise ShapeError('export takes a dict of names to Secrets, such as {"score": y}')
         secrets = list(map(as_secret, values.values()))
-        self._require_own(secrets)
+        self._runtime.require_own(secrets)
         with working(self._session), atomic_write(path, kind="result") as file:
-            export(self, dict(zip(values, secrets, strict=True)), file)
-
-    def _stored(self, handle: Handle, categories: int | None = None) -> Secret:
-        """A Secret with no history, for a value that exists only in the enclave."""
-        return Secret(Node(Stored(handle, (categories or 0,) * 2), (), handle.type, self))
-
-    def _handles(self, secrets: Sequence[Secret]) -> list[Handle]:
-        """Each Secret's value in the enclave, computed if it is not there yet."""
-        self._require_own(secrets)
-        found = {secret._node: secret._node.handle() for secret in secrets}
-        if columns := list(filter(is_streamed, found)):
-            with needing_whole_columns():
-                found.update(zip(columns, made_resident([n.op for n in columns]), strict=True))
-        missing = {secret._node: secret for secret in secrets if found[secret._node] is None}
-        found.update(zip(missing, self._evaluate(list(missing.values()), keep=True), strict=True))
-        return [found[secret._node] for secret in secrets]
-
-    def _evaluate(self, secrets: Sequence[Secret], keep: bool) -> list[Any]:
-        if not secrets:
-            return []
-        if not (streamed := any(secret._node.streamed for secret in secrets)):
-            with suppress(NoRoomError):
-                return self._run(secrets, keep)
-        # Passes take turns, as each is sized for all of the memory.
-        with self._session.lock, working(self._session):
-            if streamed:
-                with suppress(NoRoomError):
-                    return self._run(secrets, keep)
-            # Spare columns have been dropped, or other values hold the room that was counted on.
-            return self._run(secrets, keep, crowded=True)
-
-    def _run(self, secrets: Sequence[Secret], keep: bool, crowded: bool = False) -> list[Any]:
-        reduced = reduce_streams(self, secrets, crowded)
-        program, sources = lower(secrets)
-        del reduced
-        inputs = [_foreign_value(s) if isinstance(s, Node) else s for s in sources]
-        return self._session.run(program, inputs, [s._node.type if keep else None for s in secrets])
+            export(self._runtime, dict(zip(values, secrets, strict=True)), file)
 
     def _secrets_in(self, values: Any) -> list[Secret]:
         if isinstance(values, Table):
             raise ShapeError('a table is not a tensor; pick columns, as in table[["age", "job"]]')
         secrets = [leaf for leaf in tree.leaves(values) if isinstance(leaf, Secret)]
-        self._require_own(secrets)
+        self._runtime.require_own(secrets)
         return secrets
 
-    def _require_own(self, secrets: Sequence[Secret]) -> None:
-        if any(secret._node.box not in (None, self) for secret in secrets):
-            raise EnclaveError("this Secret belongs to another Enclave object; use that one")
 
-
-def _holding(node: Node, handle: Handle) -> Secret:
-    node.cache = weakref.ref(handle)
-    return Secret(node, handle)
+def runtime_of(box: Enclave) -> Runtime:
+    return box._runtime
 
 
 def _replace_secrets(values: Any, new: Sequence[Any]) -> Any:
     remaining = iter(new)
     return tree.map_leaves(lambda v: next(remaining) if isinstance(v, Secret) else v, values)
-
-
-def _foreign_value(node: Node) -> Any:
-    if not node.foreign:
-        raise UnsupportedError("this Secret was made while a model was traced, and has no value")
-    (front,) = front_ends()
-    return front.value(node.op.tensor)

@@ -1,0 +1,1 @@
+"""The out-of-core engine: row-wise expressions, windows, shuffles and aggregates."""

@@ -1,0 +1,1 @@
+"""Training for any framework: state, steps, batches, private runs and checkpoints."""
