@@ -159,7 +159,7 @@ def test_only_the_noisy_state_loses_its_label(table, remote):
 def test_noise_has_the_stated_deviation_on_every_coordinate(table, remote):
     def gradients(row):
         zeros = gb.broadcast_to(np.float32(0), (20_000, 3))
-        return [gb.ops.index.scatter_add(zeros, gb.ops._operands.constant([0]), row), row.T @ row]
+        return [gb.ops.index.scatter_add(zeros, gb.ops.operands.constant([0]), row), row.T @ row]
 
     run = Sums(remote, [table["x"]], gradients, gb.Privacy(1, 1e-5, 0.25), 0.5, 4)
     first, second = (run.step()[0][1:].ravel() for _ in range(2))
