@@ -26,7 +26,7 @@ from glovebox.errors import PolicyError, ShapeError
 from glovebox.frame.loading import load_table
 from glovebox.frame.table import Table
 from glovebox.rows.exporting import export
-from glovebox.rows.reducing import reduce_streams
+from glovebox.rows.reductions import reduce_streams
 from glovebox.sealed.files import atomic_write
 
 StrPath = str | os.PathLike[str]

@@ -114,8 +114,8 @@ def embedding_model():
 
 
 def ops_on_the_whole_table(net):
-    (step,) = [step for key, step in net._steps._cache.items() if key[0][0] == "train"]
-    program = step._loop.program
+    (step,) = [kept.step for key, kept in net._steps._cache.items() if key[0][0] == "train"]
+    program = step.loop.program
     types = gb.core.program.check(program)[len(program.inputs) :]
     pairs = zip(program.instructions, types, strict=True)
     return [op.name for (op, _), type in pairs if type.size == 150]

@@ -1,11 +1,15 @@
 """Keras's callbacks, for a model whose variables are in the enclave."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
+from glovebox.core.secret import Secret
 from glovebox.errors import PolicyError
-from glovebox.keras.state import State, refs
+from glovebox.keras.state import as_variables, push
+from glovebox.training.epochs import Observer
+from glovebox.training.state import State
 
 _PASSIVE = {"built", "history", "metrics_names", "name", "_initial_epoch"}
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -17,7 +21,7 @@ _NEED_WEIGHTS = (
 
 
 class CallbackVisibility(NamedTuple):
-    """What the grants let callbacks see: each pass's total figures, the weights, or all."""
+    """What the grants let callbacks see: each pass's total metrics, the weights, or all."""
 
     totals: bool
     weights: bool
@@ -36,7 +40,7 @@ class ModelView:
             self._state.pull()
         elif name not in _PASSIVE and name not in _FLAGS.values():
             # Only to_keras may spend a budget on the weights.
-            weights = refs(self._model.weights)
+            weights = as_variables(self._model.weights)
             if not all(handle.free for handle in self._state.handles(weights)):
                 raise PolicyError(f"the table's grant hides the model's {name} from callbacks")
             self._state.pull()
@@ -84,7 +88,11 @@ class Callbacks:
             self._state.pull()
         getattr(self._all, hook)(*args)
         if acting:
-            self._state.push(refs(self._model.weights))
+            push(self._state, self._model)
+
+    @property
+    def steps_per_execution(self) -> int:
+        return int(getattr(self._model, "steps_per_execution", 1))
 
     def watch_batches(self, kind: str) -> bool:
         """Whether some callback acts around each batch, so that steps cannot run many at a time."""
@@ -111,6 +119,37 @@ class Callbacks:
                 for name in names
             )
         ]
+
+
+class BatchHooks(Observer):
+    """Calls the batch hooks of one kind around each round trip of an epoch.
+
+    `metrics` fetches the logs. For predict, `keep` takes the outputs and gives the logs instead.
+    """
+
+    def __init__(
+        self,
+        callbacks: Callbacks,
+        kind: str,
+        metrics: Callable[[], dict[str, Any]],
+        keep: Callable[[int, list[Secret]], dict[str, Any]] | None = None,
+    ) -> None:
+        self._callbacks, self._kind, self._metrics, self._keep = callbacks, kind, metrics, keep
+        self._watched = callbacks.watch_batches(kind)
+
+    def stride(self) -> int | None:
+        return self._callbacks.steps_per_execution if self._watched else None
+
+    def before(self, first: int) -> None:
+        self._callbacks.call(f"on_{self._kind}_batch_begin", first)
+
+    def after(self, steps: range, outputs: list[Secret]) -> bool:
+        if self._keep:
+            logs = self._keep(len(steps), outputs)
+        else:
+            logs = self._metrics() if self._callbacks.want_logs(self._kind) else {}
+        self._callbacks.call(f"on_{self._kind}_batch_end", steps[-1], logs)
+        return self._callbacks.stopped(self._kind)
 
 
 def _runs_users_code(callback: Any) -> bool:

@@ -1,31 +1,21 @@
-"""Keras's data arguments, as a feed of rows and the row numbers of each batch."""
+"""Keras's data arguments, as Secrets and batches."""
 
-import functools
 import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from glovebox.client.runtime import Runtime
-from glovebox.client.session import Sizes
 from glovebox.core import tree
-from glovebox.core.secret import Secret, as_secret, type_of
-from glovebox.core.types import Array, TensorType, as_int, require
+from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import as_int, require
 from glovebox.errors import UnsupportedError
 from glovebox.frame.table import Table
-from glovebox.ops.codes import categories
 from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
-from glovebox.rows.collect import collect
-from glovebox.rows.feed import Feed, working_bytes
-from glovebox.rows.rowwise import RowWise
-
-# Data that takes this much work for each element is kept between epochs, if it can be resident.
-_COSTLY = 64
+from glovebox.training.batches import Batches, Dataset
 
 
 def as_secrets(x: Any, y: Any, sample_weight: Any, class_weight: Any = None) -> tuple[Any, ...]:
@@ -89,96 +79,9 @@ def split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
     return part(slice(cut)), part(slice(cut, None))
 
 
-class Data:
-    """The tensors of one call. `reused` says that they will be gone through more than once."""
-
-    def __init__(self, runtime: Runtime, data: tuple[Any, ...], reused: bool = False) -> None:
-        self.secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
-        runtime.require_own(self.secrets)
-        self._runtime, self._reused = runtime, reused
-        self.rows = len(self.secrets[0])
-        self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)
-        self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
-
-    @functools.cached_property
-    def plan(self) -> RowWise:
-        return RowWise(self.secrets)
-
-    @functools.cached_property
-    def feed(self) -> Feed:
-        runtime = self._runtime
-        feed = Feed(runtime, self.plan)
-        if self._kept_bytes(feed.sizes):
-            return Feed(runtime, RowWise(list(map(runtime.stored, collect(runtime, feed)))))
-        return feed
-
-    def working_bytes(self, sizes: Sizes) -> int:
-        """About the most that a pass takes in the enclave. Joining what is kept copies it twice."""
-        return working_bytes(self.plan, sizes) + 3 * self._kept_bytes(sizes)
-
-    def _kept_bytes(self, sizes: Sizes) -> int:
-        """The size of the computed tensors, if they are to be kept between epochs."""
-        if not self._reused:
-            return 0
-        types = [type_of(secret) for secret in self.secrets]
-        work = self.plan.row_cost * self.rows / max(1, sum(type.size for type in types))
-        # What takes no more than a chunk is kept between epochs, as keeping it costs nothing.
-        room = sizes.resident if work > _COSTLY else sizes.chunk
-        size = sum(type.nbytes for type in types)
-        return size if work > 1 and size <= room else 0
-
-    def batch_types(self, size: int) -> tuple[TensorType, ...]:
-        return tuple(TensorType((size, *s.shape[1:]), s.dtype) for s in self.secrets)
-
-    def signature(self, size: int) -> object:
-        """Equal for two batches that trace alike."""
-        return repr(self._structure), self.batch_types(size)
-
-    def pack(self, tensors: Any) -> Any:
-        remaining = iter(tensors)
-        return tree.map_leaves(lambda given: next(remaining) if given else None, self._structure)
-
-
-class Batches:
-    """Which rows go into which step, by Keras's rules. The order is the host's, and public."""
-
-    def __init__(self, data: Data, batch_size: int | None, steps: int | None, shuffle: Any) -> None:
-        for name, value in (("batch_size", batch_size), ("the number of steps", steps)):
-            require(value is None or as_int(value, name) > 0, f"{name} must be at least 1")
-        self._data, self._shuffle, self._limited = data, shuffle, steps is not None
-        asked = int(batch_size or (math.ceil(data.rows / steps) if steps else 32))
-        self.size = min(data.rows, asked)
-        self.steps = int(steps or math.ceil(data.rows / self.size))
-        self.sizes = [size for size in (self.size, data.rows % self.size) if size]
-        self.restart()
-
-    def restart(self) -> None:
-        self._windows: Iterator[Array] = iter(())
-        # The rows that this pass has still to give: of its current window, and in all.
-        self._rest, self._left = np.empty(0, np.int64), 0
-
-    def epoch(self) -> Iterator[Array]:
-        """The positions of the rows in each window. Only the last may end in a short batch.
-
-        With a fixed number of steps an epoch goes on where the last one stopped.
-        """
-        if not self._limited or not self._left:
-            self.restart()
-            self._windows, self._left = self._order(), self._data.rows
-        wanted = min(self._left, self.steps * self.size)
-        if math.ceil(wanted / self.size) < self.steps:
-            warnings.warn("The rows ran out before the number of steps was reached.", stacklevel=2)
-        while wanted:
-            window = self._rest if len(self._rest) else next(self._windows)
-            taken, self._rest = window[:wanted], window[wanted:]
-            wanted, self._left = wanted - len(taken), self._left - len(taken)
-            yield taken
-
-    def _order(self) -> Iterator[Array]:
-        # NumPy's global generator, which keras.utils.set_random_seed seeds.
-        feed, size = self._data.feed, self.size
-        if self._shuffle == "batch":
-            return (
-                w[np.lexsort((np.random.random(len(w)), w // size))] for w in feed.in_order(size)
-            )
-        return feed.shuffled(size) if self._shuffle else feed.in_order(size)
+def as_batches(data: Dataset, size: int | None, steps: int | None, shuffle: Any = False) -> Batches:
+    """With Keras's defaults. keras.utils.set_random_seed seeds the generator that shuffles."""
+    for name, value in (("batch_size", size), ("the number of steps", steps)):
+        require(value is None or as_int(value, name) > 0, f"{name} must be at least 1")
+    size = size or (math.ceil(data.rows / steps) if steps else 32)
+    return Batches(data, int(size), None if steps is None else int(steps), shuffle)

@@ -7,23 +7,25 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import keras
 
-from glovebox.client.session import Handle, Sizes
-from glovebox.client.workspace import reserve, working
+from glovebox.client.workspace import working
 from glovebox.core import tree
 from glovebox.core.secret import Secret, node_of, with_gradient
-from glovebox.core.types import TensorType, as_int, require
+from glovebox.core.types import as_int, require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
-from glovebox.keras import checkpoint
-from glovebox.keras.callbacks import Callbacks, CallbackVisibility
-from glovebox.keras.data import Batches, Data, as_secrets, split_off
-from glovebox.keras.private import PrivateTraining
-from glovebox.keras.state import State, refs
-from glovebox.keras.steps import Step, Steps, overrides
-from glovebox.rows.collect import Collector
-from glovebox.rows.feed import Feed
-from glovebox.training import checkpoint as files
-from glovebox.training.private import Privacy, private_bytes
+from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility
+from glovebox.keras.checkpoint import named_variables, restore
+from glovebox.keras.data import as_batches, as_secrets, split_off
+from glovebox.keras.requirements import overrides
+from glovebox.keras.state import as_variables, push
+from glovebox.keras.steps import Steps
+from glovebox.rows.one_row import OneRow
+from glovebox.training import checkpoint
+from glovebox.training.batches import Batches, Dataset
+from glovebox.training.dp_sgd import PrivateTraining
+from glovebox.training.epochs import Predictions, reserve_memory, run_epoch
+from glovebox.training.private import Privacy
+from glovebox.training.state import State
 from glovebox.wire.codec import NoRoomError
 
 P = ParamSpec("P")
@@ -56,10 +58,8 @@ class SecretModel:
         self._model, self._box, self._runtime = model, box, runtime_of(box)
         self._state = State(self._runtime.session)
         # A checkpoint that waits for a model that is not built yet.
-        self._restored: dict[str, Handle] | None = None
-        # Weights that were trained privately have no label. This gives their checkpoint a key.
-        self._private_label: Handle | None = None
-        self._steps = Steps(model, self._runtime.session, self._state)
+        self._restored: checkpoint.Checkpoint | None = None
+        self._steps = Steps(model, self._state)
 
     def __repr__(self) -> str:
         return f"SecretModel({self._model.name!r})"
@@ -117,17 +117,14 @@ class SecretModel:
             training, held_out = split_off(training, validation_split)
             # As in Keras, class weights are for the training rows alone.
             held_out = held_out if class_weight is None else held_out[:2]
-        data = Data(self._runtime, training, reused=epochs > 1 and not privacy)
-        passes = {"train": (data, batches := Batches(data, batch_size, steps_per_epoch, shuffle))}
+        data = Dataset(self._runtime, training, reused=epochs > 1 and not privacy)
+        passes = {"train": (batches := as_batches(data, batch_size, steps_per_epoch, shuffle))}
         if privacy:
             epochs, initial_epoch = as_int(epochs, "epochs"), as_int(initial_epoch, "initial_epoch")
             batches.sizes = [1]
         if held_out is not None:
-            data, size = (
-                Data(self._runtime, held_out, epochs > 1),
-                validation_batch_size or batch_size,
-            )
-            passes["test"] = data, Batches(data, size, validation_steps, False)
+            data = Dataset(self._runtime, held_out, reused=epochs > 1)
+            passes["test"] = as_batches(data, validation_batch_size or batch_size, validation_steps)
         first = self._model._initial_epoch or initial_epoch
         reveals = 0
         if reveal_logs:
@@ -138,32 +135,28 @@ class SecretModel:
         )
         history, private = self._model.history, None
         if privacy and epochs > first:
-            private = PrivateTraining(
-                self._runtime, self._model, self._steps, self._state, passes["train"][0]
-            )
+            private = self._prepare_private(batches)
 
         hooks.begin("train")
         if privacy and private:
-            label = private.label()
-            private.begin(privacy, batches, epochs - first)
-            self._private_label = label
+            private.begin(privacy, epochs - first)
         logs = None
         for epoch in range(first, epochs):
             self._steps.action("reset_metrics").run()
             hooks.call("on_epoch_begin", epoch)
             if private:
-                self._run_privately(private, batches.steps, hooks)
+                private.run_epoch(BatchHooks(hooks, "train", self._logs))
             else:
-                self._run("train", *passes["train"], hooks)
+                self._run("train", batches, BatchHooks(hooks, "train", self._logs))
             logs = self._logs() if hooks.visibility.totals else {}
             if "test" in passes and self._model._should_eval(epoch, validation_freq):
                 try:
-                    validated = self._test(*passes["test"], hooks)
+                    validated = self._test(passes["test"], hooks)
                 except NoRoomError as error:
                     if not private:
                         raise
                     # The budget is spent, so the run must go on.
-                    warnings.warn(f"Validation is left out: {error}", stacklevel=2)
+                    warnings.warn(f"Validation is left out: {error}", stacklevel=3)
                     validated, passes = {}, {"train": passes["train"]}
                 logs.update({f"val_{name}": value for name, value in validated.items()})
             hooks.call("on_epoch_end", epoch, logs)
@@ -188,15 +181,15 @@ class SecretModel:
         *,
         decrypt: bool = True,
     ) -> Any:
-        """As `keras.Model.evaluate`. Under a byte budget, the figures spend it.
+        """As `keras.Model.evaluate`. Under a byte budget, the metrics spend it.
 
         With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
         """
         self._require_compiled("evaluate", y)
-        data = Data(self._runtime, as_secrets(x, y, sample_weight))
-        batches = Batches(data, batch_size, steps, False)
-        hooks = self._start({"test": (data, batches)}, callbacks, verbose, int(decrypt), epochs=1)
-        logs = self._test(data, batches, hooks)
+        data = Dataset(self._runtime, as_secrets(x, y, sample_weight))
+        batches = as_batches(data, batch_size, steps)
+        hooks = self._start({"test": batches}, callbacks, verbose, int(decrypt), epochs=1)
+        logs = self._test(batches, hooks)
         if not decrypt:
             logs = self._secret_logs()
         return logs if return_dict else self._model._flatten_metrics_in_order(logs)
@@ -211,28 +204,21 @@ class SecretModel:
         callbacks: Any = None,
     ) -> Any:
         """As `keras.Model.predict`, but each output is a Secret."""
-        data = Data(self._runtime, as_secrets(x, None, None))
-        batches = Batches(data, batch_size, steps, False)
-        hooks = self._start({"predict": (data, batches)}, callbacks, verbose, 0, epochs=1)
-        collectors: list[Collector] = []
+        data = Dataset(self._runtime, as_secrets(x, None, None))
+        batches = as_batches(data, batch_size, steps)
+        hooks = self._start({"predict": batches}, callbacks, verbose, 0, epochs=1)
+        predictions = Predictions(batches)
+        pack = self._steps.batch_step("predict", data, batches.size).pack
 
-        def keep(parts: list[Secret], steps: int) -> None:
-            room = data.feed.sizes.resident // (2 * len(parts) or 1)
-            for part in parts[len(collectors) :]:
-                rows = len(part) // steps * min(batches.steps, -(-data.rows // batches.size))
-                most = TensorType((rows, *part.shape[1:]), part.dtype)
-                collectors.append(Collector(self._runtime, most, room))
-            for collector, part in zip(collectors, parts, strict=True):
-                collector.add(part)
+        def keep(steps: int, outputs: list[Secret]) -> dict[str, Any]:
+            predictions.add(steps, outputs)
+            return {"outputs": pack(outputs)}
 
         hooks.begin("predict")
-        step = self._run("predict", data, batches, hooks, keep)
+        self._run("predict", batches, BatchHooks(hooks, "predict", self._logs, keep))
         hooks.call("on_predict_end")
-        outputs = [collector.finish() for collector in collectors]
-        sources = tuple(
-            Secret(node_of(secret)) for secret in data.secrets if not node_of(secret).foreign
-        )
-        return step.pack([with_gradient(output, _no_gradient, sources) for output in outputs])
+        sources = tuple(Secret(node) for node in map(node_of, data.secrets) if not node.foreign)
+        return pack([with_gradient(y, _no_gradient, sources) for y in predictions.finish()])
 
     def to_keras(self) -> Any:
         """Copy the enclave's weights and optimizer state into the wrapped model, and return it.
@@ -242,25 +228,22 @@ class SecretModel:
         require(
             self._restored is None, "the model is not built yet; call predict or evaluate first"
         )
-        self._state.pull(refs(self._model.weights))
+        self._state.pull(as_variables(self._model.weights))
         return self._model
 
     def save(self, path: StrPath) -> None:
         """Write the weights, seeds and optimizer state, sealed under their tables' keys."""
         require(self._model.built, "the model is not built yet, so there is nothing to save")
-        named = checkpoint.variables(self._model)
-        self._state.push(refs(self._model.weights))
-        values = dict(zip(named, self._state.handles(list(named.values())), strict=True))
-        if self._private_label is not None:
-            values[checkpoint.LABEL] = self._private_label
-        files.save(self._runtime.session, values, path)
+        named = named_variables(self._model)
+        push(self._state, self._model)
+        checkpoint.save(self._state, named, path)
 
     def restore(self, path: StrPath) -> None:
         """Continue from what `save` wrote. The tables that it depends on must be loaded first.
 
         Changes nothing if it raises. A model that is not built yet takes the values on first use.
         """
-        self._restored = files.restore(self._runtime.session, path)
+        self._restored = checkpoint.Checkpoint(self._runtime.session, path)
         if self._model.built:
             self._take_restored()
 
@@ -271,7 +254,7 @@ class SecretModel:
 
     def _start(
         self,
-        passes: dict[str, tuple[Data, Batches]],
+        passes: dict[str, Batches],
         callbacks: Any,
         verbose: Any,
         reveals: int,
@@ -279,115 +262,50 @@ class SecretModel:
         **params: Any,
     ) -> Callbacks:
         """All that can refuse a call, before its first step. It will show logs `reveals` times."""
-        self._steps.prepare(*[(kind, data, plan.sizes) for kind, (data, plan) in passes.items()])
-        self._reserve(passes, private)
-        weights = refs(self._model.weights)
-        self._state.push(weights)
+        self._steps.prepare(*[(kind, b.data, b.sizes) for kind, b in passes.items()])
+        steps = [
+            (b, self._steps.batch_step(kind, b.data, b.sizes[0])) for kind, b in passes.items()
+        ]
+        reserve_memory(steps, private)
+        push(self._state, self._model)
         if self._restored is not None:
             self._take_restored()
-        handles = [h for data, _ in passes.values() for h in data.feed.handles]
-        hidden = [handle for handle in [*handles, *self._state.handles(weights)] if not handle.free]
+        handles = [handle for batches in passes.values() for handle in batches.data.feed.handles]
+        handles += self._state.handles(as_variables(self._model.weights))
+        hidden = [handle for handle in handles if not handle.free]
         if hidden and reveals:
-            cost = reveals * self._steps.action("get_metrics_result").collected_bytes
+            cost = reveals * self._steps.action("get_metrics_result").output_bytes
             left, kind = self._runtime.session.bytes_left(hidden)
             if left is not None and cost > left:
                 raise _metrics_refused(cost, left, kind, fitting="train" in passes)
-        params["steps"] = next(iter(passes.values()))[1].steps
+        params["steps"] = next(iter(passes.values())).steps
         visibility = CallbackVisibility(
             not hidden or reveals > 0, weights=not hidden or private, everything=not hidden
         )
         return Callbacks(callbacks, self._model, self._state, visibility, verbose, **params)
 
-    def _reserve(self, passes: dict[str, tuple[Data, Batches]], private: bool) -> None:
-        steps = [
-            self._steps.batch_step(kind, data, batches.sizes[0])
-            for kind, (data, batches) in passes.items()
-        ]
-        model = max(step.variable_bytes + step.footprint for step in steps)
-
-        def need(sizes: Sizes) -> int:
-            each = [data.working_bytes(sizes) for data, _ in passes.values()]
-            if private:  # A run keeps its memory while the model is validated.
-                return model + private_bytes(passes["train"][0].plan, sizes) + sum(each[1:])
-            return model + max(each)
-
-        reserve(self._runtime.session, need)
+    def _prepare_private(self, batches: Batches) -> PrivateTraining:
+        row = OneRow(self._runtime, batches.data.secrets)
+        step = self._steps.per_example_step(batches.data)
+        between = map(self._steps.action, ("reset_metrics", "get_metrics_result", "finalize"))
+        return PrivateTraining(self._state, batches, row, step, between)
 
     def _take_restored(self) -> None:
         saved, self._restored = self._restored, None
         assert saved is not None
-        values = checkpoint.match(self._model, saved)
-        self._private_label = saved.get(checkpoint.LABEL)
-        self._state.push(())
-        self._state.handles(list(values))
-        self._state.advance(list(values), list(values.values()))
-        self._state.pull()  # So that the learning rate can be read, and set, on the host.
+        restore(self._model, self._state, saved)
 
-    def _test(self, data: Data, batches: Batches, hooks: Callbacks) -> dict[str, Any]:
+    def _test(self, batches: Batches, hooks: Callbacks) -> dict[str, Any]:
         hooks.begin("test")
         self._steps.action("reset_metrics").run()
         batches.restart()
-        self._run("test", data, batches, hooks)
+        self._run("test", batches, BatchHooks(hooks, "test", self._logs))
         logs = self._logs() if hooks.visibility.totals else {}
         hooks.call("on_test_end", logs)
         return logs
 
-    def _run(
-        self,
-        kind: str,
-        data: Data,
-        batches: Batches,
-        hooks: Callbacks,
-        keep: Callable[[list[Secret], int], None] | None = None,
-    ) -> Step:
-        """One epoch. `keep` gets each crossing's outputs and steps. Returns the last step run."""
-        watched, done, feed = hooks.watch_batches(kind), 0, data.feed
-        for positions in batches.epoch():
-            rows, start = len(positions), 0
-            window = feed.open(positions)
-            while start < rows:
-                size = min(batches.size, rows - start)
-                step = self._steps.batch_step(kind, data, size)
-                stride = self._stride(step, feed, size, watched)
-                steps = max(1, min(stride, (rows - start) // size))
-                hooks.call(f"on_{kind}_batch_begin", done)
-                outputs = list(map(self._rows, step.run(window.take(start, (steps, size)))))
-                start, done = start + steps * size, done + steps
-                if keep:
-                    keep(outputs, steps)
-                    logs = {"outputs": step.pack(outputs)}
-                else:
-                    logs = self._logs() if hooks.want_logs(kind) else {}
-                hooks.call(f"on_{kind}_batch_end", done - 1, logs)
-                if hooks.stopped(kind):
-                    return step
-            del window  # Two are never in the enclave at once.
-        return step
-
-    def _run_privately(self, private: PrivateTraining, steps: int, hooks: Callbacks) -> None:
-        """One epoch."""
-        stride = private.steps_per_crossing
-        if hooks.watch_batches("train"):
-            stride = getattr(self._model, "steps_per_execution", 1)
-        for done in range(0, steps, stride):
-            hooks.call("on_train_batch_begin", done)
-            private.advance(taken := min(stride, steps - done))
-            logs = self._logs() if hooks.want_logs("train") else {}
-            hooks.call("on_train_batch_end", done + taken - 1, logs)
-            if hooks.stopped("train"):
-                return
-
-    def _stride(self, step: Step, feed: Feed, size: int, watched: bool) -> int:
-        """How many steps, with batches of that size, go into one crossing."""
-        wanted = getattr(self._model, "steps_per_execution", 1)
-        outputs = feed.sizes.chunk // (2 * step.collected_bytes or 1)
-        batches = feed.chunk_rows // size
-        return wanted if watched else min(step.steps_per_crossing, batches, outputs)
-
-    def _rows(self, collected: Handle) -> Secret:
-        """[steps, batch, ...] as [rows, ...]."""
-        steps, *shape = collected.type.shape
-        return self._runtime.stored(collected).reshape(steps * (shape or [1])[0], *shape[1:])
+    def _run(self, kind: str, batches: Batches, hooks: BatchHooks) -> None:
+        run_epoch(batches, functools.partial(self._steps.batch_step, kind, batches.data), hooks)
 
     def _secret_logs(self) -> dict[str, Any]:
         step = self._steps.action("get_metrics_result")

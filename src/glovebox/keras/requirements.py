@@ -1,12 +1,9 @@
-"""What a model and its data must be like before a step of theirs can be traced."""
+"""What a model must be like before its steps can be traced."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import keras
 
-from glovebox.core.secret import Secret
-from glovebox.core.types import MAX_RANK, require
 from glovebox.errors import UnsupportedError
 
 
@@ -42,11 +39,8 @@ def require_step(model: Any, kind: str) -> None:
         )
 
 
-def require_spare_axis(secrets: Iterable[Secret], what: str) -> None:
-    """The batches of one crossing, and what its steps return, are stacked along a new axis."""
-    rank = max((secret.ndim for secret in secrets), default=0)
-    require(
-        rank < MAX_RANK,
-        f"a model's {what} can have at most {MAX_RANK - 1} axes, not {rank}, as batches are "
-        "stacked along one more. Merge or drop axes with reshape",
-    )
+def require_unscaled_loss(model: Any) -> None:
+    """For a private run."""
+    optimizer = model.optimizer
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor:
+        raise UnsupportedError("a scaled loss changes what clip_norm means; do not scale it")

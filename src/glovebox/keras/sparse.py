@@ -7,14 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from glovebox.core.autodiff import full
-from glovebox.core.graph import Constant, Node
-from glovebox.core.secret import Secret, node_of, type_of
-from glovebox.core.types import INT64
-from glovebox.ops.index import ScatterAdd, gather, scatter_add
-from glovebox.ops.order import argsort
-from glovebox.ops.select import where
-from glovebox.ops.shape import Broadcast, concatenate
+from glovebox.core.secret import Secret
+from glovebox.training.sparse import SparseGradient, as_sparse
 
 
 def _updates_rows_alone(optimizer: Any) -> bool:
@@ -27,32 +21,11 @@ def _updates_rows_alone(optimizer: Any) -> bool:
     )
 
 
-def is_zeros(node: Node) -> bool:
-    base = node.inputs[0].op if isinstance(node.op, Broadcast) else node.op
-    return isinstance(base, Constant) and not base.value.any()
-
-
-def as_rows(gradient: Secret, optimizer: Any) -> list[Secret] | None:
-    """[values, row numbers], if the gradient comes from lookups alone and the optimizer allows."""
-    node, ids, values = node_of(gradient), [], []
-    while isinstance(node.op, ScatterAdd):
-        node, chosen, rows = node.inputs
-        ids.append(Secret(chosen).reshape(chosen.type.size).astype(INT64))
-        values.append(Secret(rows).reshape(chosen.type.size, *gradient.shape[1:]))
-    if not (ids and is_zeros(node) and _updates_rows_alone(optimizer)):
+def sparse_for(optimizer: Any, gradient: Secret) -> SparseGradient | None:
+    """The gradient as rows, if it comes from lookups alone and the optimizer can take it so."""
+    if not _updates_rows_alone(optimizer) or (sparse := as_sparse(gradient)) is None:
         return None
-    found = [concatenate(values), concatenate(ids)]
-    return found if type(optimizer) is keras.optimizers.SGD else _summed(*found)
-
-
-def _summed(values: Secret, ids: Secret) -> list[Secret]:
-    """Each row's whole gradient in one place, and zeros at its repeats, so it can be squared."""
-    order = argsort(ids)
-    ids = gather(ids, order)
-    fresh = concatenate([[True], ids[1:] != ids[:-1]])
-    runs = fresh.cumsum() - 1
-    totals = scatter_add(full(type_of(values), 0), runs, gather(values, order))
-    return [gather(totals, where(fresh, runs, -1)), ids]
+    return sparse if type(optimizer) is keras.optimizers.SGD else sparse.coalesced()
 
 
 @contextmanager

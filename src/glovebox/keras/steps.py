@@ -2,91 +2,65 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from glovebox.client.session import Handle, Session
-from glovebox.core import tree
-from glovebox.core.secret import Secret, node_of, placeholder, type_of
-from glovebox.core.types import TensorType
+from glovebox.core.autodiff import full
+from glovebox.core.secret import Secret
+from glovebox.core.types import Array, TensorType
 from glovebox.errors import UnsupportedError
-from glovebox.keras.data import Data
-from glovebox.keras.requirements import has_forward_pass, require_spare_axis, require_step
-from glovebox.keras.requirements import overrides as overrides
-from glovebox.keras.state import State
-from glovebox.keras.training import apply_gradients, gradients_of, loss_function
+from glovebox.keras.requirements import (
+    has_forward_pass,
+    overrides,
+    require_step,
+    require_unscaled_loss,
+)
+from glovebox.keras.state import as_variables
+from glovebox.keras.training import apply_gradients, loss_function
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace, refusing_left_overs
-from glovebox.tensorflow.variables import Variables, tensor_type
-from glovebox.training.loop import Loop
+from glovebox.training.batches import Dataset
+from glovebox.training.per_example import PerExampleStep
+from glovebox.training.state import State
+from glovebox.training.steps import Step, require_spare_axis
+from glovebox.training.variables import ArrayVariable, Variable, VariableTape
 
 _CACHED = 32
 
 
-class Step:
-    """A compiled step. It advances `state`, and collects the tensors of `structure`.
-
-    It takes batches that are ready, so it depends neither on where they come from nor on how many
-    rows there are.
-    """
-
-    def __init__(
-        self,
-        session: Session,
-        state: State,
-        variables: Variables,
-        outputs: Any,
-        batch: Sequence[Secret] = (),
-    ) -> None:
-        self._state = state
-        self._written = list(variables.written)
-        self._read = [ref for ref in variables.versions if ref not in variables.written]
-        self.structure = tree.map_leaves(lambda leaf: leaf is not None, outputs)
-        # The numbers of categories that its lookups are known to have room for.
-        self.categories = np.array([node_of(part).op.categories for part in batch])
-        self._collected = [leaf for leaf in tree.leaves(outputs) if leaf is not None]
-        require_spare_axis(self._collected, "outputs")
-        self._loop = Loop(
-            session,
-            carried=[(variables.versions[ref][0], new) for ref, new in variables.written.items()],
-            scanned=batch,
-            fixed=[variables.versions[ref][0] for ref in self._read],
-            collected=self._collected,
-        )
-        self.steps_per_crossing = self._loop.steps_per_crossing
-        # Its variables may not be in the enclave yet.
-        inputs = sum(type_of(versions[0]).nbytes for versions in variables.versions.values())
-        self.variable_bytes, self.footprint = inputs, self._loop.footprint
-        self.collected_bytes = sum(type_of(y).nbytes for y in self._collected)
-
-    def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:
-        """One step for each entry of the `batches`, or just one, in one crossing."""
-        held = self._state.handles(self._written + self._read)
-        inputs = [*held[: len(self._written)], *batches, *held[len(self._written) :]]
-        new, collected = self._loop.run(batches[0].type.shape[0] if batches else 1, inputs)
-        self._state.advance(self._written, new)
-        return collected
-
-    def pack(self, values: Sequence[Any]) -> Any:
-        remaining = iter(values)
-        return tree.map_leaves(lambda given: next(remaining) if given else None, self.structure)
+@dataclass
+class _BatchStep:
+    step: Step
+    # For each input, the numbers of categories that the model's lookups are known to have room for.
+    categories: Array
 
 
 class Steps:
-    """Traces and compiles steps when they are first needed, and keeps the recent ones."""
+    """Traces and compiles steps when they are first needed, and keeps the recent ones.
 
-    def __init__(self, model: Any, session: Session, state: State) -> None:
-        self._model, self._session, self._state = model, session, state
+    It is also the model as a `training.steps.Trainable`.
+    """
+
+    def __init__(self, model: Any, state: State) -> None:
+        self._model, self._state = model, state
         self._names = Names("the model")
         self._version: object = None
         self._cache: dict[object, Any] = {}
-        self._seed = tf.Variable(np.random.randint(2**31, size=2), dtype=tf.int64, trainable=False)
+        self._seed = ArrayVariable("seed", np.random.randint(2**31, size=2, dtype=np.int64))
 
-    def prepare(self, *needs: tuple[str, Data, Sequence[int]]) -> None:
+    @property
+    def weights(self) -> list[Variable]:
+        return as_variables(self._model.trainable_weights)
+
+    @property
+    def metrics(self) -> list[Variable]:
+        return as_variables(self._model.metrics_variables)
+
+    def prepare(self, *needs: tuple[str, Dataset, Sequence[int]]) -> None:
         """Compile each kind of step for its batches, or list all that is unsupported.
 
         Once a full batch has run, a short one of a new size is left until it is reached.
@@ -111,24 +85,30 @@ class Steps:
                 self._action("get_metrics_result", problems)
         self._names.refuse(problems)
 
-    def batch_step(self, kind: str, data: Data, size: int) -> Step:
+    def batch_step(self, kind: str, data: Dataset, size: int) -> Step:
         return self._checked(lambda problems: self._batch_step(kind, data, size, problems))
 
     def action(self, name: str) -> Step:
         """A step without data: reset_metrics, get_metrics_result or finalize."""
         return self._checked(lambda problems: self._action(name, problems))
 
-    def loss(self, data: Data, batch: Sequence[Secret]) -> tuple[Secret, Variables]:
-        """The first half of a training step, for a caller that makes the gradients itself."""
-        variables, problems = self._variables(), list[Problem]()
-        loss = self._batch_trace("train", data, len(batch[0])).replay(batch, variables, problems)
-        self._names.refuse(problems)
-        return loss, variables
+    def per_example_step(self, data: Dataset) -> PerExampleStep:
+        require_unscaled_loss(self._model)
+        key = "private", data.signature(1), data.categories
+        step: PerExampleStep = self._cached(key, lambda: PerExampleStep(self, data))
+        return step
 
-    def update(self, gradients: list[Any], variables: Variables) -> None:
+    def loss(self, data: Dataset, batch: Sequence[Secret]) -> tuple[Secret, VariableTape]:
+        """The first half of a training step, for a caller that makes the gradients itself."""
+        tape, problems = VariableTape.for_step(self._seed), list[Problem]()
+        loss = self._batch_trace("train", data, len(batch[0])).replay(batch, tape, problems)
+        self._names.refuse(problems)
+        return loss, tape
+
+    def update(self, gradients: Sequence[Secret | None], tape: VariableTape) -> None:
         """The second half."""
         problems: list[Problem] = []
-        self._apply(gradients, variables, problems)
+        self._apply(gradients, tape, problems)
         self._names.refuse(problems)
 
     def _checked(self, make: Callable[[list[Problem]], Step | None]) -> Step:
@@ -138,7 +118,7 @@ class Steps:
         assert step is not None
         return step
 
-    def cached(self, key: object, make: Callable[[], Any]) -> Any:
+    def _cached(self, key: object, make: Callable[[], Any]) -> Any:
         """What `make` gives, kept until the model changes."""
         if (found := self._cache.pop(key, None) or make()) is not None:
             self._cache[key] = found
@@ -151,10 +131,10 @@ class Steps:
             with self._names.marking(self._model):
                 return Trace(function, types)
 
-        trace: Trace = self.cached(("trace", key), make)
+        trace: Trace = self._cached(("trace", key), make)
         return trace
 
-    def _build(self, kind: str, data: Data, size: int) -> None:
+    def _build(self, kind: str, data: Dataset, size: int) -> None:
         if not has_forward_pass(self._model):
             return  # Its own step builds the parts that it uses, while it is traced.
         types = data.batch_types(size)
@@ -164,16 +144,7 @@ class Steps:
         elif not self._model.built:
             self._model(batch[0])
 
-    def _variables(self) -> Variables:
-        def seed() -> Secret:
-            if self._seed.ref() not in variables.written:
-                variables.write(self._seed, variables.first(self._seed) + np.array([1, 0]))
-            return variables.first(self._seed)
-
-        variables = Variables(lambda variable: placeholder(tensor_type(variable)), seed)
-        return variables
-
-    def _batch_trace(self, kind: str, data: Data, size: int) -> Trace:
+    def _batch_trace(self, kind: str, data: Dataset, size: int) -> Trace:
         model = self._model
         run = {"test": model.test_step, "predict": model.predict_step}.get(kind)
 
@@ -183,52 +154,61 @@ class Steps:
 
         return self._trace((kind, data.signature(size)), function, data.batch_types(size))
 
-    def _batch_step(self, kind: str, data: Data, size: int, problems: list[Problem]) -> Step | None:
+    def _batch_step(
+        self, kind: str, data: Dataset, size: int, problems: list[Problem]
+    ) -> Step | None:
         model = self._model
 
-        def replay() -> tuple[list[Secret], Variables, Any]:
+        def replay() -> tuple[list[Secret], VariableTape, Any]:
             trace = self._batch_trace(kind, data, size)
-            batch = list(map(placeholder, data.batch_types(size), data.categories))
-            variables = self._variables()
-            return batch, variables, trace.replay(batch, variables, problems)
+            batch = data.placeholders(size)
+            tape = VariableTape.for_step(self._seed)
+            return batch, tape, trace.replay(batch, tape, problems)
 
         def returned() -> set[str]:
             return set(self._batch_trace(kind, data, size).structure)
 
-        def make() -> Step | None:
-            batch, variables, outputs = replay()
+        def make() -> _BatchStep | None:
+            batch, tape, outputs = replay()
             if kind == "train":
-                self._update(outputs, variables, problems)
+                self._update(outputs, tape, problems)
             own_test = kind == "test" and overrides(model, "test_step")
             if own_test and returned() != set(model.get_metrics_result()):
                 problems.append(Problem("", "a test_step that returns other than its metrics"))
             if len(problems) > known:
                 return None
             collected = outputs if kind == "predict" else None
-            return Step(self._session, self._state, variables, collected, batch)
+            return _BatchStep(Step(self._state, tape, batch, collected), counts)
 
         known, counts = len(problems), np.array(data.categories)
-        step: Step | None = self.cached(_key(kind, data, size), make)
-        if step is not None and (counts > step.categories).any():
+        cached: _BatchStep | None = self._cached(_key(kind, data, size), make)
+        if cached is None:
+            return None
+        if (counts > cached.categories).any():
             # A replay checks the model's lookups against more categories. The program is the same.
             replay()
             if len(problems) > known:
                 return None
-            step.categories = counts
-        return step
+            cached.categories = counts
+        return cached.step
 
-    def _update(self, loss: Secret | None, variables: Variables, problems: list[Problem]) -> None:
+    def _update(self, loss: Secret | None, tape: VariableTape, problems: list[Problem]) -> None:
         if not self._model.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=2)
             return
         try:
-            gradients = gradients_of(loss, self._model.trainable_weights, variables)
+            if loss is None:  # The forward pass has problems. On zeros the optimizer shows its own.
+                gradients: Sequence[Secret | None] = [full(w.type, 0) for w in self.weights]
+            else:
+                gradients = tape.gradients(loss, self.weights)
         except UnsupportedError as error:
             problems.append(Problem("", str(error)))
             return
-        self._apply(gradients, variables, problems)
+        self._apply(gradients, tape, problems)
 
-    def _apply(self, gradients: list[Any], variables: Variables, problems: list[Problem]) -> None:
+    def _apply(
+        self, gradients: Sequence[Secret | None], tape: VariableTape, problems: list[Problem]
+    ) -> None:
         def trace(key: object, function: Callable[..., None], types: list[TensorType]) -> Trace:
             def scoped(*tensors: Any) -> None:
                 with self._names.scope(f"optimizer {type(self._model.optimizer).__name__}"):
@@ -236,7 +216,7 @@ class Steps:
 
             return self._trace(key, scoped, types)
 
-        apply_gradients(self._model, gradients, variables, problems, trace)
+        apply_gradients(self._model, gradients, tape, problems, trace)
 
     def _action(self, name: str, problems: list[Problem]) -> Step | None:
         model = self._model
@@ -248,15 +228,15 @@ class Steps:
                 return getattr(model, name)()
 
         def make() -> Step | None:
-            variables, known = self._variables(), len(problems)
-            outputs = self._trace(name, function, []).replay([], variables, problems)
+            tape, known = VariableTape.for_step(self._seed), len(problems)
+            outputs = self._trace(name, function, []).replay([], tape, problems)
             if len(problems) > known:
                 return None
-            return Step(self._session, self._state, variables, outputs)
+            return Step(self._state, tape, outputs=outputs)
 
-        step: Step | None = self.cached(name, make)
+        step: Step | None = self._cached(name, make)
         return step
 
 
-def _key(kind: str, data: Data, size: int) -> object:
+def _key(kind: str, data: Dataset, size: int) -> object:
     return (kind, data.signature(size)), "step"

@@ -1,20 +1,17 @@
 """The two halves of a training step. Keras supplies both, and our autodiff joins them."""
 
-import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from glovebox.core.autodiff import full, vjp
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import TensorType
-from glovebox.keras.sparse import as_rows, updating_rows
+from glovebox.keras.sparse import sparse_for, updating_rows
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
-from glovebox.tensorflow.variables import Variables, tensor_type
+from glovebox.training.variables import VariableTape
 
 Tracer = Callable[[object, Callable[..., None], list[TensorType]], Trace]
 
@@ -35,11 +32,17 @@ def loss_function(model: Any) -> Callable[[Any], Any]:
 
 
 def apply_gradients(
-    model: Any, gradients: list[Any], variables: Variables, problems: list[Problem], trace: Tracer
+    model: Any,
+    gradients: Sequence[Secret | None],
+    tape: VariableTape,
+    problems: list[Problem],
+    trace: Tracer,
 ) -> None:
     """Replay the optimizer. Each trainable weight has a Secret, or None."""
     weights = model.trainable_weights
-    parts = [[] if g is None else as_rows(g, model.optimizer) or [g] for g in gradients]
+    parts: list[Sequence[Secret]] = [
+        [] if g is None else sparse_for(model.optimizer, g) or [g] for g in gradients
+    ]
     counts = tuple(map(len, parts))
 
     def apply(*tensors: Any) -> None:
@@ -54,15 +57,4 @@ def apply_gradients(
 
     flat = [secret for part in parts for secret in part]
     types = [type_of(secret) for secret in flat]
-    trace(("optimizer", counts, *types), apply, types).replay(flat, variables, problems)
-
-
-def gradients_of(loss: Secret | None, weights: list[Any], variables: Variables) -> list[Any]:
-    """Without a loss they are zeros, on which the optimizer can still show its problems."""
-    if loss is None:
-        return [full(tensor_type(weight.value), 0) for weight in weights]
-    versions = [variables.versions.get(weight.value.ref(), []) for weight in weights]
-    sources = [version for own in versions for version in own]
-    shares = iter(vjp([loss], sources, [full(type_of(loss), 1)]))
-    found = [[g for _ in own if (g := next(shares)) is not None] for own in versions]
-    return [functools.reduce(operator.add, own) if own else None for own in found]
+    trace(("optimizer", counts, *types), apply, types).replay(flat, tape, problems)

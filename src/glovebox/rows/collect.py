@@ -1,7 +1,6 @@
 """Joins chunks of rows into one Secret: in the enclave, or sealed on the host if it is large."""
 
 from glovebox.client.runtime import Runtime
-from glovebox.client.session import Handle
 from glovebox.core.graph import Node, Streamed
 from glovebox.core.secret import Secret
 from glovebox.core.types import TensorType
@@ -29,18 +28,15 @@ class Collector:
     def finish(self) -> Secret:
         """A Secret without history."""
         if self._spool is None:
-            joined: Secret = self._runtime.stored(
-                self._runtime.handles([concatenate(self._parts)])[0]
-            )
+            (joined,) = self._runtime.materialize([concatenate(self._parts)])
             self._parts.clear()
             return joined
         self._spool.finish()
         return Secret(Node(Streamed(self._spool, 0), (), self._spool.type(0), self._runtime))
 
 
-def collect(runtime: Runtime, feed: Feed) -> list[Handle]:
-    """A feed's Secrets in the enclave, with nothing that they are made from ever whole there."""
+def collect(feed: Feed) -> list[Secret]:
+    """A feed's Secrets, whole in the enclave. What they are made from is never whole there."""
     columns = zip(*feed.chunks(feed.in_order()), strict=True)
-    joined = [concatenate(list(map(runtime.stored, parts))) for parts in columns]
-    handles: list[Handle] = runtime.handles(joined)
-    return handles
+    joined = [concatenate(list(map(feed.runtime.stored, parts))) for parts in columns]
+    return feed.runtime.materialize(joined)

@@ -58,7 +58,7 @@ class Feed:
     """The rows of `plan`'s Secrets. Making one evaluates whatever they need whole."""
 
     def __init__(self, runtime: Runtime, plan: RowWise) -> None:
-        self._runtime, self.plan, self.rows = runtime, plan, plan.rows
+        self.runtime, self.plan, self.rows = runtime, plan, plan.rows
         self._session: Session = runtime.session
         self.sizes = sizes = reserve(self._session, functools.partial(working_bytes, plan))
         nodes = [node_of(leaf.value) for leaf in plan.leaves]
@@ -173,7 +173,7 @@ class Feed:
             for start in range(0, len(places), self.chunk_rows):
                 ids = constant(places[start : start + self.chunk_rows])
                 spool.append(
-                    self._runtime.handles([gather(self._runtime.stored(h), ids) for h in handles])
+                    self.runtime.handles([gather(self.runtime.stored(h), ids) for h in handles])
                 )
             del handles
         spool.finish()

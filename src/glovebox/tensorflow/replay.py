@@ -20,7 +20,8 @@ from glovebox.ops.select import mask, where
 from glovebox.tensorflow.effects import READS, function_graph
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.table import SHAPE_ONLY, Context
-from glovebox.tensorflow.variables import Variables, tensor_type
+from glovebox.tensorflow.variables import tensor_type
+from glovebox.training.variables import VariableTape
 
 _MAX_UNROLLED = 10_000
 # Ops that are marked stateful but change no variable. Nothing may raise or print on a secret.
@@ -41,7 +42,7 @@ class Problem(NamedTuple):
 class Replay:
     """Goes on past what it cannot do, so that `problems` lists all of it at the end."""
 
-    def __init__(self, variables: Variables, problems: list[Problem], scope: str = "") -> None:
+    def __init__(self, variables: VariableTape, problems: list[Problem], scope: str = "") -> None:
         self.variables = variables
         self.problems = problems
         self._scope = scope
@@ -153,10 +154,10 @@ class Replay:
             sides.append(self.variables.branch(guard))
             inner = Replay(sides[-1], self.problems, self._scope)
             results.append(inner._function(op, attribute, list(map(guard, operands))))
-        for ref in {**sides[0].written, **sides[1].written}:
-            if sides[0].written.get(ref) is not sides[1].written.get(ref):
-                chosen = where(condition, *[side.read(ref.deref()) for side in sides])
-                self.variables.write(ref.deref(), chosen)
+        for variable in {**sides[0].written, **sides[1].written}:
+            if sides[0].written.get(variable) is not sides[1].written.get(variable):
+                chosen = where(condition, *[side.read(variable) for side in sides])
+                self.variables.write(variable, chosen)
         return [_select(condition, a, b) for a, b in zip(*results, strict=True)]
 
     def _while(self, op: Any, inputs: list[Any]) -> list[Any]:

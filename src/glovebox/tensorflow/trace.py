@@ -13,7 +13,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.tensorflow.replay import Problem, Replay
-from glovebox.tensorflow.variables import Variables
+from glovebox.training.variables import VariableTape
 
 
 class Trace:
@@ -32,7 +32,7 @@ class Trace:
     def replay(
         self,
         inputs: Sequence[Secret],
-        variables: Variables,
+        variables: VariableTape,
         problems: list[Problem],
         captures: Sequence[Any] | None = None,
     ) -> Any:

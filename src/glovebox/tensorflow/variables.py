@@ -1,16 +1,12 @@
-"""TensorFlow's variables during a replay: reads and writes of a dict."""
+"""TensorFlow's variables and types, as the layers below see them."""
 
-import copy
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from glovebox.core.secret import Secret, type_of
-from glovebox.core.types import DTYPES, TensorType
+from glovebox.core.types import DTYPES, Array, TensorType
 from glovebox.errors import UnsupportedError
-from glovebox.ops.shape import stop_gradient
 
 
 def tensor_type(tensor: Any) -> TensorType:
@@ -22,42 +18,30 @@ def tensor_type(tensor: Any) -> TensorType:
     return TensorType(tuple(tensor.shape), DTYPES[tensor.dtype.name])
 
 
-class Variables:
-    """Dicts here are keyed by `variable.ref()`. `initial` gives a variable's value at the start."""
+class TensorFlowVariable:
+    """A tf.Variable, or the one inside a Keras variable, as a `training.variables.Variable`."""
 
-    def __init__(self, initial: Callable[[tf.Variable], Secret], seed: Callable[[], Secret]):
-        self._initial = initial
-        self._seed = seed
-        self._draws = [0]
-        self._on_read: Callable[[Secret], Secret] = lambda value: value
-        # Every value that each variable has had, first to last. Its gradient is the sum of theirs.
-        self.versions: dict[Any, list[Secret]] = {}
-        self.written: dict[Any, Secret] = {}
+    __slots__ = ("_variable",)
 
-    def first(self, variable: tf.Variable) -> Secret:
-        if variable.ref() not in self.versions:
-            self.versions[variable.ref()] = [self._initial(variable)]
-        return self.versions[variable.ref()][0]
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable if isinstance(variable, tf.Variable) else variable.value
 
-    def read(self, variable: tf.Variable) -> Secret:
-        value = self.written.get(variable.ref())
-        return self._on_read(self.first(variable) if value is None else value)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorFlowVariable) and other._variable is self._variable
 
-    def write(self, variable: tf.Variable, value: Secret) -> None:
-        if type_of(value) != type_of(self.first(variable)):
-            raise UnsupportedError("a variable that changes its shape")
-        # As in TensorFlow, no gradient flows through an assignment.
-        self.written[variable.ref()] = stop_gradient(value)
-        self.versions[variable.ref()].append(self.written[variable.ref()])
+    def __hash__(self) -> int:
+        return id(self._variable)
 
-    def branch(self, on_read: Callable[[Secret], Secret]) -> "Variables":
-        """A copy for one side of a condition. Its writes stay its own."""
-        side = copy.copy(self)
-        side.written = dict(self.written)
-        side._on_read = lambda value: on_read(self._on_read(value))
-        return side
+    @property
+    def name(self) -> str:
+        return str(self._variable.name).removesuffix(":0")
 
-    def next_seed(self) -> Secret:
-        """A seed for a stateful random op: different for each op, and for each step."""
-        self._draws[0] += 1
-        return self._seed() + np.array([0, self._draws[0]])
+    @property
+    def type(self) -> TensorType:
+        return tensor_type(self._variable)
+
+    def read(self) -> Array:
+        return np.asarray(self._variable.value())
+
+    def assign(self, value: Any) -> None:
+        self._variable.assign(value)

@@ -32,7 +32,8 @@ from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.tape import FRONT_END
 from glovebox.tensorflow.trace import Trace, static_value
-from glovebox.tensorflow.variables import Variables, tensor_type
+from glovebox.tensorflow.variables import TensorFlowVariable, tensor_type
+from glovebox.training.variables import Variable, VariableTape
 
 _CACHED_TRACES = 16
 
@@ -179,10 +180,12 @@ class _Traced:
         self._advance(values)
         return outputs
 
-    def _variables(self, values: Sequence[Secret | None], seed: Any = None) -> Variables:
+    def _variables(self, values: Sequence[Secret | None], seed: Any = None) -> VariableTape:
         pairs = zip(self._trace.captures, values, strict=True)
-        initial = {c.ref(): value for c, value in pairs if isinstance(c, tf.Variable)}
-        return Variables(lambda variable: as_secret(initial[variable.ref()]), lambda: seed)
+        initial: dict[Variable, Any] = {
+            TensorFlowVariable(c): value for c, value in pairs if isinstance(c, tf.Variable)
+        }
+        return VariableTape(lambda variable: as_secret(initial[variable]), lambda _: seed)
 
     def _replay(self, inputs: list[Secret], values: list[Any], seed: Secret) -> list[Secret]:
         variables, problems = self._variables(values, seed), list[Problem]()
@@ -193,7 +196,7 @@ class _Traced:
         outputs = self._trace.replay(inputs, variables, problems, captures)
         self._names.refuse(problems)
         found = [leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]
-        return found + list(map(variables.read, self._assigned))
+        return found + [variables.read(TensorFlowVariable(v)) for v in self._assigned]
 
     def _release(self, losses: list[Secret], assigned: list[Secret]) -> None:
         """Plain variables and Keras's list of losses can hold only plain values."""
@@ -221,8 +224,8 @@ class _Traced:
             handles = {t.ref(): capture for t, capture in pairs if isinstance(capture, tf.Variable)}
             Replay(variables, []).tensors([], handles, self._advancing)
             new = FRONT_END.release(None, list(variables.written.values()))
-            for ref, value in zip(variables.written, new, strict=True):
-                ref.deref().assign(value)
+            for variable, value in zip(variables.written, new, strict=True):
+                variable.assign(value)
 
 
 def _is_operand(capture: Any) -> bool:

@@ -1,31 +1,66 @@
-"""Saves values of the enclave to a sealed file, and brings them back with their labels."""
+"""Saves a model's variables to a sealed file, and brings them back with their labels."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from glovebox.client.session import Handle, Session
 from glovebox.client.transfer import carry
 from glovebox.core.types import TensorType, named_dtype
-from glovebox.errors import IntegrityError
+from glovebox.errors import IntegrityError, ShapeError
 from glovebox.sealed.files import StrPath, atomic_write, read_header
+from glovebox.training.state import State
+from glovebox.training.variables import Variable
+
+# The name in the file of `State.private_label`.
+_LABEL = "label"
 
 
-def save(session: Session, values: Mapping[str, Handle], path: StrPath) -> None:
+def save(state: State, variables: Mapping[str, Variable], path: StrPath) -> None:
     """An earlier file at `path` stays whole unless the new one is."""
+    values = dict(zip(variables, state.handles(list(variables.values())), strict=True))
+    if state.private_label is not None:
+        values[_LABEL] = state.private_label
     request = {"names": list(values), "ids": [handle.id for handle in values.values()]}
     with atomic_write(path, kind="checkpoint") as file:
-        file.write(session.request({"type": "export", "checkpoint": True, **request})["file"])
+        file.write(state.session.request({"type": "export", "checkpoint": True, **request})["file"])
 
 
-def restore(session: Session, path: StrPath) -> dict[str, Handle]:
-    try:
-        with open(path, "rb") as stream:
-            header = read_header(stream)
-            if header.kind != "checkpoint":
-                raise IntegrityError(f"This file is a sealed {header.kind}, not a checkpoint.")
-            types = [TensorType(array.shape, named_dtype(array.dtype)) for array in header.arrays]
-            handles = [Handle(session, type) for type in types]
-            carry(session, stream, handles, type="restore", header=header.raw)
-    except IntegrityError as error:
-        raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
-    return {array.name: handle for array, handle in zip(header.arrays, handles, strict=True)}
+class Checkpoint:
+    """A saved file's `values`, in the enclave. The tables that they depend on must be loaded."""
+
+    def __init__(self, session: Session, path: StrPath) -> None:
+        try:
+            with open(path, "rb") as stream:
+                header = read_header(stream)
+                if header.kind != "checkpoint":
+                    raise IntegrityError(f"This file is a sealed {header.kind}, not a checkpoint.")
+                types = [TensorType(a.shape, named_dtype(a.dtype)) for a in header.arrays]
+                handles = [Handle(session, type) for type in types]
+                carry(session, stream, handles, type="restore", header=header.raw)
+        except IntegrityError as error:
+            raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
+        self.values = {a.name: handle for a, handle in zip(header.arrays, handles, strict=True)}
+        self._private_label = self.values.pop(_LABEL, None)
+
+    def restore(
+        self, state: State, variables: Mapping[str, Variable], unused: Iterable[str] = ()
+    ) -> None:
+        """Give each variable its saved value. Every saved name needs a variable, but the `unused`.
+
+        Changes nothing if it raises.
+        """
+        left_out = set(unused)
+        for name in [*variables, *(name for name in self.values if name not in left_out)]:
+            wanted = variables[name].type if name in variables else "nothing"
+            found = self.values[name].type if name in self.values else "nothing"
+            if wanted != found:
+                raise ShapeError(
+                    f"the checkpoint does not fit: for variable {name} it has {found}, and the "
+                    f"model {wanted}. Build and compile the model as it was when it was saved"
+                )
+        values = {variable: self.values[name] for name, variable in variables.items()}
+        state.private_label = self._private_label
+        state.push()
+        state.handles(list(values))
+        state.advance(list(values), list(values.values()))
+        state.pull()  # So that the learning rate can be read, and set, on the host.

@@ -1,4 +1,4 @@
-"""A step that the enclave repeats many times in one crossing."""
+"""A step that the enclave repeats many times in one round trip."""
 
 from collections.abc import Sequence
 
@@ -8,22 +8,22 @@ from glovebox.core.program import Program, check
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType
 
-# In the units of `Op.cost`: calling a kernel, and the work that one crossing should have.
+# In the units of `Op.cost`: calling a kernel, and the work that one round trip should have.
 _CALL_COST = 1000
-_CROSSING_COST = 1_500_000_000
+_ROUND_TRIP_COST = 1_500_000_000
 _RESIDENT_BYTES = 1 << 16
 # What the enclave counts for each value of a program, at most.
 _BYTES_PER_VALUE = 1536
 
 
-def steps_per_crossing(program: Program, scale: float = 1) -> int:
-    """Enough steps to hide the crossing, and few enough to keep progress and Ctrl-C lively."""
+def steps_per_round_trip(program: Program, scale: float = 1) -> int:
+    """Enough steps to hide the round trip, and few enough to keep progress and Ctrl-C lively."""
     types = check(program)
     cost = _CALL_COST + sum(
         _CALL_COST + scale * op.cost(types[value], *[types[arg] for arg in args])
         for value, (op, args) in enumerate(program.instructions, len(program.inputs))
     )
-    return max(1, int(_CROSSING_COST // cost))
+    return max(1, int(_ROUND_TRIP_COST // cost))
 
 
 def footprint(program: Program) -> int:
@@ -67,7 +67,7 @@ class Loop:
             for source in sources[len(first) :]
         ]
         self._types = [type_of(y) for y in (*(new for _, new in carried), *collected)]
-        self.steps_per_crossing = steps_per_crossing(self.program)
+        self.steps_per_round_trip = steps_per_round_trip(self.program)
         self.footprint = footprint(self.program)
 
     def run(

@@ -13,6 +13,7 @@ from glovebox.ops.random import Normal, Uniform
 from glovebox.ops.shape import broadcast_to
 from glovebox.tensorflow.rules.arrays import gather
 from glovebox.tensorflow.rules.table import Context, plain, rule
+from glovebox.tensorflow.variables import TensorFlowVariable
 
 # TensorFlow's numbers for the Philox generator, and for leaving the choice to the device.
 _PHILOX = (1, 3)
@@ -20,41 +21,41 @@ _PHILOX = (1, 3)
 
 @rule("ReadVariableOp")
 def _read(context: Context, variable: Any) -> Secret:
-    return context.variables.read(variable)
+    return context.variables.read(TensorFlowVariable(variable))
 
 
 @rule("VariableShape")
 def _variable_shape(context: Context, variable: Any) -> Any:
-    return np.array(context.variables.read(variable).shape)
+    return np.array(_read(context, variable).shape)
 
 
 @rule("ResourceGather")
 def _read_rows(context: Context, variable: Any, ids: Any) -> Secret:
     batch_dims = context.attr("batch_dims")
-    return gather(context.variables.read(variable), ids, batch_dims, batch_dims)
+    return gather(_read(context, variable), ids, batch_dims, batch_dims)
 
 
 @rule("AssignVariableOp")
 def _assign(context: Context, variable: Any, value: Any) -> None:
-    context.variables.write(variable, as_secret(value))
+    context.variables.write(TensorFlowVariable(variable), as_secret(value))
 
 
 @rule("AssignAddVariableOp")
 def _assign_add(context: Context, variable: Any, value: Any) -> None:
-    context.variables.write(variable, context.variables.read(variable) + value)
+    _assign(context, variable, _read(context, variable) + value)
 
 
 @rule("AssignSubVariableOp")
 def _assign_subtract(context: Context, variable: Any, value: Any) -> None:
-    context.variables.write(variable, context.variables.read(variable) - value)
+    _assign(context, variable, _read(context, variable) - value)
 
 
 @rule("ResourceScatterAdd", "ResourceScatterSub")
 def _add_to_rows(context: Context, variable: Any, ids: Any, updates: Any) -> None:
-    table, updates = context.variables.read(variable), as_secret(updates)
+    table, updates = _read(context, variable), as_secret(updates)
     signed = -updates if context.op.type.endswith("Sub") else updates
     rows = broadcast_to(signed, ids.shape + table.shape[1:])
-    context.variables.write(variable, scatter_add(table, as_secret(ids), rows))
+    _assign(context, variable, scatter_add(table, as_secret(ids), rows))
 
 
 def _draw(context: Context, shape: Any, seed: Any) -> Secret:

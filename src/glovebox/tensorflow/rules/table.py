@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from glovebox.errors import UnsupportedError
-from glovebox.tensorflow.variables import Variables
+from glovebox.training.variables import VariableTape
 
 # A rule takes a Context and the op's inputs. It returns one value, or a list for several outputs.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -18,7 +18,7 @@ SHAPE_ONLY = {"BroadcastTo", "Fill", "Identity", "OnesLike", "Shape", "ZerosLike
 
 class Context(NamedTuple):
     op: Any
-    variables: Variables
+    variables: VariableTape
 
     def attr(self, name: str) -> Any:
         value = self.op.get_attr(name)

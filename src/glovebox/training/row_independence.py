@@ -4,7 +4,6 @@ Given one row at a time, it would quietly compute something else. No privacy res
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,30 +11,30 @@ from glovebox.core.lower import interpret, lower
 from glovebox.core.secret import placeholder
 from glovebox.core.types import Array, TensorType
 from glovebox.errors import PolicyError, UnsupportedError
-from glovebox.keras.data import Data
-from glovebox.keras.state import refs
-from glovebox.keras.steps import Steps
+from glovebox.training.batches import Dataset
+from glovebox.training.steps import Trainable
+from glovebox.training.variables import Variable
 
 _TRIES = 4
 
 
-def require_separable(model: Any, steps: Steps, data: Data) -> None:
+def require_independent_rows(model: Trainable, data: Dataset) -> None:
     """A sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b). This tries made-up rows."""
     random, types = np.random.default_rng(0), data.batch_types(2)
     batch = list(map(placeholder, types))
-    loss, variables = steps.loss(data, batch)
-    metrics = [ref for ref in refs(model.metrics_variables) if ref in variables.written]
-    firsts = [versions[0] for versions in variables.versions.values()]
-    program, sources = lower([loss, *map(variables.written.__getitem__, metrics)], firsts + batch)
-    rest = sources[len(firsts) + len(batch) :]
+    loss, tape = model.loss(data, batch)
+    metrics = [variable for variable in model.metrics if variable in tape.written]
+    inputs = [*map(tape.first, tape.versions), *batch]
+    program, sources = lower([loss, *(tape.written[metric] for metric in metrics)], inputs)
+    rest = sources[len(inputs) :]
 
-    trainable, state = set(refs(model.trainable_weights)), []
-    for ref in variables.versions:
-        value = np.array(ref.deref().numpy())
-        if ref in trainable:  # Weights that start at zero would hide all that comes before them.
+    weights, state = set(model.weights), []
+    for variable in tape.versions:
+        value = np.array(variable.read())
+        if variable in weights:  # Weights that start at zero would hide all that comes before them.
             fan_in = max(1, math.prod(value.shape[:-1] or (16,)))
             value += random.standard_normal(value.shape, np.float32) / math.sqrt(fan_in)
-        state.append(value * 0 if ref in metrics else value)
+        state.append(value * 0 if variable in metrics else value)
 
     def run(first: tuple[Array, ...], second: tuple[Array, ...]) -> list[Array]:
         rows = [np.stack([a[0], b[1]]) for a, b in zip(first, second, strict=True)]
@@ -57,9 +56,9 @@ def require_separable(model: Any, steps: Steps, data: Data) -> None:
         raise not_a_sum(metrics[mixed.argmax() - 1])
 
 
-def not_a_sum(ref: Any) -> UnsupportedError:
+def not_a_sum(metric: Variable) -> UnsupportedError:
     return UnsupportedError(
-        f"the metric with the variable {ref.deref().name.removesuffix(':0')} is not a sum over "
+        f"the metric with the variable {metric.name} is not a sum over "
         "rows, so a private run cannot keep it. Compile the model without it"
     )
 

@@ -1,0 +1,69 @@
+"""Trains a model's variables by DP-SGD. The enclave samples the batches."""
+
+from collections.abc import Iterable
+
+from glovebox.rows.one_row import OneRow
+from glovebox.training.batches import Batches
+from glovebox.training.epochs import Observer
+from glovebox.training.per_example import PerExampleStep
+from glovebox.training.private import Privacy, PrivateRun
+from glovebox.training.state import State
+from glovebox.training.steps import Step
+
+
+class PrivateTraining:
+    """Making one only prepares. `begin` spends the budget.
+
+    `batches` gives the expected batch size and the steps of an epoch. `between` are the steps that
+    the caller runs between epochs and after them. They must not fail for lack of memory once the
+    budget is spent, so the run reserves theirs too.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        batches: Batches,
+        row: OneRow,
+        step: PerExampleStep,
+        between: Iterable[Step] = (),
+    ) -> None:
+        self._state, self._batches, self._row, self._step = state, batches, row, step
+        self._runtime = batches.data.runtime
+        self._spare = sum(3 * other.variable_bytes + 2 * other.loop.footprint for other in between)
+
+    def begin(self, privacy: Privacy, epochs: int) -> None:
+        runtime, step = self._runtime, self._step
+        (label,) = runtime.handles([runtime.stored(self._row.columns[0])[:0].sum()])
+        new, gradients, increments = step.on(self._row.values)
+        self._run = PrivateRun(
+            runtime.session,
+            self._row,
+            list(zip(step.old, new, strict=True)),
+            list(zip(step.means, gradients, strict=True)),
+            increments,
+            self._state.handles(step.variables),
+            privacy,
+            self._batches.size / self._row.rows,
+            self._batches.steps * epochs,
+            self._spare,
+        )
+        self._state.private_label = label
+
+    def run_epoch(self, observer: Observer | None = None) -> None:
+        observer = observer or Observer()
+        total, stride = self._batches.steps, observer.stride() or self._run.steps_per_round_trip
+        for first in range(0, total, stride):
+            steps = range(first, min(first + stride, total))
+            observer.before(first)
+            self._advance(len(steps))
+            if observer.after(steps, []):
+                return
+
+    def _advance(self, steps: int) -> None:
+        runtime, state, step = self._runtime, self._state, self._step
+        new, sums = self._run.advance(steps, state.handles(step.variables))
+        moved = {v: h for v, h in zip(step.variables, new, strict=True) if v in step.written}
+        state.advance(list(moved), list(moved.values()))
+        pairs = zip(state.handles(step.metrics), sums, strict=True)
+        totals = [runtime.stored(old) + runtime.stored(more) for old, more in pairs]
+        state.advance(step.metrics, runtime.handles(totals))

@@ -1,0 +1,99 @@
+"""Runs a step over every batch of an epoch, many steps to a round trip."""
+
+from collections.abc import Callable, Sequence
+
+from glovebox.client.runtime import Runtime
+from glovebox.client.session import Handle, Sizes
+from glovebox.client.workspace import reserve
+from glovebox.core.secret import Secret
+from glovebox.core.types import TensorType
+from glovebox.rows.collect import Collector
+from glovebox.rows.feed import Feed
+from glovebox.rows.one_row import whole_column_bytes
+from glovebox.training.batches import Batches
+from glovebox.training.steps import Step
+
+
+class Observer:
+    """Is told of each round trip of an epoch. Steps are counted from 0 in each epoch."""
+
+    def stride(self) -> int | None:
+        """How many steps a round trip must have, or None to let their cost decide."""
+        return None
+
+    def before(self, first: int) -> None:
+        """The round trip that starts with this step is next."""
+
+    def after(self, steps: range, outputs: list[Secret]) -> bool:
+        """These steps have run, and gave these rows of each output. True ends the epoch."""
+        return False
+
+
+def reserve_memory(passes: Sequence[tuple[Batches, Step]], private: bool = False) -> None:
+    """Reserve what a call needs for the largest of its passes, such as training and validation.
+
+    With `private` the first pass is a private run, which keeps its memory during the others.
+    """
+    model = max(step.variable_bytes + step.loop.footprint for _, step in passes)
+    first = passes[0][0].data
+
+    def need(sizes: Sizes) -> int:
+        each = [batches.data.working_bytes(sizes) for batches, _ in passes]
+        if private:
+            return model + whole_column_bytes(first.plan, sizes) + sum(each[1:])
+        return model + max(each)
+
+    reserve(first.runtime.session, need)
+
+
+def run_epoch(
+    batches: Batches, step_for: Callable[[int], Step], observer: Observer | None = None
+) -> None:
+    """`step_for` gives the step for a batch size."""
+    observer = observer or Observer()
+    done, feed, runtime = 0, batches.data.feed, batches.data.runtime
+    for positions in batches.epoch():
+        rows, start = len(positions), 0
+        window = feed.open(positions)
+        while start < rows:
+            size = min(batches.size, rows - start)
+            step = step_for(size)
+            stride = observer.stride() or _stride(step, feed, size)
+            steps = max(1, min(stride, (rows - start) // size))
+            observer.before(done)
+            outputs = [_as_rows(runtime, y) for y in step.run(window.take(start, (steps, size)))]
+            start, done = start + steps * size, done + steps
+            if observer.after(range(done - steps, done), outputs):
+                return
+        del window  # Two are never in the enclave at once.
+
+
+def _stride(step: Step, feed: Feed, size: int) -> int:
+    """How many steps go into one round trip: their batches and outputs must fit in a chunk."""
+    outputs = feed.sizes.chunk // (2 * step.output_bytes or 1)
+    return min(step.loop.steps_per_round_trip, feed.chunk_rows // size, outputs)
+
+
+def _as_rows(runtime: Runtime, collected: Handle) -> Secret:
+    """[steps, batch, ...] as [rows, ...]."""
+    steps, *shape = collected.type.shape
+    return runtime.stored(collected).reshape(steps * (shape or [1])[0], *shape[1:])
+
+
+class Predictions:
+    """Joins the outputs of an epoch's round trips. Large ones are sealed and kept on the host."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._data, self._collectors = batches.data, list[Collector]()
+        self._steps = min(batches.steps, -(-batches.data.rows // batches.size))
+
+    def add(self, steps: int, outputs: list[Secret]) -> None:
+        room = self._data.feed.sizes.resident // (2 * len(outputs) or 1)
+        for y in outputs[len(self._collectors) :]:
+            most = TensorType((len(y) // steps * self._steps, *y.shape[1:]), y.dtype)
+            self._collectors.append(Collector(self._data.runtime, most, room))
+        for collector, y in zip(self._collectors, outputs, strict=True):
+            collector.add(y)
+
+    def finish(self) -> list[Secret]:
+        return [collector.finish() for collector in self._collectors]
