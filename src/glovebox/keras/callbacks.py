@@ -7,11 +7,12 @@ import keras
 
 from glovebox.core.secret import Secret
 from glovebox.errors import PolicyError
+from glovebox.keras import internals
 from glovebox.keras.state import as_variables, push
 from glovebox.training.epochs import Observer
 from glovebox.training.state import State
 
-_PASSIVE = {"built", "history", "metrics_names", "name", "_initial_epoch"}
+_PASSIVE = {"built", "history", "metrics_names", "name", internals.INITIAL_EPOCH}
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _NEED_WEIGHTS = (
     keras.callbacks.BackupAndRestore,

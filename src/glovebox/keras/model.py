@@ -13,6 +13,7 @@ from glovebox.core.secret import Secret, node_of, with_gradient
 from glovebox.core.types import as_int, require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
+from glovebox.keras import internals
 from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility
 from glovebox.keras.checkpoint import named_variables, restore
 from glovebox.keras.data import as_batches, as_secrets, split_off
@@ -125,10 +126,13 @@ class SecretModel:
         if held_out is not None:
             data = Dataset(self._runtime, held_out, reused=epochs > 1)
             passes["test"] = as_batches(data, validation_batch_size or batch_size, validation_steps)
-        first = self._model._initial_epoch or initial_epoch
+        first = internals.resumed_epoch(self._model) or initial_epoch
         reveals = 0
         if reveal_logs:
-            checked = (self._model._should_eval(e, validation_freq) for e in range(first, epochs))
+            checked = (
+                internals.should_validate(self._model, e, validation_freq)
+                for e in range(first, epochs)
+            )
             reveals = max(epochs - first, 0) + (sum(checked) if "test" in passes else 0)
         hooks = self._start(
             passes, callbacks, verbose, reveals, bool(privacy), epochs=epochs, add_history=True
@@ -149,7 +153,7 @@ class SecretModel:
             else:
                 self._run("train", batches, BatchHooks(hooks, "train", self._logs))
             logs = self._logs() if hooks.visibility.totals else {}
-            if "test" in passes and self._model._should_eval(epoch, validation_freq):
+            if "test" in passes and internals.should_validate(self._model, epoch, validation_freq):
                 try:
                     validated = self._test(passes["test"], hooks)
                 except NoRoomError as error:
@@ -192,7 +196,7 @@ class SecretModel:
         logs = self._test(batches, hooks)
         if not decrypt:
             logs = self._secret_logs()
-        return logs if return_dict else self._model._flatten_metrics_in_order(logs)
+        return logs if return_dict else internals.metrics_in_order(self._model, logs)
 
     @_in_workspace
     def predict(

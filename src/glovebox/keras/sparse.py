@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from glovebox.core.secret import Secret
+from glovebox.keras import internals
 from glovebox.training.sparse import SparseGradient, as_sparse
 
 
@@ -37,7 +38,7 @@ def updating_rows(optimizer: Any) -> Iterator[None]:
             keras.optimizers.Adagrad.update_step(optimizer, gradient, variable, rate)
             return
         values, ids = gradient.values, gradient.indices
-        squares = optimizer._accumulators[optimizer._get_variable_index(variable)]
+        squares = internals.adagrad_accumulator(optimizer, variable)
         optimizer.assign_add(squares, tf.IndexedSlices(tf.square(values), ids))
         scale = tf.sqrt(tf.gather(squares.value, ids) + optimizer.epsilon)
         change = tf.cast(rate, values.dtype) * values / scale

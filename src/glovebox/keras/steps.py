@@ -12,6 +12,7 @@ from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array, TensorType
 from glovebox.errors import UnsupportedError
+from glovebox.keras import internals
 from glovebox.keras.requirements import (
     has_forward_pass,
     overrides,
@@ -72,9 +73,9 @@ class Steps:
             with refusing_left_overs():
                 self._build(kind, data, sizes[0])
         # Compiling the model again, or freezing a layer, outdates every trace.
-        layers = [(id(layer), layer.trainable) for layer in model._flatten_layers()]
+        layers = [(id(layer), layer.trainable) for layer in internals.all_layers(model)]
         weights = list(map(id, model.trainable_weights))
-        version = (getattr(model, "_loss_tracker", None), getattr(model, "optimizer", None))
+        version = (internals.loss_tracker(model), getattr(model, "optimizer", None))
         if self._version != (*version, layers, weights):
             self._version, self._cache = (*version, layers, weights), {}
         for kind, data, sizes in needs:
@@ -140,7 +141,7 @@ class Steps:
         types = data.batch_types(size)
         batch = data.pack(keras.KerasTensor(type.shape, type.dtype.name) for type in types)
         if kind != "predict":
-            self._model._symbolic_build(data_batch=batch)
+            internals.build_symbolically(self._model, batch)
         elif not self._model.built:
             self._model(batch[0])
 

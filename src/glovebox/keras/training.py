@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import TensorType
+from glovebox.keras import internals
 from glovebox.keras.sparse import sparse_for, updating_rows
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
@@ -21,10 +22,10 @@ def loss_function(model: Any) -> Callable[[Any], Any]:
 
     def loss_of(batch: Any) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        predicted = model(x, training=True) if model._call_has_training_arg else model(x)
-        loss = model._compute_loss(x, y, predicted, weights, training=True)
+        predicted = model(x, training=True) if internals.takes_training(model) else model(x)
+        loss = internals.training_loss(model, x, y, predicted, weights)
         rows = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
-        model._loss_tracker.update_state(loss, sample_weight=rows)
+        internals.loss_tracker(model).update_state(loss, sample_weight=rows)
         model.compute_metrics(x, y, predicted, sample_weight=weights)
         return model.optimizer.scale_loss(loss)
 

@@ -31,7 +31,7 @@ class Selection:
     rows: Rows
 
 
-class _Place(NamedTuple):
+class _RowAxis(NamedTuple):
     node: Node
     axis: int
     selection: Selection
@@ -70,13 +70,13 @@ class RowWise:
         self._through_computed = through_computed
         everything = Selection(self.rows, range(self.rows))
         self._selections: dict[object, Selection] = {(self.rows, everything.rows): everything}
-        self._roots = [_Place(node_of(secret), 0, everything) for secret in secrets]
-        inputs: dict[_Place, list[_Place | Node] | None] = {}
+        self._roots = [_RowAxis(node_of(secret), 0, everything) for secret in secrets]
+        inputs: dict[_RowAxis, list[_RowAxis | Node] | None] = {}
         stack = self._roots.copy()
         while stack:
             if (place := stack.pop()) not in inputs:
                 inputs[place] = found = self._inputs(place)
-                stack += [part for part in found or () if isinstance(part, _Place)]
+                stack += [part for part in found or () if isinstance(part, _RowAxis)]
         ordered = sorted(inputs.items(), key=lambda item: item[0].node.serial)
         self._steps = [(place, found) for place, found in ordered if found is not None]
         self._ends = [place for place, found in ordered if found is None]
@@ -91,7 +91,7 @@ class RowWise:
 
         The shared values stay as they are, unless stand-ins are given for them too.
         """
-        values: dict[_Place | Node, Secret] = {}
+        values: dict[_RowAxis | Node, Secret] = {}
         for old, new in zip(self.shared, self.shared if shared is None else shared, strict=True):
             values[node_of(old)] = new
         for place, leaf in zip(self._ends, leaves, strict=True):
@@ -152,7 +152,7 @@ class RowWise:
         columns = [node.op.column if _is_column(node) else None for node in nodes]
         return TableRows(node_of(own[0].value).op.source, columns, first.rows)
 
-    def _inputs(self, place: _Place) -> list[_Place | Node] | None:
+    def _inputs(self, place: _RowAxis) -> list[_RowAxis | Node] | None:
         node, axis, selection = place
         if not node.inputs or (node.handle() is not None and not self._through_computed):
             return None
@@ -167,23 +167,23 @@ class RowWise:
             if isinstance(chosen, range) and isinstance(selection.rows, range):
                 key = (count, pick(chosen, selection.rows))
             elif isinstance(chosen, range) and chosen == range(count):
-                return [_Place(node.inputs[0], axis, selection)]
+                return [_RowAxis(node.inputs[0], axis, selection)]
             if key not in self._selections:
                 if len(self._selections) == _MAX_SELECTIONS:
                     return None
                 self._selections[key] = Selection(count, pick(chosen, selection.rows))
-            return [_Place(node.inputs[0], axis, self._selections[key])]
+            return [_RowAxis(node.inputs[0], axis, self._selections[key])]
         if (axes := row_rules.input_axes(node, axis, selection.count)) is None:
             return None
         pairs = zip(operands(node), axes, strict=True)
-        return [part if at is None else _Place(part, at, selection) for part, at in pairs]
+        return [part if at is None else _RowAxis(part, at, selection) for part, at in pairs]
 
 
-def _row_bytes(place: _Place) -> int:
+def _row_bytes(place: _RowAxis) -> int:
     return place.node.type.nbytes // place.selection.count
 
 
-def _rows_first(place: _Place) -> Secret:
+def _rows_first(place: _RowAxis) -> Secret:
     value, count = Secret(place.node), place.selection.count
     if place.axis == 0 and len(value) == count:
         return value
@@ -191,7 +191,7 @@ def _rows_first(place: _Place) -> Secret:
     return moved.reshape(count, len(moved) // count, *moved.shape[1:])
 
 
-def _rows_back(place: _Place, batch: Secret) -> Secret:
+def _rows_back(place: _RowAxis, batch: Secret) -> Secret:
     if batch.ndim == len(place.node.type.shape):
         return batch
     rows, each, *rest = batch.shape
