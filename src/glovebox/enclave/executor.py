@@ -18,7 +18,7 @@ _CACHE_LINE = 64
 Multiply: TypeAlias = Callable[[Array, Array, Sequence[Array | None], Array], None]
 
 
-class Loop(NamedTuple):
+class LoopSpec(NamedTuple):
     """Repeat a program. Its first `carried` outputs are the next step's first inputs.
 
     The next `scanned` inputs have one more axis, of which each step gets one entry. The outputs
@@ -31,6 +31,9 @@ class Loop(NamedTuple):
 
     def widen(self, type: TensorType) -> TensorType:
         return TensorType((self.steps, *type.shape), type.dtype)
+
+
+Loop = LoopSpec
 
 
 def allocate(size: int) -> Array:
@@ -80,7 +83,7 @@ class Frame:
             for array, home in zip(self.outputs, self._plan.outputs, strict=True)
         ]
 
-    def run_loop(self, loop: Loop) -> list[Array]:
+    def run_loop(self, loop: LoopSpec) -> list[Array]:
         collected = self.outputs[loop.carried :]
         stacks = [np.empty((loop.steps, *array.shape), array.dtype) for array in collected]
         self.begin(loop.carried)

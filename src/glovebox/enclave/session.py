@@ -12,7 +12,7 @@ from glovebox.core.types import TensorType, check_shape, require
 from glovebox.enclave import policy, streams
 from glovebox.enclave.activity import Clients
 from glovebox.enclave.dp import requests as private
-from glovebox.enclave.executor import Frame, Loop
+from glovebox.enclave.executor import Frame, LoopSpec
 from glovebox.enclave.memory import Lease, Memory, Reservation, out_of_memory, probe
 from glovebox.enclave.planner import Plan, plan
 from glovebox.enclave.policy import INTERNAL_ERROR, PUBLIC, Account, Accounts, void_grants_on_error
@@ -180,7 +180,7 @@ class Session:
         given = [PUBLIC if id is None else self._store.get(id).label for id in ids]
         return {"lines": self._router.explain(planned, given, loop.carried if loop else 0)}
 
-    def _plan(self, request: Message, loop: Loop | None) -> Plan:
+    def _plan(self, request: Message, loop: LoopSpec | None) -> Plan:
         id = codec.field(request, "program", int)
         owned = loop.carried + loop.scanned if loop else 0
         if "define" in request:
@@ -277,15 +277,15 @@ REQUESTS: dict[str, Handler] = {
 }
 
 
-def _parse_loop(request: Message) -> Loop | None:
+def _parse_loop(request: Message) -> LoopSpec | None:
     if request.get("loop") is None:
         return None
     numbers = items(request, "loop", int)
     require(len(numbers) == 3 and numbers[0] > 0 and min(numbers) >= 0, "malformed loop")
-    return Loop(*numbers)
+    return LoopSpec(*numbers)
 
 
-def _result_types(planned: Plan, loop: Loop | None, inputs: list[Value]) -> list[TensorType]:
+def _result_types(planned: Plan, loop: LoopSpec | None, inputs: list[Value]) -> list[TensorType]:
     """Check the inputs against the program, and give the types of what the run returns."""
     expected = list(planned.program.inputs)
     results = [planned.types[output] for output in planned.program.outputs]

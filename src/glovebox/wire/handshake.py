@@ -1,0 +1,33 @@
+"""The first message of a connection, and its reply."""
+
+from glovebox.wire.records import Record
+
+
+class Greeting(Record):
+    """All that the first message is sure to have in another version of the protocol."""
+
+    protocol: int
+
+
+class Hello(Greeting):
+    token: str
+
+
+class EnclaveWelcome(Record):
+    grant_key: bytes
+
+
+class WorkerWelcome(Record):
+    worker: bool
+
+
+class Challenge(Greeting):
+    """Asks for attestation evidence. A verifier keeps its token to itself until it has seen it."""
+
+    nonce: bytes
+
+
+class ChallengeReply(EnclaveWelcome):
+    kind: str
+    report: bytes
+    certificates: bytes
