@@ -14,7 +14,7 @@ from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
 
 DEFAULT_TIMEOUT = 60.0
-# What may be sent behind an abandoned request: so little that the socket takes it without waiting.
+# The largest frame that is sent behind an abandoned request. The socket takes it without blocking.
 _SMALL_FRAME = 1 << 14
 _EVIDENCE_CAPS = codec.Caps(1 << 17, 0)
 
@@ -183,7 +183,7 @@ def grant_key(address: str, trust_key: str | None = None, **trust: Any) -> bytes
 
 
 def _refuse_leaking(address: str, refusal: str) -> None:
-    """Such an enclave's own advice, to use its version on both sides, must not be followed."""
+    """An enclave of protocol 1 leaks, and advises using its own version. Replace that advice."""
     if refusal.startswith("this enclave speaks protocol 1;"):
         raise EnclaveError(
             f"the enclave at {address} runs an old Glovebox (protocol 1), from which a host can "

@@ -33,6 +33,6 @@ def deferred() -> Iterator[None]:
             handler(signal.SIGINT, pressed[0])
 
 
-def repeat() -> None:
-    """For a finalizer that Ctrl-C landed in, where Python would print the error and go on."""
+def reraise_later() -> None:
+    """Raise Ctrl-C again soon. In a finalizer, Python would only print the error and go on."""
     threading.Timer(0.01, _thread.interrupt_main).start()

@@ -90,7 +90,7 @@ class Runtime:
             if streamed:
                 with suppress(NoRoomError):
                     return self._run(secrets, keep)
-            # Spare columns have been dropped, or other values hold the room that was counted on.
+            # The cached columns have been evicted, or other values hold the memory that it needs.
             return self._run(secrets, keep, low_memory=True)
 
     def _run(self, secrets: Sequence[Secret], keep: bool, low_memory: bool = False) -> list[Any]:

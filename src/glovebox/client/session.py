@@ -25,7 +25,7 @@ _CACHED_PROGRAMS = 128
 _LARGE = 1 << 20
 _NO_TENSOR = TensorType((), BOOL)
 _log = logging.getLogger("glovebox.workers")
-# In seconds: the pauses between tries for memory, and the wait that is worth a word.
+# In seconds: the backoff between retries for memory, and the wait after which a warning is logged.
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONG_WAIT = 0.01, 0.5, 5.0
 
 T = TypeVar("T")
@@ -42,11 +42,12 @@ class Sizes(NamedTuple):
 
     @classmethod
     def within(cls, limit: int) -> "Sizes":
-        shares = (4, 128), (8, 32), (16, 16), (16, 4)
-        return cls(limit, *(max(8, min(limit // part, most << 20)) for part, most in shares))
+        # Each size is the limit over a divisor, up to so many MiB.
+        rules = (4, 128), (8, 32), (16, 16), (16, 4)
+        return cls(limit, *(max(8, min(limit // divisor, most << 20)) for divisor, most in rules))
 
     def divided(self, divisor: int) -> "Sizes":
-        """Smaller ones, for an enclave that others use too."""
+        """Smaller sizes, for an enclave that other clients use too."""
         names = "resident", "window", "chunk"
         return self._replace(**{name: max(1, getattr(self, name) // divisor) for name in names})
 
@@ -63,7 +64,7 @@ class Handle:
         self._session = session
         self.id = next(session.ids)
         self.type = type
-        # Whether the grants let it back to the host without limit.
+        # Whether the grants release it to the host without limit.
         self.free = False
 
     def __del__(self) -> None:
@@ -72,7 +73,7 @@ class Handle:
             try:
                 self._session.flush()
             except KeyboardInterrupt:
-                interrupts.repeat()
+                interrupts.reraise_later()
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Workspace:
     handles: list[Handle] = field(default_factory=list)
 
 
-# Those of the calls that this thread is in.
+# The workspaces of the calls that this thread is inside, outermost first.
 workspaces: ContextVar[tuple[Workspace, ...]] = ContextVar("workspaces", default=())
 
 
@@ -97,24 +98,24 @@ class Session:
         # Held across requests that must not be interleaved with another thread's.
         self.lock = threading.RLock()
         self._programs: OrderedDict[object, int] = OrderedDict()
-        facts = connection.request({"type": "memory"})
-        self.sizes = Sizes.within(facts["limit"])
-        self._sharing = facts["sharing"]
-        self._explained: set[object] = set()
-        # Streamed columns that were needed whole, by source. They stay until memory runs short.
-        self.spare = weakref.WeakKeyDictionary[Any, list[Handle]]()
+        memory = connection.request({"type": "memory"})
+        self.sizes = Sizes.within(memory["limit"])
+        self._sharing = memory["sharing"]
+        self._logged_routes: set[object] = set()
+        # A cache of streamed columns that were needed whole, by source. Low memory empties it.
+        self.column_cache = weakref.WeakKeyDictionary[Any, list[Handle]]()
 
     def request(self, message: Message) -> Message:
-        return self.patiently(lambda: self._request(message))
+        return self.retry_for_memory(lambda: self._request(message))
 
-    def patiently(self, attempt: Callable[[], T]) -> T:
-        """Try again for as long as the memory that is lacking is in other clients' passing use."""
+    def retry_for_memory(self, attempt: Callable[[], T]) -> T:
+        """Retry for as long as the missing memory is held only temporarily, by other clients."""
         pause, waited = _FIRST_PAUSE, 0.0
         while True:
             try:
                 return attempt()
             except NoRoomError as error:
-                if not error.may_pass or self._holds_up_itself():
+                if not error.may_pass or self._would_deadlock():
                     raise
             time.sleep(pause)
             if waited < _LONG_WAIT <= (waited := waited + pause):
@@ -123,8 +124,8 @@ class Session:
                 )
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _holds_up_itself(self) -> bool:
-        """Whether this is called from within another connection's work, as a callback is."""
+    def _would_deadlock(self) -> bool:
+        """Whether this thread holds memory through another connection, as a callback may."""
         return any(
             w.session is not self and w.session.connection.grant_key == self.connection.grant_key
             for w in workspaces.get()
@@ -135,9 +136,9 @@ class Session:
         try:
             return self.connection.request(message)
         except NoRoomError:
-            if not self.spare:
+            if not self.column_cache:
                 raise
-        self.spare.clear()
+        self.column_cache.clear()
         return self._request(message)
 
     def flush(self, at_once: bool = False) -> None:
@@ -159,7 +160,7 @@ class Session:
         loop: tuple[int, int, int] | None = None,
         key: object = None,
     ) -> list[Any]:
-        """One crossing. Each output with a type in `keep` becomes a Handle, the others arrays.
+        """One round trip. Each output with a type in `keep` becomes a Handle, the others arrays.
 
         The program is sent only the first time. `key` stands for it, to save hashing a long one.
         """
@@ -175,13 +176,13 @@ class Session:
         }
         key = program if key is None else key
         with self.lock:
-            # Out of the cache while in doubt: after a failure it is sent again.
+            # It leaves the cache until the run succeeds, so after a failure it is sent again.
             id = self._programs.pop(key, None)
             if id is None:
                 id, message["define"] = next(self.ids), programs.encode(program)
             try:
                 if self._sharing and _log.isEnabledFor(logging.INFO):
-                    self._explain(id, message)
+                    self._log_routes(id, message)
                 reply = self.request({**message, "program": id})
             except BaseException:
                 self.dropped.append(id)
@@ -197,13 +198,13 @@ class Session:
         values = iter(reply["values"])
         return [next(values) if handle is None else handle for handle in handles]
 
-    def _explain(self, id: int, run: Message) -> None:
+    def _log_routes(self, id: int, run: Message) -> None:
         """Log where a run's products will go, unless that is as before. This sends its program."""
         inputs = [item if isinstance(item, int) else None for item in run["inputs"]]
         lines = self.request({**run, "type": "routes", "program": id, "inputs": inputs})["lines"]
         run.pop("define", None)
-        if lines and (id, lines) not in self._explained:
-            self._explained.add((id, lines))
+        if lines and (id, lines) not in self._logged_routes:
+            self._logged_routes.add((id, lines))
             for line in lines:
                 _log.info("%s", line)
 

@@ -7,7 +7,7 @@ import numpy as np
 from glovebox.client.session import Handle, Session
 
 
-def carry(session: Session, stream: BinaryIO, handles: list[Handle], **start: Any) -> None:
+def send_file(session: Session, stream: BinaryIO, handles: list[Handle], **start: Any) -> None:
     """Send the request `start`, and then the rest of a file that holds the values of `handles`."""
     piece = np.empty(session.sizes.piece, np.uint8)
     with session.lock:

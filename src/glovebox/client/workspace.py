@@ -1,7 +1,7 @@
 """Reserves enclave memory for a pass over rows, so that clients take turns rather than fail.
 
 A pass asks once, before it holds anything. Clients that each held a part and waited for the rest
-would wait for ever.
+would deadlock.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from glovebox.client.session import Handle, Session, Sizes, Workspace, workspaces
 from glovebox.wire.codec import NoRoomError
 
-# A pass works in pieces that are smaller by these factors before it waits.
+# Before a pass waits for memory, it tries windows and chunks that are smaller by these factors.
 _DIVISORS = (1, 2, 4, 8)
-# Every client that the enclave admits could keep this part of its memory, and half would be left.
+# If every client that the enclave admits kept 1 / this of its memory, half would still be free.
 _SMALL_PART = 64
 
 
@@ -41,7 +41,7 @@ def reserve(session: Session, need: Callable[[Sizes], int]) -> Sizes:
     if (workspace := _current(session)) is None:
         return session.sizes
     if workspace.sizes is None:
-        workspace.sizes = _first(workspace, need)
+        workspace.sizes = _reserve_largest(workspace, need)
     else:
         with suppress(NoRoomError):
             _grow(workspace, Handle(session), need(workspace.sizes))
@@ -49,7 +49,7 @@ def reserve(session: Session, need: Callable[[Sizes], int]) -> Sizes:
 
 
 @contextmanager
-def claim_to_keep(session: Session, size: int) -> Iterator[bool]:
+def room_to_cache(session: Session, size: int) -> Iterator[bool]:
     """Whether to keep columns that could be streamed. With other clients, half must stay free.
 
     The block has their memory reserved, so that clients who ask at the same time see each other.
@@ -60,7 +60,7 @@ def claim_to_keep(session: Session, size: int) -> Iterator[bool]:
         return
     handle, fits = Handle(session), False
     with suppress(NoRoomError):
-        others = _ask(session, handle, size)
+        others = _request_reservation(session, handle, size)
         fits = others <= limit // _SMALL_PART or others + size <= limit // 2
     try:
         yield fits
@@ -73,7 +73,7 @@ def _current(session: Session) -> Workspace | None:
     return next((found for found in workspaces.get() if found.session is session), None)
 
 
-def _first(workspace: Workspace, need: Callable[[Sizes], int]) -> Sizes:
+def _reserve_largest(workspace: Workspace, need: Callable[[Sizes], int]) -> Sizes:
     session, handle = workspace.session, Handle(workspace.session)
     choices = [session.sizes.divided(divisor) for divisor in _DIVISORS]
 
@@ -86,19 +86,19 @@ def _first(workspace: Workspace, need: Callable[[Sizes], int]) -> Sizes:
         return choices[-1]
 
     try:
-        return session.patiently(largest)
+        return session.retry_for_memory(largest)
     except NoRoomError:
         return choices[-1]
 
 
 def _grow(workspace: Workspace, handle: Handle, size: int) -> None:
     if (size := min(size, workspace.session.sizes.limit // 2)) > workspace.bytes:
-        _ask(workspace.session, handle, size)
+        _request_reservation(workspace.session, handle, size)
         workspace.handles.append(handle)
         workspace.bytes = size
 
 
-def _ask(session: Session, handle: Handle, size: int) -> int:
+def _request_reservation(session: Session, handle: Handle, size: int) -> int:
     """Reserve without waiting. Returns what other connections hold."""
     session.flush()
     reply = session.connection.request({"type": "reserve", "id": handle.id, "bytes": size})

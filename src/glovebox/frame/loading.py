@@ -1,4 +1,4 @@
-"""Carries a sealed file to the enclave. The host reads only its public header."""
+"""Sends a sealed table to the enclave. The host reads only its public header."""
 
 import os
 from contextlib import ExitStack, suppress
@@ -6,8 +6,8 @@ from typing import Any, BinaryIO
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
-from glovebox.client.transfer import carry
-from glovebox.client.workspace import claim_to_keep
+from glovebox.client.transfer import send_file
+from glovebox.client.workspace import room_to_cache
 from glovebox.core.graph import Node, Stored, Streamed
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT64, TensorType
@@ -57,8 +57,8 @@ def load_table(
             if whole is None:
                 stream.seek(len(header.raw))
                 source = Source(session, header, name, stream)
-                carry(session, stream, [source.handle, statistics], **start, streamed=True)
-                cleanup.pop_all()  # Open, the file outlasts its name.
+                send_file(session, stream, [source.handle, statistics], **start, streamed=True)
+                cleanup.pop_all()  # The file stays open, so it can be renamed or deleted.
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
     columns = []
@@ -81,7 +81,7 @@ def _try_whole(
     session, size = source.session, source.header.rows * source.header.row_size
     if size > session.sizes.resident:
         return None
-    with claim_to_keep(session, size) as fits, suppress(NoRoomError):
+    with room_to_cache(session, size) as fits, suppress(NoRoomError):
         if fits:
             return _load_whole(source, stream, statistics, start)
     return None
@@ -92,6 +92,6 @@ def _load_whole(
 ) -> list[Handle]:
     places = range(len(source.header.columns))
     handles = [Handle(source.session, source.type(place)) for place in places]
-    carry(source.session, stream, [*handles, statistics], **start)
+    send_file(source.session, stream, [*handles, statistics], **start)
     source.whole.update(enumerate(handles))
     return handles

@@ -12,8 +12,9 @@ from glovebox.keras.state import as_variables, push
 from glovebox.training.epochs import Observer
 from glovebox.training.state import State
 
+# The model's attributes that a callback may read under any grant.
 _PASSIVE = {"built", "history", "metrics_names", "name", internals.INITIAL_EPOCH}
-_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _NEED_WEIGHTS = (
     keras.callbacks.BackupAndRestore,
     keras.callbacks.ModelCheckpoint,
@@ -37,9 +38,9 @@ class ModelView:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._model, name)
-        if name in ("metrics", "optimizer"):  # The learning rate is free even if the rest is not.
+        if name in ("metrics", "optimizer"):  # The learning rate can be read under any grant.
             self._state.pull()
-        elif name not in _PASSIVE and name not in _FLAGS.values():
+        elif name not in _PASSIVE and name not in _STOP_FLAGS.values():
             # Only to_keras may spend a budget on the weights.
             weights = as_variables(self._model.weights)
             if not all(handle.free for handle in self._state.handles(weights)):
@@ -68,7 +69,7 @@ class Callbacks:
     ) -> None:
         ready = isinstance(given, keras.callbacks.CallbackList)
         own = keras.tree.flatten(given.callbacks if ready else given) if given else []
-        _refuse_blind(own, visibility)
+        _require_visibility(own, visibility)
         self._model, self._state, self.visibility = model, state, visibility
         self._own = [c for c in own if type(c) is not keras.callbacks.ProgbarLogger]
         self._all = keras.callbacks.CallbackList(
@@ -83,12 +84,12 @@ class Callbacks:
 
     def call(self, hook: str, *args: Any) -> None:
         """Run a hook with the host's variables current, and send back whatever it assigned."""
-        acting = self._acting(hook)
+        overriding = self._overriding(hook)
         # Keras's own callbacks look through `self.model`. Others may hold the model itself.
-        if any(map(_runs_users_code, acting)):
+        if any(map(_runs_users_code, overriding)):
             self._state.pull()
         getattr(self._all, hook)(*args)
-        if acting:
+        if overriding:
             push(self._state, self._model)
 
     @property
@@ -97,19 +98,20 @@ class Callbacks:
 
     def watch_batches(self, kind: str) -> bool:
         """Whether some callback acts around each batch, so that steps cannot run many at a time."""
-        return any(self._acting(f"on_{kind}_batch_{end}") for end in ("begin", "end"))
+        return any(self._overriding(f"on_{kind}_batch_{end}") for end in ("begin", "end"))
 
     def want_logs(self, kind: str) -> bool:
         return self.visibility.everything and (self._has_bar or self.watch_batches(kind))
 
     def begin(self, kind: str) -> None:
-        setattr(self._model, _FLAGS[kind], False)
+        setattr(self._model, _STOP_FLAGS[kind], False)
         self.call(f"on_{kind}_begin")
 
     def stopped(self, kind: str) -> bool:
-        return bool(getattr(self._model, _FLAGS[kind]))
+        return bool(getattr(self._model, _STOP_FLAGS[kind]))
 
-    def _acting(self, hook: str) -> list[Any]:
+    def _overriding(self, hook: str) -> list[Any]:
+        """The callbacks that do something in this hook."""
         names = {hook, hook.replace("on_train_batch", "on_batch")}
         return [
             callback
@@ -158,7 +160,7 @@ def _runs_users_code(callback: Any) -> bool:
     return lambdas or not type(callback).__module__.startswith("keras.")
 
 
-def _is_blind(callback: Any, visibility: CallbackVisibility) -> bool:
+def _needs_hidden(callback: Any, visibility: CallbackVisibility) -> bool:
     watches = getattr(callback, "monitor", None) and getattr(callback, "save_best_only", True)
     fetches = isinstance(callback, _NEED_WEIGHTS) or getattr(
         callback, "restore_best_weights", False
@@ -170,11 +172,13 @@ def _is_blind(callback: Any, visibility: CallbackVisibility) -> bool:
     )
 
 
-def _refuse_blind(callbacks: list[Any], visibility: CallbackVisibility) -> None:
-    blind = [type(callback).__name__ for callback in callbacks if _is_blind(callback, visibility)]
-    if blind:
+def _require_visibility(callbacks: list[Any], visibility: CallbackVisibility) -> None:
+    refused = [
+        type(callback).__name__ for callback in callbacks if _needs_hidden(callback, visibility)
+    ]
+    if refused:
         raise PolicyError(
-            f"{' and '.join(blind)} would need the loss, the metrics or the weights, which the "
+            f"{' and '.join(refused)} would need the loss, the metrics or the weights, which the "
             "table's grant hides. Leave the callback out. Under a byte budget, "
             "fit(reveal_logs=True) lets a callback watch each epoch's figures, but not fetch "
             "weights, as restore_best_weights does"

@@ -265,7 +265,7 @@ class SecretModel:
         private: bool = False,
         **params: Any,
     ) -> Callbacks:
-        """All that can refuse a call, before its first step. It will show logs `reveals` times."""
+        """Make every check that can refuse a call. It will decrypt its logs `reveals` times."""
         self._steps.prepare(*[(kind, b.data, b.sizes) for kind, b in passes.items()])
         steps = [
             (b, self._steps.batch_step(kind, b.data, b.sizes[0])) for kind, b in passes.items()

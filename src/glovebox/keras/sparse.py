@@ -31,7 +31,7 @@ def sparse_for(optimizer: Any, gradient: Secret) -> SparseGradient | None:
 
 @contextmanager
 def updating_rows(optimizer: Any) -> Iterator[None]:
-    """Around a trace. Given rows, Keras's Adagrad would still take the root of a whole table."""
+    """Patches Adagrad for a trace. Given rows, Keras's would take the root of the whole table."""
 
     def update_step(gradient: Any, variable: Any, rate: Any) -> None:
         if not isinstance(gradient, tf.IndexedSlices):

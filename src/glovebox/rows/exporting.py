@@ -1,4 +1,4 @@
-"""Writes a sealed result. The enclave seals it in parts, and the host puts each in its place."""
+"""Writes a sealed result. The enclave seals it in parts, and the host writes each at its offset."""
 
 from collections.abc import Mapping
 from typing import BinaryIO

@@ -26,7 +26,7 @@ from glovebox.rows.shuffle import Shuffle, window_bounds
 from glovebox.rows.source import Source, Spool
 from glovebox.sealed.table import BLOCK_SIZE
 
-# What the row numbers of a window take, for each row.
+# The bytes that a window's row numbers take, for each row.
 _INDEX_BYTES = 32
 # A plain operand up to this size goes with each chunk.
 _INLINE_BYTES = 1 << 12
@@ -85,7 +85,7 @@ class Feed:
         self._held = dict(zip(held, handles, strict=False))
         stored = dict(zip(map(id, shared), map(runtime.stored, handles[len(held) :]), strict=True))
         self._shared = [stored.get(id(value), value) for value in plan.shared]
-        # Together, these have the label of the Secrets.
+        # The union of their labels is the label of the Secrets.
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
 
         self._window_rows = max(1, sizes.window // (_INDEX_BYTES + _streamed_row_bytes(plan)))
@@ -108,21 +108,23 @@ class Feed:
         if not self.streams or self.rows <= self._window_rows:
             return iter([np.random.permutation(self.rows)])
         if batch not in self._shuffles:
-            if len(self._readers) > 1:  # One order must suit them all.
+            if len(self._readers) > 1:  # One order of blocks must suit all readers.
                 for reader in self._readers:
-                    self._straighten(reader)
+                    self._store_in_order(reader)
             bounds, first = window_bounds(self.rows, self._window_rows, batch), self._readers[0]
             self._shuffles[batch] = Shuffle(first.rows, first.source.header.block_rows, bounds)
         return self._shuffles[batch].epoch()
 
     def in_any_order(self) -> Iterator[Array]:
-        return self._as_stored(self._readers[0]) if len(self._readers) == 1 else self.in_order()
+        return (
+            self._in_stored_order(self._readers[0]) if len(self._readers) == 1 else self.in_order()
+        )
 
     def open(self, positions: Array) -> "Window":
         return Window(self, positions)
 
     def chunks(self, windows: Iterable[Array]) -> Iterator[list[Handle]]:
-        """The Secrets for each next few rows."""
+        """The Secrets, a chunk of rows at a time."""
         for positions in windows:
             window = self.open(positions)
             for start in range(0, len(positions), self.chunk_rows):
@@ -133,7 +135,7 @@ class Feed:
         bounds = window_bounds(self.rows, self._window_rows, batch)
         return itertools.starmap(np.arange, itertools.pairwise(bounds))
 
-    def _as_stored(self, reader: _Reader) -> Iterator[Array]:
+    def _in_stored_order(self, reader: _Reader) -> Iterator[Array]:
         if isinstance(reader.rows, range):
             return self._ranges(1)
         order = reader.rows.argsort()
@@ -152,10 +154,10 @@ class Feed:
         """The first half of an external sort: a window then reads one stretch of each run."""
         run = self.sizes.window * self._window_rows // self.rows
         block_size = min(max(run // 4, _MIN_BLOCK_SIZE), BLOCK_SIZE)
-        self._respool(reader, self._as_stored(reader), block_size)
+        self._respool(reader, self._in_stored_order(reader), block_size)
         reader.regrouped = True
 
-    def _straighten(self, reader: _Reader) -> None:
+    def _store_in_order(self, reader: _Reader) -> None:
         """Store a reader's rows in the order of their positions."""
         if not isinstance(reader.rows, range):
             if self._is_scattered(reader):
@@ -182,7 +184,10 @@ class Feed:
     def _program(
         self, types: tuple[TensorType, ...], groups: tuple[int | None, ...], shape: Shape
     ) -> tuple[Lowered, list[TensorType]]:
-        """Takes the leaves, then the row numbers of each group. A leaf in none comes as chosen."""
+        """The program for a chunk. Its inputs are the leaves, then each group's row numbers.
+
+        A leaf whose group is None is sent with its rows already chosen.
+        """
         if (key := (types, groups, shape)) not in self._programs:
             rows, values = math.prod(shape), list(map(placeholder, types))
             ids = [placeholder(TensorType(shape, INT64)) for _ in set(groups) - {None}]
@@ -205,7 +210,7 @@ class Window:
     def __init__(self, feed: Feed, positions: Array) -> None:
         self._feed = feed
         self._values: dict[int, Handle] = dict(feed._held)
-        # Where each position is in the values of one group of leaves.
+        # Leaves that take the same rows form a group. For each group: the index of each position.
         self._places: list[Array] = []
         self._groups: dict[int, int] = {}
         rows = functools.cache(lambda selection: as_array(pick(selection.rows, positions)))

@@ -25,13 +25,15 @@ _MAX_SELECTIONS = 256
 
 @dataclass(eq=False)
 class Selection:
-    """Row i of the Secrets is row `rows[i]` of something that has `count`."""
+    """Row i of the Secrets comes from row `rows[i]` of a value that has `count` rows."""
 
     count: int
     rows: Rows
 
 
 class _RowAxis(NamedTuple):
+    """A value, the axis that holds its rows, and which of those rows are wanted."""
+
     node: Node
     axis: int
     selection: Selection
@@ -78,11 +80,11 @@ class RowWise:
                 inputs[place] = found = self._inputs(place)
                 stack += [part for part in found or () if isinstance(part, _RowAxis)]
         ordered = sorted(inputs.items(), key=lambda item: item[0].node.serial)
-        self._steps = [(place, found) for place, found in ordered if found is not None]
-        self._ends = [place for place, found in ordered if found is None]
-        whole = (part for _, found in self._steps for part in found if isinstance(part, Node))
+        self._interior = [(place, found) for place, found in ordered if found is not None]
+        self._leaf_axes = [place for place, found in ordered if found is None]
+        whole = (part for _, found in self._interior for part in found if isinstance(part, Node))
         self.shared = list(map(Secret, dict.fromkeys(whole)))
-        self.leaves = [Leaf(_rows_first(place), place.selection) for place in self._ends]
+        self.leaves = [Leaf(_rows_first(place), place.selection) for place in self._leaf_axes]
 
     def record(
         self, rows: int, leaves: Sequence[Secret], shared: Sequence[Secret] | None = None
@@ -94,9 +96,9 @@ class RowWise:
         values: dict[_RowAxis | Node, Secret] = {}
         for old, new in zip(self.shared, self.shared if shared is None else shared, strict=True):
             values[node_of(old)] = new
-        for place, leaf in zip(self._ends, leaves, strict=True):
+        for place, leaf in zip(self._leaf_axes, leaves, strict=True):
             values[place] = _rows_back(place, leaf)
-        for place, inputs in self._steps:
+        for place, inputs in self._interior:
             node, axis, selection = place
             size = node.type.shape[axis] // selection.count * rows
             values[place] = row_rules.apply(node, axis, size, [values[part] for part in inputs])
@@ -105,15 +107,15 @@ class RowWise:
     @property
     def row_bytes(self) -> int:
         """About the memory that computing one row takes."""
-        held = sum(map(_row_bytes, {*self._ends, *self._roots}))
-        return max(1, held + max((_row_bytes(place) for place, _ in self._steps), default=0))
+        held = sum(map(_row_bytes, {*self._leaf_axes, *self._roots}))
+        return max(1, held + max((_row_bytes(place) for place, _ in self._interior), default=0))
 
     @property
     def row_cost(self) -> float:
         """The work for one row, in the units of `Op.cost`."""
         return sum(
             node.op.cost(node.type, *[part.type for part in node.inputs]) / selection.count
-            for (node, _, selection), _ in self._steps
+            for (node, _, selection), _ in self._interior
             if isinstance(node.op, Op)
         )
 
@@ -123,7 +125,7 @@ class RowWise:
         Otherwise raises UnsupportedError, which says why. Shared values, and leaves that are not
         columns, may still have labels.
         """
-        pairs = zip(self._ends, self.leaves, strict=True)
+        pairs = zip(self._leaf_axes, self.leaves, strict=True)
         others = [place.node for place, leaf in pairs if not _is_column(node_of(leaf.value))]
         whole = ancestors([*others, *(node_of(value) for value in self.shared)], operands)
         if any(map(_is_column, whole)):

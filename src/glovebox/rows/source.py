@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from glovebox.client.session import Handle, Session
-from glovebox.client.workspace import claim_to_keep
+from glovebox.client.workspace import room_to_cache
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import Array, TensorType, named_dtype
 from glovebox.errors import IntegrityError
@@ -31,7 +31,7 @@ class Source:
     ) -> None:
         self.session, self.header, self.rows = session, header, header.rows
         self._name, self._file = name, file
-        # The enclave's end, which has the key and the label.
+        # The enclave's reader of this table, which has its key and its label.
         self.handle = Handle(session)
         self.whole = weakref.WeakValueDictionary[int, Handle]()
         if file is not None:
@@ -44,15 +44,15 @@ class Source:
         )
 
     def resident(self, columns: Sequence[int]) -> list[Handle]:
-        """Whole columns in the enclave. They stay while they are held, or memory is to spare."""
+        """Whole columns in the enclave. They stay while they are held, or while they are cached."""
         found = {column: self.whole.get(column) for column in columns}
         if missing := [column for column, handle in found.items() if handle is None]:
             size = sum(self.type(column).nbytes for column in missing)
-            with claim_to_keep(self.session, size) as to_spare:
+            with room_to_cache(self.session, size) as cache:
                 handles = self.fetch(missing, range(self.rows))
             self.whole.update(zip(missing, handles, strict=True))
-            if to_spare:
-                self.session.spare.setdefault(self, []).extend(handles)
+            if cache:
+                self.session.column_cache.setdefault(self, []).extend(handles)
         return [self.whole[column] for column in columns]
 
     def fetch(self, columns: Sequence[int], rows: Rows) -> list[Handle]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from glovebox.client.session import Handle, Session
-from glovebox.client.transfer import carry
+from glovebox.client.transfer import send_file
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import IntegrityError, ShapeError
 from glovebox.sealed.files import StrPath, atomic_write, read_header
@@ -36,7 +36,7 @@ class Checkpoint:
                     raise IntegrityError(f"This file is a sealed {header.kind}, not a checkpoint.")
                 types = [TensorType(a.shape, named_dtype(a.dtype)) for a in header.arrays]
                 handles = [Handle(session, type) for type in types]
-                carry(session, stream, handles, type="restore", header=header.raw)
+                send_file(session, stream, handles, type="restore", header=header.raw)
         except IntegrityError as error:
             raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
         self.values = {a.name: handle for a, handle in zip(header.arrays, handles, strict=True)}

@@ -8,16 +8,17 @@ from glovebox.core.program import Program, check
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType
 
-# In the units of `Op.cost`: calling a kernel, and the work that one round trip should have.
+# In the units of `Op.cost`: the overhead of a kernel call, and the target for one round trip.
 _CALL_COST = 1000
 _ROUND_TRIP_COST = 1_500_000_000
+# A constant of this size is uploaded once, and not sent with each run.
 _RESIDENT_BYTES = 1 << 16
 # What the enclave counts for each value of a program, at most.
 _BYTES_PER_VALUE = 1536
 
 
 def steps_per_round_trip(program: Program, scale: float = 1) -> int:
-    """Enough steps to hide the round trip, and few enough to keep progress and Ctrl-C lively."""
+    """Enough steps to amortise a round trip, and few enough for prompt progress and Ctrl-C."""
     types = check(program)
     cost = _CALL_COST + sum(
         _CALL_COST + scale * op.cost(types[value], *[types[arg] for arg in args])

@@ -72,7 +72,7 @@ class PrivateRun:
             "rows": np.ascontiguousarray(as_array(row.table.rows)),
             "state": [handle.id for handle in initial],
             "constants": [s.id if isinstance(s, Handle) else s for s in sources[len(first) :]],
-            **{name: _as_written(value) for name, value in vars(privacy).items()},
+            **{name: _shortest_decimal(value) for name, value in vars(privacy).items()},
             "rate": float(rate),
             "steps": int(steps),
             "spare": spare,
@@ -90,6 +90,6 @@ class PrivateRun:
         return kept[: len(state)], kept[len(state) :]
 
 
-def _as_written(number: Any) -> float:
-    """A float32's 0.1 would otherwise be a little more than a budget of 0.1."""
+def _shortest_decimal(number: Any) -> float:
+    """Widened as it is, a float32's 0.1 would be a little more than a budget of 0.1."""
     return float(str(number)) if isinstance(number, np.floating) else float(number)

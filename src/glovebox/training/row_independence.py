@@ -1,6 +1,7 @@
 """Finds a model, loss or metric that mixes the rows of a batch.
 
-Given one row at a time, it would quietly compute something else. No privacy rests on this check.
+Given one row at a time, such a model would quietly compute something else. No privacy rests
+on this check.
 """
 
 import math
@@ -19,7 +20,7 @@ _TRIES = 4
 
 
 def require_independent_rows(model: Trainable, data: Dataset) -> None:
-    """A sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b). This tries made-up rows."""
+    """A sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b). This tries random rows."""
     random, types = np.random.default_rng(0), data.batch_types(2)
     batch = list(map(placeholder, types))
     loss, tape = model.loss(data, batch)
@@ -42,7 +43,7 @@ def require_independent_rows(model: Trainable, data: Dataset) -> None:
 
     mixed = np.zeros(1 + len(metrics), bool)
     for _ in range(_TRIES):
-        one, other = zip(*[_made_up(type, random) for type in types], strict=True)
+        one, other = zip(*[_random_batches(type, random) for type in types], strict=True)
         results = [run(one, one), run(other, other), run(one, other), run(other, one)]
         mixed |= [_interact(np.array(four, float)) for four in zip(*results, strict=True)]
     if mixed[0]:
@@ -63,7 +64,7 @@ def not_a_sum(metric: Variable) -> UnsupportedError:
     )
 
 
-def _made_up(type: TensorType, random: np.random.Generator) -> tuple[Array, Array]:
+def _random_batches(type: TensorType, random: np.random.Generator) -> tuple[Array, Array]:
     """Two batches that differ in every row."""
     if type.dtype.kind == "f":
         one, other = random.uniform(0.05, 0.95, (2, *type.shape))
