@@ -14,8 +14,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from glovebox.cli.main import main
 from glovebox.client import connection
 from glovebox.errors import AttestationError
-from glovebox.sealed import Policy, files, open_grant, seal_checkpoint
+from glovebox.sealed import files
+from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.files import read_owner_key
+from glovebox.sealed.grant import Policy, open_grant
 
 TABLE = "age,job\n34,baker\n41,smith\n29,baker\n"
 GRANT = "grant t.sealed --enclave 127.0.0.1:1 -o t.grant"

@@ -14,8 +14,8 @@ from support import ROOT, people
 import glovebox as gb
 from glovebox.errors import PolicyError
 from glovebox.owner import sealing
-from glovebox.sealed import Policy
 from glovebox.sealed.files import read_header, read_owner_key
+from glovebox.sealed.grant import Policy
 from glovebox.sealed.keys import derive
 from glovebox.sealed.ledger import Entry, encode_ledger
 

@@ -14,8 +14,10 @@ from glovebox import owner
 from glovebox.errors import IntegrityError, TableError, UnsupportedError
 from glovebox.owner.reading import typed
 from glovebox.owner.statistics import Moments
-from glovebox.sealed import Column, TableReader, seal_result
+from glovebox.sealed.arrays import seal_result
 from glovebox.sealed.files import read_header, read_owner_key
+from glovebox.sealed.header import Column
+from glovebox.sealed.owner_table import OwnerTableReader
 
 NAN = np.nan
 
@@ -34,7 +36,7 @@ def round_trip(source, **options):
 def as_the_enclave_reads(path):
     with open(path, "rb") as stream:
         header = read_header(stream)
-        reader = TableReader(header, read_owner_key("key").table_key(header.tables[0]))
+        reader = OwnerTableReader(header, read_owner_key("key").table_key(header.tables[0]))
         (block,) = reader.feed(stream.read())
     reader.finish()
     return reader, block

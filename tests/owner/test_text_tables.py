@@ -9,7 +9,7 @@ import pytest
 from glovebox import owner
 from glovebox.errors import TableError
 from glovebox.owner.reading import lines, text
-from glovebox.sealed import OwnerKey
+from glovebox.sealed.owner_key import OwnerKey
 
 NAN = math.nan
 CLEAN = "name,age,pay,town\nZoë,34,1200.5,Köln\nBob,41,,New York\nCy,-29,0.25,Köln\nDi,55,-87.75,\n"

@@ -6,18 +6,13 @@ import numpy as np
 import pytest
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed import (
-    CheckpointReader,
-    OwnerKey,
-    ResultReader,
-    TableKey,
-    seal_checkpoint,
-    seal_result,
-)
-from glovebox.sealed.arrays import seal_arrays
+from glovebox.sealed.arrays import seal_arrays, seal_result
+from glovebox.sealed.checkpoint import CheckpointReader, seal_checkpoint
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import make_header
-from glovebox.sealed.keys import combine
+from glovebox.sealed.keys import TableKey, combine
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.owner_result import ResultReader
 
 FIRST, SECOND = (OwnerKey.generate().table_key(bytes([n]) * 32) for n in (1, 2))
 ARRAYS = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "m": np.ones(2), "step": np.array(4)}

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed import OwnerKey, parse_owner_key
 from glovebox.sealed.files import atomic_write
+from glovebox.sealed.owner_key import OwnerKey, parse_owner_key
 
 
 def write(path, data=b"new", **options):

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from glovebox import owner
-from glovebox.sealed import CheckpointReader, Policy, TableReader
+from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header, read_owner_key
+from glovebox.sealed.grant import Policy
 from glovebox.sealed.ledger import Entry, parse_ledger
+from glovebox.sealed.owner_table import OwnerTableReader
 
 FOLDER = Path(__file__).parent / "fixtures" / "v1"
 KEY = FOLDER / "owner.key"
@@ -42,7 +44,7 @@ def test_table():
         point=np.arange(6, dtype=np.float32).reshape(3, 2),
     )
     header, records = split("table.sealed")
-    reader = TableReader(header, table_key())
+    reader = OwnerTableReader(header, table_key())
     reader.feed(records)
     assert reader.statistics[1].tolist() == [29.5, 9]
 

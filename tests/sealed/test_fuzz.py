@@ -16,12 +16,15 @@ import pytest
 from cryptography.hazmat.primitives import hashes, hmac, hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from glovebox import sealed
 from glovebox.errors import Error
+from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header, read_owner_key
-from glovebox.sealed.header import MAGIC
+from glovebox.sealed.grant import open_grant
+from glovebox.sealed.header import DTYPES, MAGIC, parse_header
 from glovebox.sealed.keys import combine, derive
 from glovebox.sealed.ledger import parse_ledger
+from glovebox.sealed.owner_result import ResultReader
+from glovebox.sealed.owner_table import OwnerTableReader
 from glovebox.sealed.records import RecordCipher, RecordReader
 
 FOLDER = Path(__file__).parent / "fixtures" / "v1"
@@ -32,7 +35,7 @@ ROUNDS = 300
 MAX_MEMORY = 16 << 20
 
 EDGES = [0, 1, 2, -1, 2**24, 2**31 - 1, 2**32, 2**48, 2**63, 2**64 - 1, -(2**63)]
-WORDS = [*sealed.DTYPES, *KINDS, "number", "category", "object", ""]
+WORDS = [*DTYPES, *KINDS, "number", "category", "object", ""]
 ODD = [None, True, 0.5, b"", bytes(32), [], {}, [[]], [0], [2**48, 0], [1] * 33, {b"k": 1}]
 # Lengths with nothing behind them, deep nesting, extension types, and bytes that are not UTF-8.
 SNIPPETS = [b"\xdd\x7f\xff\xff\xff", b"\xdf\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff"]
@@ -99,9 +102,9 @@ def read(data):
     header = read_header(stream)
     tables, _ = keys_of(header)
     if header.kind == "table":
-        reader = sealed.TableReader(header, tables[0])
+        reader = OwnerTableReader(header, tables[0])
     else:
-        kind = sealed.ResultReader if header.kind == "result" else sealed.CheckpointReader
+        kind = ResultReader if header.kind == "result" else CheckpointReader
         reader = kind(header, tables)
     reader.feed(stream.read())
     reader.finish()
@@ -138,8 +141,8 @@ def test_authentic_nonsense(kind, part):
             index = rng.randrange(len(plains))
             plains[index] = mutate_bytes(plains[index], rng)
         signed = MAGIC + struct.pack("<HI", 1, len(body)) + body
-        _, key = keys_of(sealed.parse_header(signed + bytes(32)))
-        header = sealed.parse_header(with_mac(signed, derive(key, b"", "header")))
+        _, key = keys_of(parse_header(signed + bytes(32)))
+        header = parse_header(with_mac(signed, derive(key, b"", "header")))
         cipher, pieces = RecordCipher(header, key), [header.raw]
         for index in range(min(header.records, 8)):
             if (size := header.record_size(index)) > 1 << 16:
@@ -161,8 +164,8 @@ def test_grants():
     def encrypt(plain):
         return line + suite.encrypt(plain, ENCLAVE.public_key(), info=line)
 
-    assert refuses_every_change(lambda blob: sealed.open_grant(blob, ENCLAVE), encrypt(body))
-    counts = outcomes(lambda rng: sealed.open_grant(encrypt(mutate_map(body, rng)), ENCLAVE))
+    assert refuses_every_change(lambda blob: open_grant(blob, ENCLAVE), encrypt(body))
+    counts = outcomes(lambda rng: open_grant(encrypt(mutate_map(body, rng)), ENCLAVE))
     assert set(counts) == {"accepted", "refused"}
 
 

@@ -7,17 +7,13 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from glovebox.errors import AttestationError, IntegrityError, ShapeError, UnsupportedError
-from glovebox.sealed import (
-    OwnerKey,
-    Policy,
-    ResultReader,
-    TableKey,
-    open_grant,
-    seal_grant,
-    seal_result,
-)
+from glovebox.sealed.arrays import seal_result
 from glovebox.sealed.files import read_header
-from glovebox.sealed.keys import combine
+from glovebox.sealed.grant import Policy, open_grant
+from glovebox.sealed.keys import TableKey, combine
+from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.owner_result import ResultReader
 from glovebox.sealed.records import RecordCipher
 
 OWNER = OwnerKey.generate()

@@ -11,8 +11,13 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from glovebox import owner, sealed
+from glovebox import owner
+from glovebox.sealed.arrays import seal_result
+from glovebox.sealed.checkpoint import seal_checkpoint
+from glovebox.sealed.grant import Policy
 from glovebox.sealed.ledger import Entry, encode_ledger
+from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.owner_key import OwnerKey
 
 LETTERS = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
@@ -82,9 +87,9 @@ def test_table(tmp_path, secret):
 
 
 def test_result(secret):
-    tables = [sealed.OwnerKey(secret).new_table_key() for _ in range(2)]
+    tables = [OwnerKey(secret).new_table_key() for _ in range(2)]
     arrays = {"loss": np.array(0.25, np.float32), "ids": np.arange(200_000)}
-    data = b"".join(sealed.seal_result(arrays, tables))
+    data = b"".join(seal_result(arrays, tables))
 
     header, _ = split(data)
     joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])
@@ -97,9 +102,9 @@ def test_result(secret):
 
 
 def test_grant(secret):
-    enclave, table = X25519PrivateKey.generate(), sealed.OwnerKey(secret).new_table_key()
+    enclave, table = X25519PrivateKey.generate(), OwnerKey(secret).new_table_key()
     public = enclave.public_key().public_bytes_raw()
-    data = sealed.seal_grant(table, sealed.Policy(open=True), public)
+    data = seal_grant(table, Policy(open=True), public)
 
     assert data[:17] == b"glovebox-grant/1\n"
     suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
@@ -111,10 +116,10 @@ def test_grant(secret):
 
 
 def test_checkpoint(secret):
-    first, second = (sealed.OwnerKey(secret).table_key(bytes([n]) * 32) for n in (1, 2))
+    first, second = (OwnerKey(secret).table_key(bytes([n]) * 32) for n in (1, 2))
     arrays = {"both": np.array(0.5), "one": np.array(7), "none": np.array(True)}
     tables = {"both": [second, first], "one": [second], "none": []}
-    data = b"".join(sealed.seal_checkpoint(arrays, tables))
+    data = b"".join(seal_checkpoint(arrays, tables))
 
     header, _ = split(data)
     joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])
@@ -125,8 +130,8 @@ def test_checkpoint(secret):
 
 
 def test_ledger(secret):
-    entry = Entry(bytes(32), sealed.Policy(reveal_bytes=8))
-    data = encode_ledger([entry], sealed.OwnerKey(secret))
+    entry = Entry(bytes(32), Policy(reveal_bytes=8))
+    data = encode_ledger([entry], OwnerKey(secret))
 
     mac = hmac.HMAC(hkdf(secret, b"", b"ledger"), hashes.SHA256())
     mac.update(data[:-32])

@@ -8,20 +8,14 @@ import numpy as np
 import pytest
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed import (
-    PREAMBLE_SIZE,
-    Column,
-    OwnerKey,
-    TableKey,
-    TableReader,
-    TableWriter,
-    header_size,
-    parse_header,
-    seal_result,
-)
+from glovebox.sealed.arrays import seal_result
 from glovebox.sealed.files import read_header
-from glovebox.sealed.header import make_header
+from glovebox.sealed.header import PREAMBLE_SIZE, Column, header_size, make_header, parse_header
+from glovebox.sealed.keys import TableKey
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.owner_table import OwnerTableReader, OwnerTableWriter
 from glovebox.sealed.records import RecordCipher
+from glovebox.sealed.table import TableReader, TableWriter
 
 OWNER = OwnerKey.generate()
 COLUMNS = (
@@ -42,7 +36,7 @@ def make_rows(rows):
 def seal(key, rows=20_000, batch=7_001, names=NAMES):
     """The header, then each chunk."""
     arrays = make_rows(rows)
-    writer = TableWriter(key, COLUMNS, rows, names)
+    writer = OwnerTableWriter(key, COLUMNS, rows, names)
     pieces = list(writer.start())
     for start in range(0, rows, batch):
         pieces += writer.write([array[start : start + batch] for array in arrays])
@@ -51,7 +45,7 @@ def seal(key, rows=20_000, batch=7_001, names=NAMES):
 
 def read(data, key, step=1 << 30):
     stream = io.BytesIO(data)
-    reader = TableReader(read_header(stream), key)
+    reader = OwnerTableReader(read_header(stream), key)
     blocks = []
     while piece := stream.read(step):
         blocks += reader.feed(memoryview(piece))
@@ -75,7 +69,7 @@ def test_round_trip_in_pieces_of_any_size(key, rows, step):
 
 def test_a_row_may_span_chunks(key):
     row = np.arange(600_000, dtype=np.int32).reshape(1, -1)
-    writer = TableWriter(key, [Column("x", "number", "int32", (600_000,))], 1, (None,))
+    writer = OwnerTableWriter(key, [Column("x", "number", "int32", (600_000,))], 1, (None,))
     data = b"".join([*writer.start(), *writer.write([row]), *writer.finish(np.zeros((1, 2)))])
     np.testing.assert_array_equal(read(data, key)[1][0], row)
 
@@ -150,7 +144,7 @@ def test_wrong_keys_are_refused(key):
     header = parse_header(seal(key, 3)[0])
     for wrong in (OwnerKey.generate().table_key(key.id), OWNER.new_table_key()):
         with pytest.raises(IntegrityError, match="key"):
-            TableReader(header, wrong)
+            OwnerTableReader(header, wrong)
 
 
 def test_a_result_does_not_pass_for_a_table(key):
@@ -160,7 +154,7 @@ def test_a_result_does_not_pass_for_a_table(key):
 
 def test_a_failed_reader_stays_failed(key):
     header, *chunks = seal(key, 3)
-    reader = TableReader(parse_header(header), key)
+    reader = OwnerTableReader(parse_header(header), key)
     with pytest.raises(IntegrityError, match="altered"):
         reader.feed(flip(chunks[0], 0))
     with pytest.raises(IntegrityError, match="already failed"):
@@ -267,3 +261,25 @@ def test_mutated_headers_parse_or_are_refused(key):
         except IntegrityError:
             refused += 1
     assert refused > 2000
+
+
+def test_the_enclaves_writer_and_reader_agree_with_the_owners():
+    key, columns = TableKey.generate(), [Column("x", "number", "float32", (2,))]
+    x, statistics = np.arange(20, dtype=np.float32).reshape(10, 2), np.array([[9.5, 2.0]])
+    writers = TableWriter(key, columns, 10, 32), OwnerTableWriter(key, columns, 10, (None,), 32)
+    enclaves, owners = (
+        b"".join([*w.start(), *w.write([x]), *w.finish(statistics)]) for w in writers
+    )
+    assert enclaves == owners
+    reader, blocks = TableReader(header := writers[0].header, key), []
+    reader.visit(owners[len(header.raw) :], blocks.extend)
+    reader.finish()
+    assert [len(block) for block in blocks] == [4, 4, 2]
+    np.testing.assert_array_equal(np.concatenate(blocks), x)
+    np.testing.assert_array_equal(reader.statistics, statistics)
+    assert not hasattr(reader, "category_names")
+
+
+def test_generated_table_keys_have_nothing_in_common():
+    first, second = TableKey.generate(), TableKey.generate()
+    assert len({first.id, first.key, second.id, second.key}) == 4

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from glovebox.sealed import Column
+    from glovebox.sealed.header import Column
 
 _NAMES_SHOWN = 5
 

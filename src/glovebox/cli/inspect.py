@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from glovebox.cli.display import aligned, counted, format_schema
 
 if TYPE_CHECKING:
-    from glovebox.sealed import Header
+    from glovebox.sealed.header import Header
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -20,9 +20,10 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> None:
-    from glovebox.sealed import GRANT_PREFIX, KEY_PREFIX
     from glovebox.sealed.files import read_header
+    from glovebox.sealed.grant import GRANT_PREFIX
     from glovebox.sealed.ledger import LEDGER_PREFIX
+    from glovebox.sealed.owner_key import KEY_PREFIX
 
     facts: dict[str, Any]
     with open(args.file, "rb") as stream:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from glovebox.owner.reading.source import changed_while_reading
-from glovebox.sealed import UNSEEN
+from glovebox.sealed.table import UNSEEN
 
 
 class Codebook:

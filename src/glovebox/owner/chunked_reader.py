@@ -11,18 +11,13 @@ from typing import BinaryIO
 import numpy as np
 
 from glovebox.errors import IntegrityError
-from glovebox.sealed import Header, OwnerKey
-from glovebox.sealed.header import byte_size
+from glovebox.sealed.header import Header, byte_size
 from glovebox.sealed.keys import combine
-from glovebox.sealed.records import (
-    CHUNK_SIZE,
-    TAG_SIZE,
-    RecordCipher,
-    array_offsets,
-    block_span,
-    decode_array,
-)
-from glovebox.sealed.table import decode_names, decode_statistics, view_block
+from glovebox.sealed.offsets import array_offsets, block_span
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.owner_table import decode_names
+from glovebox.sealed.records import CHUNK_SIZE, TAG_SIZE, RecordCipher, decode_array
+from glovebox.sealed.table import decode_statistics, view_block
 
 UNSEEN_NAME = "(unseen)"
 

@@ -9,9 +9,9 @@ private run cannot read statistics.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from glovebox.sealed import OwnerKey
 from glovebox.sealed.ledger import Entry
 from glovebox.sealed.lineage import ORIGIN_SIZE, names_another, recorded_origin
+from glovebox.sealed.owner_key import OwnerKey
 
 
 def figure(number: float) -> str:

@@ -3,7 +3,8 @@
 import math
 
 from glovebox.owner.exposure import Exposure, Total, figure
-from glovebox.sealed import Header, Policy
+from glovebox.sealed.grant import Policy
+from glovebox.sealed.header import Header
 
 _BY_KEY = (
     "You are trusting the enclave by its key alone: whoever controls its machine can read the "

@@ -16,11 +16,12 @@ from glovebox.owner.grant_summary import consequences, unrecorded
 from glovebox.owner.ledger import Ledger
 from glovebox.owner.paths import refuse_overwriting, sealed_file
 from glovebox.owner.schema_template import Template
-from glovebox.sealed import Policy, TableReader, seal_grant
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
-from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS
+from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS, Policy
 from glovebox.sealed.ledger import Entry
 from glovebox.sealed.lineage import names_another, recorded_origin
+from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.owner_table import OwnerTableReader
 
 
 def grant(
@@ -76,7 +77,7 @@ def grant(
     ledger = Ledger(key, owner)
     with sealed_file(sealed) as (header, stream):
         table = owner.table_key(header.tables[0])
-        TableReader(header, table)
+        OwnerTableReader(header, table)
         entry = Entry(table.id, policy)
         linked = names_another(recorded_origin(owner, table.id), table.id)
         if counted and not linked and not ledger.describes(table.id):

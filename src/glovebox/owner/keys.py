@@ -1,7 +1,7 @@
 """Making the owner's key."""
 
-from glovebox.sealed import OwnerKey
 from glovebox.sealed.files import StrPath, atomic_write
+from glovebox.sealed.owner_key import OwnerKey
 
 
 def keygen(path: StrPath) -> None:

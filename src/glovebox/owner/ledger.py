@@ -9,9 +9,9 @@ from pathlib import Path
 from glovebox.errors import Error, PolicyError
 from glovebox.owner.exposure import Exposure, exposure
 from glovebox.owner.paths import naming
-from glovebox.sealed import OwnerKey
 from glovebox.sealed.files import StrPath, atomic_write
 from glovebox.sealed.ledger import Entry, encode_ledger, parse_ledger
+from glovebox.sealed.owner_key import OwnerKey
 
 
 class Ledger:

@@ -7,8 +7,12 @@ import numpy as np
 from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, spelled
 from glovebox.owner.paths import pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
-from glovebox.sealed import CheckpointReader, Header, OwnerKey, ResultReader, TableReader
+from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
+from glovebox.sealed.header import Header
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.owner_result import ResultReader
+from glovebox.sealed.owner_table import OwnerTableReader
 
 
 def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str, np.ndarray]:
@@ -61,7 +65,7 @@ def _checkpoint(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, 
 
 
 def _table(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
-    reader = TableReader(header, owner.table_key(header.tables[0]))
+    reader = OwnerTableReader(header, owner.table_key(header.tables[0]))
     blocks = [block for piece in pieces(stream) for block in reader.feed(piece)]
     reader.finish()
     arrays = {}

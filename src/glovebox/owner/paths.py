@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from glovebox.errors import Error
-from glovebox.sealed import Header
 from glovebox.sealed.files import StrPath, read_header
+from glovebox.sealed.header import Header
 
 
 def refuse_overwriting(output: StrPath, *inputs: object) -> None:

@@ -10,9 +10,12 @@ from glovebox.errors import TableError
 from glovebox.owner.paths import pieces, sealed_file
 from glovebox.owner.reading.source import Field, listing
 from glovebox.owner.statistics import Recount
-from glovebox.sealed import Column, Header, OwnerKey, TableKey, TableReader
 from glovebox.sealed.files import StrPath
+from glovebox.sealed.header import Column, Header
+from glovebox.sealed.keys import TableKey
 from glovebox.sealed.lineage import ORIGIN_SIZE, column_digest, new_table_id, recorded_origin
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.owner_table import OwnerTableReader
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Template:
     @classmethod
     def from_stream(cls, header: Header, stream: BinaryIO, owner: OwnerKey) -> "Template":
         id = header.tables[0]
-        reader, origin = TableReader(header, owner.table_key(id)), recorded_origin(owner, id)
+        reader, origin = OwnerTableReader(header, owner.table_key(id)), recorded_origin(owner, id)
         recount = Recount(header.columns)
         for piece in pieces(stream):
             reader.visit(piece, recount.add if origin is None else lambda _: None)

@@ -23,8 +23,10 @@ from glovebox.owner.reading.source import (
 )
 from glovebox.owner.schema_template import Template
 from glovebox.owner.statistics import Moments
-from glovebox.sealed import Column, TableKey, TableWriter
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_steadily
+from glovebox.sealed.header import Column
+from glovebox.sealed.keys import TableKey
+from glovebox.sealed.owner_table import OwnerTableWriter
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _encrypt(
     key: TableKey,
 ) -> Iterator[bytes]:
     names = tuple(books[f.name].names if f.name in books else None for f in fields)
-    writer = TableWriter(key, schema, table.rows, names)
+    writer = OwnerTableWriter(key, schema, table.rows, names)
     moments, rows = [Moments() for _ in fields], 0
     yield from writer.start()
     for batch in table.read(fields):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glovebox.sealed import UNSEEN, Column
+from glovebox.sealed.header import Column
+from glovebox.sealed.table import UNSEEN
 
 _STEP = 1 << 16
 # BLAS keeps a product of this length on one thread.

@@ -1,45 +1,33 @@
-"""Keys, sealed tables, results, checkpoints, grants and ledgers, as in docs/formats.md.
+"""The file formats of docs/formats.md. Only `files` and `drafts` do I/O.
 
-Everything here turns bytes into values and back. Only `glovebox.sealed.files` does I/O.
+The enclave loads `arrays`, `checkpoint`, `fields`, `grant`, `header`, `keys`, `records` and
+`table`. The other modules are the owner's or the host's, so nothing is imported here.
 """
 
-from glovebox.sealed.checkpoint import CheckpointReader, seal_checkpoint
-from glovebox.sealed.grant import GRANT_PREFIX, Grant, Policy, open_grant, seal_grant
-from glovebox.sealed.header import (
-    DTYPES,
-    PREAMBLE_SIZE,
-    ArraySpec,
-    Column,
-    Header,
-    header_size,
-    parse_header,
-)
-from glovebox.sealed.keys import KEY_PREFIX, OwnerKey, TableKey, parse_owner_key
-from glovebox.sealed.result import ResultReader, seal_result
-from glovebox.sealed.table import UNSEEN, TableReader, TableWriter
+# TEMPORARY: all below goes once every importer names the defining module.
+import importlib
+from typing import Any
 
-__all__ = [
-    "DTYPES",
-    "GRANT_PREFIX",
-    "KEY_PREFIX",
-    "PREAMBLE_SIZE",
-    "UNSEEN",
-    "ArraySpec",
-    "CheckpointReader",
-    "Column",
-    "Grant",
-    "Header",
-    "OwnerKey",
-    "Policy",
-    "ResultReader",
-    "TableKey",
-    "TableReader",
-    "TableWriter",
-    "header_size",
-    "open_grant",
-    "parse_header",
-    "parse_owner_key",
-    "seal_checkpoint",
-    "seal_grant",
-    "seal_result",
-]
+from glovebox.sealed.grant import Grant as Grant
+from glovebox.sealed.header import ArraySpec as ArraySpec
+from glovebox.sealed.header import Column as Column
+from glovebox.sealed.header import Header as Header
+from glovebox.sealed.keys import TableKey as TableKey
+from glovebox.sealed.owner_table import OwnerTableWriter
+
+TableWriter = OwnerTableWriter
+
+
+def __getattr__(name: str) -> Any:
+    if name == "TableReader":
+        return lambda *args, read_names=True: (
+            importlib.import_module("glovebox.sealed.owner_table").OwnerTableReader(*args)
+            if read_names
+            else importlib.import_module("glovebox.sealed.table").TableReader(*args)
+        )
+    for module in "header", "grant", "arrays", "checkpoint", "table", "owner_key", "owner_grant":
+        if name in vars(found := importlib.import_module(f"glovebox.sealed.{module}")):
+            return getattr(found, name)
+    if name == "ResultReader":
+        return importlib.import_module("glovebox.sealed.owner_result").ResultReader
+    raise AttributeError(name)

@@ -1,6 +1,6 @@
-"""What results and checkpoints share: named arrays, under a key that takes all their tables' keys.
+"""Sealed results: named arrays that only a holder of all their tables' keys can open.
 
-The kind of file is in the authenticated header, so neither can pass for the other.
+Checkpoints use the same layout. The header authenticates the kind, so neither passes for the other.
 """
 
 import os
@@ -11,12 +11,47 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glovebox.errors import IntegrityError, ShapeError
+from glovebox.errors import IntegrityError, ShapeError, UnsupportedError
 from glovebox.sealed.header import DTYPES, MAX_RANK, ArraySpec, Header, make_header
 from glovebox.sealed.keys import SALT_SIZE, TableKey, combine, distinct
-from glovebox.sealed.records import RecordCipher, RecordReader, decode_array, encode_array
+from glovebox.sealed.records import (
+    RecordCipher,
+    RecordReader,
+    RecordSealer,
+    decode_array,
+    encode_array,
+)
 
 Kind = Literal["result", "checkpoint"]
+
+
+def seal_result(arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey]) -> Iterator[bytes]:
+    """The pieces of a result file. Their sizes depend on no array's values.
+
+    Raises at the call, before any piece: ShapeError for arrays that a result cannot hold, and
+    UnsupportedError if there is no table, and so no owner, to seal them to.
+    """
+    return seal_arrays("result", arrays, _require_tables(tables))
+
+
+def begin_result(
+    specs: Sequence[ArraySpec], tables: Sequence[TableKey]
+) -> tuple[Header, list[RecordSealer]]:
+    """A result whose arrays come later, in pieces: its header, and a sealer for each array.
+
+    Raises as `seal_result` does.
+    """
+    header, cipher = _begin_arrays("result", specs, _require_tables(tables))
+    return header, [RecordSealer(cipher, i, header.record_size(i)) for i in range(len(specs))]
+
+
+def _require_tables(tables: Sequence[TableKey]) -> Sequence[TableKey]:
+    if not tables:
+        raise UnsupportedError(
+            "These values depend on no sealed table, so there is no owner to seal them to. "
+            "Use decrypt instead."
+        )
+    return tables
 
 
 def seal_arrays(
@@ -25,12 +60,12 @@ def seal_arrays(
     """The pieces of a file whose header also has `fields`. Raises ShapeError at the call."""
     values = {name: np.asarray(array) for name, array in arrays.items()}
     specs = [ArraySpec(name, array.dtype.name, array.shape) for name, array in values.items()]
-    header, cipher = begin_arrays(kind, specs, tables, **fields)
+    header, cipher = _begin_arrays(kind, specs, tables, **fields)
     records = (cipher.seal(i, encode_array(array)) for i, array in enumerate(values.values()))
     return chain([header.raw], chain.from_iterable(records))
 
 
-def begin_arrays(
+def _begin_arrays(
     kind: Kind, specs: Sequence[ArraySpec], tables: Sequence[TableKey], **fields: Any
 ) -> tuple[Header, RecordCipher]:
     """The header of a new file, and the cipher of a key that no other file has."""
@@ -59,7 +94,7 @@ class ArrayReader:
             raise IntegrityError(f"This file is a sealed {header.kind}, not a {kind}.")
         if header.tables != tuple(table.id for table in distinct(tables)):
             raise IntegrityError(f"This {kind} depends on a table whose key was not given.")
-        self._header = header
+        self.header = header
         self._records = RecordReader(header, combine(tables, header.salt))
         self._arrays: dict[str, np.ndarray] = {}
 
@@ -67,10 +102,11 @@ class ArrayReader:
         """Take the next bytes, in pieces of any size."""
         self._records.feed(data, self._accept)
 
-    def _finish(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays by name. Raises IntegrityError unless the whole file has been fed."""
         self._records.finish()
         return self._arrays
 
     def _accept(self, index: int, plain: bytes) -> None:
-        spec = self._header.arrays[index]
+        spec = self.header.arrays[index]
         self._arrays[spec.name] = decode_array(plain, spec.dtype, spec.shape)

@@ -15,25 +15,25 @@ def seal_checkpoint(
 ) -> Iterator[bytes]:
     """The pieces of a checkpoint file. `tables` has an entry, perhaps empty, for every array.
 
-    An array depends on every table that has the id of one of its own. Tables with one id stand in
-    the order of their keys, so a public label that told them apart would compare those keys.
+    An array's label includes every table that has the same id as one of its tables. Such tables
+    are sorted by their secret keys, so a public label that told them apart would leak that order.
 
     Raises at the call, before any piece: ShapeError for arrays that a checkpoint cannot hold, and
     UnsupportedError if none depends on a table, so that there is no key to seal them under.
     """
-    everything = distinct(table for name in arrays for table in tables[name])
-    if not everything:
+    all_tables = distinct(table for name in arrays for table in tables[name])
+    if not all_tables:
         raise UnsupportedError(
             "These values depend on no sealed table, so there is no key to seal them under. "
             "Decrypt them, and save them as plain values."
         )
-    labels = [_positions(tables[name], everything) for name in arrays]
-    return seal_arrays("checkpoint", arrays, everything, labels=labels)
+    labels = [_positions(tables[name], all_tables) for name in arrays]
+    return seal_arrays("checkpoint", arrays, all_tables, labels=labels)
 
 
-def _positions(tables: Sequence[TableKey], everything: Sequence[TableKey]) -> list[int]:
+def _positions(tables: Sequence[TableKey], all_tables: Sequence[TableKey]) -> list[int]:
     ids = {table.id for table in tables}
-    return [position for position, table in enumerate(everything) if table.id in ids]
+    return [position for position, table in enumerate(all_tables) if table.id in ids]
 
 
 class CheckpointReader(ArrayReader):
@@ -50,7 +50,5 @@ class CheckpointReader(ArrayReader):
         """Each array with the tables that it depends on, if the whole file has been fed."""
         return {
             name: (array, tuple(self._tables[position] for position in label))
-            for (name, array), label in zip(
-                self._finish().items(), self._header.labels, strict=True
-            )
+            for (name, array), label in zip(self.arrays().items(), self.header.labels, strict=True)
         }

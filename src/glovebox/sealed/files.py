@@ -12,8 +12,8 @@ from typing import BinaryIO
 from glovebox.errors import Error
 from glovebox.sealed.drafts import link_unnamed, open_unnamed, removing
 from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
-from glovebox.sealed.keys import KEY_PREFIX, OwnerKey, parse_owner_key
 from glovebox.sealed.ledger import LEDGER_PREFIX
+from glovebox.sealed.owner_key import KEY_PREFIX, OwnerKey, parse_owner_key
 
 StrPath = str | os.PathLike[str]
 

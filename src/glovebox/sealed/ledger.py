@@ -12,10 +12,12 @@ from cryptography.hazmat.primitives.hmac import HMAC
 
 from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.fields import binary, record, typed, unpack
-from glovebox.sealed.grant import Policy, encode_policy, parse_policy
+from glovebox.sealed.grant import Policy, parse_policy
 from glovebox.sealed.header import MAC_SIZE
-from glovebox.sealed.keys import SALT_SIZE, OwnerKey, derive
+from glovebox.sealed.keys import SALT_SIZE, derive
 from glovebox.sealed.lineage import DIGEST_SIZE
+from glovebox.sealed.owner_grant import encode_policy
+from glovebox.sealed.owner_key import OwnerKey
 
 LEDGER_PREFIX = b"glovebox-ledger/"
 _FIRST_LINE = LEDGER_PREFIX + b"1\n"

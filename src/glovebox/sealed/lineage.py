@@ -13,7 +13,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.hmac import HMAC
 
-from glovebox.sealed.keys import OwnerKey, derive
+from glovebox.sealed.keys import derive
+from glovebox.sealed.owner_key import OwnerKey
 
 # A table is named as an origin by the start of its id, which is always random.
 ORIGIN_SIZE = 8

@@ -1,13 +1,14 @@
 """The encrypted body of a sealed file: records, each cut into AES-256-GCM chunks.
 
-A chunk's nonce is its record, its place in that record and whether it ends the file, so any record
-can be opened alone, and no chunk is valid anywhere else. The key depends on the header's HMAC.
+A chunk's nonce holds its record's index, its index in that record and whether it ends the file. So
+any record opens alone, and no chunk is valid elsewhere. The key depends on the header's HMAC.
 """
 
+import importlib
 import io
 import struct
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -22,28 +23,16 @@ from glovebox.sealed.keys import derive
 CHUNK_SIZE = 1 << 20
 TAG_SIZE = 16
 
-_STORED = {name: np.dtype(name).newbyteorder("<") for name in DTYPES}
+_STORED_DTYPES = {name: np.dtype(name).newbyteorder("<") for name in DTYPES}
 
 
 def sealed_size(size: int) -> int:
-    """What a record of `size` bytes takes in the file."""
-    return size + TAG_SIZE * _chunks(size)
+    """The size in the file of a record with `size` bytes of plaintext."""
+    return size + TAG_SIZE * _chunk_count(size)
 
 
-def _chunks(size: int) -> int:
+def _chunk_count(size: int) -> int:
     return max(1, -(-size // CHUNK_SIZE))
-
-
-def block_span(header: Header, block: int) -> tuple[int, int]:
-    """Where one block of a table's rows starts in the file, and its size there."""
-    before = sealed_size(header.names_size) + block * sealed_size(header.record_size(1))
-    return len(header.raw) + before, sealed_size(header.record_size(1 + block))
-
-
-def array_offsets(header: Header) -> list[int]:
-    """Where each array of a result or checkpoint starts in the file, and last where that ends."""
-    sizes = (sealed_size(header.record_size(index)) for index in range(header.records))
-    return list(accumulate(sizes, initial=len(header.raw)))
 
 
 class RecordCipher:
@@ -63,17 +52,17 @@ class RecordCipher:
         if index >= self._header.records or len(plain) != self._header.record_size(index):
             raise ValueError(f"record {index} does not match the header")
         view = memoryview(plain)
-        for part in range(self._chunks(index)):
+        for part in range(self._chunk_count(index)):
             piece = view[part * CHUNK_SIZE : (part + 1) * CHUNK_SIZE]
             yield self._aead.encrypt(self._nonce(index, part), piece, None)
 
     def open(self, index: int, sealed: bytes | bytearray | memoryview) -> bytes:
         """The plaintext of a record, from its `sealed_size(index)` bytes."""
         view, step = memoryview(sealed), CHUNK_SIZE + TAG_SIZE
-        if self._chunks(index) == 1:
+        if self._chunk_count(index) == 1:
             return self.open_chunk(index, 0, view[:step])
         plain = io.BytesIO()  # Joining the chunks would hold each twice.
-        for part in range(self._chunks(index)):
+        for part in range(self._chunk_count(index)):
             plain.write(self.open_chunk(index, part, view[part * step :][:step]))
         return plain.getvalue()
 
@@ -90,11 +79,11 @@ class RecordCipher:
         """Seals one chunk in pieces. Asking twice for one chunk would reuse its nonce."""
         return Cipher(algorithms.AES(self._key), modes.GCM(self._nonce(index, part))).encryptor()
 
-    def _chunks(self, index: int) -> int:
-        return _chunks(self._header.record_size(index))
+    def _chunk_count(self, index: int) -> int:
+        return _chunk_count(self._header.record_size(index))
 
     def _nonce(self, index: int, part: int) -> bytes:
-        last = index == self._header.records - 1 and part == self._chunks(index) - 1
+        last = index == self._header.records - 1 and part == self._chunk_count(index) - 1
         return struct.pack("<Q", index)[:7] + struct.pack("<I?", part, last)
 
 
@@ -114,7 +103,7 @@ class RecordSealer:
         while self._chunk is not None and (plain or not self.left):
             room = CHUNK_SIZE - self._done % CHUNK_SIZE
             piece, plain = plain[:room], plain[room:]
-            # Out of reach while in doubt, so that a failure ends the record for good.
+            # Restored only on success, so that no nonce is used again after an exception.
             chunk, self._chunk = self._chunk, None
             self._done += len(piece)
             self.left -= len(piece)
@@ -153,7 +142,7 @@ class RecordReader:
             if len(view) >= wanted:
                 self._buffer = bytearray()
                 plain = self._cipher.open(self._next, sealed)
-                del sealed  # `accept` may make a copy, and only two are counted.
+                del sealed  # `accept` may copy it, and memory is reserved for only two copies.
                 accept(self._next, plain)
                 del plain
                 self._next += 1
@@ -188,9 +177,15 @@ def view_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> 
     """The inverse of `encode_array`, without a copy: it may be read-only and unaligned."""
     if dtype == "bool" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise malformed("boolean")
-    return np.frombuffer(data, _STORED[dtype]).reshape(shape)
+    return np.frombuffer(data, _STORED_DTYPES[dtype]).reshape(shape)
 
 
 def decode_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """The inverse of `encode_array`: an aligned, writable copy."""
     return view_array(data, dtype, shape).astype(dtype)
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY
+    if name in ("block_span", "array_offsets"):
+        return getattr(importlib.import_module("glovebox.sealed.offsets"), name)
+    raise AttributeError(name)

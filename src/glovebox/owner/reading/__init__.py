@@ -16,7 +16,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Source
 from glovebox.owner.reading.text import TextSource
 from glovebox.owner.reading.typed import from_memory, from_parquet
-from glovebox.sealed import Column
+from glovebox.sealed.header import Column
 
 
 def read_table(source: Any, options: ReadingOptions, like: Mapping[str, Column]) -> Source:

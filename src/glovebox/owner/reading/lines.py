@@ -11,8 +11,9 @@ from typing import BinaryIO, cast
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.source import changed_while_reading
-from glovebox.sealed import GRANT_PREFIX, KEY_PREFIX
+from glovebox.sealed.grant import GRANT_PREFIX
 from glovebox.sealed.header import MAGIC
+from glovebox.sealed.owner_key import KEY_PREFIX
 
 _PIECE_SIZE = 1 << 22
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.source import listing
-from glovebox.sealed import Column
+from glovebox.sealed.header import Column
 
 
 @dataclass(frozen=True)

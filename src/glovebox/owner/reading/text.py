@@ -24,7 +24,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.rows import Batch, read_batches
 from glovebox.owner.reading.source import Field, listing
 from glovebox.owner.reading.type_inference import Reading, Survey, cell_error
-from glovebox.sealed import Column
+from glovebox.sealed.header import Column
 
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totale|totaal|\u5408\u8ba1):?")
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from glovebox.errors import TableError
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, exact_floats, flag, listing
-from glovebox.sealed import Column
+from glovebox.sealed.header import Column
 
 _BATCH_BYTES = 1 << 23
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

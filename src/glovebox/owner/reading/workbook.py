@@ -23,7 +23,7 @@ from glovebox.owner.reading.cells import MISSING, PADDING, suggests_decimal_comm
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Source, listing
 from glovebox.owner.reading.text import TextSource
-from glovebox.sealed import Column
+from glovebox.sealed.header import Column
 
 _PIECE_ROWS = 2048
 _MAX_ROWS = 1 << 20  # as many as a sheet has
