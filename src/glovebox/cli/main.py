@@ -1,31 +1,17 @@
-"""The entry point: it picks a command, and turns expected failures into one line."""
+"""The entry point. `serve` is the enclave's process, so only the chosen command is imported."""
 
 import argparse
-import errno
+import importlib
 import io
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from glovebox.cli import demo, grant, inspect, keygen, manifest, seal, serve, worker
-from glovebox.cli import open as open_
-from glovebox.cli.display import printable
 from glovebox.errors import Error
 
-# Each module has `add_parser(subparsers)`, which sets `run`. That takes the parsed arguments,
-# returns an exit status or None, and does its own heavy imports, so that --help is quick.
-COMMANDS = (demo, keygen, seal, serve, worker, grant, open_, inspect, manifest)
-
-_REMEDIES = {
-    errno.ENOENT: "Check the path.",
-    errno.ENOTDIR: "Check the path.",
-    errno.EISDIR: "Give the path of a file.",
-    errno.EEXIST: "Choose another output with -o.",
-    errno.EACCES: "Check its permissions, or choose another path.",
-    errno.EROFS: "Choose another output with -o.",
-    errno.ENOSPC: "Free some space, or choose another output with -o.",
-}
+# Modules here, each with an `add_parser(subparsers)` that sets `run`. That takes the parsed
+# arguments, returns an exit status or None, and does its own heavy imports, so --help is quick.
+COMMANDS = ("demo", "keygen", "seal", "serve", "worker", "grant", "open", "inspect", "manifest")
 
 
 class _Version(argparse.Action):
@@ -36,15 +22,15 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="glovebox",
         description="Train and run ordinary TensorFlow/Keras models on data you cannot see.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.add_parser(subparsers)
+    for command in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+        importlib.import_module(f"glovebox.cli.{command}").add_parser(subparsers)
     return parser
 
 
@@ -53,27 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = _parser().parse_args(argv)
+        args = _parser(sys.argv[1:] if argv is None else argv).parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
         status = args.run(args)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 130)
-    except BrokenPipeError:
-        # The reader has gone, as after `| head`. Python flushes once more on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except Error as error:
-        return _fail(str(error))
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        remedy = _REMEDIES.get(error.errno or 0, "")
-        return _fail(f"{where}{error.strerror or error}. {remedy}".strip())
+    except (Error, OSError, KeyboardInterrupt) as error:
+        from glovebox.cli.failures import report_failure
+
+        return report_failure(error)
     return int(status or 0)
-
-
-def _fail(message: str, status: int = 1) -> int:
-    print(f"glovebox: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
-    return status

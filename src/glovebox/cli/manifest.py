@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glovebox.cli.serve import WORKER_TOKEN_VARIABLE, check_workers, size
-from glovebox.cli.trust import TOKEN_VARIABLE
+from glovebox.cli.serve import check_workers, size
+from glovebox.cli.tokens import TOKEN_VARIABLE, WORKER_TOKEN_VARIABLE
 from glovebox.errors import EnclaveError, UnsupportedError
 
 # Run in a fresh interpreter, whose path has no working directory.

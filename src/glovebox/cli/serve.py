@@ -6,20 +6,18 @@ import re
 import signal
 from typing import TYPE_CHECKING
 
-from glovebox.cli.trust import add_token_option, read_token
+from glovebox.cli import tokens
 from glovebox.errors import EnclaveError
 
 if TYPE_CHECKING:
     from glovebox.enclave.server import Listener
-
-WORKER_TOKEN_VARIABLE = "GLOVEBOX_WORKER_TOKEN"
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "run an enclave, in protected hardware or on a machine that the owner trusts"
     parser = subparsers.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     add_listen_option(parser)
-    add_token_option(parser)
+    tokens.add_token_option(parser)
     parser.add_argument(
         "--memory",
         type=size,
@@ -39,7 +37,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--worker-token-file",
         metavar="FILE",
         help="holds the workers' access token "
-        f"(default: the variable {WORKER_TOKEN_VARIABLE}, if set)",
+        f"(default: the variable {tokens.WORKER_TOKEN_VARIABLE}, if set)",
     )
     parser.set_defaults(run=run)
 
@@ -54,24 +52,11 @@ def add_listen_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def worker_token(path: str | None) -> str | None:
-    """It is never the enclave's token: a worker is not trusted with that."""
-    if path is not None:
-        return read_token(argparse.Namespace(token_file=path))
-    token = os.environ.get(WORKER_TOKEN_VARIABLE, "").strip()
-    if token and not re.fullmatch("[!-~]{16,1024}", token):
-        raise EnclaveError(
-            f"{WORKER_TOKEN_VARIABLE} must hold one token, of 16 to 1,024 ASCII characters "
-            "without spaces; `openssl rand -hex 32` makes one"
-        )
-    return token or None
-
-
 def check_workers(addresses: list[str]) -> None:
     from glovebox.wire.tls import parse_address
 
-    places = set(map(parse_address, addresses))
-    if addresses and not 2 <= len(places) == len(addresses):
+    distinct = set(map(parse_address, addresses))
+    if addresses and not 2 <= len(distinct) == len(addresses):
         raise EnclaveError(
             "a secret is split among at least two workers; give --worker twice or more, with "
             "another address each time"
@@ -79,7 +64,7 @@ def check_workers(addresses: list[str]) -> None:
 
 
 def size(text: str) -> int:
-    """A number of bytes, with a binary unit or none. A bare 8 or 512 is a slip, and refused."""
+    """Bytes, with a binary unit or none. A bare 8 or 512 is refused: its unit was forgotten."""
     if re.fullmatch("[1-9][0-9]{3,20}", text):
         return int(text)
     found = re.fullmatch(r"([1-9][0-9]{0,8}) ?([KMGT])(?:I?B)?", text.upper())
@@ -93,12 +78,13 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.enclave.shares.links import Workers
 
     check_workers(args.worker)
-    token, theirs = read_token(args), worker_token(args.worker_token_file) if args.worker else None
-    if token and token == theirs:
+    token = tokens.read_token(args.token_file)
+    worker_token = tokens.read_worker_token(args.worker_token_file) if args.worker else None
+    if token and token == worker_token:
         raise EnclaveError(
             "the workers' token is the enclave's own, which would let them in; make another"
         )
-    serve(Server(args.listen, token, args.memory, Workers(tuple(args.worker), theirs)))
+    serve(Server(args.listen, token, args.memory, Workers(tuple(args.worker), worker_token)))
 
 
 def serve(server: "Listener") -> None:

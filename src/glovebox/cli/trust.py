@@ -1,13 +1,9 @@
 """The options that say which enclave to trust, and the access token."""
 
 import argparse
-import os
-import re
 from typing import Any
 
-from glovebox.errors import EnclaveError
-
-TOKEN_VARIABLE = "GLOVEBOX_TOKEN"
+from glovebox.cli.tokens import add_token_option, read_token
 
 
 def add_trust_options(parser: argparse.ArgumentParser) -> None:
@@ -37,39 +33,7 @@ def add_trust_options(parser: argparse.ArgumentParser) -> None:
 
 
 def trust_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, as keywords for `Enclave.connect` and `grant_key`."""
+    """The trust options that were given, as keywords for `Enclave.connect` and `grant_key`."""
     names = "trust_key", "measurement", "collateral", "min_tcb"
-    options = {name: getattr(args, name) for name in names} | {"token": read_token(args)}
+    options = {name: getattr(args, name) for name in names} | {"token": read_token(args.token_file)}
     return {name: value for name, value in options.items() if value is not None}
-
-
-def add_token_option(parser: argparse.ArgumentParser) -> None:
-    # Never the token itself: other users of a machine can read a command line.
-    parser.add_argument(
-        "--token-file",
-        metavar="FILE",
-        help=f"holds the enclave's access token (default: the variable {TOKEN_VARIABLE}, if set)",
-    )
-
-
-def read_token(args: argparse.Namespace) -> str | None:
-    """Errors repeat neither the token nor the path, which may be a token given by mistake."""
-    if args.token_file is not None:
-        source = "the token file"
-        try:
-            with open(args.token_file, encoding="utf-8-sig", errors="replace") as file:
-                token = file.read(4096)
-        except OSError as error:
-            raise EnclaveError(
-                f"cannot read the token file ({error.strerror}); --token-file takes a path"
-            ) from None
-    elif token := os.environ.get(TOKEN_VARIABLE, ""):
-        source = TOKEN_VARIABLE
-    else:
-        return None
-    if not re.fullmatch("[!-~]{16,1024}", token := token.strip()):
-        raise EnclaveError(
-            f"{source} must hold one token, of 16 to 1,024 ASCII characters without spaces; "
-            "`openssl rand -hex 32` makes one"
-        )
-    return token

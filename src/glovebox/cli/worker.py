@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from glovebox.cli.serve import WORKER_TOKEN_VARIABLE, add_listen_option, serve, size, worker_token
+from glovebox.cli.serve import add_listen_option, serve, size
+from glovebox.cli.tokens import WORKER_TOKEN_VARIABLE, read_worker_token
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -29,6 +30,6 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     from glovebox.worker.server import Worker
 
-    worker = Worker(args.listen, worker_token(args.token_file), args.memory)
+    worker = Worker(args.listen, read_worker_token(args.token_file), args.memory)
     print(f"multiplying on the {'GPU' if worker.on_gpu else 'processor'}", file=sys.stderr)
     serve(worker)
