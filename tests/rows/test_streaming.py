@@ -208,7 +208,9 @@ def test_fetched_and_spooled_rows_keep_their_label_and_their_budget(cramped, sma
     with pytest.raises(gb.PolicyError):
         small.decrypt(table["x"].mean(0))
     with cramped.connect() as other, pytest.raises(gb.EnclaveError, match="holds no source"):
-        other._session.request({"type": "fetch", "source": spool.handle.id})
+        other._session.request(
+            {"type": "fetch", "source": spool.handle.id, "id": -1, "columns": [0], "rows": 1}
+        )
 
 
 def test_a_result_takes_no_value_of_a_table_that_it_is_not_sealed_under(cramped, table, small):

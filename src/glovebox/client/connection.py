@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from glovebox.attest.evidence import NONCE_SIZE, Evidence, report_data
 from glovebox.client.interrupts import deferred
@@ -12,11 +12,17 @@ from glovebox.errors import AttestationError, EnclaveError
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
+from glovebox.wire.handshake import Challenge, ChallengeReply, EnclaveWelcome, Hello
+from glovebox.wire.records import Record
+from glovebox.wire.replies import Refusal, decode_error, parse_reply
+from glovebox.wire.requests import Request
 
 DEFAULT_TIMEOUT = 60.0
 # The largest frame that is sent behind an abandoned request. The socket takes it without blocking.
 _SMALL_FRAME = 1 << 14
 _EVIDENCE_CAPS = codec.Caps(1 << 17, 0)
+
+R = TypeVar("R", bound=Record)
 
 
 class Connection:
@@ -40,19 +46,23 @@ class Connection:
                     "makes a new key at each start: get its fingerprint from its operator"
                 )
             try:
-                hello = self.request({"protocol": codec.PROTOCOL, "token": (token or "").strip()})
+                hello = self.request(Hello(codec.PROTOCOL, (token or "").strip()).to_message())
             except EnclaveError as error:
                 _refuse_leaking(address, str(error))
                 raise
             if hello.get("worker") is True:
                 raise EnclaveError(f"{address} is a worker; give the address of `glovebox serve`")
-            self.grant_key = codec.field(hello, "grant_key", bytes)
+            self.grant_key = EnclaveWelcome.parse(hello).grant_key
         except BaseException:
             self.close()
             raise
 
-    def request(self, message: Message) -> Message:
+    def call(self, request: Request[R]) -> R:
         """Send a request and wait for its reply. A refusal is raised as the error that it names."""
+        return parse_reply(request, self.request(request.to_message()))
+
+    def request(self, message: Message) -> Message:
+        """As `call`, on unparsed messages."""
         pieces = codec.encode(message)
         if os.getpid() != self._process:
             raise EnclaveError("an Enclave cannot be used after a fork; open one in this process")
@@ -70,7 +80,7 @@ class Connection:
                 if self._unanswered:
                     self._send_quietly([codec.HEARTBEAT])
         if "error" in reply:
-            raise codec.decode_error(reply)
+            raise decode_error(reply)
         return reply
 
     def notify(self, message: Message, at_once: bool = False) -> bool:
@@ -208,7 +218,7 @@ def _challenge(address: str, nonce: bytes, timeout: float) -> tuple[Evidence, st
     channel, fingerprint = _open(address, timeout)
     with closing(channel):
         try:
-            channel.send(codec.encode({"protocol": codec.PROTOCOL, "nonce": nonce}))
+            channel.send(codec.encode(Challenge(codec.PROTOCOL, nonce).to_message()))
             reply = channel.receive(_EVIDENCE_CAPS) or {}
         except OSError as error:
             raise EnclaveError(
@@ -217,11 +227,7 @@ def _challenge(address: str, nonce: bytes, timeout: float) -> tuple[Evidence, st
             ) from None
     if "error" in reply:
         # Anyone may have written this, so it is quoted and cannot choose the error's class.
-        _refuse_leaking(address, said := codec.field(reply, "text", str)[:300])
+        _refuse_leaking(address, said := Refusal.parse(reply).text[:300])
         raise AttestationError(f"the enclave at {address} gave no evidence. It says: {said!r}")
-    evidence = Evidence(
-        codec.field(reply, "kind", str),
-        codec.field(reply, "report", bytes),
-        codec.field(reply, "certificates", bytes),
-    )
-    return evidence, fingerprint, codec.field(reply, "grant_key", bytes)
+    found = ChallengeReply.parse(reply)
+    return Evidence(found.kind, found.report, found.certificates), fingerprint, found.grant_key

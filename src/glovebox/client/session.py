@@ -18,7 +18,10 @@ from glovebox.core import program as programs
 from glovebox.core.graph import Streamed
 from glovebox.core.program import Program
 from glovebox.core.types import BOOL, Array, TensorType
+from glovebox.wire import requests as wire
 from glovebox.wire.codec import Message, NoRoomError
+from glovebox.wire.records import Record
+from glovebox.wire.replies import parse_reply
 
 _CACHED_PROGRAMS = 128
 # A dropped value of this size is freed at once. Smaller ones wait for the next request.
@@ -29,6 +32,7 @@ _log = logging.getLogger("glovebox.workers")
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONG_WAIT = 0.01, 0.5, 5.0
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 
 
 class Sizes(NamedTuple):
@@ -98,14 +102,19 @@ class Session:
         # Held across requests that must not be interleaved with another thread's.
         self.lock = threading.RLock()
         self._programs: OrderedDict[object, int] = OrderedDict()
-        memory = connection.request({"type": "memory"})
-        self.sizes = Sizes.within(memory["limit"])
-        self._sharing = memory["sharing"]
+        memory = connection.call(wire.MemoryRequest())
+        self.sizes = Sizes.within(memory.limit)
+        self._sharing = memory.sharing
         self._logged_routes: set[object] = set()
         # A cache of streamed columns that were needed whole, by source. Low memory empties it.
         self.column_cache = weakref.WeakKeyDictionary[Any, list[Handle]]()
 
+    def call(self, request: wire.Request[R]) -> R:
+        """As `Connection.call`, but frees what was dropped first, and waits for memory."""
+        return parse_reply(request, self.request(request.to_message()))
+
     def request(self, message: Message) -> Message:
+        """As `call`, on unparsed messages."""
         return self.retry_for_memory(lambda: self._request(message))
 
     def retry_for_memory(self, attempt: Callable[[], T]) -> T:
@@ -149,7 +158,7 @@ class Session:
                 ids.append(self.dropped.popleft())
         except IndexError:
             pass
-        if ids and not self.connection.notify({"type": "free", "ids": ids}, at_once):
+        if ids and not self.connection.notify(wire.FreeRequest(ids).to_message(), at_once):
             self.dropped.extend(ids)
 
     def run(
@@ -168,60 +177,52 @@ class Session:
             with needing_whole_columns():
                 return self.run(program, made_resident(inputs), keep, loop, key)
         handles = [None if type is None else Handle(self, type) for type in keep]
-        message: Message = {
-            "type": "run",
-            "inputs": [item.id if isinstance(item, Handle) else item for item in inputs],
-            "keep": [None if handle is None else handle.id for handle in handles],
-            "loop": loop,
-        }
+        given: list[Any] = [item.id if isinstance(item, Handle) else item for item in inputs]
+        kept = [None if handle is None else handle.id for handle in handles]
         key = program if key is None else key
         with self.lock:
             # It leaves the cache until the run succeeds, so after a failure it is sent again.
-            id = self._programs.pop(key, None)
+            id, define = self._programs.pop(key, None), None
             if id is None:
-                id, message["define"] = next(self.ids), programs.encode(program)
+                id, define = next(self.ids), programs.encode(program)
             try:
                 if self._sharing and _log.isEnabledFor(logging.INFO):
-                    self._log_routes(id, message)
-                reply = self.request({**message, "program": id})
+                    ids = [item if isinstance(item, int) else None for item in given]
+                    self._log_routes(wire.RoutesRequest(id, ids, loop, define))
+                    define = None  # That request has sent the program.
+                reply = self.call(wire.RunRequest(id, given, kept, loop, define))
             except BaseException:
                 self.dropped.append(id)
                 raise
             self._programs[key] = id
             if len(self._programs) > _CACHED_PROGRAMS:
                 self.dropped.append(self._programs.popitem(last=False)[1])
-        for news in reply["news"]:
+        for news in reply.news:
             _log.warning("Glovebox: %s. What cannot leave is computed in the enclave.", news)
-        for handle, free in zip(handles, reply["free"], strict=True):
+        for handle, free in zip(handles, reply.free, strict=True):
             if handle is not None:
                 handle.free = free
-        values = iter(reply["values"])
+        values = iter(reply.values)
         return [next(values) if handle is None else handle for handle in handles]
 
-    def _log_routes(self, id: int, run: Message) -> None:
-        """Log where a run's products will go, unless that is as before. This sends its program."""
-        inputs = [item if isinstance(item, int) else None for item in run["inputs"]]
-        lines = self.request({**run, "type": "routes", "program": id, "inputs": inputs})["lines"]
-        run.pop("define", None)
-        if lines and (id, lines) not in self._logged_routes:
-            self._logged_routes.add((id, lines))
+    def _log_routes(self, request: wire.RoutesRequest) -> None:
+        """Log where a run's products will go, unless that is as before."""
+        lines = self.call(request).lines
+        if lines and (request.program, lines) not in self._logged_routes:
+            self._logged_routes.add((request.program, lines))
             for line in lines:
                 _log.info("%s", line)
 
-    def bytes_left(self, handles: Sequence[Handle]) -> tuple[int | None, str]:
-        """How much of a value that depends on all of these can be decrypted. None means any.
-
-        Also gives the kind of the grant that allows least: bytes, private, default, void or open.
-        """
-        reply = self.request({"type": "budget", "ids": [handle.id for handle in handles]})
-        return reply["bytes"], reply["kind"]
+    def budget(self, handles: Sequence[Handle]) -> wire.BudgetReply:
+        """What the grants still allow for a value that depends on all of these."""
+        return self.call(wire.BudgetRequest([handle.id for handle in handles]))
 
     def upload(self, arrays: Sequence[Array]) -> list[Handle]:
         types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
         return self.run(Program(types, (), tuple(range(len(types)))), arrays, types)
 
     def download(self, handles: Sequence[Handle]) -> list[Array]:
-        return list(self.request({"type": "read", "ids": [h.id for h in handles]})["values"])
+        return list(self.call(wire.ReadRequest([handle.id for handle in handles])).values)
 
 
 def made_resident(items: Sequence[Any]) -> list[Any]:

@@ -1,19 +1,26 @@
 """Sends a sealed file to the enclave, piece by piece."""
 
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from typing import BinaryIO
 
 import numpy as np
 
 from glovebox.client.session import Handle, Session
+from glovebox.wire.requests import LoadDataRequest, LoadRequest, RestoreRequest
 
 
-def send_file(session: Session, stream: BinaryIO, handles: list[Handle], **start: Any) -> None:
-    """Send the request `start`, and then the rest of a file that holds the values of `handles`."""
+def send_file(
+    session: Session,
+    start: LoadRequest | RestoreRequest,
+    stream: BinaryIO,
+    handles: Sequence[Handle],
+) -> None:
+    """Send `start`, which has the file's header and the ids of `handles`, and then the rest."""
     piece = np.empty(session.sizes.piece, np.uint8)
     with session.lock:
-        session.request({**start, "ids": [handle.id for handle in handles]})
+        session.call(start)
         while size := stream.readinto(piece):  # type: ignore[attr-defined]
-            session.request({"type": "load_data", "data": piece[:size]})
-        reply = session.request({"type": "load_data", "data": b""})
-    for handle, free in zip(handles, reply["free"], strict=True):
+            session.call(LoadDataRequest(piece[:size]))
+        reply = session.call(LoadDataRequest(b""))
+    for handle, free in zip(handles, reply.free, strict=True):
         handle.free = free

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from glovebox.client.session import Handle, Session, Sizes, Workspace, workspaces
 from glovebox.wire.codec import NoRoomError
+from glovebox.wire.requests import ReserveRequest
 
 # Before a pass waits for memory, it tries windows and chunks that are smaller by these factors.
 _DIVISORS = (1, 2, 4, 8)
@@ -101,6 +102,4 @@ def _grow(workspace: Workspace, handle: Handle, size: int) -> None:
 def _request_reservation(session: Session, handle: Handle, size: int) -> int:
     """Reserve without waiting. Returns what other connections hold."""
     session.flush()
-    reply = session.connection.request({"type": "reserve", "id": handle.id, "bytes": size})
-    others: int = reply["others"]
-    return others
+    return session.connection.call(ReserveRequest(handle.id, size)).others

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
@@ -17,6 +17,7 @@ from glovebox.rows.source import Source
 from glovebox.sealed import GRANT_PREFIX, Policy, seal_grant
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
 from glovebox.wire.codec import NoRoomError
+from glovebox.wire.requests import LoadRequest
 
 _MAX_GRANT = 1 << 16
 
@@ -43,21 +44,22 @@ def load_table(
                 raise TableError(f"{name} is a sealed {header.kind}, not a table")
             if key is not None:
                 table_key = read_owner_key(key).table_key(header.tables[0])
-                blob = seal_grant(table_key, Policy(open=True), session.connection.grant_key)
+                sealed_grant = seal_grant(
+                    table_key, Policy(open=True), session.connection.grant_key
+                )
             else:
                 assert grant is not None
-                blob = read_grant(grant)
-            start = {"type": "load", "header": header.raw, "grant": blob}
+                sealed_grant = read_grant(grant)
             statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
             source, whole = Source(session, header, name), None
             if not stream.seekable():  # A pipe cannot be read again.
-                whole = _load_whole(source, stream, statistics, start)
+                whole = _load_whole(source, stream, statistics, sealed_grant)
             else:
-                whole = _try_whole(source, stream, statistics, start)
+                whole = _try_whole(source, stream, statistics, sealed_grant)
             if whole is None:
                 stream.seek(len(header.raw))
                 source = Source(session, header, name, stream)
-                send_file(session, stream, [source.handle, statistics], **start, streamed=True)
+                _send(source, stream, [source.handle, statistics], sealed_grant, streamed=True)
                 cleanup.pop_all()  # The file stays open, so it can be renamed or deleted.
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
@@ -75,7 +77,7 @@ def load_table(
 
 
 def _try_whole(
-    source: Source, stream: BinaryIO, statistics: Handle, start: dict[str, Any]
+    source: Source, stream: BinaryIO, statistics: Handle, sealed_grant: bytes
 ) -> list[Handle] | None:
     """None for a table that is too large, or for which other clients leave too little room."""
     session, size = source.session, source.header.rows * source.header.row_size
@@ -83,15 +85,22 @@ def _try_whole(
         return None
     with room_to_cache(session, size) as fits, suppress(NoRoomError):
         if fits:
-            return _load_whole(source, stream, statistics, start)
+            return _load_whole(source, stream, statistics, sealed_grant)
     return None
 
 
 def _load_whole(
-    source: Source, stream: BinaryIO, statistics: Handle, start: dict[str, Any]
+    source: Source, stream: BinaryIO, statistics: Handle, sealed_grant: bytes
 ) -> list[Handle]:
     places = range(len(source.header.columns))
     handles = [Handle(source.session, source.type(place)) for place in places]
-    send_file(source.session, stream, [*handles, statistics], **start)
+    _send(source, stream, [*handles, statistics], sealed_grant, streamed=False)
     source.whole.update(enumerate(handles))
     return handles
+
+
+def _send(
+    source: Source, stream: BinaryIO, handles: list[Handle], sealed_grant: bytes, streamed: bool
+) -> None:
+    start = LoadRequest(source.header.raw, sealed_grant, [h.id for h in handles], streamed)
+    send_file(source.session, start, stream, handles)

@@ -60,9 +60,8 @@ class Table:
 
     @property
     def budget(self) -> Budget:
-        ids = [node_of(self._statistics).handle().id]
-        left = self._runtime.session.request({"type": "budget", "ids": ids})
-        return Budget(left["bytes"] is None, left["bytes"] or 0, *left["privacy"])
+        left = self._runtime.session.budget([node_of(self._statistics).handle()])
+        return Budget(left.bytes is None, left.bytes or 0, *left.privacy)
 
     def __len__(self) -> int:
         return self._length

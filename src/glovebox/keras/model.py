@@ -279,9 +279,9 @@ class SecretModel:
         hidden = [handle for handle in handles if not handle.free]
         if hidden and reveals:
             cost = reveals * self._steps.action("get_metrics_result").output_bytes
-            left, kind = self._runtime.session.bytes_left(hidden)
-            if left is not None and cost > left:
-                raise _metrics_refused(cost, left, kind, fitting="train" in passes)
+            left = self._runtime.session.budget(hidden)
+            if left.bytes is not None and cost > left.bytes:
+                raise _metrics_refused(cost, left.bytes, left.kind, fitting="train" in passes)
         params["steps"] = next(iter(passes.values())).steps
         visibility = CallbackVisibility(
             not hidden or reveals > 0, weights=not hidden or private, everything=not hidden

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import BinaryIO
 
 from glovebox.client.runtime import Runtime
-from glovebox.client.session import Handle, Session
+from glovebox.client.session import Handle
 from glovebox.core.secret import Secret, node_of, type_of
 from glovebox.rows.feed import Feed
 from glovebox.rows.rowwise import RowWise
 from glovebox.sealed import parse_header
 from glovebox.sealed.records import array_offsets
+from glovebox.wire.requests import ExportDataRequest, ExportStartRequest
 
 
 def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> None:
-    session: Session = runtime.session
+    session = runtime.session
     secrets = list(values.values())
     # Large values with one number of rows are computed together, in one pass.
     groups: dict[int, list[int]] = {}
@@ -29,25 +30,20 @@ def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> No
     whole = runtime.handles([secrets[place] for place in rest])
 
     result = Handle(session)
-    start = {
-        "names": list(values),
-        "types": [(secret.dtype.name, secret.shape) for secret in secrets],
-        "under": [h.id for h in [*whole, *(h for _, feed in feeds for h in feed.handles)]],
-    }
-    header = session.request({"type": "export_start", "id": result.id, **start})["header"]
+    types = [(secret.dtype.name, secret.shape) for secret in secrets]
+    under = [h.id for h in [*whole, *(h for _, feed in feeds for h in feed.handles)]]
+    header = session.call(ExportStartRequest(result.id, list(values), types, under)).header
     file.write(header)
     offsets = array_offsets(parse_header(header))
 
     def write(places: list[int], handles: list[Handle]) -> None:
         for place, handle in zip(places, handles, strict=True):
             size, step = handle.type.size, session.sizes.piece // handle.type.dtype.itemsize
-            request = {"type": "export_data", "id": result.id, "array": place, "value": handle.id}
             file.seek(offsets[place])
             for start in range(0, max(size, 1), step):
-                reply = session.request(
-                    {**request, "start": start, "stop": min(start + step, size)}
-                )
-                offsets[place] += file.write(reply["data"])
+                stop = min(start + step, size)
+                reply = session.call(ExportDataRequest(result.id, place, handle.id, start, stop))
+                offsets[place] += file.write(reply.data.data)
 
     write(rest, whole)
     for places, feed in feeds:

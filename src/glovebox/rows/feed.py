@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glovebox.client.runtime import Runtime, is_streamed
-from glovebox.client.session import Handle, Session, Sizes
+from glovebox.client.session import Handle, Sizes
 from glovebox.client.workspace import reserve
 from glovebox.core.graph import Constant, Node
 from glovebox.core.lower import Lowered, lower
@@ -59,7 +59,7 @@ class Feed:
 
     def __init__(self, runtime: Runtime, plan: RowWise) -> None:
         self.runtime, self.plan, self.rows = runtime, plan, plan.rows
-        self._session: Session = runtime.session
+        self._session = runtime.session
         self.sizes = sizes = reserve(self._session, functools.partial(working_bytes, plan))
         nodes = [node_of(leaf.value) for leaf in plan.leaves]
         readers: dict[tuple[Source, Selection], _Reader] = {}

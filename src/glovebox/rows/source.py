@@ -21,6 +21,7 @@ from glovebox.sealed import Header
 from glovebox.sealed.files import read_header
 from glovebox.sealed.records import block_span
 from glovebox.sealed.table import BLOCK_SIZE
+from glovebox.wire.requests import FetchDataRequest, FetchRequest, SpoolDataRequest, SpoolRequest
 
 
 class Source:
@@ -59,14 +60,13 @@ class Source:
         """Some columns' `rows`, which must not descend, as values in the enclave."""
         session, fetch = self.session, Handle(self.session)
         handles = [Handle(session, self.type(column, len(rows))) for column in columns]
-        start = {"source": self.handle.id, "columns": list(columns), "rows": len(rows)}
-        session.request({"type": "fetch", "id": fetch.id, **start})
-        request = {"type": "fetch_data", "id": fetch.id, "ids": [h.id for h in handles]}
+        session.call(FetchRequest(fetch.id, self.handle.id, list(columns), len(rows)))
+        ids = [handle.id for handle in handles]
         try:
             for piece in self._pieces(rows):
-                data = self._read(list(piece))
-                part = {"blocks": list(piece), "picks": list(piece.values()), "data": data}
-                free = session.request({**request, **part})["free"]
+                blocks, picks = list(piece), list(piece.values())
+                request = FetchDataRequest(fetch.id, ids, blocks, picks, self._read(blocks))
+                free = session.call(request).free
         except IntegrityError as error:
             raise IntegrityError(f"{self._name} has changed since it was read: {error}") from None
         for handle in handles:
@@ -116,20 +116,21 @@ class Spool(Source):
         self, session: Session, types: Sequence[TensorType], rows: int, block_size: int = BLOCK_SIZE
     ) -> None:
         handle = Handle(session)
-        start = {"types": [(t.dtype.name, t.shape) for t in types], "block_size": block_size}
-        data = session.request({"type": "spool", "id": handle.id, "rows": rows, **start})["data"]
+        named = [(type.dtype.name, type.shape) for type in types]
+        data = session.call(SpoolRequest(handle.id, rows, named, block_size)).data
         with _in_temporary_folder():
             # Without a buffer, so that a full disk is met in `_write` and never on closing.
             self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (Source closes it)
-        super().__init__(session, read_header(io.BytesIO(data)), "a temporary file", self._output)
+        super().__init__(
+            session, read_header(io.BytesIO(data.data)), "a temporary file", self._output
+        )
         self.handle, self.rows = handle, 0
         self._write(data)
 
     def append(self, columns: Sequence[Handle]) -> None:
-        request = {"type": "spool_data", "id": self.handle.id, "ids": [h.id for h in columns]}
-        reply = self.session.request(request)
-        self._write(reply["data"])
-        self.handle.free = reply["free"]
+        reply = self.session.call(SpoolDataRequest(self.handle.id, [h.id for h in columns]))
+        self._write(reply.data)
+        self.handle.free = reply.free
         self.rows += columns[0].type.shape[0]
 
     def finish(self) -> None:

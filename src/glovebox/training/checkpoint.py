@@ -10,6 +10,7 @@ from glovebox.errors import IntegrityError, ShapeError
 from glovebox.sealed.files import StrPath, atomic_write, read_header
 from glovebox.training.state import State
 from glovebox.training.variables import Variable
+from glovebox.wire.requests import ExportRequest, RestoreRequest
 
 # The name in the file of `State.private_label`.
 _LABEL = "label"
@@ -20,9 +21,9 @@ def save(state: State, variables: Mapping[str, Variable], path: StrPath) -> None
     values = dict(zip(variables, state.handles(list(variables.values())), strict=True))
     if state.private_label is not None:
         values[_LABEL] = state.private_label
-    request = {"names": list(values), "ids": [handle.id for handle in values.values()]}
+    request = ExportRequest(list(values), [h.id for h in values.values()], checkpoint=True)
     with atomic_write(path, kind="checkpoint") as file:
-        file.write(state.session.request({"type": "export", "checkpoint": True, **request})["file"])
+        file.write(state.session.call(request).file.data)
 
 
 class Checkpoint:
@@ -36,7 +37,8 @@ class Checkpoint:
                     raise IntegrityError(f"This file is a sealed {header.kind}, not a checkpoint.")
                 types = [TensorType(a.shape, named_dtype(a.dtype)) for a in header.arrays]
                 handles = [Handle(session, type) for type in types]
-                send_file(session, stream, handles, type="restore", header=header.raw)
+                start = RestoreRequest(header.raw, [handle.id for handle in handles])
+                send_file(session, start, stream, handles)
         except IntegrityError as error:
             raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
         self.values = {a.name: handle for a, handle in zip(header.arrays, handles, strict=True)}

@@ -16,6 +16,7 @@ from glovebox.core.types import require
 from glovebox.rows.one_row import OneRow
 from glovebox.rows.row_rules import as_array
 from glovebox.training.loop import steps_per_round_trip
+from glovebox.wire.requests import PrivateRequest, PrivateStepsRequest
 
 
 @dataclass(frozen=True)
@@ -62,30 +63,31 @@ class PrivateRun:
         self._session, self._handle = session, Handle(session)
         self._types = [type_of(y) for y in (*(new for _, new in states), *metrics)]
         self.steps_per_round_trip = steps_per_round_trip(program, rate * row.rows / 4)
-        request = {
-            "type": "private",
-            "id": self._handle.id,
-            "define": programs.encode(program),
-            "states": len(states),
-            "gradients": len(gradients),
-            "columns": [handle.id for handle in row.columns],
-            "rows": np.ascontiguousarray(as_array(row.table.rows)),
-            "state": [handle.id for handle in initial],
-            "constants": [s.id if isinstance(s, Handle) else s for s in sources[len(first) :]],
-            **{name: _shortest_decimal(value) for name, value in vars(privacy).items()},
-            "rate": float(rate),
-            "steps": int(steps),
-            "spare": spare,
-        }
-        # The deviation of the noise, in multiples of the clipping norm.
-        self.noise: float = session.request(request)["noise"]
+        request = PrivateRequest(
+            id=self._handle.id,
+            define=programs.encode(program),
+            states=len(states),
+            gradients=len(gradients),
+            columns=[handle.id for handle in row.columns],
+            rows=np.ascontiguousarray(as_array(row.table.rows)),
+            state=[handle.id for handle in initial],
+            constants=[s.id if isinstance(s, Handle) else s for s in sources[len(first) :]],
+            epsilon=_shortest_decimal(privacy.epsilon),
+            delta=_shortest_decimal(privacy.delta),
+            clip_norm=_shortest_decimal(privacy.clip_norm),
+            rate=float(rate),
+            steps=int(steps),
+            spare=spare,
+        )
+        # The noise multiplier: the noise's standard deviation over the clipping norm.
+        self.noise = session.call(request).noise
 
     def advance(self, steps: int, state: Sequence[Handle]) -> tuple[list[Handle], list[Handle]]:
         """The state after so many steps, and each metric's sum over their rows."""
         kept = [Handle(self._session, type) for type in self._types]
-        ids = {"state": [h.id for h in state], "keep": [h.id for h in kept]}
-        request = {"type": "private_steps", "id": self._handle.id, "steps": steps, **ids}
-        for handle, free in zip(kept, self._session.request(request)["free"], strict=True):
+        old, new = [handle.id for handle in state], [handle.id for handle in kept]
+        reply = self._session.call(PrivateStepsRequest(self._handle.id, steps, old, new))
+        for handle, free in zip(kept, reply.free, strict=True):
             handle.free = free
         return kept[: len(state)], kept[len(state) :]
 
