@@ -1,4 +1,4 @@
 """Hardware evidence of which program holds an enclave's keys.
 
-The enclave imports `evidence` and `devices` alone, so nothing is imported here.
+The enclave imports only `evidence` and `devices`, so nothing is imported here.
 """

@@ -1,4 +1,4 @@
-"""What a vendor's signature vouches for."""
+"""The claims of verified evidence: what the hardware vendor's signature vouches for."""
 
 from typing import NamedTuple
 

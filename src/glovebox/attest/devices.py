@@ -19,7 +19,7 @@ _AZURE_ASSET_TAG = b"7783-7084-3265-9085-8269-3286-77"
 # Anyone may ask for evidence. A host throttles SEV-SNP requests, and if that outlasts the driver's
 # retries, Linux disables the guest's attestation key until the next boot.
 SNP_INTERVAL_SECONDS = 2.0
-# With one interval more, still within the time that the server allows for a greeting.
+# The longest wait for the lock. This plus one interval fits in the server's handshake timeout.
 _QUEUE_SECONDS = 6.0
 # Gramine has one slot for report data, shared by all threads.
 _lock = threading.Lock()
@@ -51,7 +51,7 @@ def make_evidence(report_data: bytes) -> Evidence:
 
 def _why_no_device() -> str:
     if _has_azure_vtpm():
-        # No file tells a confidential VM from another Azure VM with a vTPM.
+        # No file distinguishes a confidential VM from another Azure VM with a vTPM.
         return (
             "this enclave runs in an Azure VM with a vTPM. If it is a confidential VM, it attests "
             "through that vTPM, which Glovebox does not support. Run the enclave under Gramine in "
@@ -90,7 +90,7 @@ def _guest_evidence(report_data: bytes) -> Evidence:
         if (kind := _PROVIDERS.get(provider)) is None:
             raise AttestationError("this guest is neither TDX nor SEV-SNP")
         before = int((entry / "generation").read_bytes())
-        with _spaced() if kind == "snp" else contextlib.nullcontext():
+        with _rate_limited() if kind == "snp" else contextlib.nullcontext():
             (entry / "inblob").write_bytes(report_data)
             report = (entry / "outblob").read_bytes()
             certificates = (entry / "auxblob").read_bytes() if kind == "snp" else b""
@@ -102,7 +102,7 @@ def _guest_evidence(report_data: bytes) -> Evidence:
 
 
 @contextlib.contextmanager
-def _spaced() -> Iterator[None]:
+def _rate_limited() -> Iterator[None]:
     """Start a request one interval after the last one ended, even if that one failed."""
     global _last_snp_request
     time.sleep(max(0.0, _last_snp_request + SNP_INTERVAL_SECONDS - time.monotonic()))

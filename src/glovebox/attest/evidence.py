@@ -1,4 +1,4 @@
-"""What an enclave shows to a verifier, and what ties it to one challenge and one pair of keys."""
+"""Attestation evidence, and the report data that binds it to a nonce and the enclave's keys."""
 
 import hashlib
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Evidence(NamedTuple):
 
 
 def report_data(nonce: bytes, fingerprint: str, grant_key: bytes) -> bytes:
-    """The 64 bytes that the hardware signs. Each part has a fixed size, so none can shift."""
+    """The 64 bytes that the hardware signs. Fixed-size parts make the input unambiguous."""
     if len(nonce) != NONCE_SIZE or len(grant_key) != _GRANT_KEY_SIZE:
         raise AttestationError("malformed challenge: the nonce or the key has the wrong size")
     parts = b"glovebox attestation 1\0", nonce, bytes.fromhex(fingerprint), grant_key

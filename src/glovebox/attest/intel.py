@@ -11,7 +11,8 @@ from glovebox.errors import AttestationError
 _HARDENING = "software mitigations are needed"
 _CONFIGURATION = "firmware settings are unsafe"
 _UPDATES = "security updates are missing"
-# A status is accepted if it has no flaw beyond those of the owner's minimum. Others never are.
+# The flaws of each TCB status. A status is accepted if it has no flaw that the owner's minimum
+# lacks. A status that is not listed is never accepted.
 FLAWS: dict[str, set[str]] = {
     "UpToDate": set(),
     "SWHardeningNeeded": {_HARDENING},
@@ -22,8 +23,8 @@ FLAWS: dict[str, set[str]] = {
 }
 _SGX_DEBUG, _TDX_DEBUG = 0b10, 0b01
 # dcap-qvl downloads on threads that cannot be joined or stopped, and that crash the interpreter if
-# they call into it while it shuts down. So they get one of their own, which never shuts down.
-_FETCH = """
+# they call into it while it shuts down. So it runs in a child that exits without shutdown.
+_FETCH_SCRIPT = """
 import asyncio, os, sys, dcap_qvl
 
 async def fetch():
@@ -74,7 +75,7 @@ def fetch_collateral(url: str, quote: bytes, timeout: float) -> bytes:
     _parse(quote)
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-X", "utf8", "-c", _FETCH, url],
+            [sys.executable, "-P", "-X", "utf8", "-c", _FETCH_SCRIPT, url],
             input=quote,
             capture_output=True,
             timeout=timeout,

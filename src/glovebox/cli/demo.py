@@ -34,6 +34,6 @@ def run(args: argparse.Namespace) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
 
-    from glovebox.cli.demo_story import tell
+    from glovebox.cli.demo_steps import run_demo
 
-    tell(args.table, args.label, reading_options(args))
+    run_demo(args.table, args.label, reading_options(args))

@@ -19,9 +19,9 @@ from glovebox.host import Enclave
 from glovebox.keras import SecretModel
 from glovebox.ops.shape import stack
 
-_BATCH = 32
+_BATCH_SIZE = 32
 _MAX_CLASSES = 100
-# Training stops after about this many steps: the model soon learns a small table by heart.
+# Training stops after about this many steps: the model soon overfits a small table.
 _STEPS = 120
 
 
@@ -37,7 +37,7 @@ def classes_of(labels: Array, label: str) -> Array:
     return classes
 
 
-class Task:
+class DemoDataset:
     """A table as inputs and classes, with a fifth of its rows held out."""
 
     def __init__(self, table: Table, label: str, classes: Array) -> None:
@@ -49,7 +49,7 @@ class Task:
         self._label, self._classes = label, classes
         training, held_out = table.split(0.8, seed=0)
         self.training, self.held_out = self._tensors(training), self._tensors(held_out)
-        self.epochs = max(1, _STEPS // math.ceil(len(training) / _BATCH))
+        self.epochs = max(1, _STEPS // math.ceil(len(training) / _BATCH_SIZE))
 
     def __str__(self) -> str:
         rows = f"{counted(len(self.training[1]), 'row')}, {len(self.held_out[1]):,} held out"
@@ -75,38 +75,38 @@ class Task:
 def _train(
     model: Any, training: Any, held_out: Any, epochs: int, **options: Any
 ) -> tuple[Any, float]:
-    """Each held-out figure before training and after each epoch, and the seconds of training."""
+    """Each held-out metric before training and after each epoch, and the seconds of training."""
     tf.get_logger().setLevel("ERROR")
     points, seconds = [], 0.0
     for epoch in range(epochs + 1):
         start = time.perf_counter()
         if epoch:
-            model.fit(*training, batch_size=_BATCH, shuffle=False, verbose=0)
+            model.fit(*training, batch_size=_BATCH_SIZE, shuffle=False, verbose=0)
         seconds += time.perf_counter() - start
         points.append(model.evaluate(*held_out, 512, verbose=0, return_dict=True, **options))
     return {name: [point[name] for point in points] for name in points[0]}, seconds
 
 
-def train_blind(box: Enclave, task: Task, folder: Path) -> float:
+def train_sealed(box: Enclave, dataset: DemoDataset, folder: Path) -> float:
     """Writes curve.sealed and scores.sealed."""
-    net = SecretModel(task.model(), box)
-    curve, seconds = _train(net, task.training, task.held_out, task.epochs, decrypt=False)
+    net = SecretModel(dataset.model(), box)
+    curve, seconds = _train(net, dataset.training, dataset.held_out, dataset.epochs, decrypt=False)
     box.export({name: stack(points) for name, points in curve.items()}, folder / "curve.sealed")
-    inputs, truth = task.held_out
+    inputs, truth = dataset.held_out
     scores = net.predict(inputs, 512, verbose=0).T
     named = {f"score_{code + (len(scores) == 1)}": score for code, score in enumerate(scores)}
     box.export({"class": truth, **named}, folder / "scores.sealed")
     return seconds
 
 
-def train_plain(box: Enclave, task: Task) -> tuple[Any, float]:
-    training, held_out = box.decrypt([task.training, task.held_out])
-    return _train(task.model(), training, held_out, task.epochs)
+def train_plain(box: Enclave, dataset: DemoDataset) -> tuple[Any, float]:
+    training, held_out = box.decrypt([dataset.training, dataset.held_out])
+    return _train(dataset.model(), training, held_out, dataset.epochs)
 
 
-def print_table(sides: dict[str, tuple[Any, float]]) -> None:
-    for place, (name, (curve, seconds)) in enumerate(sides.items()):
-        if not place:
+def print_table(runs: dict[str, tuple[Any, float]]) -> None:
+    for index, (name, (curve, seconds)) in enumerate(runs.items()):
+        if not index:
             titles = [f"held-out {metric}" for metric in sorted(curve)] + ["training time"]
             print(" " * 19 + "".join(f"{title:>19}" for title in titles))
         cells = [f"{curve[metric][-1]:.4f}" for metric in sorted(curve)] + [f"{seconds:.1f} s"]

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.owner.paths import refuse_overwriting
 
     refuse_overwriting(args.output, args.token_file, args.collateral)
-    consequences = grant(
+    summary = grant(
         args.sealed,
         args.key,
         args.output,
@@ -74,4 +74,4 @@ def run(args: argparse.Namespace) -> None:
         workers=args.worker,
         **trust_options(args),
     )
-    print(f"Wrote {args.output}. Send it to the host privately.\n{consequences}")
+    print(f"Wrote {args.output}. Send it to the host privately.\n{summary}")

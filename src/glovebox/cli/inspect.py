@@ -25,34 +25,37 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.sealed.ledger import LEDGER_PREFIX
     from glovebox.sealed.owner_key import KEY_PREFIX
 
-    facts: dict[str, Any]
+    summary: dict[str, Any]
     with open(args.file, "rb") as stream:
         start = stream.peek()
         if start.startswith(KEY_PREFIX):
-            facts, text = {"kind": "key"}, "An owner's key. Keep it secret."
+            summary, text = {"kind": "key"}, "An owner's key. Keep it secret."
         elif start.startswith(GRANT_PREFIX):
-            facts, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
+            summary, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
         elif start.startswith(LEDGER_PREFIX):
-            facts, text = {"kind": "ledger"}, "A ledger of granted budgets. Keep it beside its key."
+            summary, text = (
+                {"kind": "ledger"},
+                "A ledger of granted budgets. Keep it beside its key.",
+            )
         else:
             header = read_header(stream)
-            facts, text = _facts(header), _text(header)
-    print(json.dumps(facts, indent=2) if args.json else text)
+            summary, text = _as_json(header), _as_text(header)
+    print(json.dumps(summary, indent=2) if args.json else text)
 
 
-def _facts(header: "Header") -> dict[str, Any]:
+def _as_json(header: "Header") -> dict[str, Any]:
     tables = [id.hex() for id in header.tables]
-    facts = {"kind": header.kind, "version": header.version, "tables": tables}
+    summary = {"kind": header.kind, "version": header.version, "tables": tables}
     if header.kind == "table":
-        return {**facts, "rows": header.rows, "columns": [asdict(c) for c in header.columns]}
+        return {**summary, "rows": header.rows, "columns": [asdict(c) for c in header.columns]}
     arrays = [asdict(array) for array in header.arrays]
     if header.kind == "checkpoint":
         for array, label in zip(arrays, header.labels, strict=True):
             array["tables"] = [tables[position] for position in label]
-    return {**facts, "arrays": arrays}
+    return {**summary, "arrays": arrays}
 
 
-def _text(header: "Header") -> str:
+def _as_text(header: "Header") -> str:
     if header.kind == "table":
         size = f"{counted(header.rows, 'row')} and {counted(len(header.columns), 'column')}"
         contents = format_schema(header.columns)

@@ -1,7 +1,7 @@
 """What a Gramine manifest runs: `glovebox serve`, once every measured module has loaded.
 
 Gramine refuses a file that has changed, but to Python a file that the host hides is merely absent.
-An optional one, such as the C++ core, would be done without, under the same measurement.
+If it is optional, like the C++ core, the enclave would run without it under the same measurement.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The flags that settle how a table is read, for every command that takes one."""
+"""The flags that say how a table is read, for every command that takes one."""
 
 import argparse
 from typing import Any

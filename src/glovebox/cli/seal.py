@@ -30,7 +30,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     from glovebox.owner import progress, seal
 
-    with progress_line() as show, progress.watched_by(show):
+    with progress_line() as show, progress.reporting_to(show):
         report = seal(
             args.table,
             args.key,

@@ -12,22 +12,22 @@ from glovebox.sealed.table import UNSEEN
 class Codebook:
     """The codes of one column. It counts the cells that it had no code for.
 
-    `spellings` maps each text in the column to its category's name. The categories are `known`,
+    `name_of_text` maps each text in the column to its category's name. The categories are `known`,
     if given, and otherwise those names in sorted order.
     """
 
-    def __init__(self, spellings: Mapping[str, str], known: tuple[str, ...] | None) -> None:
-        self.names = known or tuple(sorted(set(spellings.values())))
-        # Some exports end each line with a full stop. No name fits with it, and all without.
-        bare = {text: name.removesuffix(".") for text, name in spellings.items()}
-        self.dropped_stops = set(bare.values()) <= set(self.names) and set(self.names).isdisjoint(
-            spellings.values()
-        )
-        spellings = bare if self.dropped_stops else spellings
-        self.unseen_names = len(set(spellings.values()).difference(self.names))
+    def __init__(self, name_of_text: Mapping[str, str], known: tuple[str, ...] | None) -> None:
+        self.names = known or tuple(sorted(set(name_of_text.values())))
+        # Some exports end each line with a full stop. Drop it only if no name matches a known
+        # category with it, and every name matches one without it.
+        stripped = {text: name.removesuffix(".") for text, name in name_of_text.items()}
+        none_match = set(self.names).isdisjoint(name_of_text.values())
+        self.dropped_full_stops = none_match and set(stripped.values()) <= set(self.names)
+        name_of_text = stripped if self.dropped_full_stops else name_of_text
+        self.unseen_names = len(set(name_of_text.values()).difference(self.names))
         self.unseen_cells = 0
         codes = {name: code for code, name in enumerate(self.names)}
-        self._codes = {text: codes.get(name, UNSEEN) for text, name in spellings.items()}
+        self._codes = {text: codes.get(name, UNSEEN) for text, name in name_of_text.items()}
 
     def encode(self, cells: pa.Array) -> np.ndarray:
         encoded = cells.dictionary_encode()

@@ -24,7 +24,7 @@ UNSEEN_NAME = "(unseen)"
 
 @dataclass(frozen=True)
 class LazyArray:
-    """An array of which `read(start, stop)` decrypts those elements, in C order."""
+    """An array that is decrypted on demand: `read(start, stop)` gives flat elements, in C order."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -35,8 +35,8 @@ class LazyArray:
     def rows(self, start: int, stop: int) -> np.ndarray:
         """array[start:stop], where a scalar counts as one row."""
         count, *shape = self.shape or (1,)
-        stop, each = min(stop, count), math.prod(shape)
-        return self.read(start * each, stop * each).reshape(stop - start, *shape)
+        stop, row_size = min(stop, count), math.prod(shape)
+        return self.read(start * row_size, stop * row_size).reshape(stop - start, *shape)
 
     @classmethod
     def of(cls, array: np.ndarray) -> "LazyArray":
@@ -45,7 +45,7 @@ class LazyArray:
         return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop], texts)
 
 
-class _File:
+class _RandomAccessFile:
     def __init__(self, stream: BinaryIO) -> None:
         self._descriptor = os.dup(stream.fileno())
         weakref.finalize(self, os.close, self._descriptor)
@@ -61,19 +61,23 @@ class _File:
 
 
 def lazy_arrays(
-    header: Header, stream: BinaryIO, owner: OwnerKey, cached: int
+    header: Header, stream: BinaryIO, owner: OwnerKey, cache_bytes: int
 ) -> dict[str, LazyArray]:
-    """Checks all of the file but the arrays' elements, each of which is checked when it is read.
+    """A file's arrays. Their elements are authenticated when read, and all else at once.
 
-    Columns share their blocks, so those of the last `cached` bytes are kept decrypted.
+    Each block of a table holds every column, so the last `cache_bytes` of blocks stay decrypted.
     """
     tables = [owner.table_key(id) for id in header.tables]
     if header.kind == "table":
-        return _columns(header, _File(stream), RecordCipher(header, tables[0].key), cached)
-    return _arrays(header, _File(stream), RecordCipher(header, combine(tables, header.salt)))
+        return _columns(
+            header, _RandomAccessFile(stream), RecordCipher(header, tables[0].key), cache_bytes
+        )
+    return _arrays(
+        header, _RandomAccessFile(stream), RecordCipher(header, combine(tables, header.salt))
+    )
 
 
-def _arrays(header: Header, file: _File, cipher: RecordCipher) -> dict[str, LazyArray]:
+def _arrays(header: Header, file: _RandomAccessFile, cipher: RecordCipher) -> dict[str, LazyArray]:
     offsets, step = array_offsets(header), CHUNK_SIZE + TAG_SIZE
     file.require_size(offsets[-1])
 
@@ -86,7 +90,7 @@ def _arrays(header: Header, file: _File, cipher: RecordCipher) -> dict[str, Lazy
     specs, arrays = header.arrays, {}
     for index, spec in enumerate(specs):
         if not byte_size(spec):
-            chunk(index, 0)  # Nothing else would look at it.
+            chunk(index, 0)  # An empty array is never read, so authenticate it now.
         dtype = np.dtype(spec.dtype)
         part = functools.partial(chunk, index)
         read = functools.partial(_elements, part, CHUNK_SIZE // dtype.itemsize, dtype)
@@ -95,7 +99,7 @@ def _arrays(header: Header, file: _File, cipher: RecordCipher) -> dict[str, Lazy
 
 
 def _columns(
-    header: Header, file: _File, cipher: RecordCipher, cached: int
+    header: Header, file: _RandomAccessFile, cipher: RecordCipher, cache_bytes: int
 ) -> dict[str, LazyArray]:
     end, last = sum(block_span(header, header.blocks - 1)), header.records - 1
     file.require_size(end + cipher.sealed_size(last))
@@ -103,25 +107,25 @@ def _columns(
     first = cipher.open(0, file.read(len(header.raw), cipher.sealed_size(0)))
     names = decode_names(first, header.columns)
 
-    @functools.lru_cache(cached // header.record_size(1) + 2)
+    @functools.lru_cache(cache_bytes // header.record_size(1) + 2)
     def block(index: int) -> bytes:
         return cipher.open(1 + index, file.read(*block_span(header, index)))
 
-    def part(place: int, texts: np.ndarray | None, index: int) -> np.ndarray:
-        values = view_block(block(index), header, [place])[0].reshape(-1)
+    def part(position: int, texts: np.ndarray | None, index: int) -> np.ndarray:
+        values = view_block(block(index), header, [position])[0].reshape(-1)
         return values if texts is None else texts[values]
 
     arrays = {}
-    for place, (column, own) in enumerate(zip(header.columns, names, strict=True)):
-        texts = spelled(own) if own else None
-        dtype = np.dtype(object if own else column.dtype)
+    for position, (column, categories) in enumerate(zip(header.columns, names, strict=True)):
+        texts = names_by_code(categories) if categories else None
+        dtype = np.dtype(object if categories else column.dtype)
         size = header.block_rows * math.prod(column.shape)
-        read = functools.partial(_elements, functools.partial(part, place, texts), size, dtype)
+        read = functools.partial(_elements, functools.partial(part, position, texts), size, dtype)
         arrays[column.name] = LazyArray((header.rows, *column.shape), dtype, read, texts)
     return arrays
 
 
-def spelled(names: tuple[str, ...]) -> np.ndarray:
+def names_by_code(names: tuple[str, ...]) -> np.ndarray:
     """Texts by code. An unseen category's code, -1, picks the extra name at the end."""
     return np.array([*names, UNSEEN_NAME], object)
 

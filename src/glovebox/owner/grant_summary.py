@@ -2,15 +2,15 @@
 
 import math
 
-from glovebox.owner.exposure import Exposure, Total, figure
+from glovebox.owner.grant_totals import Exposure, GrantTotal, format_dp_parameter
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Header
 
-_BY_KEY = (
+_TRUST_BY_KEY = (
     "You are trusting the enclave by its key alone: whoever controls its machine can read the "
     "table."
 )
-_BY_MEASUREMENT = (
+_TRUST_BY_MEASUREMENT = (
     "The enclave's hardware attested the measurement that you gave, so you are trusting that "
     "hardware and whoever told you the measurement. In SGX it covers the enclave's program. In a "
     "TDX or SEV-SNP guest it covers the launch image, not Glovebox: unless that image fixes what "
@@ -21,7 +21,7 @@ _WORKERS = (
     "learns only sizes and timing. Any two that pool what they get can read the table, whatever "
     "else this grant says, and so can anyone who controls two of their machines."
 )
-_HOLDS = (
+_HOLDS_ORIGIN_STATISTICS = (
     "This table was sealed --like another, and holds that table's exact statistics and category "
     "names, so {}."
 )
@@ -39,33 +39,33 @@ _KEY_AT_RISK = (
     "Whoever has the key can read this file and its results, whatever this grant says. Seal the "
     "table again, and grant the new file: see docs/privacy.md."
 )
-_BORROWED_CODES = (
+_CODES_FROM_ORIGIN = (
     "This table's category codes are those of the table that it was sealed --like, so its models "
     "may show which categories that table has. No epsilon bounds that."
 )
-_LENT_CODES = (
+_CODES_USED_BY_COPY = (
     "A table sealed --like this one has an epsilon too, and its models may show which categories "
     "this table has. No epsilon bounds that."
 )
 
 
-def consequences(table: Header, policy: Policy, found: Exposure, *, attested: bool) -> str:
-    """A few paragraphs. `found` is what the ledger holds, this grant included."""
-    lines = _learned(table, policy, found)
-    trust = _BY_MEASUREMENT if attested else _BY_KEY
+def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attested: bool) -> str:
+    """A few paragraphs. `exposure` sums up the ledger's grants, this one included."""
+    lines = _what_the_host_learns(table, policy, exposure)
+    trust = _TRUST_BY_MEASUREMENT if attested else _TRUST_BY_KEY
     lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.workers:
         lines.append(_WORKERS.format(len(policy.workers)))
-    if found.budgeted_by_0_1:
+    if exposure.budgeted_by_0_1:
         lines.append(_KEY_AT_RISK.format("the ledger shows a grant of this table by Glovebox 0.1."))
-    elif found.sealed_by_0_1:
+    elif exposure.sealed_by_0_1:
         lines.append(
             _KEY_AT_RISK.format("Glovebox 0.1 sealed this table, and may have granted it.")
         )
     return "\n".join(lines)
 
 
-def unrecorded(error: Exception) -> str:
+def unrecorded_warning(error: Exception) -> str:
     """The warning for an open grant that the ledger could not take."""
     return (
         "WARNING: this grant is not in the ledger. It voids any privacy guarantee of this table, "
@@ -74,13 +74,13 @@ def unrecorded(error: Exception) -> str:
     )
 
 
-def _learned(table: Header, policy: Policy, found: Exposure) -> list[str]:
-    total = found.total
+def _what_the_host_learns(table: Header, policy: Policy, exposure: Exposure) -> list[str]:
+    total = exposure.total
     if policy.open:
         lines = ["Whoever holds this grant can read everything in the table, every row included."]
         if total.epsilon:
-            lines.append(f"This table {_voided(total)}")
-        return [*lines, *_of_origin(policy, found)]
+            lines.append(f"This table {_void_notice(total)}")
+        return [*lines, *_origin_lines(policy, exposure)]
     published = any(column.category_names for column in table.columns)
     public = (
         "They see the column names and types, the row count, and each column's "
@@ -88,7 +88,7 @@ def _learned(table: Header, policy: Policy, found: Exposure) -> list[str]:
         "timing the enclave, and a result that you hand back may encode rows."
     )
     if policy.epsilon and not policy.reveal_bytes:
-        return [*_private(table, policy, found), public]
+        return [*_privacy_lines(table, policy, exposure), public]
     if not policy.reveal_bytes:
         return [
             "Whoever holds this grant can compute on the table, but the enclave gives them no "
@@ -103,86 +103,91 @@ def _learned(table: Header, policy: Policy, found: Exposure) -> list[str]:
     ]
     if total.reveal_bytes > policy.reveal_bytes:
         amount = _amount(total.reveal_bytes, table)
-        also = ", and those of tables sealed --like it" if total.through_like else ""
+        also = ", and those of tables sealed --like it" if total.bytes_via_copies else ""
         lines.append(f"With this table's earlier budgets{also}, that makes {amount}.")
     if total.epsilon:
-        lines += _private(table, policy, found)
+        lines += _privacy_lines(table, policy, exposure)
     elif total.open:
         lines.append("This table has also had an open grant, whose holder has no such limit.")
-    return [*lines, *_of_origin(policy, found), public]
+    return [*lines, *_origin_lines(policy, exposure), public]
 
 
-def _of_origin(policy: Policy, found: Exposure) -> list[str]:
-    """What bytes or an open grant give away of the table that this one was sealed like."""
-    if not found.borrowed:
+def _origin_lines(policy: Policy, exposure: Exposure) -> list[str]:
+    """What revealed bytes or an open grant disclose of this table's origin."""
+    if not exposure.borrowed:
         return []
     if policy.open:
-        lines = [_HOLDS.format("this grant reveals them too")]
+        lines = [_HOLDS_ORIGIN_STATISTICS.format("this grant reveals them too")]
     else:
-        lines = [_HOLDS.format("these bytes count as revealed from that table too")]
-    if several := len(found.origins) > 1:
+        lines = [
+            _HOLDS_ORIGIN_STATISTICS.format("these bytes count as revealed from that table too")
+        ]
+    if several := len(exposure.origins) > 1:
         lines.append(
-            f"{len(found.origins)} tables in the ledger have those, so it counts for each."
+            f"{len(exposure.origins)} tables in the ledger have those, so it counts for each."
         )
-    for id, origin in found.origins.items():
+    for id, origin in exposure.origins.items():
         name = f"the one whose id starts with {id.hex()[:8]}" if several else "that table"
         if origin.reveal_bytes > policy.reveal_bytes > 0:
             lines.append(f"That makes {origin.reveal_bytes:,} bytes of {name} in all.")
         if origin.epsilon:
-            lines.append(f"{name.capitalize()} {_voided(origin)}")
-    if found.origin_unknown:
+            lines.append(f"{name.capitalize()} {_void_notice(origin)}")
+    if exposure.origin_unknown:
         lines.append(_ORIGIN_UNKNOWN)
     return [" ".join(lines)]
 
 
-def _voided(total: Total) -> str:
+def _void_notice(total: GrantTotal) -> str:
     return f"was granted {total.privacy}. That bound is now void: it has no privacy guarantee."
 
 
-def _private(table: Header, policy: Policy, found: Exposure) -> list[str]:
-    lines, total = [], found.total
+def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[str]:
+    lines, total = [], exposure.total
     categories = any(column.categories for column in table.columns)
     if policy.epsilon:
         lines.append(
             "Whoever holds this grant can take home models that the enclave trains with "
-            f"differential privacy, up to epsilon {figure(policy.epsilon)} and delta "
-            f"{figure(policy.delta)} over all their runs. All else leaves only sealed to you."
+            f"differential privacy, up to epsilon {format_dp_parameter(policy.epsilon)} and delta "
+            f"{format_dp_parameter(policy.delta)} over all their runs. All else leaves only sealed "
+            "to you."
         )
-        if found.before.epsilon:
+        if exposure.before.epsilon:
             lines.append(f"With this table's earlier budgets, that makes {total.privacy}.")
-        if categories and found.borrowed:
-            lines.append(_BORROWED_CODES)
+        if categories and exposure.borrowed:
+            lines.append(_CODES_FROM_ORIGIN)
     if cause := _why_void(total):
         return [*lines, f"{cause}, so the bound is void: this table has no privacy guarantee."]
-    if found.budgeted_by_0_1:
+    if exposure.budgeted_by_0_1:
         return [*lines, "The bound holds only if no host took this table's key, as warned below."]
-    # Changing a row into another is two steps: taking one out, and putting the other in.
+    # The guarantee is for adding or removing a row. Replacing one is both, so epsilon counts twice.
     odds = math.exp(min(total.epsilon, 100))
-    right = 1 - (1 - min(total.delta * (1 + odds), 1)) / (1 + odds * odds)
+    max_accuracy = 1 - (1 - min(total.delta * (1 + odds), 1)) / (1 + odds * odds)
     lines.append(
         "Someone who knows all other rows, and guesses from those models which of two things one "
-        f"row holds, is right at most {math.ceil(right * 100)} times in 100, where a coin is right "
-        "50. This protects one row, not one person: whoever has several rows is protected less."
+        f"row holds, is right at most {math.ceil(max_accuracy * 100)} times in 100, where a "
+        "coin is right 50. This protects one row, not one person: whoever has several rows is "
+        "protected less."
     )
     if total.delta * table.rows >= 1:
         lines.append(
-            f"A delta of {figure(total.delta)} is large for {table.rows:,} rows: it would allow a "
-            f"row to be given away whole. Choose one well below {1 / table.rows:.1g}."
+            f"A delta of {format_dp_parameter(total.delta)} is large for {table.rows:,} rows: it "
+            "would allow a row to be given away whole. Choose one well below "
+            f"{1 / table.rows:.1g}."
         )
-    if categories and found.lent_to_private:
-        lines.append(_LENT_CODES)
-    if found.may_have_unknown_copies:
+    if categories and exposure.copy_has_epsilon:
+        lines.append(_CODES_USED_BY_COPY)
+    if exposure.may_have_unknown_copies:
         lines.append(_UNKNOWN_COPIES)
     return lines
 
 
-def _why_void(total: Total) -> str | None:
+def _why_void(total: GrantTotal) -> str | None:
     if total.open:
         return "This table has also had an open grant"
-    if total.reveal_bytes > total.through_like:
+    if total.reveal_bytes > total.bytes_via_copies:
         return "This table also has bytes to reveal"
-    if total.open_through_like or total.through_like:
-        what = "has had an open grant" if total.open_through_like else "has bytes to reveal"
+    if total.open_via_copies or total.bytes_via_copies:
+        what = "has had an open grant" if total.open_via_copies else "has bytes to reveal"
         return f"A table sealed --like this one holds its exact statistics, and {what}"
     return None
 
@@ -190,9 +195,9 @@ def _why_void(total: Total) -> str | None:
 def _amount(size: int, table: Header) -> str:
     rows = size // table.row_size
     if rows >= table.rows:
-        share = "enough for the whole table"
+        portion = "enough for the whole table"
     elif rows:
-        share = f"about {rows:,} of its {table.rows:,} rows"
+        portion = f"about {rows:,} of its {table.rows:,} rows"
     else:
-        share = f"part of one row, which takes {table.row_size:,}"
-    return f"{size:,} {'byte' if size == 1 else 'bytes'} in all: {share}"
+        portion = f"part of one row, which takes {table.row_size:,}"
+    return f"{size:,} {'byte' if size == 1 else 'bytes'} in all: {portion}"

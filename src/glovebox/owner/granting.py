@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from glovebox.errors import Error, ShapeError
-from glovebox.owner.exposure import exposure
-from glovebox.owner.grant_summary import consequences, unrecorded
+from glovebox.owner.grant_summary import summarize_grant, unrecorded_warning
+from glovebox.owner.grant_totals import compute_exposure
 from glovebox.owner.ledger import Ledger
 from glovebox.owner.paths import refuse_overwriting, sealed_file
-from glovebox.owner.schema_template import Template
+from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS, Policy
 from glovebox.sealed.ledger import Entry
-from glovebox.sealed.lineage import names_another, recorded_origin
+from glovebox.sealed.lineage import is_other_table, recorded_origin
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.sealed.owner_table import OwnerTableReader
 
@@ -69,7 +69,7 @@ def grant(
     policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
     policy = dataclasses.replace(policy, workers=_worker_keys(workers))
     budgeted = bool(policy.reveal_bytes or policy.epsilon)
-    counted = budgeted or policy.open
+    goes_in_ledger = budgeted or policy.open
     if measurement is not None:
         trust["measurement"] = measurement
     refuse_overwriting(output, sealed, key)
@@ -77,32 +77,32 @@ def grant(
     ledger = Ledger(key, owner)
     with sealed_file(sealed) as (header, stream):
         table = owner.table_key(header.tables[0])
-        OwnerTableReader(header, table)
+        OwnerTableReader(header, table)  # Authenticates the header.
         entry = Entry(table.id, policy)
-        linked = names_another(recorded_origin(owner, table.id), table.id)
-        if counted and not linked and not ledger.describes(table.id):
-            # An earlier Glovebox recorded no origin, so only columns can match its copies to one.
-            contents = Template.from_stream(header, stream, owner)
+        is_copy = is_other_table(recorded_origin(owner, table.id), table.id)
+        if goes_in_ledger and not is_copy and not ledger.has_column_digests(table.id):
+            # An older Glovebox recorded no origins, so its copies are matched by column digests.
+            contents = SchemaTemplate.from_stream(header, stream, owner)
             entry = Entry(table.id, policy, contents.digests(owner), contents.origin is None)
     if os.path.realpath(output) == os.path.realpath(ledger.path):
         raise FileExistsError(errno.EEXIST, "It is the key's ledger", os.fspath(output))
     if budgeted:
         ledger.check(entry, again, void_guarantee)
-    found, warnings = exposure([], entry, owner), []
+    exposure, warnings = compute_exposure([], entry, owner), []
     with atomic_write(output, private=True) as stream:
         blob = seal_grant(table, policy, grant_key(enclave, trust_key, **trust))
-        # Even a draft of the grant could be used, so the ledger comes before its first byte.
+        # Even the temporary file would be a usable grant, so the ledger is written first.
         try:
-            if counted:
-                found = ledger.record(entry, again, void_guarantee)
+            if goes_in_ledger:
+                exposure = ledger.record(entry, again, void_guarantee)
         except (Error, OSError) as error:
             # An open grant has no budget to count, and works with a key in a read-only folder.
             if budgeted:
                 raise
-            warnings.append(unrecorded(error))
+            warnings.append(unrecorded_warning(error))
         stream.write(blob)
-    words = consequences(header, policy, found, attested=measurement is not None)
-    return "\n".join([words, *warnings])
+    summary = summarize_grant(header, policy, exposure, attested=measurement is not None)
+    return "\n".join([summary, *warnings])
 
 
 def _worker_keys(workers: Iterable[str]) -> tuple[str, ...]:
@@ -148,6 +148,6 @@ def _with_privacy(policy: Policy, epsilon: Any, delta: Any, void_guarantee: bool
         raise ShapeError("--delta takes a number between 0 and 1, far below 1 / the row count.")
     if policy.open:
         raise ShapeError("--open sets no limit, so it cannot go with --epsilon. Choose one.")
-    # As they were written: a float32's 0.7 would otherwise be a little less than a run of 0.7.
+    # Use the decimal as written: float32(0.7) is below 0.7, and would not cover a run at 0.7.
     epsilon, delta = (float(str(x) if isinstance(x, np.floating) else x) for x in (epsilon, delta))
     return dataclasses.replace(policy, epsilon=epsilon, delta=delta)

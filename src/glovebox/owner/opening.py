@@ -4,8 +4,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, spelled
-from glovebox.owner.paths import pieces, refuse_overwriting, sealed_file
+from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, names_by_code
+from glovebox.owner.paths import read_pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
 from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
@@ -52,26 +52,26 @@ def _decrypt(path: StrPath, key: StrPath) -> dict[str, np.ndarray]:
 
 def _result(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
     reader = ResultReader(header, [owner.table_key(id) for id in header.tables])
-    for piece in pieces(stream):
+    for piece in read_pieces(stream):
         reader.feed(piece)
     return reader.finish()
 
 
 def _checkpoint(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
     reader = CheckpointReader(header, [owner.table_key(id) for id in header.tables])
-    for piece in pieces(stream):
+    for piece in read_pieces(stream):
         reader.feed(piece)
     return {name: array for name, (array, _) in reader.finish().items()}
 
 
 def _table(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
     reader = OwnerTableReader(header, owner.table_key(header.tables[0]))
-    blocks = [block for piece in pieces(stream) for block in reader.feed(piece)]
+    blocks = [block for piece in read_pieces(stream) for block in reader.feed(piece)]
     reader.finish()
     arrays = {}
     for index, (column, names) in enumerate(
         zip(header.columns, reader.category_names, strict=True)
     ):
         values = np.concatenate([block[index] for block in blocks])
-        arrays[column.name] = spelled(names)[values] if names else values
+        arrays[column.name] = names_by_code(names)[values] if names else values
     return arrays

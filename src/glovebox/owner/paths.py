@@ -1,4 +1,4 @@
-"""What every command checks of its files."""
+"""File handling that the owner's commands have in common."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ def refuse_overwriting(output: StrPath, *inputs: object) -> None:
 
 
 @contextmanager
-def naming(path: StrPath) -> Iterator[None]:
+def errors_with_path(path: StrPath) -> Iterator[None]:
     """Put the path in front of any Glovebox error's message."""
     try:
         yield
@@ -31,11 +31,11 @@ def naming(path: StrPath) -> Iterator[None]:
 @contextmanager
 def sealed_file(path: StrPath) -> Iterator[tuple[Header, BinaryIO]]:
     """A sealed file's header, not yet authenticated, and the stream after it."""
-    with naming(path), open(path, "rb") as stream:
+    with errors_with_path(path), open(path, "rb") as stream:
         yield read_header(stream), stream
 
 
-def pieces(stream: BinaryIO) -> Iterator[bytes]:
-    """The rest of a stream."""
+def read_pieces(stream: BinaryIO) -> Iterator[bytes]:
+    """The rest of a stream, 1 MiB at a time."""
     while piece := stream.read(1 << 20):
         yield piece

@@ -1,25 +1,25 @@
-"""Telling the command line how far a sealing has come."""
+"""Progress reports from `seal`, for the command line."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-Watcher = Callable[[str, int, int | None], None]
+ProgressCallback = Callable[[str, int, int | None], None]
 
-_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_callback: ContextVar[ProgressCallback | None] = ContextVar("progress", default=None)
 
 
 @contextmanager
-def watched_by(watcher: Watcher) -> Iterator[None]:
-    """Pass this thread's reports to `watcher`."""
-    token = _watcher.set(watcher)
+def reporting_to(callback: ProgressCallback) -> Iterator[None]:
+    """Pass this thread's reports to `callback`."""
+    token = _callback.set(callback)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _callback.reset(token)
 
 
 def report(step: str, rows: int, total: int | None = None) -> None:
-    """Say that a step has done so many rows, out of `total` if that is known."""
-    if watcher := _watcher.get():
-        watcher(step, rows, total)
+    """Report that a step has done `rows` rows, out of `total` if that is known."""
+    if callback := _callback.get():
+        callback(step, rows, total)

@@ -1,4 +1,4 @@
-"""Encoding a second table as a first one was encoded."""
+"""`--like`: encoding a table with the schema, categories and statistics of a sealed one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +7,9 @@ from typing import BinaryIO
 import numpy as np
 
 from glovebox.errors import TableError
-from glovebox.owner.paths import pieces, sealed_file
-from glovebox.owner.reading.source import Field, listing
-from glovebox.owner.statistics import Recount
+from glovebox.owner.paths import read_pieces, sealed_file
+from glovebox.owner.reading.source import Field, format_names
+from glovebox.owner.statistics import StatisticsCheck
 from glovebox.sealed.files import StrPath
 from glovebox.sealed.header import Column, Header
 from glovebox.sealed.keys import TableKey
@@ -19,11 +19,11 @@ from glovebox.sealed.owner_table import OwnerTableReader
 
 
 @dataclass(frozen=True)
-class Template:
+class SchemaTemplate:
     """The columns of a sealed table, with their sealed category names and statistics, by name.
 
-    `origin` names the table that those come from. It is None if that is some other table, of which
-    there is no record. A template without columns stands for sealing without `--like`.
+    `origin` identifies the table that they were computed from. It is None if that was another
+    table, and no record says which. A template without columns means sealing without `--like`.
     """
 
     columns: dict[str, Column]
@@ -32,19 +32,19 @@ class Template:
     origin: bytes | None = None
 
     @classmethod
-    def read(cls, path: StrPath, owner: OwnerKey) -> "Template":
+    def read(cls, path: StrPath, owner: OwnerKey) -> "SchemaTemplate":
         with sealed_file(path) as (header, stream):
             return cls.from_stream(header, stream, owner)
 
     @classmethod
-    def from_stream(cls, header: Header, stream: BinaryIO, owner: OwnerKey) -> "Template":
+    def from_stream(cls, header: Header, stream: BinaryIO, owner: OwnerKey) -> "SchemaTemplate":
         id = header.tables[0]
         reader, origin = OwnerTableReader(header, owner.table_key(id)), recorded_origin(owner, id)
-        recount = Recount(header.columns)
-        for piece in pieces(stream):
-            reader.visit(piece, recount.add if origin is None else lambda _: None)
+        check = StatisticsCheck(header.columns)
+        for piece in read_pieces(stream):
+            reader.visit(piece, check.add if origin is None else lambda _: None)
         reader.finish()
-        if origin is None and recount.explains(reader.statistics):
+        if origin is None and check.matches(reader.statistics):
             origin = id[:ORIGIN_SIZE]
         names = [column.name for column in header.columns]
         return cls(
@@ -55,7 +55,7 @@ class Template:
         )
 
     def new_table_key(self, owner: OwnerKey) -> TableKey:
-        """The key of a table sealed like this one. Its id passes on the origin, or the lack."""
+        """The key of a table sealed like this one. Its id records the same origin, if known."""
         if not self.columns:
             return owner.table_key(new_table_id(owner))
         if self.origin is None:
@@ -63,7 +63,7 @@ class Template:
         return owner.table_key(new_table_id(owner, self.origin))
 
     def digests(self, owner: OwnerKey) -> frozenset[bytes]:
-        """One for each column. A table sealed like this one has some or all of the same."""
+        """A digest of each column. A table sealed like this one has a subset of them."""
         return frozenset(
             column_digest(owner, name, self.category_names[name], self.statistics[name].tolist())
             for name in self.columns
@@ -74,7 +74,7 @@ class Template:
         by_name = {field.name: field for field in fields}
         if extra := [name for name in by_name if name not in self.columns]:
             raise TableError(
-                f"The table given to --like has no column {listing(extra)}. "
+                f"The table given to --like has no column {format_names(extra)}. "
                 "Give both tables the same column names."
             )
         if absent := [name for name in self.columns if name not in by_name]:
@@ -83,7 +83,7 @@ class Template:
                     "This table has fewer columns than the one given to --like, and no header to "
                     "tell which they are. Add a header."
                 )
-            notes.append(f"Unlike the table given to --like, this has no {listing(absent)}.")
+            notes.append(f"Unlike the table given to --like, this has no {format_names(absent)}.")
         return [self._fit(by_name[name], notes) for name in self.columns if name in by_name]
 
     def _fit(self, field: Field, notes: list[str]) -> Field:

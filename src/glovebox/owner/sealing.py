@@ -11,19 +11,19 @@ import numpy as np
 from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.categories import Codebook
-from glovebox.owner.paths import naming, refuse_overwriting
+from glovebox.owner.paths import errors_with_path, refuse_overwriting
 from glovebox.owner.reading import read_table
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import (
     Field,
-    Source,
+    TableSource,
     changed_while_reading,
-    exact_floats,
-    listing,
+    fits_float64_exactly,
+    format_names,
 )
-from glovebox.owner.schema_template import Template
+from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.owner.statistics import Moments
-from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_steadily
+from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_with_writeback
 from glovebox.sealed.header import Column
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.owner_table import OwnerTableWriter
@@ -31,7 +31,7 @@ from glovebox.sealed.owner_table import OwnerTableWriter
 
 @dataclass(frozen=True)
 class SealReport:
-    """What `seal` wrote. `notes` are for the owner alone: each judgement made while reading."""
+    """What `seal` wrote. `notes` are for the owner alone: each choice made while reading."""
 
     rows: int
     schema: tuple[Column, ...]
@@ -79,20 +79,29 @@ def seal(
     )
     refuse_overwriting(output, source, key, like)
     owner = read_owner_key(key)
-    template = Template({}, {}, {}) if like is None else Template.read(like, owner)
+    template = SchemaTemplate({}, {}, {}) if like is None else SchemaTemplate.read(like, owner)
     is_file = isinstance(source, str | os.PathLike)
-    with atomic_write(output, kind="table") as stream, naming(source) if is_file else nullcontext():
+    with (
+        atomic_write(output, kind="table") as stream,
+        errors_with_path(source) if is_file else nullcontext(),
+    ):
         table = read_table(source, options, template.columns)
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
-        books = _codebooks(table, fields, template)
-        schema = tuple(_column(f, books.get(f.name), publish_categories) for f in fields)
-        pieces = _encrypt(table, fields, schema, books, template, template.new_table_key(owner))
-        write_steadily(stream, pieces)
-    notes = *table.notes, *_category_notes(books, table.rows), *_publishing_notes(schema, template)
+        codebooks = _codebooks(table, fields, template)
+        schema = tuple(_column(f, codebooks.get(f.name), publish_categories) for f in fields)
+        pieces = _encrypt(table, fields, schema, codebooks, template, template.new_table_key(owner))
+        write_with_writeback(stream, pieces)
+    notes = (
+        *table.notes,
+        *_category_notes(codebooks, table.rows),
+        *_publishing_notes(schema, template),
+    )
     return SealReport(table.rows, schema, notes)
 
 
-def _codebooks(table: Source, fields: Sequence[Field], template: Template) -> dict[str, Codebook]:
+def _codebooks(
+    table: TableSource, fields: Sequence[Field], template: SchemaTemplate
+) -> dict[str, Codebook]:
     wanted = [field for field in fields if field.kind == "category"]
     texts: list[set[str]] = [set() for _ in wanted]
     rows = 0
@@ -101,29 +110,29 @@ def _codebooks(table: Source, fields: Sequence[Field], template: Template) -> di
             seen.update(cells.unique().to_pylist())
         rows += len(batch[0])
         progress.report("Listing the categories", rows, table.rows)
-    books = {}
+    codebooks = {}
     for field, seen in zip(wanted, texts, strict=True):
         known = template.category_names.get(field.name)
-        books[field.name] = Codebook(table.spellings(seen, known), known)
-    return books
+        codebooks[field.name] = Codebook(table.category_names_of(seen, known), known)
+    return codebooks
 
 
-def _column(field: Field, book: Codebook | None, publish: bool) -> Column:
-    if book is None:
+def _column(field: Field, codebook: Codebook | None, publish: bool) -> Column:
+    if codebook is None:
         return Column(field.name, "number", field.dtype, field.shape)
-    names = book.names if publish else None
-    return Column(field.name, "category", "int32", (), len(book.names), names)
+    names = codebook.names if publish else None
+    return Column(field.name, "category", "int32", (), len(codebook.names), names)
 
 
 def _encrypt(
-    table: Source,
+    table: TableSource,
     fields: Sequence[Field],
     schema: Sequence[Column],
-    books: dict[str, Codebook],
-    template: Template,
+    codebooks: dict[str, Codebook],
+    template: SchemaTemplate,
     key: TableKey,
 ) -> Iterator[bytes]:
-    names = tuple(books[f.name].names if f.name in books else None for f in fields)
+    names = tuple(codebooks[f.name].names if f.name in codebooks else None for f in fields)
     writer = OwnerTableWriter(key, schema, table.rows, names)
     moments, rows = [Moments() for _ in fields], 0
     yield from writer.start()
@@ -133,8 +142,8 @@ def _encrypt(
             raise changed_while_reading()
         arrays = []
         for field, values, moment in zip(fields, batch, moments, strict=True):
-            if field.name in books:
-                arrays.append(books[field.name].encode(values))
+            if field.name in codebooks:
+                arrays.append(codebooks[field.name].encode(values))
             else:
                 arrays.append(_widen(values, field))
                 moment.add(values)
@@ -150,7 +159,7 @@ def _encrypt(
 
 
 def _widen(values: np.ndarray, field: Field) -> np.ndarray:
-    if values.dtype == np.int64 and field.dtype == "float64" and not exact_floats(values):
+    if values.dtype == np.int64 and field.dtype == "float64" and not fits_float64_exactly(values):
         raise TableError(
             f"Column {field.name!r} is float64 in the table given to --like, which would round "
             "its whole numbers above 2^53. Seal both tables with --categorical for that column."
@@ -158,30 +167,30 @@ def _widen(values: np.ndarray, field: Field) -> np.ndarray:
     return values.astype(field.dtype, copy=False)
 
 
-def _category_notes(books: dict[str, Codebook], rows: int) -> Iterator[str]:
-    for name, book in books.items():
-        if book.dropped_stops:
+def _category_notes(codebooks: dict[str, Codebook], rows: int) -> Iterator[str]:
+    for name, codebook in codebooks.items():
+        if codebook.dropped_full_stops:
             yield f"Column {name!r}: the full stop after each value was dropped, to match --like."
-        elif book.unseen_cells == rows:
+        elif codebook.unseen_cells == rows:
             yield (
                 f"WARNING: no value of column {name!r} occurs in the table given to --like, so all "
                 "get code -1 and a model can use none. Check that both files spell them alike."
             )
-        elif book.unseen_cells:
+        elif codebook.unseen_cells:
             yield (
-                f"Column {name!r}: {book.unseen_cells:,} of {rows:,} rows get code -1, for "
-                f"categories ({book.unseen_names:,}) that the table given to --like lacks."
+                f"Column {name!r}: {codebook.unseen_cells:,} of {rows:,} rows get code -1, for "
+                f"categories ({codebook.unseen_names:,}) that the table given to --like lacks."
             )
-        elif len(book.names) == rows > 20:
+        elif len(codebook.names) == rows > 20:
             yield f"Column {name!r} differs in every row, as ids and free text do."
 
 
-def _publishing_notes(schema: Sequence[Column], template: Template) -> Iterator[str]:
+def _publishing_notes(schema: Sequence[Column], template: SchemaTemplate) -> Iterator[str]:
     secret = {name for name, column in template.columns.items() if not column.category_names}
     if names := [
         column.name for column in schema if column.category_names and column.name in secret
     ]:
         yield (
-            f"The published categories of {listing(names)} are those of the table given to --like, "
-            "which kept them secret. They may include names that occur only in its rows."
+            f"The published categories of {format_names(names)} are those of the table given to "
+            "--like, which kept them secret. They may include names that occur only in its rows."
         )

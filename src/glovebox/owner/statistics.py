@@ -8,15 +8,15 @@ import numpy as np
 from glovebox.sealed.header import Column
 from glovebox.sealed.table import UNSEEN
 
-_STEP = 1 << 16
+_CHUNK_SIZE = 1 << 16
 # BLAS keeps a product of this length on one thread.
-_DOT = 1 << 13
-_ONES = np.ones(_DOT)
-# The short way is taken for a mean square in this range, and if little of it cancels.
-_TAME = 1e-200, 1e200
+_DOT_SIZE = 1 << 13
+_ONES = np.ones(_DOT_SIZE)
+# The fast path needs a mean square in this range, and at most this many times the variance.
+_FAST_PATH_RANGE = 1e-200, 1e200
 _MAX_CANCELLATION = 256
-# Other batches round differently: at most by this share of the mean, plus that of the deviation.
-_ROUNDING = 1e-12, 1e-9
+# Another batch size rounds differently. The tolerances, relative to the mean and to the deviation.
+_TOLERANCES = 1e-12, 1e-9
 
 
 class Moments:
@@ -33,36 +33,36 @@ class Moments:
 
     def add(self, array: np.ndarray) -> None:
         flat = array.reshape(-1)
-        for start in range(0, len(flat), _STEP):
-            if self._add_tame(flat[start : start + _STEP].astype(np.float64)):
+        for start in range(0, len(flat), _CHUNK_SIZE):
+            if self._add_fast(flat[start : start + _CHUNK_SIZE].astype(np.float64)):
                 continue
-            values = flat[start : start + _STEP].astype(np.float64)
+            values = flat[start : start + _CHUNK_SIZE].astype(np.float64)
             finite = np.isfinite(values)
             if finite.any():
-                self._add_finite(values if finite.all() else values[finite])
+                self._add_scaled(values if finite.all() else values[finite])
 
-    def _add_tame(self, values: np.ndarray) -> bool:
-        """Add ordinary values in three passes. If they are not, add nothing and return False."""
-        origin, count = float(values[0]), len(values)
+    def _add_fast(self, values: np.ndarray) -> bool:
+        """Add well-conditioned values in three passes. For others, add nothing and return False."""
+        offset, count = float(values[0]), len(values)
         with np.errstate(all="ignore"):
-            values -= origin
-            parts = [values[start : start + _DOT] for start in range(0, count, _DOT)]
-            square = sum(float(part.dot(part)) for part in parts) / count
-            if not _TAME[0] < square < _TAME[1]:
+            values -= offset
+            parts = [values[start : start + _DOT_SIZE] for start in range(0, count, _DOT_SIZE)]
+            mean_square = sum(float(part.dot(part)) for part in parts) / count
+            if not _FAST_PATH_RANGE[0] < mean_square < _FAST_PATH_RANGE[1]:
                 return False
         shift = sum(float(part.dot(_ONES[: len(part)])) for part in parts) / count
-        if square > _MAX_CANCELLATION * (variance := square - shift * shift):
+        if mean_square > _MAX_CANCELLATION * (variance := mean_square - shift * shift):
             return False
-        self._merge(count, origin + shift, math.sqrt(variance))
+        self._merge(count, offset + shift, math.sqrt(variance))
         return True
 
-    def _add_finite(self, values: np.ndarray) -> None:
+    def _add_scaled(self, values: np.ndarray) -> None:
         # Dividing by a power of two is exact.
         scale = math.ldexp(1.0, math.frexp(max(values.max(), -values.min()))[1] - 1)
         values /= scale
-        bound, origin = float(np.abs(values).max()), float(values[0])
-        values -= origin
-        mean = max(-bound, min(bound, origin + float(values.mean()))) * scale
+        bound, offset = float(np.abs(values).max()), float(values[0])
+        values -= offset
+        mean = max(-bound, min(bound, offset + float(values.mean()))) * scale
         self._merge(len(values), mean, min(bound, float(values.std())) * scale)
 
     def _merge(self, count: int, mean: float, std: float) -> None:
@@ -75,7 +75,7 @@ class Moments:
         self.count += count
 
 
-class Recount:
+class StatisticsCheck:
     """Tells from a sealed table's cells whether its statistics and category names are its own."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
@@ -88,16 +88,16 @@ class Recount:
         }
 
     def add(self, block: Sequence[np.ndarray]) -> None:
-        for place, moments in self._moments.items():
-            moments.add(block[place])
-        for place, seen in self._codes.items():
-            seen[block[place]] = True
+        for index, moments in self._moments.items():
+            moments.add(block[index])
+        for index, seen in self._codes.items():
+            seen[block[index]] = True
 
-    def explains(self, statistics: np.ndarray) -> bool:
+    def matches(self, statistics: np.ndarray) -> bool:
         """Whether sealing these cells without `--like` would give these statistics and codes."""
-        for place, moments in self._moments.items():
-            mean, std = statistics[place].tolist()
-            slack = _ROUNDING[0] * abs(mean) + _ROUNDING[1] * std
-            if max(abs(moments.mean - mean), abs(moments.std - std)) > slack:
+        for index, moments in self._moments.items():
+            mean, std = statistics[index].tolist()
+            tolerance = _TOLERANCES[0] * abs(mean) + _TOLERANCES[1] * std
+            if max(abs(moments.mean - mean), abs(moments.std - std)) > tolerance:
                 return False
         return all(seen[:UNSEEN].all() and not seen[UNSEEN] for seen in self._codes.values())

@@ -1,4 +1,4 @@
-"""Writing opened arrays for other programs. A result's names are the host's, so none is trusted."""
+"""Writes opened arrays as CSV, Parquet or npz. Array names are untrusted: the host chose them."""
 
 import csv
 import io
@@ -39,7 +39,7 @@ def writer_for(path: StrPath) -> Callable[[Arrays, BinaryIO], None]:
 
 
 def _batches(arrays: Arrays, cells: int) -> Iterator[list[np.ndarray]]:
-    """All the arrays, in rows of about so many cells at a time. There is at least one batch."""
+    """All the arrays, in batches of rows with about `cells` cells. There is at least one batch."""
     rows, *others = {(array.shape or (1,))[0] for array in arrays.values()}
     if others:
         raise UnsupportedError(
@@ -62,8 +62,8 @@ def _write_csv(arrays: Arrays, stream: BinaryIO) -> None:
         names += [name] if width == 1 else [f"{name}[{i}]" for i in range(width)]
     text = io.TextIOWrapper(stream, "utf-8", newline="")
     # A spreadsheet that splits on semicolons or tabs would find a formula in the middle of a name.
-    parted = (re.split(r"(?<=[;\t\r\n])", name) for name in names)
-    csv.writer(text).writerow("".join(map(_inert, parts)) for parts in parted)
+    split_names = (re.split(r"(?<=[;\t\r\n])", name) for name in names)
+    csv.writer(text).writerow("".join(map(_escape_formula, parts)) for parts in split_names)
     for batch in batches:
         cells = [_cells(column) for part in batch for column in np.atleast_2d(part.T)]
         csv.writer(text).writerows(zip(*cells, strict=True))
@@ -72,12 +72,12 @@ def _write_csv(arrays: Arrays, stream: BinaryIO) -> None:
 
 def _cells(values: np.ndarray) -> list[str]:
     if values.dtype == object:
-        return [_inert(text) for text in values]
+        return [_escape_formula(text) for text in values]
     return ["" if text == "nan" else text for text in values.astype(str).tolist()]
 
 
-def _inert(text: str) -> str:
-    """Text that a spreadsheet will show, not run."""
+def _escape_formula(text: str) -> str:
+    """Guard against CSV injection: a spreadsheet will show the result, and not evaluate it."""
     return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
 
 

@@ -17,17 +17,17 @@ def malformed(what: str) -> IntegrityError:
 def unpack(data: bytes, what: str) -> dict[str, Any]:
     """Decode one map, in memory proportional to `len(data)`."""
     try:
-        # Decoding allocates an array on seeing its length. Skipping allocates nothing, and
-        # proves that every length is backed by bytes.
-        scout = msgpack.Unpacker()
-        scout.feed(data)
-        scout.skip()
-        return typed(msgpack.unpackb(data, object_pairs_hook=_without_repeats), dict, what)
+        # Decoding allocates an array as soon as it reads its length. So skip over the data first,
+        # which allocates nothing and checks that every length is backed by bytes.
+        unpacker = msgpack.Unpacker()
+        unpacker.feed(data)
+        unpacker.skip()
+        return typed(msgpack.unpackb(data, object_pairs_hook=_dict_without_duplicates), dict, what)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
         raise malformed(what) from None
 
 
-def _without_repeats(pairs: Any) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: Any) -> dict[str, Any]:
     pairs = list(pairs)
     result = dict(pairs)
     if len(result) != len(pairs):

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from glovebox.errors import Error
-from glovebox.sealed.drafts import link_unnamed, open_unnamed, removing
 from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
 from glovebox.sealed.ledger import LEDGER_PREFIX
 from glovebox.sealed.owner_key import KEY_PREFIX, OwnerKey, parse_owner_key
+from glovebox.sealed.temp_files import link_unnamed, open_unnamed, removing
 
 StrPath = str | os.PathLike[str]
 
@@ -48,17 +48,20 @@ def atomic_write(
 ) -> Iterator[BinaryIO]:
     """Write a file that appears whole, once the block ends without an exception, or not at all.
 
-    `private` gives it mode 0600 from the start. Raises FileExistsError rather than replace an owner
-    key, anything but a regular file, a ledger unless `ledger` says that this is its next state, a
-    sealed file of another `kind` or, unless `overwrite`, anything at all.
+    `private` gives it mode 0600 from the start. Raises FileExistsError rather than replace:
 
-    The draft has no name where the system allows, so nothing stays however the process ends.
-    Elsewhere, and for the moment of replacing a file, it has a hidden name, and only a `private`
-    one is removed if the process is killed.
+    - an owner key, or anything but a regular file;
+    - a ledger, unless `ledger` says that this is its next version;
+    - a sealed file of another `kind`;
+    - any file at all, unless `overwrite`.
+
+    Where the system allows, the temporary file is unnamed, so nothing is left however the process
+    ends. Elsewhere, and briefly while it replaces a file, it has a hidden name. If the process is
+    killed then, the file is removed only if it is `private`.
     """
     _check_replaceable(Path(path), overwrite, ledger, kind)
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
+    temp = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
     mode = 0o600 if private else 0o666
     guards, named = ExitStack(), False
 
@@ -67,31 +70,31 @@ def atomic_write(
         if (unnamed := open_unnamed(target.parent, mode)) is not None:
             return unnamed
         named = True
-        guards.enter_context(removing(draft, secret=private))
+        guards.enter_context(removing(temp, secret=private))
         return os.open(name, flags, mode)
 
     try:
-        with guards, open(draft, "xb", opener=create) as stream:
+        with guards, open(temp, "xb", opener=create) as stream:
             yield stream
             _sync(stream)
             if not named and not link_unnamed(stream.fileno(), target):
-                # A link replaces nothing, so that takes a name to move from.
+                # A link cannot replace a file. That needs a rename, and so a name to rename from.
                 named = True
-                guards.enter_context(removing(draft, secret=private))
-                if not link_unnamed(stream.fileno(), draft):
-                    _copy(stream.fileno(), draft, mode)
+                guards.enter_context(removing(temp, secret=private))
+                if not link_unnamed(stream.fileno(), temp):
+                    _copy(stream.fileno(), temp, mode)
             stream.close()
             if named:
-                (os.replace if overwrite else _move_without_replacing)(draft, target)
+                (os.replace if overwrite else _move_without_replacing)(temp, target)
         _sync_folder(target.parent)
     except OSError as error:
-        if error.errno and error.filename in (None, draft, str(draft)):
+        if error.errno and error.filename in (None, temp, str(temp)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
 
 
-def write_steadily(stream: BinaryIO, pieces: Iterable[bytes]) -> None:
-    """Have the disk write each part while the next is made, so the final sync waits for little."""
+def write_with_writeback(stream: BinaryIO, pieces: Iterable[bytes]) -> None:
+    """Start writing each part to disk while the next is made, so that the final sync is short."""
     started = written = 0
     for piece in pieces:
         written += stream.write(piece)
@@ -156,12 +159,12 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _move_without_replacing(draft: Path, target: Path) -> None:
+def _move_without_replacing(temp: Path, target: Path) -> None:
     try:
-        os.link(draft, target)
+        os.link(temp, target)
     except FileExistsError:
         raise
     except OSError:
         # FAT drives and some network shares have no hard links: claim the name, then fill it.
         target.touch(mode=0o600, exist_ok=False)
-        os.replace(draft, target)
+        os.replace(temp, target)

@@ -1,4 +1,4 @@
-"""The public header of a sealed file. It fixes the size and place of everything after it."""
+"""The public header of a sealed file. It fixes the size and offset of everything after it."""
 
 import math
 import struct
@@ -30,8 +30,8 @@ MAX_BLOCK_SIZE = 1 << 28
 MAX_NAMES_SIZE = 1 << 32
 MAX_ELEMENTS = 1 << 48
 MAX_RANK = 32
-# Room that the names record keeps for each category, however short its name.
-NAME_ROOM = 32
+# Bytes that the names record reserves for each category, however short its name.
+BYTES_PER_NAME = 32
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Header:
     """A well-formed header. Anyone can write one: only a reader, given the key, authenticates it.
 
     Tables fill in `rows` to `names_size`; results and checkpoints fill in `salt` and `arrays`. A
-    checkpoint's `labels` give, for each array, the positions in `tables` of those it depends on.
+    checkpoint's `labels` give, for each array, the indices in `tables` of its source tables.
     """
 
     raw: bytes = field(repr=False)
@@ -86,7 +86,7 @@ class Header:
 
     @cached_property
     def column_offsets(self) -> tuple[int, ...]:
-        """The bytes of one row that lie before each column, and last those of the whole row."""
+        """Each column's byte offset within one row, followed by the size of a row."""
         return tuple(accumulate(map(byte_size, self.columns), initial=0))
 
     @property
@@ -139,7 +139,9 @@ def parse_header(raw: bytes) -> Header:
     body = unpack(raw[PREAMBLE_SIZE:-MAC_SIZE], "header")
     kind = typed(body.get("kind"), str, "kind")
     # With no table, the file's key would be derived from nothing, and anyone could forge it.
-    tables = tuple(binary(id, SALT_SIZE, "table id") for id in _some(body.get("tables"), "tables"))
+    tables = tuple(
+        binary(id, SALT_SIZE, "table id") for id in _nonempty_list(body.get("tables"), "tables")
+    )
     if kind == "table":
         return _table_header(raw, body, tables)
     if kind == "result":
@@ -155,8 +157,8 @@ def parse_header(raw: bytes) -> Header:
 
 
 def _result_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
-    arrays = tuple(_array(item) for item in _some(body["arrays"], "arrays"))
-    _require_unique(arrays)
+    arrays = tuple(_array(item) for item in _nonempty_list(body["arrays"], "arrays"))
+    _require_unique_names(arrays)
     salt = binary(body["salt"], SALT_SIZE, "salt")
     return Header(raw, VERSION, "result", tables, salt=salt, arrays=arrays)
 
@@ -179,10 +181,10 @@ def _labels(value: Any, header: Header) -> tuple[tuple[int, ...], ...]:
 def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
     record(body, "kind tables rows columns block_rows names_size", "header")
     integer(len(tables), 1, 1, "tables")
-    columns = tuple(_column(item) for item in _some(body["columns"], "columns"))
-    _require_unique(columns)
+    columns = tuple(_column(item) for item in _nonempty_list(body["columns"], "columns"))
+    _require_unique_names(columns)
     row_size = sum(byte_size(column) for column in columns)
-    names_room = NAME_ROOM * sum(column.categories or 0 for column in columns)
+    min_names_size = BYTES_PER_NAME * sum(column.categories or 0 for column in columns)
     return Header(
         raw,
         VERSION,
@@ -191,7 +193,7 @@ def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -
         rows=integer(body["rows"], 1, MAX_ELEMENTS, "row count"),
         columns=columns,
         block_rows=integer(body["block_rows"], 1, MAX_BLOCK_SIZE // row_size, "block size"),
-        names_size=integer(body["names_size"], names_room, MAX_NAMES_SIZE, "names size"),
+        names_size=integer(body["names_size"], min_names_size, MAX_NAMES_SIZE, "names size"),
     )
 
 
@@ -205,7 +207,7 @@ def _column(value: Any) -> Column:
         raise malformed("column")
     count = integer(count, 1, 2**31 - 1, "category count")
     if names is not None:
-        names = tuple(typed(text, str, "category") for text in _some(names, "categories"))
+        names = tuple(typed(text, str, "category") for text in _nonempty_list(names, "categories"))
         integer(len(names), count, count, "category count")
     return Column(name, "category", dtype, shape, count, names)
 
@@ -224,13 +226,13 @@ def _name_dtype_shape(item: dict[str, Any], smallest: int) -> tuple[str, str, tu
     return typed(item["name"], str, "name"), item["dtype"], shape
 
 
-def _some(value: Any, what: str) -> list[Any]:
+def _nonempty_list(value: Any, what: str) -> list[Any]:
     if not typed(value, list, what):
         raise malformed(what)
     return list(value)
 
 
-def _require_unique(items: tuple[Column, ...] | tuple[ArraySpec, ...]) -> None:
+def _require_unique_names(items: tuple[Column, ...] | tuple[ArraySpec, ...]) -> None:
     if len({item.name for item in items}) != len(items):
         raise malformed("name")
 

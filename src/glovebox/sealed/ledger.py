@@ -20,9 +20,9 @@ from glovebox.sealed.owner_grant import encode_policy
 from glovebox.sealed.owner_key import OwnerKey
 
 LEDGER_PREFIX = b"glovebox-ledger/"
-_FIRST_LINE = LEDGER_PREFIX + b"1\n"
+_VERSION_LINE = LEDGER_PREFIX + b"1\n"
 
-_LATER = "This ledger comes from a later Glovebox. Upgrade glovebox-ml."
+_LATER_VERSION = "This ledger comes from a later Glovebox. Upgrade glovebox-ml."
 _DAMAGED = (
     "This ledger is damaged or belongs to another key, so the budgets granted so far are unknown. "
     "Restore it from a backup. Moving it away starts every count again from zero."
@@ -33,8 +33,9 @@ _DAMAGED = (
 class Entry:
     """One grant: its table's id, and what it allowed.
 
-    Unless the id names another table as its origin, `columns` has each column's digest, and
-    `borrowed` tells whether the table's statistics and category names are another table's.
+    Unless the id names another table as its origin (see `glovebox.sealed.lineage`), `columns` has
+    each column's digest, and `borrowed` tells whether the table's statistics and category names
+    were copied from another table.
     """
 
     table: bytes
@@ -46,44 +47,45 @@ class Entry:
 def encode_ledger(entries: Sequence[Entry], owner: OwnerKey) -> bytes:
     """The contents of a ledger file."""
     grants = list(map(_encode_entry, entries))
-    signed: bytes = _FIRST_LINE + msgpack.packb({"grants": grants})
+    signed: bytes = _VERSION_LINE + msgpack.packb({"grants": grants})
     return signed + _mac(signed, owner).finalize()
 
 
 def parse_ledger(data: bytes, owner: OwnerKey) -> list[Entry]:
     """Check and read a ledger file. Raises IntegrityError, or UnsupportedError for a later one."""
     line = re.match(LEDGER_PREFIX + rb"[1-9][0-9]{0,4}\n", data)
-    if line and line[0] != _FIRST_LINE:
-        raise UnsupportedError(_LATER)
+    if line and line[0] != _VERSION_LINE:
+        raise UnsupportedError(_LATER_VERSION)
     if line is None:
         raise IntegrityError(_DAMAGED)
     signed = data[:-MAC_SIZE]
     try:
         _mac(signed, owner).verify(data[-MAC_SIZE:])
-        body = record(unpack(signed[len(_FIRST_LINE) :], "ledger"), "grants", "ledger")
-        return [_entry(item) for item in typed(body["grants"], list, "ledger")]
+        body = record(unpack(signed[len(_VERSION_LINE) :], "ledger"), "grants", "ledger")
+        return [_parse_entry(item) for item in typed(body["grants"], list, "ledger")]
     except (InvalidSignature, IntegrityError):
         raise IntegrityError(_DAMAGED) from None
     except UnsupportedError:
-        raise UnsupportedError(_LATER) from None
+        raise UnsupportedError(_LATER_VERSION) from None
 
 
 def _encode_entry(entry: Entry) -> dict[str, Any]:
-    terms = encode_policy(entry.policy)
+    policy = encode_policy(entry.policy)
     if entry.columns:
-        # In the policy, an earlier reader takes an unknown field for a later version, not damage.
-        terms["lineage"] = {"columns": sorted(entry.columns), "borrowed": entry.borrowed}
-    return {"table": entry.table, "policy": terms}
+        # This goes inside the policy, where an older Glovebox reports an unknown field as a later
+        # version. Anywhere else it would report a damaged ledger.
+        policy["lineage"] = {"columns": sorted(entry.columns), "borrowed": entry.borrowed}
+    return {"table": entry.table, "policy": policy}
 
 
-def _entry(value: Any) -> Entry:
+def _parse_entry(value: Any) -> Entry:
     item = record(value, "table policy", "ledger")
-    terms = dict(typed(item["policy"], dict, "policy"))
-    lineage = terms.pop("lineage", {"columns": [], "borrowed": False})
+    policy = dict(typed(item["policy"], dict, "policy"))
+    lineage = policy.pop("lineage", {"columns": [], "borrowed": False})
     digests = typed(record(lineage, "columns borrowed", "ledger")["columns"], list, "ledger")
     return Entry(
         binary(item["table"], SALT_SIZE, "table id"),
-        parse_policy(terms),
+        parse_policy(policy),
         frozenset(binary(digest, DIGEST_SIZE, "ledger") for digest in digests),
         typed(lineage["borrowed"], bool, "ledger"),
     )

@@ -1,7 +1,7 @@
-"""Whose statistics and category names a table holds, recorded so that only its owner can tell.
+"""Which table a table's statistics and category names came from. Only the owner can read this.
 
-The table that they were computed from is the **origin**: the table itself, or the start of its
-chain of `--like`. A table records the origin in its id, so the record goes wherever the file goes.
+The table that they were computed from is the **origin**: the table itself, or the first in its
+chain of `--like`. The origin is encrypted into a table's id, so it goes wherever the file goes.
 Without the owner's key, such an id cannot be told from random bytes.
 """
 
@@ -16,27 +16,27 @@ from cryptography.hazmat.primitives.hmac import HMAC
 from glovebox.sealed.keys import derive
 from glovebox.sealed.owner_key import OwnerKey
 
-# A table is named as an origin by the start of its id, which is always random.
+# An origin is identified by this many leading bytes of its id, which are always random.
 ORIGIN_SIZE = 8
 DIGEST_SIZE = 16
 _NONCE_SIZE = 16
-# Tells an id with a record from a wholly random one.
-_RECORDED = bytes(8)
+# Distinguishes an id that records an origin from a wholly random one.
+_ORIGIN_MARKER = bytes(8)
 
 
 def new_table_id(owner: OwnerKey, origin: bytes | None = None) -> bytes:
     """An id that no table has yet. It records `origin`, or else that the table is its own."""
     nonce = os.urandom(_NONCE_SIZE)
-    return nonce + _crypt(owner, nonce, _RECORDED + (origin or nonce[:ORIGIN_SIZE]))
+    return nonce + _aes_ctr(owner, nonce, _ORIGIN_MARKER + (origin or nonce[:ORIGIN_SIZE]))
 
 
 def recorded_origin(owner: OwnerKey, id: bytes) -> bytes | None:
     """The origin that an id records, if any. Use only ids that the key has authenticated."""
-    plain = _crypt(owner, id[:_NONCE_SIZE], id[_NONCE_SIZE:])
-    return plain.removeprefix(_RECORDED) if plain.startswith(_RECORDED) else None
+    plain = _aes_ctr(owner, id[:_NONCE_SIZE], id[_NONCE_SIZE:])
+    return plain.removeprefix(_ORIGIN_MARKER) if plain.startswith(_ORIGIN_MARKER) else None
 
 
-def names_another(origin: bytes | None, id: bytes) -> bool:
+def is_other_table(origin: bytes | None, id: bytes) -> bool:
     """Whether `origin` is known, and is not the table with this id."""
     return origin not in (None, id[:ORIGIN_SIZE])
 
@@ -50,7 +50,7 @@ def column_digest(
     return mac.finalize()[:DIGEST_SIZE]
 
 
-def _crypt(owner: OwnerKey, nonce: bytes, data: bytes) -> bytes:
+def _aes_ctr(owner: OwnerKey, nonce: bytes, data: bytes) -> bytes:
     """Counter mode is its own inverse. The header's MAC authenticates the id."""
     cipher = Cipher(algorithms.AES(derive(owner.secret, b"", "origin")), modes.CTR(nonce))
     return cipher.encryptor().update(data)

@@ -7,7 +7,7 @@ import numpy as np
 
 from glovebox.errors import UnsupportedError
 from glovebox.sealed.fields import malformed
-from glovebox.sealed.header import MAX_NAMES_SIZE, NAME_ROOM, Column
+from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, TableWriter
 
@@ -48,7 +48,7 @@ def _encode_names(category_names: CategoryNames) -> bytes:
     names = [name.encode() for column in category_names for name in column or ()]
     data = np.array([len(name) for name in names], "<u4").tobytes() + b"".join(names)
     # The record's size is public, so it follows from the public count unless the names are long.
-    size = NAMES_BASE_SIZE + NAME_ROOM * len(names)
+    size = NAMES_BASE_SIZE + BYTES_PER_NAME * len(names)
     while size < len(data):
         size *= 2
     if size > MAX_NAMES_SIZE:

@@ -2,7 +2,7 @@
 
 from glovebox.attest.claims import Claims, refuse_debug
 from glovebox.attest.snp.certificates import find_signer
-from glovebox.attest.snp.minimum import check_minimum
+from glovebox.attest.snp.min_tcb import check_minimum
 from glovebox.attest.snp.report import Report, check_format
 from glovebox.errors import AttestationError
 

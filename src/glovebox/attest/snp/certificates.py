@@ -1,4 +1,7 @@
-"""Finds the chip that signed an SEV-SNP report, along AMD's chain of certificates."""
+"""Verifies an SEV-SNP report's signature, and the chain of certificates behind it.
+
+AMD's root key (ARK) certifies its signing key (ASK), which certifies each chip's key (VCEK).
+"""
 
 import datetime
 import re
@@ -19,10 +22,10 @@ from cryptography.utils import CryptographyDeprecationWarning
 from glovebox.attest.snp.report import SIGNED_SIZE, Report
 from glovebox.errors import AttestationError
 
-_AMD = "1.3.6.1.4.1.3704.1"
-_CHIP_ID = f"{_AMD}.4"
+_AMD_OID = "1.3.6.1.4.1.3704.1"
+_CHIP_ID_OID = f"{_AMD_OID}.4"
 # The extension that holds each part of the TCB in a chip's certificate.
-_ARCS = {"bootloader": 1, "tee": 2, "snp": 3, "microcode": 8, "fmc": 9}
+_TCB_OID_ARCS = {"bootloader": 1, "tee": 2, "snp": 3, "microcode": 8, "fmc": 9}
 _TABLE_ENTRY = struct.Struct("<16sII")
 _MAX_TABLE_ENTRIES = 8
 _MALFORMED = (ValueError, x509.InvalidVersion)
@@ -38,9 +41,9 @@ def find_signer(
         # AMD gives every chip's certificate the serial number 0.
         warnings.simplefilter("ignore", CryptographyDeprecationWarning)
         given, crls = _from_pem(collateral)
-        product, root, middle, chip = _chain(report, [*_from_table(table), *given], roots, today)
-        _check_revocation(root, middle, crls, today)
-        _check_identity(chip, Report(report, product))
+        product, ark, ask, vcek = _find_chain(report, [*_from_table(table), *given], roots, today)
+        _check_revocation(ark, ask, crls, today)
+        _check_identity(vcek, Report(report, product))
     return product
 
 
@@ -67,7 +70,7 @@ def _from_pem(
         ) from None
 
 
-def _chain(
+def _find_chain(
     report: bytes,
     certificates: list[x509.Certificate],
     roots: dict[str, str],
@@ -75,13 +78,13 @@ def _chain(
 ) -> tuple[str, x509.Certificate, x509.Certificate, x509.Certificate]:
     """The processor generation, its ARK and ASK, and the VCEK whose key signed the report."""
     chains = [
-        (product, root, middle, chip)
-        for root in certificates
-        if (product := roots.get(root.fingerprint(hashes.SHA256()).hex()))
-        for middle in certificates
-        if middle != root and _issued(root, middle)
-        for chip in certificates
-        if _issued(middle, chip)
+        (product, ark, ask, vcek)
+        for ark in certificates
+        if (product := roots.get(ark.fingerprint(hashes.SHA256()).hex()))
+        for ask in certificates
+        if ask != ark and _issued(ark, ask)
+        for vcek in certificates
+        if _issued(ask, vcek)
     ]
     if not chains:
         raise AttestationError(
@@ -112,8 +115,8 @@ def _issued(issuer: x509.Certificate, subject: x509.Certificate) -> bool:
     return True
 
 
-def _signed(chip: x509.Certificate, report: bytes) -> bool:
-    key = chip.public_key()
+def _signed(vcek: x509.Certificate, report: bytes) -> bool:
+    key = vcek.public_key()
     if not isinstance(key, ec.EllipticCurvePublicKey) or not isinstance(key.curve, ec.SECP384R1):
         return False
     body, signature = report[:SIGNED_SIZE], report[SIGNED_SIZE:]
@@ -126,17 +129,17 @@ def _signed(chip: x509.Certificate, report: bytes) -> bool:
 
 
 def _check_revocation(
-    root: x509.Certificate,
-    middle: x509.Certificate,
+    ark: x509.Certificate,
+    ask: x509.Certificate,
     crls: list[x509.CertificateRevocationList],
     today: datetime.datetime,
 ) -> None:
     """Only an ASK can be listed. A VCEK is retired by raising the minimum TCB."""
     if not crls:
         return
-    key = cast(CertificateIssuerPublicKeyTypes, root.public_key())
-    signed = [crl for crl in crls if crl.issuer == root.subject and crl.is_signature_valid(key)]
-    if any(entry.serial_number == middle.serial_number for crl in signed for entry in crl):
+    key = cast(CertificateIssuerPublicKeyTypes, ark.public_key())
+    signed = [crl for crl in crls if crl.issuer == ark.subject and crl.is_signature_valid(key)]
+    if any(entry.serial_number == ask.serial_number for crl in signed for entry in crl):
         raise AttestationError(
             "AMD has revoked the key (ASK) that certified this chip. Get the chip's certificates "
             "from AMD again"
@@ -148,8 +151,11 @@ def _check_revocation(
         )
 
 
-def _check_identity(chip: x509.Certificate, report: Report) -> None:
-    """Old firmware holds only old keys, so this is what keeps it from claiming a newer TCB."""
+def _check_identity(vcek: x509.Certificate, report: Report) -> None:
+    """The report's chip id and TCB must be those in the VCEK certificate.
+
+    Old firmware holds only old keys, so this check keeps it from claiming a newer TCB.
+    """
     tcb, chip_id = report.tcbs["reported"], report.chip_id
     if not any(chip_id):
         raise AttestationError(
@@ -158,11 +164,13 @@ def _check_identity(chip: x509.Certificate, report: Report) -> None:
         )
     stated = {
         extension.oid.dotted_string: extension.value.value
-        for extension in chip.extensions
+        for extension in vcek.extensions
         if isinstance(extension.value, x509.UnrecognizedExtension)
     }
-    expected = {f"{_AMD}.3.{_ARCS[name]}": _der_integer(level) for name, level in tcb.items()}
-    if any(stated.get(oid) != value for oid, value in {_CHIP_ID: chip_id, **expected}.items()):
+    expected = {
+        f"{_AMD_OID}.3.{_TCB_OID_ARCS[name]}": _der_integer(level) for name, level in tcb.items()
+    }
+    if any(stated.get(oid) != value for oid, value in {_CHIP_ID_OID: chip_id, **expected}.items()):
         raise AttestationError(
             "the report names another chip or patch level than its certificate (VCEK) does"
         )

@@ -1,4 +1,4 @@
-"""The fields of an SEV-SNP report, and what must hold among them whatever the owner asks."""
+"""The fields of an SEV-SNP report, and the checks on them that no option can waive."""
 
 from glovebox.errors import AttestationError
 
@@ -53,7 +53,7 @@ def check_format(data: bytes) -> None:
 
 
 class Report:
-    """The layout of a TCB depends on `product`, which the root certificate gives."""
+    """A parsed report. `product`, from the root certificate, decides the layout of a TCB."""
 
     def __init__(self, data: bytes, product: str) -> None:
         self._data, self._product = data, product
@@ -62,9 +62,9 @@ class Report:
         self.vmpl = _integer(data, 0x30, 4)
         self.report_data, self.measurement = data[0x50:0x90], data[0x90:0xC0]
         self.chip_id = data[0x1A0 : 0x1A8 if product == "Turin" else 0x1E0]
-        places = _TURIN_TCB_BYTES if product == "Turin" else _TCB_BYTES
+        positions = _TURIN_TCB_BYTES if product == "Turin" else _TCB_BYTES
         self.tcbs = {
-            kind: {name: data[offset + place] for name, place in places.items()}
+            kind: {name: data[offset + position] for name, position in positions.items()}
             for kind, offset in _TCB_OFFSETS.items()
         }
         self.mitigations = {

@@ -1,7 +1,7 @@
 """Reading tables as people save them.
 
-Nobody downstream can look at the data, so nobody would notice a misread. Whatever could be read in
-two ways raises a TableError that gives the line, the cause and the option that settles it.
+Nobody downstream can look at the data, so nobody would notice a misread. Ambiguous input therefore
+raises a TableError that gives the line, the cause and the option that resolves it.
 """
 
 import os
@@ -13,14 +13,14 @@ from typing import Any
 from glovebox.errors import TableError
 from glovebox.owner.reading.lines import TextFile
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import Source
+from glovebox.owner.reading.source import TableSource
 from glovebox.owner.reading.text import TextSource
 from glovebox.owner.reading.typed import from_memory, from_parquet
 from glovebox.sealed.header import Column
 
 
-def read_table(source: Any, options: ReadingOptions, like: Mapping[str, Column]) -> Source:
-    """Survey a file or an in-memory table. Columns named in `like` keep their kind."""
+def read_table(source: Any, options: ReadingOptions, like: Mapping[str, Column]) -> TableSource:
+    """Infer the types of a file or an in-memory table. Columns named in `like` keep their kind."""
     if not isinstance(source, str | os.PathLike):
         return from_memory(source, options, like)
     path = Path(source)

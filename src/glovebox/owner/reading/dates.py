@@ -27,7 +27,7 @@ DAY_FIRST = "^(1[3-9]|[23][0-9])[-/.]"
 MONTH_FIRST = "^[0-9]{1,2}[-/.](1[3-9]|[23][0-9])[-/.]"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_LAYOUTS = [
+_FORMATS = [
     (re.compile(pattern + _TIME), order)
     for pattern, order in (
         (_YEAR_FIRST, "ymd"),
@@ -39,8 +39,8 @@ _LAYOUTS = [
 
 
 def seconds(text: str, order: str) -> float:
-    """The time that `text` gives, or NaN if there is none such. `order` is for 01/02/2024."""
-    for pattern, fixed_order in _LAYOUTS:
+    """The time that `text` gives, or NaN if it is not a valid date. `order` is for 01/02/2024."""
+    for pattern, fixed_order in _FORMATS:
         if match := pattern.fullmatch(text):
             try:
                 return _seconds(match, fixed_order or order)
@@ -51,14 +51,14 @@ def seconds(text: str, order: str) -> float:
 
 def _seconds(match: re.Match[str], order: str) -> float:
     year, month, day = (match[1 + order.index(letter)] for letter in "ymd")
-    hour, minute, second, fraction, half, sign, zone_hours, zone_minutes = match.groups("")[3:]
+    hour, minute, second, fraction, am_pm, sign, zone_hours, zone_minutes = match.groups("")[3:]
     hours = int(hour or 0)
-    if half:
+    if am_pm:
         if hours > 12:
             raise ValueError("no such hour")
-        hours = hours % 12 + 12 * (half.lower() == "pm")
+        hours = hours % 12 + 12 * (am_pm.lower() == "pm")
     months = int(month) if month.isdigit() else 1 + _MONTHS.index(month[:3].lower())
     local = datetime(int(year), months, int(day), hours, int(minute or 0), int(second or 0), 0, UTC)
-    ahead = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
-    elapsed = local - _EPOCH - (-ahead if sign == "-" else ahead)
+    utc_offset = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
+    elapsed = local - _EPOCH - (-utc_offset if sign == "-" else utc_offset)
     return elapsed.total_seconds() + float(fraction.replace(",", ".") or 0)

@@ -50,7 +50,7 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path, self._encoding = path, encoding
-        self._stamp = self._current_stamp()
+        self._version = self._current_version()
 
     def pieces(self) -> Generator[list[str], None, None]:
         with closing(read_pieces(self._path, self._encoding)) as pieces:
@@ -60,10 +60,10 @@ class TextFile:
         self._check_unchanged()
 
     def _check_unchanged(self) -> None:
-        if self._current_stamp() != self._stamp:
+        if self._current_version() != self._version:
             raise changed_while_reading()
 
-    def _current_stamp(self) -> tuple[int, int, int]:
+    def _current_version(self) -> tuple[int, int, int]:
         status = self._path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
 

@@ -1,4 +1,4 @@
-"""The options that settle how a table is read."""
+"""The options that say how a table is read."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from glovebox.errors import TableError
-from glovebox.owner.reading.source import listing
+from glovebox.owner.reading.source import format_names
 from glovebox.sealed.header import Column
 
 
@@ -42,7 +42,9 @@ class ReadingOptions:
         if self.date_order not in (None, "dmy", "mdy"):
             raise TableError("--date-order takes dmy or mdy.")
         if both := set(self.categorical) & set(self.numeric):
-            raise TableError(f"{listing(sorted(both))} cannot be both --categorical and --numeric.")
+            raise TableError(
+                f"{format_names(sorted(both))} cannot be both --categorical and --numeric."
+            )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -53,7 +55,9 @@ class ReadingOptions:
     def kinds(self, names: Sequence[str], like: Mapping[str, Column]) -> dict[str, str]:
         """The kind, "number" or "category", of each column that is not left to inference."""
         if unknown := [name for name in (*self.categorical, *self.numeric) if name not in names]:
-            raise TableError(f"There is no column {listing(unknown)}. It has {listing(names)}.")
+            raise TableError(
+                f"There is no column {format_names(unknown)}. It has {format_names(names)}."
+            )
         return {
             **{name: column.kind for name, column in like.items()},
             **dict.fromkeys(self.categorical, "category"),

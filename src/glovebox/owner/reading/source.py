@@ -1,4 +1,4 @@
-"""What a reader gives to `seal`."""
+"""The interface between the table readers and `seal`, and helpers for their messages."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,13 @@ import numpy as np
 
 from glovebox.errors import TableError
 
-# Every whole number up to here has a float64 of its own.
+# float64 represents every whole number up to this one exactly.
 MAX_EXACT_FLOAT = 2**53
 
 
 @dataclass(frozen=True)
 class Field:
-    """A column, and its place in the source. `unnamed` says that its name was made up."""
+    """A column, and its index in the source. `unnamed` says that its name was generated."""
 
     index: int
     name: str
@@ -25,7 +25,7 @@ class Field:
     unnamed: bool = False
 
 
-class Source(Protocol):
+class TableSource(Protocol):
     """A table whose types and length are known, and which can be read again and again."""
 
     fields: list[Field]
@@ -35,11 +35,11 @@ class Source(Protocol):
     def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
         """Batches of rows: per field, an ndarray of numbers or a pyarrow array of strings."""
 
-    def spellings(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
+    def category_names_of(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
         """The category that each of a column's texts stands for. A missing one is ""."""
 
 
-def exact_floats(whole: np.ndarray) -> bool:
+def fits_float64_exactly(whole: np.ndarray) -> bool:
     """Whether float64 keeps every digit of these integers."""
     return not whole.size or max(int(whole.max()), -int(whole.min())) <= MAX_EXACT_FLOAT
 
@@ -48,12 +48,12 @@ def changed_while_reading() -> TableError:
     return TableError("The table changed while it was being read. Seal it again.")
 
 
-def listing(names: Sequence[str]) -> str:
+def format_names(names: Sequence[str]) -> str:
     """A few column names, for a message."""
     rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
     return ", ".join(map(repr, names[:8])) + rest
 
 
-def flag(option: str, name: str) -> str:
+def format_flag(option: str, name: str) -> str:
     """An option that takes a column, as one would type it."""
     return f"--{option}{'=' if name.startswith('-') else ' '}{shlex.quote(name)}"

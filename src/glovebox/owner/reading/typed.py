@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import Field, exact_floats, flag, listing
+from glovebox.owner.reading.source import Field, fits_float64_exactly, format_flag, format_names
 from glovebox.sealed.header import Column
 
 _BATCH_BYTES = 1 << 23
@@ -35,26 +35,30 @@ class TypedSource:
     ) -> None:
         options.refuse_text_options()
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise TableError(f"More than one column is named {listing(repeated)}. Rename them.")
+            raise TableError(
+                f"More than one column is named {format_names(repeated)}. Rename them."
+            )
         if not names or not all(names):
             raise TableError("A table needs at least one column, and a name for each.")
         kinds = options.kinds(names, like)
         self._batches = batches
         self.rows, self.notes = 0, list[str]()
-        surveys = [_Survey(index, name, kinds.get(name)) for index, name in enumerate(names)]
+        inferences = [
+            _DtypeInference(index, name, kinds.get(name)) for index, name in enumerate(names)
+        ]
         for batch in batches(range(len(names))):
             self.rows += len(batch[0])
-            for survey, values in zip(surveys, batch, strict=True):
-                survey.add(values)
+            for inference, values in zip(inferences, batch, strict=True):
+                inference.add(values)
         if not self.rows:
             raise TableError("There are no rows. A sealed table needs at least one.")
-        self.fields = [survey.field(self.notes) for survey in surveys]
+        self.fields = [inference.field(self.notes) for inference in inferences]
 
     def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
         for batch in self._batches([field.index for field in fields]):
             yield [_convert(values, field) for values, field in zip(batch, fields, strict=True)]
 
-    def spellings(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
+    def category_names_of(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
         return {text: text for text in texts}
 
 
@@ -142,7 +146,7 @@ def _as_array(values: Any, name: str) -> Any:
     )
 
 
-class _Survey:
+class _DtypeInference:
     """Finds the one dtype that holds every batch of a column."""
 
     def __init__(self, index: int, name: str, kind: str | None) -> None:
@@ -161,17 +165,17 @@ class _Survey:
         numbers = _numbers(values, self._name)
         self._dtypes.add(numbers.dtype)
         self._shapes.add(numbers.shape[1:])
-        self._exact &= numbers.dtype != np.int64 or exact_floats(numbers)
+        self._exact &= numbers.dtype != np.int64 or fits_float64_exactly(numbers)
 
     def field(self, notes: list[str]) -> Field:
         if self._is_category:
             return Field(self._index, self._name, "category")
         shape, *other_shapes = self._shapes
         if other_shapes or 0 in shape:
-            raise _uneven(self._name)
+            raise _ragged_error(self._name)
         dtype = np.result_type(*self._dtypes)
         if dtype.kind == "f" and not self._exact:
-            raise _would_round(self._name)
+            raise _precision_error(self._name)
         if self._is_time:
             notes.append(f"Column {self._name!r} has times, sealed as seconds (since 1970, UTC).")
         return Field(self._index, self._name, "number", dtype.name, shape)
@@ -194,7 +198,7 @@ def _convert(values: Any, field: Field) -> Any:
 
 
 def _numbers(values: Any, name: str) -> np.ndarray:
-    """One batch in a dtype that can be sealed. A gap makes integers and booleans float64."""
+    """One batch in a dtype that can be sealed. A null makes integers and booleans float64."""
     if isinstance(values, np.ndarray):
         return _widened(values, name)
     kind = values.type
@@ -202,7 +206,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
         return _widened(values.to_numpy_ndarray(), name)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         if values.null_count or len(pc.list_value_length(values).unique()) != 1:
-            raise _uneven(name)
+            raise _ragged_error(name)
         flat = _numbers(values.flatten(), name)
         return flat.reshape(len(values), len(flat) // len(values), *flat.shape[1:])
     if pa.types.is_null(kind):
@@ -224,11 +228,11 @@ def _numbers(values: Any, name: str) -> np.ndarray:
         )
     if not values.null_count:
         return numbers
-    if numbers.dtype == np.int64 and not exact_floats(numbers):
-        raise _would_round(name)
-    with_gaps = np.full(len(values), np.nan)
-    with_gaps[values.is_valid().to_numpy(zero_copy_only=False)] = numbers
-    return with_gaps
+    if numbers.dtype == np.int64 and not fits_float64_exactly(numbers):
+        raise _precision_error(name)
+    with_missing = np.full(len(values), np.nan)
+    with_missing[values.is_valid().to_numpy(zero_copy_only=False)] = numbers
+    return with_missing
 
 
 def _widened(array: np.ndarray, name: str) -> np.ndarray:
@@ -240,14 +244,14 @@ def _widened(array: np.ndarray, name: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrowed = array.astype(wider[-1])
     if not np.array_equal(narrowed, array, equal_nan=True):
-        raise _would_round(name)
+        raise _precision_error(name)
     return narrowed
 
 
 def _decimals(values: list[Decimal], name: str) -> np.ndarray:
     floats = [float(value) for value in values]
     if any(Decimal(repr(near)) != value for near, value in zip(floats, values, strict=True)):
-        raise _would_round(name)
+        raise _precision_error(name)
     return np.array(floats, np.float64)
 
 
@@ -260,15 +264,15 @@ def _seconds(times: pa.Array) -> np.ndarray:
     return np.asarray(whole + rest / per_second if rest.any() else whole)
 
 
-def _uneven(name: str) -> TableError:
+def _ragged_error(name: str) -> TableError:
     return TableError(
         f"Column {name!r} has lists that are missing, empty or of different lengths. "
         "Pad them to one shape."
     )
 
 
-def _would_round(name: str) -> TableError:
+def _precision_error(name: str) -> TableError:
     return TableError(
         f"Column {name!r} has numbers that neither int64 nor float64 can keep exactly. Pass "
-        f"{flag('categorical', name)} if they are ids, or round them to float64 first."
+        f"{format_flag('categorical', name)} if they are ids, or round them to float64 first."
     )

@@ -1,4 +1,4 @@
-"""One sheet of an xlsx workbook, spelled as text so that the rules for text decide its types."""
+"""One sheet of an xlsx workbook, converted to CSV text so that its types are inferred alike."""
 
 import csv
 import datetime
@@ -21,7 +21,7 @@ from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.reading.cells import MISSING, PADDING, suggests_decimal_comma
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import Source, listing
+from glovebox.owner.reading.source import TableSource, format_names
 from glovebox.owner.reading.text import TextSource
 from glovebox.sealed.header import Column
 
@@ -30,20 +30,24 @@ _MAX_ROWS = 1 << 20  # as many as a sheet has
 _ZERO_PADDED = re.compile("00+")
 
 
-def from_workbook(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> Source:
-    """Survey the sheet that `options` names, or else the only one with anything in it."""
+def from_workbook(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> TableSource:
+    """Read the sheet that `options` names, or else the only one with anything in it."""
     for name in ("separator", "encoding"):
         if getattr(options, name) is not None:
             raise TableError(f"--{name} is for text files, not workbooks. Leave the option out.")
-    with _faults(), _book(path, data_only=True) as values, _book(path, data_only=False) as formulas:
+    with (
+        _sanitized_errors(),
+        _open_workbook(path, data_only=True) as values,
+        _open_workbook(path, data_only=False) as formulas,
+    ):
         name = _choose_sheet(formulas, options.sheet)
-        sheet = _Lines(_spelled_rows(values[name], formulas[name], options))
+        sheet = _SheetLines(_text_rows(values[name], formulas[name], options))
     return TextSource(sheet.pieces, replace(options, separator=","), like, mark=".")
 
 
 @contextmanager
-def _faults() -> Iterator[None]:
-    """openpyxl's warnings and errors may quote cells, and its errors are of every class."""
+def _sanitized_errors() -> Iterator[None]:
+    """Hide openpyxl's warnings and errors: they may quote cells, and can be of any class."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -58,7 +62,7 @@ def _faults() -> Iterator[None]:
 
 
 @contextmanager
-def _book(path: Path, *, data_only: bool) -> Iterator[Any]:
+def _open_workbook(path: Path, *, data_only: bool) -> Iterator[Any]:
     # Given a path rather than a stream, openpyxl would judge the file by its suffix.
     with path.open("rb") as stream:
         book = openpyxl.load_workbook(stream, read_only=True, data_only=data_only, keep_links=False)
@@ -72,7 +76,9 @@ def _choose_sheet(book: Any, wanted: str | None) -> str:
     names: list[str] = [sheet.title for sheet in book.worksheets]
     if wanted is not None:
         if wanted not in names:
-            raise TableError(f"There is no sheet {wanted!r}. The workbook has {listing(names)}.")
+            raise TableError(
+                f"There is no sheet {wanted!r}. The workbook has {format_names(names)}."
+            )
         return wanted
     filled = [
         name
@@ -83,7 +89,7 @@ def _choose_sheet(book: Any, wanted: str | None) -> str:
         raise TableError("Every sheet is empty. Check that the export finished.")
     if len(filled) > 1:
         raise TableError(
-            f"The workbook has several sheets with data: {listing(filled)}. "
+            f"The workbook has several sheets with data: {format_names(filled)}. "
             "Pass --sheet with the name of one."
         )
     return filled[0]
@@ -101,23 +107,23 @@ def _values(row: Any) -> Iterator[Any]:
     return (cell.value for cell in row)
 
 
-def _spelled_rows(values: Any, formulas: Any, options: ReadingOptions) -> Iterator[list[str]]:
-    # A formula that was never calculated looks like a formatted blank. Only the second reading
-    # tells them apart, so it advances only as far as there are such cells.
-    second_reading = enumerate(_rows(formulas), 1)
+def _text_rows(values: Any, formulas: Any, options: ReadingOptions) -> Iterator[list[str]]:
+    # A formula that was never calculated looks like a formatted blank. Only a second pass, over
+    # the formulas, tells them apart. That pass advances only as far as there are such cells.
+    formula_rows = enumerate(_rows(formulas), 1)
     for number, row in enumerate(_rows(values), 1):
         if number <= (options.skip_rows or 0):
             yield []
             continue
         if blanks := [index for index, cell in enumerate(row) if _may_be_uncalculated(cell)]:
-            written = next(cells for at, cells in second_reading if at == number)
+            written = next(cells for at, cells in formula_rows if at == number)
             for index in blanks:
                 if written[index].data_type == "f":
                     raise TableError(
                         f"Cell {written[index].coordinate} has a formula with no saved value. "
                         "Open the workbook in a spreadsheet, and save it again."
                     )
-        yield [_spell(cell, options) for cell in row]
+        yield [_cell_text(cell, options) for cell in row]
 
 
 def _may_be_uncalculated(cell: Any) -> bool:
@@ -125,7 +131,7 @@ def _may_be_uncalculated(cell: Any) -> bool:
     return cell is not EMPTY_CELL and cell.value is None and cell.data_type != "str"
 
 
-def _spell(cell: Any, options: ReadingOptions) -> str:
+def _cell_text(cell: Any, options: ReadingOptions) -> str:
     value = cell.value
     if value is None:
         return ""
@@ -141,7 +147,7 @@ def _spell(cell: Any, options: ReadingOptions) -> str:
         value = value.total_seconds()
     if isinstance(value, float) and not (value.is_integer() and abs(value) < 1e15):
         return repr(value).replace(".", options.decimal or ".")
-    # A postcode is often a number that only its format gives the leading zeros.
+    # A postcode is often stored as a number, whose leading zeros come only from its format.
     digits = len(cell.number_format) if _ZERO_PADDED.fullmatch(cell.number_format) else 0
     return str(int(value)).zfill(digits)
 
@@ -152,7 +158,7 @@ def _checked_text(cell: Any, text: str, options: ReadingOptions) -> str:
             f"Cell {cell.coordinate} holds a spreadsheet error. Correct it, or pass --missing "
             "with the error's text if it means no value."
         )
-    # Stored numbers are spelled with the same mark as text, so it must be known beforehand.
+    # Numeric cells are written with the decimal mark of the text cells, so it must be known first.
     if options.decimal is None and suggests_decimal_comma(text) and text not in options.missing:
         raise TableError(
             f"Cell {cell.coordinate} is a number stored as text, whose decimal mark could be a "
@@ -161,7 +167,7 @@ def _checked_text(cell: Any, text: str, options: ReadingOptions) -> str:
     return text
 
 
-class _Lines:
+class _SheetLines:
     """A sheet as lines of CSV, one for each row, without the blank columns on either side.
 
     Parsing a sheet is slow and a temporary file would leave plaintext on disk, so the rows are

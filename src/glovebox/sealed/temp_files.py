@@ -1,4 +1,4 @@
-"""Keeping a file that is being written from outliving its process."""
+"""Temporary files that do not outlive the process that writes them."""
 
 import os
 import signal
@@ -9,9 +9,9 @@ from pathlib import Path
 from types import FrameType
 
 # These end a process without unwinding it. SIGINT raises an exception, unless told otherwise.
-_ENDING_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM")
+_FATAL_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM")
 # `read` gets a line if the writer lives to send one, and the end of the pipe if it dies.
-_WATCH = 'trap "" HUP INT QUIT TERM; read -r done || command -p rm -f -- "$@"'
+_WATCHDOG_SCRIPT = 'trap "" HUP INT QUIT TERM; read -r done || command -p rm -f -- "$@"'
 
 
 def open_unnamed(folder: Path, mode: int) -> int | None:
@@ -33,61 +33,61 @@ def link_unnamed(descriptor: int, path: Path) -> bool:
 
 
 @contextmanager
-def removing(*drafts: Path, secret: bool) -> Iterator[None]:
-    """Remove `drafts` when the block ends, and `secret` ones also if the process dies within it.
+def removing(*paths: Path, secret: bool) -> Iterator[None]:
+    """Remove `paths` when the block ends and, if `secret`, also if the process dies within it.
 
     A signal handler removes them before the process is gone. No handler runs for SIGKILL, and only
-    the main thread can set one, so another process watches too.
+    the main thread can set one, so a watchdog process is started too.
     """
     with ExitStack() as guards:
         if secret:
-            guards.enter_context(_watched(drafts))
-            guards.enter_context(_handling_signals(drafts))
-        guards.callback(_remove, drafts)
+            guards.enter_context(_watchdog(paths))
+            guards.enter_context(_handling_signals(paths))
+        guards.callback(_remove, paths)
         yield
 
 
-def _remove(drafts: Sequence[Path]) -> None:
-    # Unlinking a missing file has other errors too, as in a folder that is read-only.
-    for draft in filter(os.path.lexists, drafts):
-        draft.unlink()
+def _remove(paths: Sequence[Path]) -> None:
+    # Not `missing_ok`: unlinking a missing file can raise other errors, as in a read-only folder.
+    for path in filter(os.path.lexists, paths):
+        path.unlink()
 
 
 @contextmanager
-def _handling_signals(drafts: Sequence[Path]) -> Iterator[None]:
+def _handling_signals(paths: Sequence[Path]) -> Iterator[None]:
     """Signals that the program handles or ignores, as under nohup, are left to it."""
 
-    def end(number: int, _: FrameType | None) -> None:
+    def clean_up_and_die(number: int, _: FrameType | None) -> None:
         with suppress(OSError):
-            _remove(drafts)
+            _remove(paths)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-        raise SystemExit(128 + number)  # The first process of a container survives the signal.
+        raise SystemExit(128 + number)  # PID 1 of a container survives the signal.
 
     with ExitStack() as handlers:
         with suppress(ValueError):  # This is not the main thread.
             for number in signal.Signals:
-                if number.name in _ENDING_SIGNALS and signal.getsignal(number) == signal.SIG_DFL:
-                    signal.signal(number, end)
+                if number.name in _FATAL_SIGNALS and signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, clean_up_and_die)
                     handlers.callback(signal.signal, number, signal.SIG_DFL)
         yield
 
 
 @contextmanager
-def _watched(drafts: Sequence[Path]) -> Iterator[None]:
+def _watchdog(paths: Sequence[Path]) -> Iterator[None]:
     try:
         # In a session of its own, so that a signal to the writer's process group misses it.
-        watcher = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCH, "sh", *drafts],
+        watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG_SCRIPT, "sh", *paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
     except OSError:
-        watcher = None  # There is no shell, or no room for a process.
+        watchdog = None  # There is no shell, or the process limit is reached.
     try:
         yield
     finally:
-        if watcher:
-            watcher.communicate(b"\n")
+        if watchdog:
+            watchdog.communicate(b"\n")

@@ -1,5 +1,7 @@
-"""Run as a program, in an interpreter like an enclave's: loads all that serving can need, and
-prints the modules and shared libraries. Whatever this file imports is listed too.
+"""Finds the files that an enclave loads, for `glovebox manifest`.
+
+It runs as a program, in an interpreter set up like the enclave's. It imports all that serving can
+need, and prints the modules and shared libraries. Whatever this file imports is listed too.
 """
 
 import ast
@@ -17,10 +19,10 @@ from glovebox.core.threads import thread_count
 from glovebox.wire import tls
 
 # Packages whose imports inside functions are followed. NumPy's would lead to its build tools.
-_SCANNED = "glovebox.", "cryptography."
+_SCANNED_PACKAGES = "glovebox.", "cryptography."
 # What NumPy and Python import on first use, often from compiled code.
-_LATE_MODULES = "encodings.ascii", "encodings.idna", "numpy.ma", "numpy.rec", "numpy.strings"
-_SPAWNS = "os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"
+_LAZY_MODULES = "encodings.ascii", "encodings.idna", "numpy.ma", "numpy.rec", "numpy.strings"
+_SPAWN_EVENTS = "os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"
 
 
 class _Library(ctypes.Structure):
@@ -41,20 +43,20 @@ def _modules() -> dict[str, str]:
 
 
 def _libraries() -> list[str]:
-    """By the names that the loader opened, which are often links. /proc gives only the targets."""
+    """Loaded shared libraries, by the paths opened. Those are often links, which /proc resolves."""
     names = []
 
-    def note(library: Any, *_: object) -> int:
+    def collect(library: Any, *_: object) -> int:
         names.append(library.contents.name.decode(errors="surrogateescape"))
         return 0
 
     arguments = ctypes.POINTER(_Library), ctypes.c_size_t, ctypes.c_void_p
-    ctypes.CDLL(None).dl_iterate_phdr(ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(note), None)
+    ctypes.CDLL(None).dl_iterate_phdr(ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(collect), None)
     return [name for name in names if name.startswith("/")]
 
 
-def _load_late_imports(module: ModuleType) -> None:
-    """Those inside its functions, and the parts of NumPy that load when they are first named."""
+def _load_lazy_imports(module: ModuleType) -> None:
+    """Run the imports inside a module's functions, and load the lazy NumPy modules it uses."""
     for node in _function_bodies(ast.parse(Path(str(module.__file__)).read_bytes())):
         with contextlib.suppress(ImportError, AttributeError):  # It would fail in the enclave too.
             match node:
@@ -75,21 +77,21 @@ def _function_bodies(tree: ast.AST) -> Iterator[ast.AST]:
 
 def main() -> None:
     spawns: list[str] = []
-    sys.addaudithook(lambda event, _: spawns.append(event) if event in _SPAWNS else None)
+    sys.addaudithook(lambda event, _: spawns.append(event) if event in _SPAWN_EVENTS else None)
     sys.modules["cupy"] = None  # type: ignore[assignment]  # An enclave has no GPU arrays.
     args = measured.parser().parse_args()
     if args.core:
         measured.load_core(args.core)
-    for name in _LATE_MODULES:
+    for name in _LAZY_MODULES:
         importlib.import_module(name)
     scanned: set[str] = set()
     while pending := {
         name
         for name, file in _modules().items()
-        if name.startswith(_SCANNED) and file.endswith(".py") and name not in scanned
+        if name.startswith(_SCANNED_PACKAGES) and file.endswith(".py") and name not in scanned
     }:
         for name in sorted(pending):
-            _load_late_imports(sys.modules[name])
+            _load_lazy_imports(sys.modules[name])
         scanned |= pending
     tls.server_context()
     thread_count()

@@ -13,14 +13,14 @@ from glovebox import owner
 from glovebox.cli.display import counted, printable
 from glovebox.errors import EnclaveError, PolicyError
 from glovebox.host import Enclave
-from glovebox.sealed.drafts import removing
+from glovebox.sealed.temp_files import removing
 
 
-def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
+def run_demo(source: Any, label: str | None, reading: dict[str, Any]) -> None:
     name = source
     if label is None:
         name, source, label = "scikit-learn's breast cancer data", _breast_cancer(), "diagnosis"
-    with _scratch() as folder:
+    with _temp_folder() as folder:
         key, sealed = folder / "owner.key", folder / "table.sealed"
         owner.keygen(key)
         report = owner.seal(source, key, sealed, **reading)
@@ -31,13 +31,13 @@ def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
         print("\n2. The host holds this file. Past the public column names, it is all ciphertext:")
         _show_bytes(sealed)
         with (
-            _served() as (address, fingerprint),
+            _served_enclave() as (address, fingerprint),
             Enclave.connect(address, trust_key=fingerprint) as box,
         ):
             print(f"\n3. An enclave starts at {address}, and the owner grants it the table:")
-            where: dict[str, Any] = {"enclave": address, "trust_key": fingerprint}
-            terms = owner.grant(sealed, key, folder / "host.grant", **where)
-            print(f"   {terms.splitlines()[0]}")
+            enclave_options: dict[str, Any] = {"enclave": address, "trust_key": fingerprint}
+            summary = owner.grant(sealed, key, folder / "host.grant", **enclave_options)
+            print(f"   {summary.splitlines()[0]}")
             table = box.load(sealed, grant=folder / "host.grant")
             print(f"\n4. The host asks for the first rows of {label!r}, and is refused:")
             try:
@@ -48,31 +48,32 @@ def tell(source: Any, label: str | None, reading: dict[str, Any]) -> None:
             from glovebox.cli import demo_training as training
 
             # The owner's own view, to name the classes and to train plain Keras on the same rows.
-            owner.grant(sealed, key, folder / "owner.grant", **where, open=True)
+            owner.grant(sealed, key, folder / "owner.grant", **enclave_options, open=True)
             visible = box.load(sealed, grant=folder / "owner.grant")
             classes = training.classes_of(box.decrypt(visible[label]), label)
-            task = training.Task(table, label, classes)
-            print(f"\n5. The host trains DeepCrossing blind: {task}.", flush=True)
-            seconds = training.train_blind(box, task, folder)
-            print("   It exports the held-out scores and figures, which it cannot open.\n")
+            dataset = training.DemoDataset(table, label, classes)
+            print(f"\n5. The host trains DeepCrossing blind: {dataset}.", flush=True)
+            seconds = training.train_sealed(box, dataset, folder)
+            print("   It exports the held-out scores and metrics, which it cannot open.\n")
             print("6. The owner opens them, and trains plain Keras to compare:\n", flush=True)
             curve = owner.open(folder / "curve.sealed", key)
-            plain = training.train_plain(box, training.Task(visible, label, classes))
+            plain = training.train_plain(box, training.DemoDataset(visible, label, classes))
         training.print_table({"Glovebox, sealed": (curve, seconds), "Keras, plaintext": plain})
-        kept = Path(tempfile.mkdtemp(prefix="glovebox-demo-"))
-        owner.open(folder / "scores.sealed", key, kept / "scores.csv")
-        _draw(curve, plain[0], kept / "curve.png")
+        output_folder = Path(tempfile.mkdtemp(prefix="glovebox-demo-"))
+        owner.open(folder / "scores.sealed", key, output_folder / "scores.csv")
+        _plot_losses(curve, plain[0], output_folder / "curve.png")
     print(
         "\nBoth sides start from equal weights and see the same batches. Times include tracing.\n"
-        "Embeddings make the figures differ a little: Keras's Adam does not first sum the\n"
+        "Embeddings make the metrics differ a little: Keras's Adam does not first sum the\n"
         "gradients of an id that occurs twice in a batch, and ours does.\n"
         "All three parties ran on this machine, so nothing was really hidden from you.\n\n"
-        f"The owner's scores: {kept / 'scores.csv'}\nThe training curve: {kept / 'curve.png'}"
+        f"The owner's scores: {output_folder / 'scores.csv'}\n"
+        f"The training curve: {output_folder / 'curve.png'}"
     )
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def _temp_folder() -> Iterator[Path]:
     """A temporary folder. Even a demo that is killed leaves nothing there that opens the table."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -81,11 +82,11 @@ def _scratch() -> Iterator[Path]:
 
 
 @contextmanager
-def _served() -> Iterator[tuple[str, str]]:
+def _served_enclave() -> Iterator[tuple[str, str]]:
     # Unlike the embedded enclave, this one outlives a demo that is killed outright.
     command = [sys.executable, "-m", "glovebox", "serve"]
-    untokened = {name: value for name, value in os.environ.items() if name != "GLOVEBOX_TOKEN"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=untokened) as server:
+    without_token = {name: value for name, value in os.environ.items() if name != "GLOVEBOX_TOKEN"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=without_token) as server:
         try:
             assert server.stdout is not None
             words = server.stdout.readline().split()
@@ -115,7 +116,7 @@ def _show_bytes(path: Path) -> None:
     print(f"   ... {size:,} bytes in all")
 
 
-def _draw(sealed: Mapping[str, Any], plain: dict[str, Any], path: Path) -> None:
+def _plot_losses(sealed: Mapping[str, Any], plain: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")

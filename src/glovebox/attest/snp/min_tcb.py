@@ -14,8 +14,8 @@ class _Protection(NamedTuple):
     by_default: bool = False
 
 
-# But for the first, these are read from the guest's policy, which holds for the guest's whole life
-# and which the measurement does not cover.
+# Except for the first, these are read from the guest's policy, which holds for the guest's whole
+# life and which the measurement does not cover.
 _PROTECTIONS = {
     "alias_check": _Protection(
         lambda report: report.platform_info & 1 << 5,
@@ -46,7 +46,7 @@ _PROTECTIONS = {
     ),
 }
 # Each TCB that must meet the minimum. The current one is never below the reported one.
-_TCB_FLAWS = {
+_TCB_MESSAGES = {
     "reported": ("it has", "Have its operator update it"),
     "committed": ("it can be rolled back to", "Have its operator commit the update"),
     "launch": ("the guest was launched under", "Have its operator launch the guest again"),
@@ -55,7 +55,7 @@ _TCB_FLAWS = {
 
 def check_minimum(report: Report, min_tcb: str | None) -> None:
     minimum = _parse(min_tcb or "", report.tcbs["reported"])
-    for kind, (state, remedy) in _TCB_FLAWS.items():
+    for kind, (state, remedy) in _TCB_MESSAGES.items():
         tcb = report.tcbs[kind]
         if low := [name for name, level in tcb.items() if level < minimum.get(name, 0)]:
             raise AttestationError(
@@ -80,7 +80,7 @@ def check_minimum(report: Report, min_tcb: str | None) -> None:
 
 
 def _parse(text: str, tcb: dict[str, int]) -> dict[str, int]:
-    forms = {
+    patterns = {
         **dict.fromkeys(tcb, "[0-9]{1,3}"),
         "mitigations": "0x[0-9a-fA-F]{1,16}|[0-9]{1,20}",
         **dict.fromkeys(_PROTECTIONS, "[01]"),
@@ -89,11 +89,11 @@ def _parse(text: str, tcb: dict[str, int]) -> dict[str, int]:
     minimum = {
         name: int(value, 16 if value.startswith("0x") else 10)
         for name, _, value in pairs
-        if name in forms and re.fullmatch(forms[name], value)
+        if name in patterns and re.fullmatch(patterns[name], value)
     }
     if len(minimum) != len(pairs) or minimum.keys().isdisjoint(tcb):
-        unread = ["".join(pair) for pair in pairs if pair[0] not in minimum and any(pair)]
-        cause = f"{unread[0]!r} is no setting for this platform. " if unread else ""
+        unparsed = ["".join(pair) for pair in pairs if pair[0] not in minimum and any(pair)]
+        cause = f"{unparsed[0]!r} is no setting for this platform. " if unparsed else ""
         raise AttestationError(
             f"{cause}"
             "AMD does not rate patch levels, so SEV-SNP needs your minimum TCB (--min-tcb), as "
