@@ -12,9 +12,9 @@ from glovebox import _native
 from glovebox.core.op import OPS
 from glovebox.core.types import BOOL, DTYPES, INT32, INT64, TensorType
 from glovebox.errors import ShapeError
-from glovebox.linalg import factorizations
-from glovebox.ops.elementwise import Elementwise
-from glovebox.ops.squares import Squares
+from glovebox.primitives import factorizations
+from glovebox.primitives.families import Elementwise
+from glovebox.primitives.squares import Squares
 
 KERNELS = {**OPS, "squares": Squares}
 SOLVERS = ("solve", "solve_lower", "solve_upper")

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 import glovebox as gb
 from glovebox.core.registry import FUNCTIONS
-from glovebox.ops import index, patches, random, select
+from glovebox.primitives import index, patches, random, select
 
 tnp = tf.experimental.numpy
 

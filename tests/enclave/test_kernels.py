@@ -12,11 +12,11 @@ import glovebox as gb
 from glovebox import _native
 from glovebox.core.lower import interpret
 from glovebox.enclave import executor
-from glovebox.ops.index import gather, scatter_add
-from glovebox.ops.random import Uniform
-from glovebox.ops.select import mask
 from glovebox.ops.special import erfc
-from glovebox.ops.squares import Squares
+from glovebox.primitives.index import gather, scatter_add
+from glovebox.primitives.random import Uniform
+from glovebox.primitives.select import mask
+from glovebox.primitives.squares import Squares
 
 each_target = pytest.mark.parametrize("target", planning.TARGETS.values(), ids=planning.TARGETS)
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -14,10 +14,10 @@ from glovebox.core.secret import as_secret
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave import executor
 from glovebox.enclave.planner import Call
-from glovebox.ops.index import SliceAdd, gather, scatter_add
-from glovebox.ops.patches import Patches, PatchesAdd
-from glovebox.ops.random import Uniform
-from glovebox.ops.select import mask
+from glovebox.primitives.index import SliceAdd, gather, scatter_add
+from glovebox.primitives.patches import Patches, PatchesAdd
+from glovebox.primitives.random import Uniform
+from glovebox.primitives.select import mask
 
 
 def ids(a):
@@ -137,7 +137,7 @@ def test_a_loop_equals_its_steps_one_by_one(recipe, picks, type, target):
     program, inputs = build(recipe, picks, type)
     first, second, _, *fixed = inputs
     inputs[2] = np.random.default_rng(1).normal(size=(3, *first.shape)).astype(first.dtype)
-    loop = executor.Loop(steps=3, carried=2, scanned=1)
+    loop = executor.LoopSpec(steps=3, carried=2, scanned=1)
     found, collected = planning.run(program, inputs, loop, target=target), []
     for scanned in inputs[2]:
         first, second, last = interpret(program, [first, second, scanned, *fixed])

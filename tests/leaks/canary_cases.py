@@ -15,9 +15,9 @@ from glovebox.core.lower import lower
 from glovebox.core.program import Program
 from glovebox.core.secret import placeholder
 from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, TensorType
-from glovebox.linalg.factorizations import _LAPACK_SIZE
-from glovebox.ops.select import mask
 from glovebox.ops.special import erfc
+from glovebox.primitives.factorizations import _LAPACK_SIZE
+from glovebox.primitives.select import mask
 
 # Less than a group of vectors; exactly one tile of a fused step; tiles and a part of one; and
 # enough for several threads, and for several tiles of a NumPy kernel.

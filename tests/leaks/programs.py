@@ -12,9 +12,9 @@ from glovebox.core.lower import lower
 from glovebox.core.op import OPS
 from glovebox.core.secret import constant
 from glovebox.core.types import INT64, TensorType
-from glovebox.ops.index import Gather, scatter_add
-from glovebox.ops.select import Cast
-from glovebox.ops.shape import Reshape
+from glovebox.primitives.index import Gather, scatter_add
+from glovebox.primitives.select import Cast
+from glovebox.primitives.shape import Reshape
 
 # As `calls` takes them. The last ones reach other kernels, and workers.
 _SIZES = [(6, 15, (((), 2, 1),)), (6, 15, (((3,), 4, 2),)), (12, 20, (((2,), 9, 3),))] * 3 + [

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from glovebox import _native, linalg
-from glovebox.linalg import factorizations, lapack
+from glovebox.primitives import factorizations, lapack
 
 BACKENDS = {target.__name__.split(".")[-1]: target for target in _native.targets} | {
     "lapack": lapack

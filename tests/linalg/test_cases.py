@@ -12,7 +12,7 @@ import glovebox as gb
 from glovebox import linalg
 from glovebox.core import tree
 from glovebox.core.lower import lower
-from glovebox.linalg import factorizations
+from glovebox.primitives import factorizations
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -121,7 +121,7 @@ def test_what_is_no_square_matrix_is_refused(box, shape):
         with pytest.raises(gb.ShapeError, match=r"slogdet\(float64 \(.*(square|matrices)"):
             linalg.slogdet(wrap(np.ones(shape)))
     program = [[["float64", shape]], [["slogdet", [], [0]]], [1]]
-    request = {"type": "run", "program": -1, "define": program}
+    request = {"type": "run", "program": -1, "define": program, "inputs": [], "keep": []}
     with pytest.raises(gb.ShapeError, match="slogdet"):
         box._session.request(request)
     assert box.decrypt(np.linalg.det(box.encrypt(np.eye(2)))) == 1

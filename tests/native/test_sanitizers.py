@@ -22,7 +22,7 @@ from glovebox.core.program import Instruction, Program
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave.planner.fusion import OPCODES
 from glovebox.enclave.planner.tasks import Kind
-from glovebox.ops.squares import Squares
+from glovebox.primitives.squares import Squares
 
 FLAGS = [
     *("-std=c++17", "-Og", "-Wno-psabi", "-pthread", f"-I{ROOT}/native"),

@@ -8,7 +8,7 @@ import tensorflow as tf
 from kernel_cases import KERNELS, in_float_mode, ordinary, wild
 
 from glovebox.core.types import DTYPES, FLOAT32, FLOAT64, INT64, TensorType
-from glovebox.ops import sorting
+from glovebox.primitives import sorting
 
 SHAPES = [(70001,), (3, 40000), (40000, 3), (700, 33), (5, 32, 300), (2, 0), (1, 1)]
 

@@ -12,7 +12,7 @@ from glovebox.core.op import OPS
 from glovebox.core.program import check
 from glovebox.core.secret import constant
 from glovebox.enclave.dp.batching import Batch, Value
-from glovebox.ops.index import gather, scatter_add
+from glovebox.primitives.index import gather, scatter_add
 
 ROWS = 3
 

@@ -1,1 +1,1 @@
-"""Secrets, the op registry, programs and automatic differentiation."""
+"""Expressions and Secrets, the base of all ops, programs and automatic differentiation."""

@@ -7,7 +7,6 @@ import numpy as np
 
 from glovebox.core import tree
 from glovebox.core.graph import Alias, Node, ancestors
-from glovebox.core.op import InputGrads
 from glovebox.core.pending import defer
 from glovebox.core.registry import opaque
 from glovebox.core.secret import (
@@ -45,10 +44,10 @@ def grad(y: Secret, xs: Any) -> Any:
     if any(node_of(secret).pending for secret in (y, *sources)):
         found = defer(grad, (y, sources), {}, [type_of(secret) for secret in sources])
         return tree.rebuild(xs, found)
-    shares = vjp([y], sources, [full(type_of(y), 1)])
+    grads = vjp([y], sources, [full(type_of(y), 1)])
     return tree.rebuild(
         xs,
-        (full(type_of(x), 0) if g is None else g for x, g in zip(sources, shares, strict=True)),
+        (full(type_of(x), 0) if g is None else g for x, g in zip(sources, grads, strict=True)),
     )
 
 
@@ -62,29 +61,30 @@ def vjp(
     keeps = [keeps_of(secret) for secret in (*outputs, *sources)]
     totals: dict[Node, Secret] = {}
 
-    def give(nodes: Sequence[Node], shares: InputGrads) -> None:
-        for node, share in zip(nodes, shares, strict=True):
-            if share is None or node not in reached:
+    def accumulate(nodes: Sequence[Node], grads: Sequence[Any]) -> None:
+        """Each of `grads` is an `InputGrad`."""
+        for node, part in zip(nodes, grads, strict=True):
+            if part is None or node not in reached:
                 continue
             total = totals.get(node)
-            if isinstance(share, Secret):
-                total = share if total is None else total + share
+            if isinstance(part, Secret):
+                total = part if total is None else total + part
             else:
-                total = share(full(node.type, 0) if total is None else total)
+                total = part(full(node.type, 0) if total is None else total)
             assert type_of(total) == node.type, f"gradient {total} for a {node.type}"
             totals[node] = total
 
-    give([node_of(secret) for secret in outputs], cotangents)
+    accumulate([node_of(secret) for secret in outputs], cotangents)
     for node in reversed(nodes):
         inputs = differentiable_inputs(node)
         if node not in totals or reached.isdisjoint(inputs):
             continue
         if isinstance(node.op, Alias):
             assert node.op.gradient is not None
-            give(inputs, node.op.gradient(totals[node], *[Secret(x, keeps) for x in inputs]))
+            accumulate(inputs, node.op.gradient(totals[node], *[Secret(x, keeps) for x in inputs]))
         else:
             operands = [Secret(operand, keeps) for operand in (node, *inputs)]
-            give(inputs, node.op.gradient(totals[node], *operands))
+            accumulate(inputs, node.op.gradient(totals[node], *operands))
     return [totals.get(node_of(source)) for source in sources]
 
 

@@ -1,4 +1,4 @@
-"""The expression graph behind Secrets. It lives on the host; only programs reach the enclave."""
+"""The graph behind Exprs and Secrets. A graph is never sent: only programs reach the enclave."""
 
 import itertools
 import weakref

@@ -1,14 +1,14 @@
-"""From Secrets to the program that computes them."""
+"""From expressions to the program that computes them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from glovebox.core.expr import Expr, node_of
 from glovebox.core.graph import Alias, Constant, Node, Streamed, ancestors
 from glovebox.core.op import Op
 from glovebox.core.program import Instruction, Program, check
-from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import Array
 
 # Equal constants up to this size share one input, so equal expressions of them merge too.
@@ -21,7 +21,7 @@ class Lowered(NamedTuple):
     sources: list[Any]
 
 
-def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
+def lower(outputs: Sequence[Expr], first: Sequence[Expr] = ()) -> Lowered:
     """The program for `outputs`. Its inputs start with the placeholders `first`, used or not."""
     handles: dict[Node, Any] = {}
 
@@ -31,8 +31,8 @@ def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
             return ()
         return node.inputs[:1] if isinstance(node.op, Alias) else node.inputs
 
-    nodes = ancestors([node_of(secret) for secret in outputs], needs)
-    sources: list[Any] = [node_of(secret) for secret in first]
+    nodes = ancestors([node_of(value) for value in outputs], needs)
+    sources: list[Any] = [node_of(value) for value in first]
     numbers = {node: index for index, node in enumerate(sources)}
     types = [node.type for node in sources]
     known: dict[object, int] = {}
@@ -62,7 +62,7 @@ def lower(outputs: Sequence[Secret], first: Sequence[Secret] = ()) -> Lowered:
             numbers[node] = instructions.setdefault(instruction, len(types) + len(instructions))
         else:
             numbers[node] = numbers[node.inputs[0]]
-    results = tuple(numbers[node_of(secret)] for secret in outputs)
+    results = tuple(numbers[node_of(value)] for value in outputs)
     return Lowered(Program(tuple(types), tuple(instructions), results), sources)
 
 

@@ -1,29 +1,60 @@
-"""The base of every primitive, and the registry of them."""
+"""The base of every primitive, and the types that its rules use. See docs/adding-an-op.md."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
 
-from glovebox.core.secret import Secret, record, type_of
-from glovebox.core.types import Array, TensorType, check_shape
+from glovebox.core import expr
+from glovebox.core.expr import E, Expr, record_as, type_of
+from glovebox.core.graph import Node
+from glovebox.core.types import Array, Shape, TensorType, check_shape
+from glovebox.errors import UnsupportedError
 
-OPS: dict[str, type["Op"]] = {}
+OPS: dict[str, type["Op"]] = expr.OPS
 
 # NumPy passes an operand that it must cast or cannot walk through a buffer of this many elements.
 _BUFFER_SIZE = 8192
 # Bytes for the Python objects and iterators of one call.
 _CALL_OVERHEAD = 8192
 
-# A gradient rule gives each input a Secret, None, or a function that adds the input's share to a
+# A gradient rule gives each input an Expr, None, or a function that adds the input's gradient to a
 # running total. The last form keeps the gradient of a lookup or a slice as small as the lookup.
-InputGrad: TypeAlias = Secret | Callable[[Secret], Secret] | None
+InputGrad: TypeAlias = Expr | Callable[[Expr], Expr] | None
 InputGrads: TypeAlias = Sequence[InputGrad]
+# For each input of an op: the axis that holds its rows, or None if every row needs all of it.
+RowAxes: TypeAlias = list[int | None]
+
+
+class Batched(NamedTuple):
+    """An input of a batching rule. If it differs from row to row, its first axis is the rows."""
+
+    value: Expr
+    by_row: bool
+
+    @property
+    def row_type(self) -> TensorType:
+        """Its type in the program for one row."""
+        return TensorType(self.value.shape[self.by_row :], self.value.dtype)
+
+    def spread(self, rows: int) -> Expr:
+        """With an axis for the rows, even if it is the same for all."""
+        if self.by_row:
+            return self.value
+        spread: Expr = expr.OPS["broadcast"]((rows, *self.value.shape))(self.value)
+        return spread
+
+    def aligned(self, rank: int) -> Expr:
+        """Ready to broadcast against operands that have `rank` axes, counting that of the rows."""
+        if not self.by_row:
+            return self.value
+        rows, *own = self.value.shape
+        return self.value.reshape(rows, *[1] * (rank - self.value.ndim), *own)
 
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """A primitive: its shape rule, cost, kernel and gradient. Calling an instance records it.
+    """A primitive, with all its rules. Calling an instance records it.
 
     A subclass's fields are its static attributes, each an int, a str or a tuple of ints. They and
     the input types come from an untrusted host, so `infer` must refuse whatever the kernel could
@@ -35,6 +66,8 @@ class Op:
     name: ClassVar[str]
     # The inputs whose memory the kernel may be given as `out`.
     in_place: ClassVar[tuple[int, ...]] = ()
+    # Whether it only moves or converts the elements of its first input. See `ops.codes`.
+    rearranges: ClassVar[bool] = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         # Most ops add no field, and making a dataclass of each would slow every import.
@@ -46,10 +79,10 @@ class Op:
             cls.name = name
             OPS[name] = cls
 
-    def __call__(self, *inputs: Secret) -> Secret:
-        type = self.infer(*[type_of(secret) for secret in inputs])
-        check_shape(type.shape)
-        return record(self, inputs, type)
+    def __call__(self, *inputs: E) -> E:
+        out = self.infer(*[type_of(value) for value in inputs])
+        check_shape(out.shape)
+        return record_as(type(inputs[0]), self, inputs, out)
 
     def infer(self, *inputs: Any, **unused: Any) -> TensorType:
         """The output's type, from the inputs' types. Raises ShapeError."""
@@ -74,8 +107,31 @@ class Op:
         raise NotImplementedError
 
     def gradient(self, *args: Any, **unused: Any) -> InputGrads:
-        """Given the cotangent, the output and the inputs, each input's share. By default, none."""
+        """Each input's gradient, from the cotangent, the output and the inputs. By default none."""
         return [None] * (len(args) - 2)
+
+    def batch(self, shape: Shape, *inputs: Any, **unused: Any) -> Expr:
+        """The op for many rows at once, from `Batched` inputs. `shape` is [rows, *its own shape].
+
+        Differential privacy rests on this rule: no bit of a row's result may depend on another row.
+        """
+        raise UnsupportedError(f"private training has no rule for the op {self.name}")
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        """Where the `count` rows along `axis` of the result are in the inputs.
+
+        An axis may hold several entries of each row, as after a reshape. The row is then the outer
+        index. None says that the op mixes rows, which is always safe: it is computed whole.
+        """
+        return None
+
+    def row_selection(self, axis: int, *inputs: Node) -> range | Array | None:
+        """Which entries of its first input it takes along `axis`, if the host knows them."""
+        return None
+
+    def on_rows(self, axis: int, shape: Shape, *inputs: E) -> E:
+        """The op on other rows along `axis`, which give `shape`. Any selection has been made."""
+        return self(*inputs)
 
 
 class View(Op):

@@ -23,7 +23,7 @@ _SHAPED = (Secret, np.ndarray)
 
 
 @dataclass(eq=False)
-class _Call:
+class _DeferredCall:
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -39,7 +39,7 @@ class _Call:
 
 @dataclass(eq=False, slots=True)
 class _Result:
-    call: _Call
+    call: _DeferredCall
     index: int
 
 
@@ -50,7 +50,7 @@ def defer(
     types: Sequence[TensorType] | None = None,
 ) -> Any:
     """Note a call for later. Without `types`, find its results' types by trying some sizes."""
-    call = _Call(function, (args, kwargs))
+    call = _DeferredCall(function, (args, kwargs))
     structure: Any = None if types is None else [None] * len(types)
     if types is None:
         structure, types = _probe(call)
@@ -59,7 +59,7 @@ def defer(
     return tree.rebuild(structure, results)
 
 
-def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
+def _probe(call: _DeferredCall) -> tuple[Any, list[TensorType]]:
     def attempt(size: int) -> Any:
         def stand_in(secret: Secret) -> Any:
             if getattr(node_of(secret).op, "is_size", False):
@@ -96,7 +96,7 @@ def _probe(call: _Call) -> tuple[Any, list[TensorType]]:
 def resolve(outputs: Sequence[Secret], sources: Mapping[Node, Any]) -> list[Secret]:
     """`outputs` with real shapes, given a replacement for each pending source."""
     resolved = dict(sources)
-    results: dict[_Call, list[Secret]] = {}
+    results: dict[_DeferredCall, list[Secret]] = {}
 
     def substitute(secret: Secret) -> Any:
         return resolved.get(node_of(secret), secret)

@@ -8,8 +8,18 @@ from typing import Any, Protocol, TypeVar
 
 # Functions on Secrets by their NumPy names: what Python's operators and `np.exp(secret)` call.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+# The packages that fill it as they are imported.
+_FUNCTION_PACKAGES = ("glovebox.ops", "glovebox.nn", "glovebox.linalg")
 
 T = TypeVar("T")
+
+
+def find_function(name: str) -> Callable[..., Any]:
+    """FUNCTIONS[name], whichever parts of Glovebox the caller has imported so far."""
+    if name not in FUNCTIONS:
+        for package in _FUNCTION_PACKAGES:
+            import_module(package)
+    return FUNCTIONS[name]
 
 
 def opaque(thing: T) -> T:
@@ -41,8 +51,8 @@ class FrontEnd(Protocol):
     def value(self, tensor: Any) -> Any:
         """A captured tensor as an array."""
 
-    def apply(self, compute: Any, shares: Any, inputs: list[Any], types: list[Any]) -> list[Any]:
-        """`compute(*arrays)` as tensors, with the gradients `shares(index, g, outputs, inputs)`."""
+    def apply(self, compute: Any, grads: Any, inputs: list[Any], types: list[Any], /) -> list[Any]:
+        """`compute(*arrays)` as tensors, with the gradients `grads(index, g, outputs, inputs)`."""
 
     def release(self, runtime: Any, secrets: list[Any]) -> list[Any]:
         """The Secrets' values as tensors that the framework can differentiate."""

@@ -6,8 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from glovebox.core.expr import Expr, record_as
+from glovebox.core.expr import node_of as node_of
+from glovebox.core.expr import type_of as type_of
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
-from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
+from glovebox.core.registry import find_function, front_end_of, opaque
 from glovebox.core.types import MAX_RANK, Array, DType, Shape, TensorType, widen
 from glovebox.errors import ShapeError, UnsupportedError
 
@@ -38,7 +41,7 @@ def refuse_adapt() -> None:
 
 def _method(name: str) -> Callable[..., "Secret"]:
     def method(*args: Any, **kwargs: Any) -> "Secret":
-        result: Secret = FUNCTIONS[name](*args, **kwargs)
+        result: Secret = find_function(name)(*args, **kwargs)
         return result
 
     method.__doc__ = f"The same as `{name}(self, ...)`."
@@ -51,33 +54,19 @@ def _reflected(name: str) -> Callable[["Secret", Any], "Secret"]:
 
 
 @opaque
-class Secret:
-    """A tensor in the enclave, or a recipe for one. Operators only record.
+class Secret(Expr):
+    """A tensor in the enclave, or an expression for one. Operators only record.
 
     Make one with `Enclave.encrypt` or from a table, and get its value with `Enclave.decrypt`.
     """
 
-    __slots__ = ("__weakref__", "_keeps", "_mask", "_node")
+    __slots__ = ("__weakref__", "_mask")
     __array_priority__ = 1000
 
     def __init__(self, node: Node, keeps: object = None) -> None:
-        self._node = node
-        # Owns, through nested tuples, the enclave values that this recipe starts from.
-        self._keeps = keeps
+        self._node, self._keeps = node, keeps  # As in Expr, without the cost of a call.
         # A Keras mask. As on a tensor, layers pass it on and other ops drop it.
         self._mask: Secret | None = None
-
-    @property
-    def shape(self) -> Shape:
-        return self._node.type.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._node.type.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def size(self) -> int:
@@ -131,10 +120,10 @@ class Secret:
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None else FUNCTIONS["equal"](self, other)
+        return NotImplemented if other is None else find_function("equal")(self, other)
 
     def __ne__(self, other: object) -> Any:
-        return NotImplemented if other is None else FUNCTIONS["not_equal"](self, other)
+        return NotImplemented if other is None else find_function("not_equal")(self, other)
 
     def __pos__(self) -> "Secret":
         return self
@@ -200,9 +189,12 @@ class Secret:
         name = {"absolute": "abs", "amax": "max", "amin": "min"}.get(name, name)
         if getattr(np, function.__name__, None) is not function:
             name = f"{function.__module__}.{name}".removeprefix("numpy.")
-        if name not in FUNCTIONS:
-            raise NotPlainError(f"NumPy's {name} cannot run on Secrets; compose it from gb.*")
-        return FUNCTIONS[name](*args, **kwargs)
+        try:
+            ours = find_function(name)
+        except KeyError:
+            message = f"NumPy's {name} cannot run on Secrets; compose it from gb.*"
+            raise NotPlainError(message) from None
+        return ours(*args, **kwargs)
 
     def _require_known(self, sizes: Shape) -> None:
         if None in sizes:
@@ -214,14 +206,6 @@ class Secret:
 
 # The graph behind a Secret is for Glovebox's own modules. These functions keep it off the class,
 # where users would take it for a public name.
-
-
-def node_of(secret: Secret) -> Node:
-    return secret._node
-
-
-def type_of(secret: Secret) -> TensorType:
-    return secret._node.type
 
 
 def keeps_of(secret: Secret) -> object:
@@ -247,8 +231,7 @@ def _check_rank(shape: Shape) -> None:
 
 def record(op: object, inputs: tuple[Secret, ...], type: TensorType) -> Secret:
     _check_rank(type.shape)
-    node = Node(op, tuple([secret._node for secret in inputs]), type)
-    return Secret(node, [secret._keeps for secret in inputs if secret._keeps] or None)
+    return record_as(Secret, op, inputs, type)
 
 
 def placeholder(type: TensorType, categories: tuple[int, int] = (0, 0)) -> Secret:

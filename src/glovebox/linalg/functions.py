@@ -8,9 +8,9 @@ import numpy as np
 from glovebox.core.registry import FUNCTIONS, front_end_of, opaque
 from glovebox.core.secret import Secret, as_secret, is_lazy
 from glovebox.core.types import FLOAT64, TensorType, require
-from glovebox.linalg import factorizations as ops
-from glovebox.linalg import gpu
-from glovebox.linalg.matrix_op import MatrixOp
+from glovebox.linalg import dispatch, gpu
+from glovebox.primitives import factorizations as ops
+from glovebox.primitives.matrix import MatrixPrimitive
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,16 +29,16 @@ def _is_on_gpu(x: object) -> bool:
     return not isinstance(x, np.ndarray | Secret) and not front_end_of(x) and gpu.owns(x)
 
 
-def _apply(op: MatrixOp, on_gpu: Callable[..., Any], *inputs: Any) -> Any:
+def _apply(op: MatrixPrimitive, on_gpu: Callable[..., Any], *inputs: Any) -> Any:
     placed = list(map(_is_on_gpu, inputs))
     if not any(placed):
-        return op(*inputs)
+        return dispatch.call(op, *inputs)
     require(all(placed), "one operand is on a GPU and another is not; move them to one device")
-    op._output_types([TensorType(tuple(x.shape), FLOAT64) for x in inputs])
+    op.output_types([TensorType(tuple(x.shape), FLOAT64) for x in inputs])
     return on_gpu(*inputs)
 
 
-def _apply_to_right_side(op: MatrixOp, on_gpu: Callable[..., Any], a: Any, b: Any) -> Any:
+def _apply_to_right_side(op: MatrixPrimitive, on_gpu: Callable[..., Any], a: Any, b: Any) -> Any:
     if len(b.shape if hasattr(b, "shape") else as_secret(b).shape) != 1:
         return _apply(op, on_gpu, a, b)
     if isinstance(b, list | tuple):

@@ -3,61 +3,18 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import Array, as_axis
+from glovebox.core.types import as_axis
 from glovebox.ops import reduce
-from glovebox.ops.elementwise import Elementwise, exp, expm1, log, minimum, square, tanh
+from glovebox.ops.elementwise import exp, expm1, log, minimum, square, tanh
 from glovebox.ops.operands import floating
-from glovebox.ops.select import mask, where
+from glovebox.ops.select import where
 from glovebox.ops.shape import stop_gradient
 from glovebox.ops.special import erfc
-from glovebox.ops.tiles import tiles
+from glovebox.primitives.activations import Relu, Sigmoid, Softplus
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-
-
-class Relu(Elementwise, name="relu"):
-    """max(x, 0), with a gradient of 0 at 0."""
-
-    kinds = "if"
-    in_place = (0,)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        np.maximum(x, 0, out=out)
-
-    def partials(self, g: Secret, y: Secret, x: Secret) -> list[Secret]:
-        return [mask(g, y > 0)]
-
-
-class Sigmoid(Elementwise, name="sigmoid"):
-    """1 / (1 + exp(-x)), with a gradient that is finite everywhere."""
-
-    in_place = (0,)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        np.multiply(x, -1, out=out)
-        np.exp(out, out=out)
-        out += 1
-        np.reciprocal(out, out=out)
-
-    def partials(self, g: Secret, y: Secret, x: Secret) -> list[Secret]:
-        return [g * y * (1 - y)]
-
-
-class Softplus(Elementwise, name="softplus"):
-    """log(1 + exp(x)), without overflow."""
-
-    temporaries = 3
-
-    def kernel(self, x: Array, out: Array) -> None:
-        for tile in tiles(out.shape):
-            np.add(np.maximum(x[tile], 0), np.log1p(np.exp(-np.abs(x[tile]))), out=out[tile])
-
-    def partials(self, g: Secret, y: Secret, x: Secret) -> list[Secret]:
-        return [g * sigmoid(x)]
 
 
 @function

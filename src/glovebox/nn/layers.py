@@ -13,10 +13,11 @@ from glovebox.core.types import FLOAT32, Axes, Shape, as_ints, broadcast_shapes,
 from glovebox.ops import reduce
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, sqrt, square
-from glovebox.ops.index import gather
 from glovebox.ops.operands import convert, floating, is_weak, promote
-from glovebox.ops.random import Normal, Uniform, draw_seed
-from glovebox.ops.select import mask
+from glovebox.ops.random import draw_seed
+from glovebox.primitives.index import gather
+from glovebox.primitives.random import Normal, Uniform
+from glovebox.primitives.select import mask
 
 P = ParamSpec("P")
 
@@ -100,7 +101,8 @@ def random_normal(
     common = broadcast_shapes(centre.shape, spread.shape)
     sizes = common if shape is None else _completed(shape, common)
     require(broadcast_shapes(sizes, common) == sizes, f"mean and stddev must broadcast to {sizes}")
-    return centre + spread * Normal(sizes, centre.dtype.name)(seed)
+    noise: Secret = Normal(sizes, centre.dtype.name)(seed)
+    return centre + spread * noise
 
 
 @function

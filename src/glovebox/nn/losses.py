@@ -13,8 +13,9 @@ from glovebox.ops import elementwise, reduce
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, square
 from glovebox.ops.operands import convert, floating
-from glovebox.ops.select import mask, where
+from glovebox.ops.select import where
 from glovebox.ops.shape import expand_dims
+from glovebox.primitives.select import mask
 
 
 def _matching(labels: Any, scores: Any) -> tuple[Secret, Secret]:

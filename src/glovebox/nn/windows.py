@@ -18,8 +18,8 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import Shape, TensorType, as_ints, require
 from glovebox.ops.elementwise import add, maximum
 from glovebox.ops.operands import floating, promote
-from glovebox.ops.patches import Patches
 from glovebox.ops.shape import concatenate, pad, reshape, split
+from glovebox.primitives.patches import Patches
 
 
 class _Sweep(NamedTuple):

@@ -1,23 +1,11 @@
-"""The primitives, and the NumPy-style functions composed of them. Importing registers them all."""
+"""The NumPy-style functions, composed of primitives. Importing registers them all."""
 
-from glovebox.ops import (
-    elementwise,
-    index,
-    order,
-    patches,
-    product,
-    random,
-    reduce,
-    select,
-    shape,
-    special,
-)
+from glovebox.ops import elementwise, index, order, product, random, reduce, select, shape, special
 
 __all__ = [
     "elementwise",
     "index",
     "order",
-    "patches",
     "product",
     "random",
     "reduce",

@@ -5,13 +5,13 @@ it. But the number of categories is public, and the mistake can be refused when 
 """
 
 from glovebox.core.graph import Alias, Constant, Node
+from glovebox.core.op import Op
 from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import require
-from glovebox.ops.index import Gather, Slice
-from glovebox.ops.select import Cast, Where
-from glovebox.ops.shape import Broadcast, Concatenate, Reshape, Transpose
+from glovebox.primitives.index import Gather, Slice
+from glovebox.primitives.select import Cast, Where
+from glovebox.primitives.shape import Broadcast, Concatenate, Reshape, Transpose
 
-_REARRANGING = (Alias, Broadcast, Cast, Gather, Reshape, Slice, Transpose)
 _MAX_JOINS = 2
 
 
@@ -29,13 +29,15 @@ def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:
     while True:
         if isinstance(node.op, Where) and _wraps_negatives(*node.inputs):
             node = node.inputs[2]
-        elif isinstance(node.op, _REARRANGING) and node.type.dtype != bool:
+        elif _rearranges(node.op) and node.type.dtype != bool:
             shape, source = node.type.shape, node.inputs[0].type.shape
             if isinstance(node.op, Slice):
                 picked |= shape[1:] != source[1:]
             elif isinstance(node.op, Reshape | Transpose | Broadcast):
                 # What was chosen as rows above may be columns below.
                 picked |= chosen and (shape[:1] != source[:1] or isinstance(node.op, Transpose))
+            elif not isinstance(node.op, Alias | Cast | Gather):
+                picked = True  # Of any other op, we cannot tell which columns it keeps.
             chosen |= isinstance(node.op, Gather | Slice)
             node = node.inputs[0]
         else:
@@ -48,6 +50,10 @@ def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:
         tops = node.op.value.max(0 if node.type.shape else None)
         low, high = int(tops.min()) + 1, int(tops.max()) + 1
     return low, low if picked else high
+
+
+def _rearranges(op: object) -> bool:
+    return isinstance(op, Alias) or (isinstance(op, Op) and op.rearranges)
 
 
 def _wraps_negatives(condition: Node, wrapped: Node, ids: Node) -> bool:

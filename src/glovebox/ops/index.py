@@ -1,4 +1,4 @@
-"""Slices and lookups. A secret index that is out of range reads zeros and writes nothing."""
+"""Indexing and lookups, by NumPy's rules. A secret index that is out of range reads zeros."""
 
 import math
 from typing import Any
@@ -7,172 +7,25 @@ import numpy as np
 
 from glovebox.core.function import function
 from glovebox.core.graph import Constant
-from glovebox.core.op import InputGrads, Op, View
 from glovebox.core.secret import Secret, as_secret, constant, node_of
 from glovebox.core.types import (
     BOOL,
     INT64,
-    Array,
     Shape,
-    TensorType,
     as_axis,
     as_int,
     broadcast_shapes,
     require,
 )
 from glovebox.errors import ShapeError
-from glovebox.ops.select import astype, bits, where
+from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
-from glovebox.ops.tiles import tile_bytes, tiles
-
-
-def _check_window(whole: Shape, starts: Shape, steps: Shape, shape: Shape) -> None:
-    require(len(whole) == len(starts) == len(steps) == len(shape), "each axis needs one range")
-    for size, start, step, count in zip(whole, starts, steps, shape, strict=True):
-        inside = 0 <= start < size and 0 <= start + step * (count - 1) < size
-        require(0 < abs(step) <= size + 1 and (inside or not count), "a range leaves its axis")
-
-
-def _window(x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
-    slices = []
-    for start, step, count in zip(starts, steps, shape, strict=True):
-        stop = start + step * count
-        slices.append(slice(start, stop if stop >= 0 else None, step) if count else slice(0))
-    return x[(*slices, ...)]
-
-
-class Slice(View, name="slice"):
-    """Evenly spaced elements along each axis."""
-
-    starts: tuple[int, ...]
-    steps: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    def infer(self, x: TensorType) -> TensorType:
-        _check_window(x.shape, self.starts, self.steps, self.shape)
-        return TensorType(self.shape, x.dtype)
-
-    def view(self, x: Array) -> Array:
-        return _window(x, self.starts, self.steps, self.shape)
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        return [lambda total: SliceAdd(self.starts, self.steps)(total, g)]
-
-
-class SliceAdd(Op, name="slice_add"):
-    """The first input, with the second added to a slice of it."""
-
-    starts: tuple[int, ...]
-    steps: tuple[int, ...]
-    in_place = (0,)
-
-    def infer(self, base: TensorType, update: TensorType) -> TensorType:
-        require(base.dtype == update.dtype, "the inputs must have one dtype")
-        _check_window(base.shape, self.starts, self.steps, update.shape)
-        return base
-
-    def cost(self, out: TensorType, *inputs: TensorType) -> int:
-        return inputs[1].size
-
-    def kernel(self, base: Array, update: Array, out: Array) -> None:
-        out[...] = base  # Free when they are the same memory.
-        window = _window(out, self.starts, self.steps, update.shape)
-        window += update
-
-    def gradient(self, g: Secret, y: Secret, base: Secret, update: Secret) -> InputGrads:
-        return [g, Slice(self.starts, self.steps, update.shape)(g)]
-
-
-def _rows(table: TensorType, ids: TensorType) -> TensorType:
-    require(table.shape, "a scalar has no rows")
-    require(ids.dtype.kind == "i", f"indices must be integers, not {ids.dtype}; use astype")
-    return TensorType(ids.shape + table.shape[1:], table.dtype)
-
-
-def _in_range(ids: Array, table: Array) -> Array:
-    valid = (ids >= 0) & (ids < len(table))
-    return np.reshape(valid, ids.shape + (1,) * (table.ndim - 1))
-
-
-class Gather(Op, name="gather"):
-    """Rows of a table. An index outside [0, rows) gives zeros."""
-
-    def infer(self, table: TensorType, ids: TensorType) -> TensorType:
-        return _rows(table, ids)
-
-    def cost(self, out: TensorType, *inputs: TensorType) -> int:
-        return 2 * out.size
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        temporaries = tile_bytes(out.size, out.dtype.itemsize) + tile_bytes(inputs[1].size, 24)
-        return super().scratch(out, inputs[1]) + temporaries
-
-    def kernel(self, table: Array, ids: Array, out: Array) -> None:
-        if not len(table) or not out.size:
-            out.fill(0)
-            return
-        dense = table.flags.c_contiguous  # Any other table, `take` would first copy whole.
-        for tile in tiles(ids.shape if dense else out.shape):
-            own, rows = ids[*tile[: ids.ndim], ...], out[tile]
-            if dense:
-                table.take(own, 0, rows, "clip")
-            else:
-                rows[...] = table[np.clip(own, 0, len(table) - 1), *tile[ids.ndim :]]
-            np.multiply(bits(rows), _in_range(own, table), out=bits(rows))
-
-    def gradient(self, g: Secret, y: Secret, table: Secret, ids: Secret) -> InputGrads:
-        return [lambda total: scatter_add(total, ids, g), None]
-
-
-class ScatterAdd(Op, name="scatter_add"):
-    """A table with updates added to some rows. Repeats add up; indices out of range are skipped."""
-
-    in_place = (0,)
-
-    def infer(self, table: TensorType, ids: TensorType, updates: TensorType) -> TensorType:
-        expected = _rows(table, ids)
-        require(updates == expected, f"the updates must be {expected}, not {updates}")
-        return table
-
-    def cost(self, out: TensorType, *inputs: TensorType) -> int:
-        return 5 * inputs[2].size
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        _, ids, updates = inputs
-        temporaries = tile_bytes(updates.size, 16 + out.dtype.itemsize) + tile_bytes(ids.size, 32)
-        return super().scratch(updates._replace(dtype=INT64)) + temporaries
-
-    def kernel(self, table: Array, ids: Array, updates: Array, out: Array) -> None:
-        out[...] = table  # Free when they are the same memory.
-        if not out.size or not updates.size:
-            return
-        # add.at is many times faster on a flat array than on rows.
-        flat, width, done = out.reshape(-1), out.size // len(out), 0
-        # Leaving out the skipped updates would allocate by their number, and no addend keeps all
-        # bits: 0.0 changes -0.0, and -0.0 flushes a denormal. So they all go to the first element,
-        # whose true value is summed in `first[0]` and put back.
-        first = flat[:1].repeat(2)
-        for tile in tiles(updates.shape):
-            own = ids[*tile[: ids.ndim], ...].reshape(-1, 1)
-            values, column = updates[tile].reshape(len(own), -1), done % width
-            valid = ((own >= 0) & (own < len(out))).astype(np.intp)
-            places = valid * np.arange(column, column + values.shape[1])
-            places += valid * own * width
-            np.add.at(flat, places.reshape(-1), values.reshape(-1))
-            if not column:
-                np.add.at(first, (own[:, 0] != 0).astype(np.intp), values[:, 0])
-            done += values.size
-            del places, values
-        flat[:1] = first[:1]
-
-    def gradient(
-        self, g: Secret, y: Secret, table: Secret, ids: Secret, updates: Secret
-    ) -> InputGrads:
-        return [g, None, gather(g, ids)]
-
-
-gather = Gather()
-scatter_add = ScatterAdd()
+from glovebox.primitives.index import Gather as Gather
+from glovebox.primitives.index import ScatterAdd as ScatterAdd
+from glovebox.primitives.index import Slice as Slice
+from glovebox.primitives.index import SliceAdd as SliceAdd
+from glovebox.primitives.index import gather as gather
+from glovebox.primitives.index import scatter_add as scatter_add
 
 
 def _indices(value: Any, size: int) -> Secret:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.core.registry import FUNCTIONS
+from glovebox.core.registry import find_function
 from glovebox.core.secret import Secret, as_secret, constant
 from glovebox.core.types import FLOAT64, DType, widen
 
@@ -20,7 +20,7 @@ def convert(value: Any, dtype: DType) -> Secret:
             return constant(value, dtype)
     if isinstance(value, Secret) and value.dtype == dtype:
         return value
-    converted: Secret = FUNCTIONS["astype"](value, dtype)
+    converted: Secret = find_function("astype")(value, dtype)
     return converted
 
 

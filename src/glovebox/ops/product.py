@@ -2,98 +2,18 @@
 
 import math
 import string
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from glovebox.core.function import function
-from glovebox.core.op import InputGrads, Op
 from glovebox.core.secret import Secret
-from glovebox.core.threads import thread_count
-from glovebox.core.types import BOOL, INT64, Array, TensorType, broadcast_shapes, require
+from glovebox.core.types import BOOL, INT64, require
 from glovebox.ops.operands import promote
-from glovebox.ops.reduce import Sum, reduce_with
+from glovebox.ops.reduce import reduce_with
 from glovebox.ops.select import astype
-from glovebox.ops.shape import broadcast_to, moveaxis, reshape, squeeze, transpose, unbroadcast
-from glovebox.ops.tiles import tiles
-
-# BLAS does about this many multiply-adds in the time of one elementwise operation.
-_BLAS_SPEEDUP = 32
-# NumPy copies a matrix whose strides BLAS cannot take. A large one goes in blocks of this side.
-_BLOCK = 256
-
-
-def blas_scratch(flops: int) -> int:
-    """The table of jobs that OpenBLAS allocates for a call large enough to share among threads.
-
-    This is its size in NumPy's wheels, which are built for at most 64 threads.
-    """
-    return 520 << 10 if flops >= 1 << 18 and thread_count() > 1 else 0
-
-
-def _needs_blocks(x: Array) -> bool:
-    if x.size <= _BLOCK**2:
-        return False
-    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
-    by_rows = across == x.itemsize and down >= columns * x.itemsize
-    by_columns = down == x.itemsize and across >= rows * x.itemsize
-    return rows * columns > _BLOCK**2 and not (by_rows or by_columns)
-
-
-def _blocks(size: int) -> Iterator[slice]:
-    return (slice(start, start + _BLOCK) for start in range(0, size, _BLOCK))
-
-
-def _multiply_in_blocks(a: Array, b: Array, out: Array) -> None:
-    stack = out.shape[:-2]
-    a, b = (np.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
-    out.fill(0)
-    for matrix in tiles(stack, 1):
-        left, right, total = a[matrix], b[matrix], out[matrix]
-        for rows in _blocks(a.shape[-2]):
-            for terms in _blocks(a.shape[-1]):
-                for columns in _blocks(b.shape[-1]):
-                    total[..., rows, columns] += left[..., rows, terms] @ right[..., terms, columns]
-
-
-class Matmul(Op, name="matmul"):
-    """The product of two stacks of matrices, whose leading axes broadcast."""
-
-    def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        require(a.dtype == b.dtype != BOOL, "the inputs must be numbers of one dtype")
-        require(min(len(a.shape), len(b.shape)) >= 2, "the inputs need at least 2 axes")
-        require(
-            a.shape[-1] == b.shape[-2],
-            f"the left side's {a.shape[-1]} columns must equal the right side's {b.shape[-2]} "
-            "rows; transpose or reshape one of them",
-        )
-        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return TensorType((*batch, a.shape[-2], b.shape[-1]), a.dtype)
-
-    def cost(self, out: TensorType, *inputs: TensorType) -> int:
-        return super().cost(out, *inputs) + out.size * inputs[0].shape[-1] // _BLAS_SPEEDUP
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        if out.dtype.kind != "f" or inputs[0].shape[-1] == 1:
-            return super().scratch(out, *inputs)
-        blocks = sum(min(math.prod(x.shape[-2:]), _BLOCK**2) for x in (out, *inputs))
-        flops = 2 * math.prod(out.shape[-2:]) * inputs[0].shape[-1]
-        return super().scratch(out, *inputs) + blocks * out.dtype.itemsize + blas_scratch(flops)
-
-    def kernel(self, a: Array, b: Array, out: Array) -> None:
-        if a.shape[-1] == 1:  # NumPy does not hand outer products to BLAS.
-            np.multiply(a, b, out=out)
-        elif out.dtype.kind == "f" and (_needs_blocks(a) or _needs_blocks(b)):
-            _multiply_in_blocks(a, b, out)
-        else:
-            np.matmul(a, b, out=out)
-
-    def gradient(self, g: Secret, y: Secret, a: Secret, b: Secret) -> InputGrads:
-        return [
-            unbroadcast(self(g, moveaxis(b, -1, -2)), a.shape),
-            unbroadcast(self(moveaxis(a, -1, -2), g), b.shape),
-        ]
+from glovebox.ops.shape import broadcast_to, moveaxis, reshape, squeeze, transpose
+from glovebox.primitives.product import Matmul as Matmul
+from glovebox.primitives.product import multiply_stacks
+from glovebox.primitives.reduce import Sum
 
 
 @function
@@ -107,10 +27,8 @@ def matmul(a: Any, b: Any) -> Secret:
         return squeeze(matmul(a, b[:, None]), -1)
     if a.ndim == 1:
         return squeeze(matmul(a[None], b), -2)
-    if a.ndim > 2 and b.ndim == 2:  # One large product, whose gradient needs no sum.
-        rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
-        return reshape(Matmul()(rows, b), (*a.shape[:-1], b.shape[-1]))
-    return Matmul()(a, b)
+    product: Secret = multiply_stacks(a, b)
+    return product
 
 
 @function

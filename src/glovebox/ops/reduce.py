@@ -7,125 +7,28 @@ import numpy as np
 
 from glovebox.core.autodiff import full
 from glovebox.core.function import function
-from glovebox.core.op import InputGrads, Op
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import (
     BOOL,
-    FLOAT32,
-    FLOAT64,
     INT64,
-    Array,
     Axes,
-    DType,
     Shape,
     TensorType,
     as_axes,
     as_axis,
-    require,
 )
 from glovebox.ops.elementwise import sqrt, square
 from glovebox.ops.operands import floating
-from glovebox.ops.select import astype, mask
-from glovebox.ops.shape import broadcast_to, concatenate, flip, moveaxis, reshape
-from glovebox.ops.tiles import tile_bytes, tiles
-
-# NumPy adds along an outer axis one term after another, so a long float32 sum would drift.
-_LONG_SUM = 1024
-
-
-def _accumulator(dtype: DType, terms: int) -> DType:
-    return FLOAT64 if dtype == FLOAT32 and terms > _LONG_SUM else dtype
+from glovebox.ops.select import astype
+from glovebox.ops.shape import concatenate, moveaxis, reshape
+from glovebox.primitives.families import Reduction
+from glovebox.primitives.reduce import Cumsum, Min
+from glovebox.primitives.reduce import Max as Max
+from glovebox.primitives.reduce import Sum as Sum
 
 
 def _count(shape: Shape, axes: Axes) -> int:
     return math.prod(shape[axis] for axis in as_axes(axes, len(shape)))
-
-
-class Reduction(Op):
-    """Reduces `axes`, and keeps each of them with size 1."""
-
-    axes: tuple[int, ...]
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(as_axes(self.axes, len(x.shape)) == self.axes, "axes cannot be negative")
-        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
-        return TensorType(shape, x.dtype)
-
-
-class Sum(Reduction, name="sum"):
-    """The sum. Long float32 sums are accumulated in float64."""
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype != BOOL, "it takes numbers")
-        return super().infer(x)
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        (x,) = inputs
-        wide = out._replace(dtype=_accumulator(x.dtype, x.size // (out.size or 1)))
-        return super().scratch(wide, x) + (0 if wide == out else wide.nbytes)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        dtype = _accumulator(x.dtype, x.size // (out.size or 1))
-        if dtype == out.dtype:
-            np.add.reduce(x, self.axes, dtype, out, keepdims=True)
-        else:
-            out[...] = np.add.reduce(x, self.axes, dtype, keepdims=True)
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        return [broadcast_to(g, x.shape)]
-
-
-class Max(Reduction, name="max"):
-    """The largest value, or NaN. Ties share the gradient equally."""
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(_count(x.shape, self.axes), "an empty axis has no largest or smallest value")
-        return super().infer(x)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        np.maximum.reduce(x, self.axes, out=out, keepdims=True)
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        hits = x == y
-        return [mask(g / sum(astype(hits, g.dtype), self.axes, keepdims=True), hits)]
-
-
-class Min(Max, name="min"):
-    """The smallest value, or NaN. Ties share the gradient equally."""
-
-    def kernel(self, x: Array, out: Array) -> None:
-        np.minimum.reduce(x, self.axes, out=out, keepdims=True)
-
-
-class Cumsum(Op, name="cumsum"):
-    """Running sums along one axis."""
-
-    axis: int
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(0 <= self.axis < len(x.shape), f"{x.shape} has no axis {self.axis}")
-        require(x.dtype != BOOL, "it takes numbers")
-        return x
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        widens = _accumulator(out.dtype, out.shape[self.axis]) != out.dtype
-        return super().scratch(out, *inputs) + widens * tile_bytes(out.size, 24)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        dtype = _accumulator(x.dtype, x.shape[self.axis])
-        if dtype == out.dtype:
-            np.cumsum(x, self.axis, dtype, out)
-            return
-        x, out = x.swapaxes(self.axis, -1), out.swapaxes(self.axis, -1)
-        sums = np.empty(0)
-        for tile in tiles(x.shape):
-            terms = x[tile].astype(dtype, order="C")
-            if tile[-2].start:  # This tile goes on along the axis from where the last one ended.
-                terms[..., 0] += sums[..., -1]
-            out[tile] = sums = np.cumsum(terms, -1)
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        return [flip(self(flip(g, self.axis)), self.axis)]
 
 
 def reduce_with(op: type[Reduction], x: Secret, axis: Axes, keepdims: bool) -> Secret:
@@ -175,13 +78,13 @@ def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
 
 @function
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
-    """The largest value, or NaN. Ties share the gradient equally."""
+    """The largest value, or NaN. Ties split the gradient equally."""
     return reduce_with(Max, as_secret(x), axis, keepdims)
 
 
 @function
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
-    """The smallest value, or NaN. Ties share the gradient equally."""
+    """The smallest value, or NaN. Ties split the gradient equally."""
     return reduce_with(Min, as_secret(x), axis, keepdims)
 
 
@@ -214,7 +117,7 @@ def std(x: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -
 @function
 def cumsum(x: Any, axis: int | None = None) -> Secret:
     """Running sums. With `axis=None`, of the flattened tensor."""
-    x = _summable(x)
+    secret = _summable(x)
     if axis is None:
-        x, axis = reshape(x, x.size), 0
-    return Cumsum(as_axis(axis, x.ndim))(x)
+        secret, axis = reshape(secret, secret.size), 0
+    return Cumsum(as_axis(axis, secret.ndim))(secret)

@@ -1,4 +1,4 @@
-"""Ops that rearrange a tensor without changing its values."""
+"""Functions that rearrange a tensor without changing its values."""
 
 import itertools
 import math
@@ -8,133 +8,40 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.function import function
-from glovebox.core.op import InputGrads, Op, View
 from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import (
-    Array,
     Axes,
-    Shape,
-    TensorType,
     as_axes,
     as_axis,
     as_ints,
-    broadcast_shapes,
     require,
 )
 from glovebox.ops.operands import convert, promote
-
-
-class Reshape(View, name="reshape"):
-    """The same elements in another shape."""
-
-    shape: tuple[int, ...]
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(math.prod(self.shape) == x.size, f"cannot reshape {x.shape} to {self.shape}")
-        return TensorType(self.shape, x.dtype)
-
-    def view(self, x: Array) -> Array:
-        return x.reshape(self.shape)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        out.reshape(x.shape)[...] = x
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        return [reshape(g, x.shape)]
-
-
-class Transpose(View, name="transpose"):
-    """The axes in another order."""
-
-    axes: tuple[int, ...]
-
-    def infer(self, x: TensorType) -> TensorType:
-        rank = len(x.shape)
-        require(sorted(self.axes) == list(range(rank)), f"axes must name each of {rank} axes once")
-        return TensorType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
-
-    def view(self, x: Array) -> Array:
-        return x.transpose(self.axes)
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        return [transpose(g, [self.axes.index(axis) for axis in range(x.ndim)])]
-
-
-class Broadcast(View, name="broadcast"):
-    """The input repeated along new axes and along axes of size 1."""
-
-    shape: tuple[int, ...]
-
-    def infer(self, x: TensorType) -> TensorType:
-        fits = broadcast_shapes(self.shape, x.shape) == self.shape
-        require(fits, f"cannot broadcast {x.shape} to {self.shape}")
-        return TensorType(self.shape, x.dtype)
-
-    def view(self, x: Array) -> Array:
-        return np.broadcast_to(x, self.shape)
-
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
-        return [unbroadcast(g, x.shape)]
-
-
-class Concatenate(Op, name="concatenate"):
-    """The inputs joined along one axis."""
-
-    axis: int
-
-    def infer(self, first: TensorType, *rest: TensorType) -> TensorType:
-        require(0 <= self.axis < len(first.shape), f"{first.shape} has no axis {self.axis}")
-        before, after = first.shape[: self.axis], first.shape[self.axis + 1 :]
-        for part in rest:
-            require(part.dtype == first.dtype, "the parts must have one dtype")
-            require(
-                len(part.shape) == len(first.shape)
-                and (part.shape[: self.axis], part.shape[self.axis + 1 :]) == (before, after),
-                f"shapes {first.shape} and {part.shape} may differ only on axis {self.axis}",
-            )
-        length = sum(part.shape[self.axis] for part in (first, *rest))
-        return TensorType((*before, length, *after), first.dtype)
-
-    def kernel(self, *parts: Array, out: Array) -> None:
-        np.concatenate(parts, self.axis, out=out)
-
-    def gradient(self, g: Secret, y: Secret, *parts: Secret) -> InputGrads:
-        ends = list(itertools.accumulate(part.shape[self.axis] for part in parts))
-        return split(g, ends[:-1], self.axis)
-
-
-def unbroadcast(g: Secret, shape: Shape) -> Secret:
-    """Sum a cotangent over the axes along which an operand of `shape` was broadcast."""
-    if g.shape == shape:
-        return g
-    padded = (1,) * (g.ndim - len(shape)) + shape
-    axes = [axis for axis, size in enumerate(padded) if size != g.shape[axis]]
-    return reshape(g.sum(axes), shape)
-
-
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """An index that applies `index` to a non-negative `axis`."""
-    return (*[slice(None)] * axis, index)
+from glovebox.primitives.shape import Broadcast as Broadcast
+from glovebox.primitives.shape import Concatenate as Concatenate
+from glovebox.primitives.shape import Reshape as Reshape
+from glovebox.primitives.shape import Transpose as Transpose
+from glovebox.primitives.shape import along as along
 
 
 @function
 def reshape(x: Any, shape: int | Sequence[int]) -> Secret:
     """The same elements in another shape. One size may be -1."""
-    x, sizes = as_secret(x), as_ints(shape, "a size (for an unknown one, use -1 or tf.shape)")
+    secret, sizes = as_secret(x), as_ints(shape, "a size (for an unknown one, use -1 or tf.shape)")
     require(sizes.count(-1) <= 1 and min(sizes, default=0) >= -1, f"{sizes} is not a shape")
     if -1 in sizes:
         rest = -math.prod(sizes)
-        require(rest and x.size % rest == 0, f"cannot reshape {x.shape} to {sizes}")
-        sizes = tuple(x.size // rest if size == -1 else size for size in sizes)
-    return x if sizes == x.shape else Reshape(sizes)(x)
+        require(rest and secret.size % rest == 0, f"cannot reshape {secret.shape} to {sizes}")
+        sizes = tuple(secret.size // rest if size == -1 else size for size in sizes)
+    return secret if sizes == secret.shape else Reshape(sizes)(secret)
 
 
 @function
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Secret:
     """Reorder the axes; by default, reverse them."""
-    x = as_secret(x)
-    order = tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim)
-    return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
+    secret = as_secret(x)
+    order = tuple(reversed(range(secret.ndim))) if axes is None else as_axes(axes, secret.ndim)
+    return secret if order == tuple(range(secret.ndim)) else Transpose(order)(secret)
 
 
 @function
@@ -152,8 +59,8 @@ def moveaxis(x: Any, source: Axes, destination: Axes) -> Secret:
 @function
 def broadcast_to(x: Any, shape: int | Sequence[int]) -> Secret:
     """Repeat along new axes and axes of size 1."""
-    x, sizes = as_secret(x), as_ints(shape, "a size")
-    return x if sizes == x.shape else Broadcast(sizes)(x)
+    secret, sizes = as_secret(x), as_ints(shape, "a size")
+    return secret if sizes == secret.shape else Broadcast(sizes)(secret)
 
 
 @function

@@ -13,17 +13,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glovebox.core.autodiff import full
+from glovebox.core.expr import Expr, constant, node_of
 from glovebox.core.graph import Node
-from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType
-from glovebox.enclave.dp.batching import Batch, own_rows
-from glovebox.ops.elementwise import isfinite, maximum, minimum, sqrt
-from glovebox.ops.index import ScatterAdd, scatter_add
-from glovebox.ops.product import Matmul
-from glovebox.ops.select import mask
-from glovebox.ops.shape import Broadcast, Reshape, Transpose, concatenate
-from glovebox.ops.squares import Squares
+from glovebox.enclave.dp.batching import Batch
+from glovebox.primitives.elementwise import isfinite, maximum, minimum, sqrt
+from glovebox.primitives.index import ScatterAdd, offset_ids, scatter_add
+from glovebox.primitives.order import Argmax
+from glovebox.primitives.product import Matmul
+from glovebox.primitives.select import mask
+from glovebox.primitives.shape import Broadcast, Reshape, Transpose, concatenate, zeros
+from glovebox.primitives.squares import Squares
 
 # The terms of a row's product may cancel. A norm counts as no less than their size over this.
 _CANCELLATION = 2**10
@@ -38,12 +38,12 @@ def rounded(rows: int) -> int:
     return -(-rows // groups) * groups
 
 
-def _flat(x: Secret) -> Secret:
+def _flat(x: Expr) -> Expr:
     """As float32 [rows, size]. Values that differ only in shape become one, and share work."""
     shape, node = (len(x), math.prod(x.shape[1:])), node_of(x)
     while isinstance(node.op, Reshape) or (isinstance(node.op, Transpose) and _keeps_order(node)):
         (node,) = node.inputs
-    return Secret(node).reshape(shape).astype(FLOAT32)
+    return type(x)(node).reshape(shape).astype(FLOAT32)
 
 
 def _keeps_order(transpose: Node) -> bool:
@@ -51,21 +51,21 @@ def _keeps_order(transpose: Node) -> bool:
     return moved == sorted(moved)
 
 
-def _kept(x: Secret, keep: Secret) -> Secret:
+def _kept(x: Expr, keep: Expr) -> Expr:
     """Zeros for the other rows, even in place of NaN."""
     return mask(x, keep.reshape(len(x), *[1] * (x.ndim - 1)))
 
 
-def _normal(x: Secret) -> Secret:
+def _normal(x: Expr) -> Expr:
     """A denormal number may be rounded up by half, where the processor does not flush it."""
     return mask(x, abs(x) >= float(np.finfo(FLOAT32).tiny))
 
 
-def _scaled(x: Secret, scales: Secret, keep: Secret) -> Secret:
+def _scaled(x: Expr, scales: Expr, keep: Expr) -> Expr:
     return _normal(_kept(x, keep) * _normal(scales.astype(FLOAT32))[:, None])
 
 
-def _grouped(x: Secret) -> Secret:
+def _grouped(x: Expr) -> Expr:
     groups = -(-len(x) // _GROUP)
     return x.reshape(groups, len(x) // groups, x.shape[1])
 
@@ -76,11 +76,11 @@ class _Whole:
     # By how much a row's terms may exceed its norm, times their number.
     growth = 1
 
-    def __init__(self, gradients: Secret) -> None:
+    def __init__(self, gradients: Expr) -> None:
         self._rows = _flat(gradients)
         self.squares = Squares()(self._rows)
 
-    def total(self, scales: Secret, keep: Secret) -> Secret:
+    def total(self, scales: Expr, keep: Expr) -> Expr:
         return _grouped(_scaled(self._rows, scales, keep)).sum(1).astype(FLOAT64).sum(0)
 
 
@@ -89,11 +89,11 @@ class _Outer:
 
     growth = 1
 
-    def __init__(self, left: Secret, right: Secret) -> None:
+    def __init__(self, left: Expr, right: Expr) -> None:
         self._left, self._right = _flat(left), _flat(right)
         self.squares = Squares()(self._left) * Squares()(self._right)
 
-    def total(self, scales: Secret, keep: Secret) -> Secret:
+    def total(self, scales: Expr, keep: Expr) -> Expr:
         left, right = _kept(self._left, keep), _scaled(self._right, scales, keep)
         return (_grouped(left).mT @ _grouped(right)).astype(FLOAT64).sum(0)
 
@@ -101,7 +101,7 @@ class _Outer:
 class _Products:
     """The sum over t of the outer products of left[row, t] and right[row, t]."""
 
-    def __init__(self, left: Secret, right: Secret) -> None:
+    def __init__(self, left: Expr, right: Expr) -> None:
         self._left, self._right = a, b = [x.astype(FLOAT32).astype(FLOAT64) for x in (left, right)]
         terms = left.shape[1]
         self.growth = terms * _CANCELLATION
@@ -109,7 +109,7 @@ class _Products:
         sizes = pairs[:, :: terms + 1].sum(1) * terms
         self.squares = maximum(pairs.sum(1), sizes / _CANCELLATION**2)
 
-    def total(self, scales: Secret, keep: Secret) -> Secret:
+    def total(self, scales: Expr, keep: Expr) -> Expr:
         left, right = _kept(self._left, keep), _kept(self._right, keep) * scales[:, None, None]
         count = math.prod(left.shape[:2])
         return left.reshape(count, left.shape[2]).T @ right.reshape(count, right.shape[2])
@@ -118,18 +118,19 @@ class _Products:
 class _Lookup:
     """Zeros, but for updates[row, t] added at ids[row, t]."""
 
-    def __init__(self, ids: Secret, updates: Secret, size: int) -> None:
+    def __init__(self, ids: Expr, updates: Expr, size: int) -> None:
         rows, terms, width = updates.shape
         self._ids, self._size, self.growth = ids, size, terms
         if terms > 1:  # Each id's updates are added up where it first stands.
-            firsts = own_rows((ids[:, :, None] == ids[:, None, :]).argmax(2), terms)
-            empty = full(TensorType((rows * terms, width), updates.dtype), 0)
+            firsts = Argmax(2)(ids[:, :, None] == ids[:, None, :]).reshape(ids.shape)
+            firsts = offset_ids(firsts, terms)
+            empty = zeros(TensorType((rows * terms, width), updates.dtype), updates)
             updates = scatter_add(empty, firsts, updates).reshape(updates.shape)
         self._updates = mask(updates.astype(FLOAT32), ((ids >= 0) & (ids < size))[:, :, None])
         self.squares = Squares()(_flat(self._updates))
 
-    def total(self, scales: Secret, keep: Secret) -> Secret:
-        empty = full(TensorType((self._size, self._updates.shape[2]), FLOAT64), 0)
+    def total(self, scales: Expr, keep: Expr) -> Expr:
+        empty = zeros(TensorType((self._size, self._updates.shape[2]), FLOAT64), scales)
         updates = _kept(self._updates.astype(FLOAT64), keep) * scales[:, None, None]
         return scatter_add(empty, self._ids, updates)
 
@@ -152,8 +153,8 @@ def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
             lookups.append(value)
             # The zeros that autodiff starts from. A constant tells nothing, so it is left out.
             start, of = batch.made_by(args[0])
-            constant = isinstance(start, Broadcast) and not batch.values[args[0]].by_row
-            stack += [] if constant and batch.types[of[0]].size == 1 else args[:1]
+            is_constant = isinstance(start, Broadcast) and not batch.values[args[0]].by_row
+            stack += [] if is_constant and batch.types[of[0]].size == 1 else args[:1]
         else:
             return None
     return None
@@ -185,9 +186,7 @@ def _form(batch: Batch, value: int) -> _Whole | _Outer | _Products | _Lookup:
 class Clipped:
     """`total` is flat and float64. A row that is not `present` or not finite adds nothing to it."""
 
-    def __init__(
-        self, batch: Batch, gradients: Sequence[int], present: Secret, norm: float
-    ) -> None:
+    def __init__(self, batch: Batch, gradients: Sequence[int], present: Expr, norm: float) -> None:
         cores, moves = [], []
         for value in gradients:
             # What only rearranges a gradient leaves its norm alone, and is done to the sum.
@@ -200,7 +199,7 @@ class Clipped:
         forms = [_form(batch, value) for value in cores]
         squares = sum((form.squares for form in forms[1:]), forms[0].squares)
         keep = present & isfinite(squares)
-        scales = mask(minimum(norm / sqrt(squares), 1), keep)
+        scales = mask(minimum(norm / sqrt(squares), constant(1, squares)), keep)
         parts = []
         for form, value, own in zip(forms, cores, moves, strict=True):
             part = form.total(scales, keep).reshape(batch.types[value].shape)

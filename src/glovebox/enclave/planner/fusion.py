@@ -15,6 +15,8 @@ _NAMES = [
     *("mask", "where", "exp", "tanh", "sigmoid", "erf", "erfc"),
 ]
 OPCODES = {name: code for code, name in enumerate(_NAMES)}
+# These name no op, so an op that is given one of the names must not be taken for the opcode.
+_INTERNAL = ("copy", "nonzero", "not")
 # Other ops, as an opcode and the places of its operands.
 _OF_FLOATS = {
     "square": ("multiply", 0, 0),
@@ -36,6 +38,8 @@ def translate(op: Op, dtypes: Sequence[DType], result: DType) -> tuple[int, Sequ
     """The opcode that does an op, and the places of its operands. None if no opcode does."""
     name, dtype = op.name, dtypes[0]
     places: Sequence[int] = range(len(dtypes))
+    if name in _INTERNAL:
+        return None
     if name == "cast":
         kinds = dtype.kind + result.kind
         widens = (dtype, result) == (FLOAT32, FLOAT64)  # A chain does that as it reads.

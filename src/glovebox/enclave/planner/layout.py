@@ -6,12 +6,14 @@ from typing import NamedTuple, TypeAlias
 
 from glovebox.core.op import Op
 from glovebox.core.types import DType, Shape, TensorType
-from glovebox.ops.index import Slice
-from glovebox.ops.patches import Patches
-from glovebox.ops.shape import Broadcast, Reshape, Transpose
+from glovebox.primitives.index import Slice
+from glovebox.primitives.patches import Patches
+from glovebox.primitives.shape import Broadcast, Reshape, Transpose
 
 # (size, stride) pairs, the outermost first, with none of size 1.
 Walk: TypeAlias = tuple[tuple[int, int], ...]
+# The views that cost nothing. Any other runs its kernel, which copies.
+VIEWS = (Broadcast, Patches, Reshape, Slice, Transpose)
 
 
 def joined(walks: Iterable[Walk]) -> Walk:
@@ -132,7 +134,7 @@ class Layout(NamedTuple):
         return self.with_axes([self.axes[0], *inner, self.axes[-1]])
 
     def view(self, op: Op) -> "Layout | None":
-        """What a `View` makes of a value that is not empty. A dense layout never gives None."""
+        """What one of `VIEWS` makes of a value that is not empty. If dense, never None."""
         match op:
             case Reshape():
                 return self.reshape(op.shape)

@@ -4,20 +4,20 @@ import itertools
 import math
 from collections import Counter
 
-from glovebox.core.op import Op, View
+from glovebox.core.op import Op
 from glovebox.core.program import Program
 from glovebox.core.types import BOOL, FLOAT32, TensorType
 from glovebox.enclave.planner.fusion import Chains, single, translate
-from glovebox.enclave.planner.layout import Layout
+from glovebox.enclave.planner.layout import VIEWS, Layout
 from glovebox.enclave.planner.sharing import may_leave
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
-from glovebox.ops.index import Gather, ScatterAdd, SliceAdd
-from glovebox.ops.patches import Patches, PatchesAdd
-from glovebox.ops.product import Matmul
-from glovebox.ops.random import Uniform
-from glovebox.ops.reduce import Sum
-from glovebox.ops.shape import Concatenate, Reshape
-from glovebox.ops.squares import Squares
+from glovebox.primitives.index import Gather, ScatterAdd, SliceAdd
+from glovebox.primitives.patches import Patches, PatchesAdd
+from glovebox.primitives.product import Matmul
+from glovebox.primitives.random import Uniform
+from glovebox.primitives.reduce import Sum
+from glovebox.primitives.shape import Concatenate, Reshape
+from glovebox.primitives.squares import Squares
 
 # With fewer channels, one product for each place in a window would be too narrow.
 _FEW_CHANNELS = 8
@@ -71,7 +71,7 @@ class Lowering:
         type, operands = self._types[value], [self._layouts[arg] for arg in args]
         if not type.size:
             return self._new(type)
-        if isinstance(op, View):
+        if isinstance(op, VIEWS):
             found = operands[0].view(op) or self._dense(operands[0]).view(op)
             assert found
             return found

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from glovebox.core.program import Program
 from glovebox.core.types import FLOAT32, Shape, TensorType
-from glovebox.ops.product import Matmul
+from glovebox.primitives.product import Matmul
 
 # The longest side of what leaves at once. Rounding errors grow with the root of the inner one.
 TILE = 4096

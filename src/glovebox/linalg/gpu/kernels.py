@@ -44,7 +44,7 @@ class Inversion(NamedTuple):
     inverse: Any
 
 
-class Plan(NamedTuple):
+class LaunchConfig(NamedTuple):
     """A kernel for one size and dtype, and how to launch it."""
 
     name: str
@@ -60,7 +60,7 @@ def source() -> str:
 
 
 @functools.cache
-def plan(n: int, dtype: DType, invert: bool) -> Plan | None:
+def plan(n: int, dtype: DType, invert: bool) -> LaunchConfig | None:
     """None if the matrix is too large. No plan needs over the 48 KiB that every device shares."""
     if n <= MAX_IN_WARP:
         return _in_warp(n, dtype, invert)
@@ -69,29 +69,29 @@ def plan(n: int, dtype: DType, invert: bool) -> Plan | None:
     return _in_panels(n, dtype, invert) if n <= MAX_IN_PANELS else None
 
 
-def _in_warp(n: int, dtype: DType, invert: bool) -> Plan:
+def _in_warp(n: int, dtype: DType, invert: bool) -> LaunchConfig:
     threads, lanes = 128, 1 << (n - 1).bit_length()
     per_block = threads // lanes
     shared_bytes = per_block * n * ((n | 1) * dtype.itemsize + 4)
     options = _options(dtype, invert, THREADS=threads, N=n, LANES=lanes)
-    return Plan("invert_in_warp", options, threads, shared_bytes, per_block)
+    return LaunchConfig("invert_in_warp", options, threads, shared_bytes, per_block)
 
 
-def _in_block(n: int, dtype: DType, invert: bool) -> Plan:
+def _in_block(n: int, dtype: DType, invert: bool) -> LaunchConfig:
     rows = -(-n // WARP)
     _, warps, blocks = next(shape for shape in _BLOCK_SHAPES[dtype.itemsize] if n <= shape[0])
     shared_bytes = (WARP * (n | 1) + 2 * rows * WARP + n) * dtype.itemsize + 8 * n
     options = _options(dtype, invert, THREADS=warps * WARP, N=n, BLOCKS=blocks)
-    return Plan("invert_in_block", options, warps * WARP, shared_bytes)
+    return LaunchConfig("invert_in_block", options, warps * WARP, shared_bytes)
 
 
-def _in_panels(n: int, dtype: DType, invert: bool) -> Plan:
+def _in_panels(n: int, dtype: DType, invert: bool) -> LaunchConfig:
     rows = 1 if n <= 512 else 2 if n <= 1024 else 4
     width = min(32, 256 // (rows * dtype.itemsize))
     threads = -(-n // (rows * WARP)) * WARP
     shared_bytes = 12 * WARP + (width + 1) * width * dtype.itemsize + 4 * width
     options = _options(dtype, invert, THREADS=threads, ROWS=rows, WIDTH=width)
-    return Plan("factor_panel", options, threads, shared_bytes, panel_width=width)
+    return LaunchConfig("factor_panel", options, threads, shared_bytes, panel_width=width)
 
 
 def _options(dtype: DType, invert: bool, **sizes: int) -> tuple[str, ...]:
@@ -133,7 +133,7 @@ def eliminate(cupy: Any, a: Any, fields: Collection[str]) -> Inversion | None:
 
 
 def _eliminate_in_panels(
-    cupy: Any, chosen: Plan, a: Any, count: int, scalars: list[Any], inverse: Any
+    cupy: Any, chosen: LaunchConfig, a: Any, count: int, scalars: list[Any], inverse: Any
 ) -> None:
     n, width = a.shape[-1], chosen.panel_width
     factor, apply, put_in_order = (

@@ -1,20 +1,19 @@
-"""Our matrix ops: shape rule, cost, computation and gradient of each."""
+"""Inverses, determinants, solvers and the Cholesky factor, on stacks of matrices."""
 
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from glovebox.core import native
-from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import Array, Shape, require
+from glovebox.core.expr import Expr, constant
+from glovebox.core.types import BOOL, Array, Shape, require
 from glovebox.errors import UnsupportedError
-from glovebox.linalg import lapack
-from glovebox.linalg.matrix_op import MatrixOp
-from glovebox.ops.select import mask
-from glovebox.ops.shape import moveaxis
+from glovebox.primitives import lapack
+from glovebox.primitives.matrix import MatrixPrimitive
+from glovebox.primitives.select import mask
 
 # From here LAPACK has nearly caught up, and it can put many threads to work on one matrix.
 _LAPACK_SIZE = 768
@@ -26,7 +25,7 @@ _LANE_SIZE = 32
 # Beside a larger matrix it holds a panel of columns, the pivots' rows and some lists of numbers.
 _PANEL_ROWS = 40
 
-Secrets = Sequence[Secret]
+Exprs = Sequence[Expr]
 
 
 @functools.cache
@@ -50,20 +49,16 @@ def _kernels(a: Array) -> Any:
     return lapack if _uses_lapack(a.shape[-1]) else _native()
 
 
-def _transposed(x: Secret) -> Secret:
-    return moveaxis(x, -1, -2)
-
-
-def _triangle(x: Secret, lower: bool) -> Secret:
+def _triangle(x: Expr, lower: bool) -> Expr:
     ones = np.tri(x.shape[-1], dtype=bool)
-    return mask(x, as_secret(ones if lower else ones.T))
+    return mask(x, constant(ones if lower else ones.T, x, BOOL))
 
 
-class _Square(MatrixOp):
-    """An op on a square matrix, which takes `flops` times n^3 operations."""
+class _Square(MatrixPrimitive):
+    """An op on a square matrix, which takes `cubic` times n^3 operations."""
 
     takes_batches = True
-    flops = 2.0
+    cubic = 2.0
 
     def _side(self, a: Shape) -> int:
         require(a[0] == a[1], f"the matrices must be square, not {a[0]} x {a[1]}")
@@ -72,13 +67,13 @@ class _Square(MatrixOp):
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
         return [(self._side(a),) * 2]
 
-    def cost(self, a: Shape, b: Shape = (0, 0)) -> int:
+    def flops(self, a: Shape, b: Shape = (0, 0)) -> int:
         n, m = a[0], b[1]
         if _uses_lapack(n):  # LAPACK has threads of its own.
             return 0
-        return int(self.flops * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
+        return int(self.cubic * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
 
-    def _workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
+    def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
         n, m = a[0], b[1]
         if _uses_lapack(n):
             return lapack.workspace(itemsize, n, m)
@@ -109,18 +104,18 @@ def _eliminate(a: Array, b: Array | None = None, x: Array | None = None, **forms
     _kernels(a).solve(a, b, x, *[forms.get(form, unwanted) for form in ("sign", "log", "value")])
 
 
-class Inverse(_Square):
+class Inverse(_Square, name="inv"):
     """The inverse; all NaN for a matrix that is singular or not finite."""
 
     def compute(self, a: Array, out: Sequence[Array]) -> None:
         _invert(a, out[0])
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
-        turned = _transposed(outputs[-1])
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
+        turned = outputs[-1].mT
         return [-(turned @ cotangents[-1] @ turned)]
 
 
-class LogdetInverse(Inverse):
+class LogdetInverse(Inverse, name="logdet_inverse"):
     """log|det| and the inverse, from one pivoted elimination."""
 
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
@@ -129,17 +124,17 @@ class LogdetInverse(Inverse):
     def compute(self, a: Array, out: Sequence[Array]) -> None:
         _invert(a, out[1], out[0])
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
-        shares = [] if cotangents[1] is None else super().gradient(cotangents, outputs, inputs)
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
+        terms = [] if cotangents[1] is None else super().partials(cotangents, outputs, inputs)
         if cotangents[0] is not None:
-            shares.append(cotangents[0][..., None, None] * _transposed(outputs[1]))
-        return [sum(shares[1:], shares[0])]
+            terms.append(cotangents[0][..., None, None] * outputs[1].mT)
+        return [sum(terms[1:], terms[0])]
 
 
-class Slogdet(_Square):
+class Slogdet(_Square, name="slogdet"):
     """The determinant's sign and log|det|: 0 and -inf if singular, NaN if not finite."""
 
-    flops = 2 / 3
+    cubic = 2 / 3
 
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
         self._side(a)
@@ -148,12 +143,12 @@ class Slogdet(_Square):
     def compute(self, a: Array, out: Sequence[Array]) -> None:
         _eliminate(a, sign=out[0], log=out[1])
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         g = cotangents[1]
-        return [None if g is None else g[..., None, None] * _transposed(inverse(inputs[0]))]
+        return [None if g is None else g[..., None, None] * inverse(inputs[0]).mT]
 
 
-class Determinant(Slogdet):
+class Determinant(Slogdet, name="det"):
     """The determinant. Its gradient is NaN at a singular matrix."""
 
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
@@ -162,14 +157,14 @@ class Determinant(Slogdet):
     def compute(self, a: Array, out: Sequence[Array]) -> None:
         _eliminate(a, value=out[0])
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
-        return super().gradient([None, cotangents[0] * outputs[0]], outputs, inputs)
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
+        return super().partials([None, cotangents[0] * outputs[0]], outputs, inputs)
 
 
-class Solve(_Square):
+class Solve(_Square, name="solve"):
     """x with a @ x = b, by pivoted LU; all NaN if `a` is singular or not finite."""
 
-    flops = 2 / 3
+    cubic = 2 / 3
 
     def output_shapes(self, a: Shape, b: Shape) -> Sequence[Shape]:  # type: ignore[override]
         require(
@@ -182,50 +177,54 @@ class Solve(_Square):
     def compute(self, a: Array, b: Array, out: Sequence[Array]) -> None:
         _eliminate(a, b, out[0])
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
-        for_b = solve(_transposed(inputs[0]), cotangents[0])
-        return [-(for_b @ _transposed(outputs[0])), for_b]
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
+        for_b = solve(inputs[0].mT, cotangents[0])
+        return [-(for_b @ outputs[0].mT), for_b]
 
 
-class SolveTriangular(Solve):
-    """x with t @ x = b for one triangle t of `a`; all NaN if t is singular or not finite."""
+class SolveLower(Solve, name="solve_lower"):
+    """x with t @ x = b for the lower triangle t of `a`; all NaN if t is singular or not finite."""
 
-    flops = 0
-
-    def __init__(self, lower: bool) -> None:
-        self.lower = lower
+    cubic = 0
+    lower: ClassVar[bool] = True
 
     def compute(self, a: Array, b: Array, out: Sequence[Array]) -> None:
         _kernels(a).solve_triangular(a, b, out[0], self.lower)
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         other = solve_upper if self.lower else solve_lower
-        for_b = other(_transposed(inputs[0]), cotangents[0])
-        return [_triangle(-(for_b @ _transposed(outputs[0])), self.lower), for_b]
+        for_b = other(inputs[0].mT, cotangents[0])
+        return [_triangle(-(for_b @ outputs[0].mT), self.lower), for_b]
 
 
-class Cholesky(_Square):
+class SolveUpper(SolveLower, name="solve_upper"):
+    """x with t @ x = b for the upper triangle t of `a`; all NaN if t is singular or not finite."""
+
+    lower = False
+
+
+class Cholesky(_Square, name="cholesky"):
     """The lower factor, from the lower triangle; all NaN unless positive definite."""
 
-    flops = 1 / 3
+    cubic = 1 / 3
 
     def compute(self, a: Array, out: Sequence[Array]) -> None:
         _kernels(a).cholesky(a, out[0])
 
-    def gradient(self, cotangents: Any, outputs: Secrets, inputs: Secrets) -> Any:
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         """L^-T S L^-1, where S is half of the lower triangle of L^T G, mirrored."""
-        upper = _transposed(outputs[0])
+        upper = outputs[0].mT
         lower = _triangle(upper @ _triangle(cotangents[0], True), True)
         diagonal = _triangle(lower, False)
-        half = solve_upper(upper, (lower + _transposed(lower) - diagonal) / 2)
-        return [solve_upper(upper, _transposed(half))]
+        half = solve_upper(upper, (lower + lower.mT - diagonal) / 2)
+        return [solve_upper(upper, half.mT)]
 
 
-inverse = Inverse()._register("inv")
-logdet_inverse = LogdetInverse()._register("logdet_inverse")
-slogdet = Slogdet()._register("slogdet")
-determinant = Determinant()._register("det")
-solve = Solve()._register("solve")
-solve_lower = SolveTriangular(True)._register("solve_lower")
-solve_upper = SolveTriangular(False)._register("solve_upper")
-cholesky = Cholesky()._register("cholesky")
+inverse = Inverse()
+logdet_inverse = LogdetInverse()
+slogdet = Slogdet()
+determinant = Determinant()
+solve = Solve()
+solve_lower = SolveLower()
+solve_upper = SolveUpper()
+cholesky = Cholesky()

@@ -1,16 +1,33 @@
 """The windows of a convolution, as a view. The planner multiplies them where they lie."""
 
 import itertools
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
-from glovebox.core.op import InputGrads, Op, View
-from glovebox.core.secret import Secret
-from glovebox.core.types import Array, Shape, TensorType, require
+from glovebox.core.expr import Expr
+from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
+from glovebox.core.types import (
+    Array,
+    Shape,
+    TensorType,
+    require,
+)
+from glovebox.primitives.shape import merge_rows
 
 
-class Patches(View, name="patches"):
+class _OfImages(Op):
+    """Works on each image alone. Every input and the result have the images on their first axis."""
+
+    def batch(self, shape: Shape, *inputs: Batched) -> Expr:
+        return self(*[merge_rows(x.spread(shape[0])) for x in inputs]).reshape(shape)
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        return None if axis else [0] * len(inputs)
+
+
+@final
+class Patches(_OfImages, View, name="patches"):
     """[batch, *space, channels] as [batch, *places, *window, channels]."""
 
     window: tuple[int, ...]
@@ -37,11 +54,12 @@ class Patches(View, name="patches"):
         inner = [stride * step if size > 1 else 0 for size, stride, step in moves]
         return np.lib.stride_tricks.as_strided(x, shape, (x.strides[0], *inner, x.strides[-1]))
 
-    def gradient(self, g: Secret, y: Secret, x: Secret) -> InputGrads:
+    def gradient(self, g: Expr, y: Expr, x: Expr) -> InputGrads:
         return [lambda total: PatchesAdd(self.strides, self.dilations)(total, g)]
 
 
-class PatchesAdd(Op, name="patches_add"):
+@final
+class PatchesAdd(_OfImages, name="patches_add"):
     """The first input, with each patch of the second added to its place."""
 
     strides: tuple[int, ...]
@@ -71,5 +89,5 @@ class PatchesAdd(Op, name="patches_add"):
             index: Any = (..., *tap, slice(None))
             places[index] += patches[index]
 
-    def gradient(self, g: Secret, y: Secret, base: Secret, patches: Secret) -> InputGrads:
+    def gradient(self, g: Expr, y: Expr, base: Expr, patches: Expr) -> InputGrads:
         return [g, self._patches(patches.shape)(g)]

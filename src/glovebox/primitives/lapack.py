@@ -16,8 +16,8 @@ import numpy as np
 from numpy.linalg import _umath_linalg
 
 from glovebox.core.types import Array
-from glovebox.ops.product import blas_scratch
-from glovebox.ops.select import bits
+from glovebox.primitives.product import blas_scratch
+from glovebox.primitives.select import bits
 
 # How builds of NumPy spell a routine's name, and the width of its integers.
 _SPELLINGS = (

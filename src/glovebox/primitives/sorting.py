@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from glovebox.core.types import BOOL, Array, TensorType
-from glovebox.ops.tiles import TILE, tile_bytes, tiles
+from glovebox.primitives.tiles import TILE, tile_bytes, tiles
 
 # NumPy's stable sort takes an axis this short by insertion alone, with no buffer.
 _SHORT = 32

@@ -1,0 +1,243 @@
+"""Slices and lookups. A secret index that is out of range reads zeros and writes nothing."""
+
+from typing import final
+
+import numpy as np
+
+from glovebox.core.expr import E, Expr, constant
+from glovebox.core.graph import Constant, Node
+from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
+from glovebox.core.types import (
+    INT64,
+    Array,
+    Shape,
+    TensorType,
+    require,
+)
+from glovebox.primitives.select import bits, where
+from glovebox.primitives.shape import merge_rows
+from glovebox.primitives.tiles import tile_bytes, tiles
+
+
+def _check_window(whole: Shape, starts: Shape, steps: Shape, shape: Shape) -> None:
+    require(len(whole) == len(starts) == len(steps) == len(shape), "each axis needs one range")
+    for size, start, step, count in zip(whole, starts, steps, shape, strict=True):
+        inside = 0 <= start < size and 0 <= start + step * (count - 1) < size
+        require(0 < abs(step) <= size + 1 and (inside or not count), "a range leaves its axis")
+
+
+def _window(x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
+    slices = []
+    for start, step, count in zip(starts, steps, shape, strict=True):
+        stop = start + step * count
+        slices.append(slice(start, stop if stop >= 0 else None, step) if count else slice(0))
+    return x[(*slices, ...)]
+
+
+def _window_rows(
+    axis: int, starts: Shape, steps: Shape, out: Shape, *inputs: Shape
+) -> RowAxes | None:
+    """A window keeps rows apart along an axis that it takes whole."""
+    whole = (starts[axis], steps[axis]) == (0, 1) and all(x[axis] == out[axis] for x in inputs)
+    return [axis] * len(inputs) if whole else None
+
+
+@final
+class Slice(View, name="slice"):
+    """Evenly spaced elements along each axis."""
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+    shape: tuple[int, ...]
+    rearranges = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        _check_window(x.shape, self.starts, self.steps, self.shape)
+        return TensorType(self.shape, x.dtype)
+
+    def view(self, x: Array) -> Array:
+        return _window(x, self.starts, self.steps, self.shape)
+
+    def gradient(self, g: Expr, y: Expr, x: Expr) -> InputGrads:
+        return [lambda total: SliceAdd(self.starts, self.steps)(total, g)]
+
+    def batch(self, shape: Shape, x: Batched) -> Expr:
+        return Slice((0, *self.starts), (1, *self.steps), shape)(x.value)
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        return _window_rows(axis, self.starts, self.steps, out, *inputs)
+
+    def row_selection(self, axis: int, *inputs: Node) -> range:
+        start, step = self.starts[axis], self.steps[axis]
+        return range(start, start + step * self.shape[axis], step)
+
+    def on_rows(self, axis: int, shape: Shape, *inputs: E) -> E:
+        starts, steps = list(self.starts), list(self.steps)
+        starts[axis], steps[axis] = 0, 1
+        return Slice(tuple(starts), tuple(steps), shape)(*inputs)
+
+
+@final
+class SliceAdd(Op, name="slice_add"):
+    """The first input, with the second added to a slice of it."""
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+    in_place = (0,)
+
+    def infer(self, base: TensorType, update: TensorType) -> TensorType:
+        require(base.dtype == update.dtype, "the inputs must have one dtype")
+        _check_window(base.shape, self.starts, self.steps, update.shape)
+        return base
+
+    def cost(self, out: TensorType, *inputs: TensorType) -> int:
+        return inputs[1].size
+
+    def kernel(self, base: Array, update: Array, out: Array) -> None:
+        out[...] = base  # Free when they are the same memory.
+        window = _window(out, self.starts, self.steps, update.shape)
+        window += update
+
+    def gradient(self, g: Expr, y: Expr, base: Expr, update: Expr) -> InputGrads:
+        return [g, Slice(self.starts, self.steps, update.shape)(g)]
+
+    def batch(self, shape: Shape, *inputs: Batched) -> Expr:
+        shifted = SliceAdd((0, *self.starts), (1, *self.steps))
+        return shifted(*[x.spread(shape[0]) for x in inputs])
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        return _window_rows(axis, self.starts, self.steps, out, *inputs)
+
+
+def _rows(table: TensorType, ids: TensorType) -> TensorType:
+    require(table.shape, "a scalar has no rows")
+    require(ids.dtype.kind == "i", f"indices must be integers, not {ids.dtype}; use astype")
+    return TensorType(ids.shape + table.shape[1:], table.dtype)
+
+
+def _in_range(ids: Array, table: Array) -> Array:
+    valid = (ids >= 0) & (ids < len(table))
+    return np.reshape(valid, ids.shape + (1,) * (table.ndim - 1))
+
+
+@final
+class Gather(Op, name="gather"):
+    """Rows of a table. An index outside [0, rows) gives zeros."""
+
+    rearranges = True
+
+    def infer(self, table: TensorType, ids: TensorType) -> TensorType:
+        return _rows(table, ids)
+
+    def cost(self, out: TensorType, *inputs: TensorType) -> int:
+        return 2 * out.size
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        temporaries = tile_bytes(out.size, out.dtype.itemsize) + tile_bytes(inputs[1].size, 24)
+        return super().scratch(out, inputs[1]) + temporaries
+
+    def kernel(self, table: Array, ids: Array, out: Array) -> None:
+        if not len(table) or not out.size:
+            out.fill(0)
+            return
+        dense = table.flags.c_contiguous  # Any other table, `take` would first copy whole.
+        for tile in tiles(ids.shape if dense else out.shape):
+            own, rows = ids[*tile[: ids.ndim], ...], out[tile]
+            if dense:
+                table.take(own, 0, rows, "clip")
+            else:
+                rows[...] = table[np.clip(own, 0, len(table) - 1), *tile[ids.ndim :]]
+            np.multiply(bits(rows), _in_range(own, table), out=bits(rows))
+
+    def gradient(self, g: Expr, y: Expr, table: Expr, ids: Expr) -> InputGrads:
+        return [lambda total: scatter_add(total, ids, g), None]
+
+    def batch(self, shape: Shape, table: Batched, ids: Batched) -> Expr:
+        if not table.by_row:
+            return self(table.value, ids.value)
+        return _in_own_tables(self, shape, table, ids)
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        rank = len(inputs[1])
+        return [None, axis] if axis < rank else [axis - rank + 1, None]
+
+    def row_selection(self, axis: int, *inputs: Node) -> Array | None:
+        table, ids = inputs
+        if axis or not isinstance(ids.op, Constant) or ids.op.value.ndim != 1:
+            return None
+        inside = 0 <= ids.op.value.min() <= ids.op.value.max() < table.type.shape[0]
+        return ids.op.value.astype(INT64, copy=False) if inside else None
+
+    def on_rows(self, axis: int, shape: Shape, *inputs: E) -> E:
+        # After a selection, the table alone is given, and holds just the selected rows.
+        return inputs[0] if len(inputs) == 1 else self(*inputs)
+
+
+@final
+class ScatterAdd(Op, name="scatter_add"):
+    """A table with updates added to some rows. Repeats add up; indices out of range are skipped."""
+
+    in_place = (0,)
+
+    def infer(self, table: TensorType, ids: TensorType, updates: TensorType) -> TensorType:
+        expected = _rows(table, ids)
+        require(updates == expected, f"the updates must be {expected}, not {updates}")
+        return table
+
+    def cost(self, out: TensorType, *inputs: TensorType) -> int:
+        return 5 * inputs[2].size
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        _, ids, updates = inputs
+        temporaries = tile_bytes(updates.size, 16 + out.dtype.itemsize) + tile_bytes(ids.size, 32)
+        return super().scratch(updates._replace(dtype=INT64)) + temporaries
+
+    def kernel(self, table: Array, ids: Array, updates: Array, out: Array) -> None:
+        out[...] = table  # Free when they are the same memory.
+        if not out.size or not updates.size:
+            return
+        # add.at is many times faster on a flat array than on rows.
+        flat, width, done = out.reshape(-1), out.size // len(out), 0
+        # Leaving out the skipped updates would allocate by their number, and no addend keeps all
+        # bits: 0.0 changes -0.0, and -0.0 flushes a denormal. So they all go to the first element,
+        # whose true value is summed in `first[0]` and put back.
+        first = flat[:1].repeat(2)
+        for tile in tiles(updates.shape):
+            own = ids[*tile[: ids.ndim], ...].reshape(-1, 1)
+            values, column = updates[tile].reshape(len(own), -1), done % width
+            valid = ((own >= 0) & (own < len(out))).astype(np.intp)
+            places = valid * np.arange(column, column + values.shape[1])
+            places += valid * own * width
+            np.add.at(flat, places.reshape(-1), values.reshape(-1))
+            if not column:
+                np.add.at(first, (own[:, 0] != 0).astype(np.intp), values[:, 0])
+            done += values.size
+            del places, values
+        flat[:1] = first[:1]
+
+    def gradient(self, g: Expr, y: Expr, table: Expr, ids: Expr, updates: Expr) -> InputGrads:
+        return [g, None, gather(g, ids)]
+
+    def batch(self, shape: Shape, *inputs: Batched) -> Expr:
+        return _in_own_tables(self, shape, *inputs)
+
+
+gather = Gather()
+scatter_add = ScatterAdd()
+
+
+def offset_ids(ids: Expr, size: int) -> Expr:
+    """Each row's ids into its own table of `size`, as ids into all tables laid end to end.
+
+    One that is out of range must stay so, or it would reach into another row's table.
+    """
+    starts = np.arange(len(ids)).reshape(-1, *[1] * (ids.ndim - 1)) * size
+    ids = ids.astype(INT64)
+    return where((ids >= 0) & (ids < size), ids + constant(starts, ids), -1)
+
+
+def _in_own_tables(op: Op, shape: Shape, *inputs: Batched) -> Expr:
+    """A lookup or an update in which each row of a batch has a table of its own."""
+    tables, ids, *updates = [x.spread(shape[0]) for x in inputs]
+    ids = offset_ids(ids, tables.shape[1])
+    return op(merge_rows(tables), ids, *updates).reshape(shape)

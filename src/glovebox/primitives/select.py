@@ -1,0 +1,109 @@
+"""Choosing between values, and converting between dtypes."""
+
+import numpy as np
+
+from glovebox.core.expr import Expr, lift
+from glovebox.core.op import InputGrads
+from glovebox.core.types import (
+    BOOL,
+    Array,
+    TensorType,
+    broadcast_shapes,
+    named_dtype,
+    require,
+)
+from glovebox.primitives.families import (
+    Broadcasting,
+    unbroadcast,
+)
+from glovebox.primitives.tiles import tiles
+
+
+def bits(x: Array) -> Array:
+    """The same memory as integers. Choosing by bits has no branches, and keeps NaN out."""
+    return x.view(f"i{x.itemsize}")
+
+
+class Mask(Broadcasting, name="mask"):
+    """The input where a condition holds, and zero elsewhere, even in place of NaN."""
+
+    in_place = (0,)
+
+    def infer(self, x: TensorType, keep: TensorType) -> TensorType:
+        require(keep.dtype == BOOL, "the condition must be boolean")
+        return TensorType(broadcast_shapes(x.shape, keep.shape), x.dtype)
+
+    def kernel(self, x: Array, keep: Array, out: Array) -> None:
+        np.multiply(bits(x), keep, out=bits(out))
+
+    def gradient(self, g: Expr, y: Expr, x: Expr, keep: Expr) -> InputGrads:
+        return [unbroadcast(mask(g, keep), x.shape), None]
+
+
+mask = Mask()
+
+
+class Where(Broadcasting, name="where"):
+    """One of two values, by a condition."""
+
+    def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
+        require(condition.dtype == BOOL, "the condition must be boolean")
+        require(a.dtype == b.dtype, "both values must have one dtype")
+        return TensorType(broadcast_shapes(condition.shape, a.shape, b.shape), a.dtype)
+
+    def kernel(self, condition: Array, a: Array, b: Array, out: Array) -> None:
+        result = bits(out)
+        np.bitwise_xor(bits(a), bits(b), out=result)
+        result *= condition
+        result ^= bits(b)
+
+    def gradient(self, g: Expr, y: Expr, condition: Expr, a: Expr, b: Expr) -> InputGrads:
+        return [
+            None,
+            unbroadcast(mask(g, condition), a.shape),
+            unbroadcast(mask(g, ~condition), b.shape),
+        ]
+
+
+def where(condition: Expr, a: Expr | float, b: Expr | float) -> Expr:
+    """One of the two values may be a Python number."""
+    return Where()(condition, *lift(a, b))
+
+
+class Cast(Broadcasting, name="cast"):
+    """Another dtype. Floats become integers by truncation, saturating; NaN becomes 0."""
+
+    dtype: str
+    rearranges = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, named_dtype(self.dtype))
+
+    def kernel(self, x: Array, out: Array) -> None:
+        np.copyto(out, x, casting="unsafe")
+        if x.dtype.kind == "f" and out.dtype.kind == "i":
+            # What the processor gives for these differs from one architecture to the next.
+            limits = np.iinfo(out.dtype)
+            for tile in tiles(out.shape):
+                values, result = x[tile], out[tile]
+                np.copyto(result, limits.max, where=values >= -float(limits.min))
+                np.copyto(result, limits.min, where=values <= float(limits.min))
+                np.copyto(result, 0, where=np.isnan(values))
+
+    def gradient(self, g: Expr, y: Expr, x: Expr) -> InputGrads:
+        return [g.astype(x.dtype)]
+
+
+class Bitcast(Broadcasting, name="bitcast"):
+    """The same bits as another number type of the same width."""
+
+    dtype: str
+
+    def infer(self, x: TensorType) -> TensorType:
+        dtype = named_dtype(self.dtype)
+        require(dtype.itemsize == x.dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
+        require(dtype != x.dtype, "the dtype must change")
+        return TensorType(x.shape, dtype)
+
+    def kernel(self, x: Array, out: Array) -> None:
+        bits(out)[...] = bits(x)
