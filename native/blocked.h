@@ -1,5 +1,5 @@
-// Middle sizes, one matrix at a time. A few columns are eliminated together, so that the rest of
-// the matrix is updated by a matrix product.
+// Blocked factorizations of medium matrices, one at a time. A panel of a few columns is eliminated
+// together, so that the rest of the matrix is updated by a matrix product.
 #pragma once
 
 #include <type_traits>
@@ -24,7 +24,7 @@ struct Panel {
     using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
 
     Matrix<T> columns;
-    Integer low_bits = 1;  // Enough for a row's number.
+    Integer low_bits = 1;  // A mask wide enough for a row index.
     Scratch<Integer> numbers;  // 0, 1, 2, ...: each lane's row. -1 past the last row.
     Scratch<Size> swaps;
     Scratch<T> pivots;
@@ -38,7 +38,7 @@ struct Panel {
         while (low_bits < n) low_bits = 2 * low_bits + 1;
     }
 
-    // Takes in a's columns from `first`, in the rows from `top`.
+    // Loads the panel: a's columns from `first` on, in the rows from `top` on.
     void read(const Matrix<T>& a, Size first, Size top) {
         for (Size i = top; i < a.rows; i += W) {
             for (Size j = 0; j < B && first + j < a.width; j += W) {
@@ -52,8 +52,8 @@ struct Panel {
 
     // Finds the pivot of column c from row k on, keeps its row in `top`, and puts row k there.
     //
-    // One maximum finds both the size and the row, whose number replaces the size's lowest bits.
-    // So entries that agree in all their other bits tie, and the first of them wins.
+    // One maximum finds both the magnitude and the row: a key is the magnitude with the row index
+    // in its lowest bits. Entries that agree in all other bits tie, and the first of them wins.
     //
     // The keys are compared as integers. As floats they could be NaN or denormal, and a processor
     // that flushes denormals would erase the row. Every key but 0 names a row in [k, n).
@@ -81,7 +81,7 @@ struct Panel {
         return found;
     }
 
-    // By whole vectors: loading one just after a store to a part of it would stall.
+    // Stores whole vectors: a vector load just after a partial store would stall store forwarding.
     template <class Value>
     ALWAYS_INLINE void set_row(Size row, Value value) {
         const Size i = row / W * W;
@@ -105,16 +105,16 @@ struct Panel {
         }
     }
 
-    // Writes the determinant, and tells whether the matrix failed.
+    // Writes the determinant, and returns whether the matrix is singular or not finite.
     bool finish(bool finite, Determinants<T> out, Size index) const {
-        // Lane w multiplies pivots w, w + W, ...; then lane 0 takes in the others' fractions.
+        // Lane w multiplies pivots w, w + W, ...; then the lanes' products are combined.
         PivotProduct<T> parts, whole;
         for (Size i = 0; i < columns.width; i += W) parts.multiply(load(pivots + i));
         for (Size w = 0; w < W; ++w) {
             whole.multiply(splat(parts.fraction[w]));
             whole.exponent += parts.exponent[w];
         }
-        // The first pivot that went wrong decides between singular and not finite.
+        // The first zero or non-finite pivot decides between singular and not finite.
         Size k = 0;
         while (k < columns.columns && pivots[k] != 0 && pivots[k] - pivots[k] == 0) ++k;
         const bool stopped = k < columns.columns, zero = stopped && pivots[k] == 0;
@@ -139,9 +139,9 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
         for (Size first = 0; first < n; first += B) {
             const Size depth = smaller(B, n - first);
             panel.read(a, first, 0);
-            // The panel becomes each row's multipliers; those that a row had before it became a
-            // pivot's go to `triangle`. Multiplying them out into the block's inverse would save a
-            // step, but leave a @ inverse far from the identity if that block is ill conditioned.
+            // The panel ends up holding each row's multipliers. Those that a pivot row had before
+            // it was chosen go to `triangle`. Multiplying them out into the block's inverse would
+            // save a step, but leave a @ inverse far from the identity if it is ill conditioned.
             T triangle[B][B] = {};
             for (Size c = 0; c < depth; ++c) {
                 if (index + 1 < count) prefetch(input + n * n, output, (first + c) * n, n);
@@ -160,7 +160,7 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
                     store(own + j, Vector<T>{});
                 }
             }
-            // With these columns as those of the identity, the product writes the panel back too.
+            // Set these columns to the identity's, so that the product also writes the panel back.
             for (Size j = first; j < smaller(first + B, a.width); j += W) {
                 for (Size i = 0; i < n; ++i) store(a[i] + j, Vector<T>{});
                 for (Size c = 0; c < depth; ++c) store(pivot_rows[c] + j, Vector<T>{});
@@ -175,7 +175,7 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
                     store(pivot_rows[c] + j, rows[c]);
                 }
             }
-            // The usual depth is spelt out, for the compiler to unroll by.
+            // The common depth is passed as a constant, so that the compiler can unroll by it.
             const Strided<T> factors = panel.columns.transposed();
             if (depth == B) a.subtract_inline(0, n, factors, B, pivot_rows[0], 0);
             else a.subtract_product(0, n, factors, depth, pivot_rows[0]);
@@ -203,7 +203,7 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
     }
 }
 
-// Overwrites b with the solution for one triangle of a.
+// Forward or back substitution: overwrites b with the solution for one triangle of a.
 template <class T>
 void substitute(Strided<T> a, Matrix<T>& b, bool lower) {
     const Size n = b.rows;
@@ -220,7 +220,7 @@ void substitute(Strided<T> a, Matrix<T>& b, bool lower) {
     }
 }
 
-// LU, applied to the right side as it goes. Below the diagonal `a` is left with nothing of use.
+// LU, applied to the right-hand side as it goes. L is not kept: below the diagonal, `a` is garbage.
 template <class T>
 void solve(Size count, Size n, Size m, const T* left, const T* right, T* x,
            Determinants<T> determinants) {
@@ -269,7 +269,7 @@ void cholesky(Size count, Size n, const T* input, T* output) {
             u.subtract_product(first, last, u.transposed().from(first, 0), first, u[0], first);
             for (Size k = first; k < last; ++k) {
                 u.subtract_product(k, k + 1, u.transposed().from(k, first), k - first, u[first], k);
-                // Whatever is not finite in a column ends up in its diagonal.
+                // A non-finite entry anywhere in a column propagates to its diagonal entry.
                 const T square = u[k][k];
                 failed |= !(square > 0 && square - square == 0);
                 u.divide_row(k, root(square), k);
@@ -284,7 +284,7 @@ void cholesky(Size count, Size n, const T* input, T* output) {
     }
 }
 
-// One right side would waste all lanes but one, so each unknown is a dot product along a row.
+// A single right-hand side would use only one lane, so each unknown is a dot product along a row.
 template <class T>
 void solve_triangular_vector(Size n, bool lower, const T* a, const T* b, T* x) {
     constexpr Size W = kLanes<T>;
@@ -293,7 +293,7 @@ void solve_triangular_vector(Size n, bool lower, const T* a, const T* b, T* x) {
         const Size i = lower ? step : n - 1 - step, whole = step / W * W;
         const T* const row = a + i * n;
         Vector<T> sums = {};
-        // The unknowns that were found last are read one by one: they have only just been stored.
+        // The latest unknowns are read as scalars: a vector load would stall on their stores.
         for (Size j = lower ? 0 : n - whole, end = j + whole; j < end; j += W) {
             sums += load(row + j) * load(x + j);
             check += load(row + j) * 0;

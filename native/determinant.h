@@ -1,3 +1,4 @@
+// Determinants from pivots, as sign, logarithm and value.
 #pragma once
 
 #include "simd.h"
@@ -18,7 +19,7 @@ struct PivotProduct {
     ALWAYS_INLINE void multiply(V pivot) {
         constexpr T kSmallest = std::numeric_limits<T>::min();
         constexpr T kLargest = std::numeric_limits<T>::max();
-        // What follows a zero pivot is 0/0, and means nothing.
+        // `spoilt` means not finite. Pivots after a zero one are 0/0, and are ignored.
         spoilt |= ~(magnitude<T>(pivot) <= kLargest) & ~singular;
         singular |= (pivot == 0) & ~spoilt;
         const M subnormal = magnitude<T>(pivot) < kSmallest;

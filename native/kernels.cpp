@@ -1,13 +1,13 @@
 // Picks a kernel by size. Compiled once for each TARGET, with that target's VECTOR_BYTES.
 //
-// The choice never depends on the batch, so a matrix gives the same bits wherever it stands.
+// The choice never depends on the batch, so a matrix gives the same bits at any place in any batch.
 #include "blocked.h"
 #include "lanes.h"
 
 namespace glovebox {
 namespace {
 
-// Up to here a group of matrices stays in the first-level cache, and lanes are the faster.
+// Up to this size a group of matrices fits in the L1 cache, and one matrix per lane is faster.
 template <class T>
 constexpr Size kLaneSize = smaller(4 * kLanes<T>, 24);
 
@@ -19,7 +19,7 @@ void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determin
     lanes::invert<T, Known>(count, n, a, inverse, determinants);
 }
 
-// A wide right side fills vectors by itself.
+// A wide right-hand side fills vectors by itself, so it goes to the blocked kernels.
 template <class T>
 bool suits_lanes(Size n, Size m) {
     return n <= kLaneSize<T> && m <= lanes::kLargest;

@@ -1,7 +1,7 @@
 // Batched kernels over contiguous, row-major matrices. They know nothing of Python or of threads.
 //
 // Every kernel writes all of its outputs. A matrix that is singular, not positive definite or not
-// finite gets NaN results, and leaves its neighbours alone.
+// finite gets NaN results, and does not affect the others in its batch.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Small matrices, one to each lane of a vector. No branch or address depends on a value.
+// Small matrices, one in each SIMD lane. No branch or address depends on a value.
 #pragma once
 
 #include <type_traits>
@@ -39,7 +39,7 @@ struct Group {
         }
     }
 
-    // The reverse, with NaN in the lanes that `failed`.
+    // The inverse of `gather`, with NaN in the lanes that `failed`.
     ALWAYS_INLINE void scatter(const V* from, Size size, Mask<T> failed, T* batch) const {
         const auto element = [&](Size e) { return failed ? splat(kNaN<T>) : from[e]; };
         if (size < W || count < W) {
@@ -199,7 +199,7 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
     }
 }
 
-// Overwrites b [n, m] with the solution for one triangle of a.
+// Forward or back substitution: overwrites b [n, m] with the solution for one triangle of a.
 template <class T>
 ALWAYS_INLINE void substitute(const Vector<T>* a, Vector<T>* b, Size n, Size m, bool lower) {
     for (Size step = 0; step < n; ++step) {
@@ -257,7 +257,7 @@ void cholesky(Size count, Size n, const T* input, T* output) {
                     own[i] = V{};
                     continue;
                 }
-                // Whatever is not finite in a row ends up in its diagonal.
+                // A non-finite entry anywhere in a row propagates to its diagonal entry.
                 failed |= ~(sum > 0) | not_finite<T>(&sum, 1);
                 for (Size w = 0; w < kLanes<T>; ++w) sum[w] = root(sum[w]);
                 own[k] = sum;

@@ -6,7 +6,7 @@
 namespace glovebox {
 namespace {
 
-// Any matrix, by its strides.
+// A strided view of a matrix.
 template <class T>
 struct Strided {
     const T* data;
@@ -24,7 +24,7 @@ struct Matrix {
     const Size rows, columns, width, stride;
     Scratch<T> data;
 
-    // A stride of many cache lines that is a power of two would put every row in the same set.
+    // The stride is padded, since a large power of two would map every row to the same cache set.
     Matrix(Size rows, Size columns)
         : rows(rows),
           columns(columns),
@@ -36,7 +36,7 @@ struct Matrix {
     Strided<T> strided() const { return {data, stride, 1}; }
     Strided<T> transposed() const { return {data, 1, stride}; }
 
-    // Copies a contiguous matrix in, and tells whether all of it is finite.
+    // Copies a contiguous matrix in, and returns whether all of it is finite.
     bool read(const T* from) {
         Mask<T> found = {};
         for (Size i = 0; i < rows && columns; ++i, from += columns) {
@@ -59,7 +59,7 @@ struct Matrix {
         return finite;
     }
 
-    // Copies the matrix out, or NaN in its place.
+    // Copies the matrix out or, if `failed`, fills the output with NaN.
     void write(T* to, bool failed) const {
         for (Size i = 0; i < rows; ++i)
             for (Size j = 0; j < columns; ++j) to[i * columns + j] = failed ? kNaN<T> : (*this)[i][j];
@@ -83,7 +83,7 @@ struct Matrix {
             store(row + j, load(row + j) / divisor);
     }
 
-    // Rows [top, bottom) lose factors[bottom - top, depth] times `depth` rows of `source`.
+    // Rows [top, bottom) -= factors [bottom - top, depth] times `depth` rows of `source`.
     // Nearly all the arithmetic of a factorization is here.
     void subtract_product(Size top, Size bottom, Strided<T> factors, Size depth, const T* source,
                           Size first = 0) {

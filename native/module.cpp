@@ -39,7 +39,7 @@ struct Squares {
         require_shape(a, {count, n, n});
     }
 
-    // The columns of a right side, and of its solution.
+    // The number of columns of a right-hand side, which its solution must have too.
     template <class Right, class Solution>
     Size columns(const Right& b, const Solution& x) const {
         const Size m = b.shape(2);
@@ -48,7 +48,7 @@ struct Squares {
         return m;
     }
 
-    // An empty array asks for nothing.
+    // An empty array means that this output is not wanted.
     template <class T>
     T* optional(const Stack<T, 1>& values) const {
         if (!values.size()) return nullptr;

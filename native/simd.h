@@ -1,6 +1,6 @@
 // Vectors of VECTOR_BYTES bytes, through the vector extensions of GCC and Clang.
 //
-// All is in an unnamed namespace, and no library template is instantiated: the linker could
+// Everything is in an unnamed namespace, and no library template is instantiated: the linker could
 // otherwise hand one instruction set's copy of a function to another's callers.
 #pragma once
 
@@ -67,13 +67,13 @@ ALWAYS_INLINE Vector<T> magnitude(Vector<T> x) {
     return (Vector<T>)((Mask<T>)x & ~(Mask<T>)splat<T>(-0.0));
 }
 
-// By the sign bit, which is what a blend instruction reads: a stored mask needs no comparison.
+// Selects by the sign bit, as a blend instruction does, so a stored mask needs no comparison.
 template <class T>
 ALWAYS_INLINE Vector<T> choose(Mask<T> mask, Vector<T> chosen, Vector<T> otherwise) {
     return mask < 0 ? chosen : otherwise;
 }
 
-// GCC would otherwise load a vector again for each use, and loads would set the pace.
+// Pins a vector in a register. GCC would reload it for each use, and loads would be the bottleneck.
 template <class T>
 ALWAYS_INLINE Vector<T> in_register(Vector<T> x) {
 #if defined(__AVX2__) && (VECTOR_BYTES == 32 || defined(__AVX512F__))
@@ -82,7 +82,7 @@ ALWAYS_INLINE Vector<T> in_register(Vector<T> x) {
     return x;
 }
 
-// Called a little at each step, so that memory is fetched while the arithmetic goes on.
+// Each step prefetches a small range, so that memory traffic overlaps the arithmetic.
 template <class T>
 ALWAYS_INLINE void prefetch(const T* input, T* output, Size first, Size count) {
     for (Size e = first; e < first + count; e += 64 / sizeof(T)) {
@@ -113,7 +113,7 @@ ALWAYS_INLINE void swap_blocks(Vector<T>* rows, std::integer_sequence<int, Lane.
     if constexpr (Side > 1) swap_blocks<T, Side / 2>(rows, lanes);
 }
 
-// A square of kLanes vectors.
+// Transposes a square of kLanes vectors in place.
 template <class T>
 ALWAYS_INLINE void transpose(Vector<T>* rows) {
     swap_blocks<T, kLanes<T> / 2>(rows, std::make_integer_sequence<int, kLanes<T>>());
@@ -127,7 +127,7 @@ ALWAYS_INLINE Vector<T> fold_from(Vector<T> x, Combine combine,
     return x;
 }
 
-// All lanes combined, in every lane.
+// A horizontal reduction, whose result is in every lane.
 template <class T, class Combine>
 ALWAYS_INLINE Vector<T> fold(Vector<T> x, Combine combine) {
     return fold_from<T, kLanes<T> / 2>(x, combine, std::make_integer_sequence<int, kLanes<T>>());

@@ -1,4 +1,4 @@
-// The passes of sharing, for Python: checks shapes, releases the GIL and calls a kernel.
+// Python bindings of the secret-sharing kernels. Each checks shapes and releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
@@ -24,7 +24,7 @@ Rows<T> rows_of(const Matrix<T>& x) {
     return {x.data(), Size(x.shape(0)), Size(x.shape(1)), Size(x.stride(0))};
 }
 
-// The elements of a list that has one for each of the matrix's rows, or else for each column.
+// The data of a list that must have one element for each row of x or, unless `row`, each column.
 template <class T, class M>
 T* one_each(const List<T>& list, const M& x, bool row) {
     require(list.shape(0) == x.shape(row ? 0 : 1));

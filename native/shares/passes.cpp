@@ -1,4 +1,4 @@
-// Compiled once for each TARGET, with that target's VECTOR_BYTES.
+// The kernels of passes.h. Compiled once for each TARGET, with that target's VECTOR_BYTES.
 #include "passes.h"
 
 #include "../simd.h"
@@ -51,7 +51,7 @@ void squares(Rows<const float> x, bool down, const double* weights, double* sums
             });
             continue;
         }
-        Doubles a = {}, b = {}, c = {};  // In rotation, so that no addition waits for the last.
+        Doubles a = {}, b = {}, c = {};  // Three accumulators in rotation hide addition latency.
         along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
             const Doubles sum = a + square(widen(row + j, n) * widen(weights + j, n));
             a = b, b = c, c = sum;

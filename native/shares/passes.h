@@ -1,4 +1,4 @@
-// The passes over a matrix that sharing it takes. They know nothing of Python or of threads.
+// The passes over a matrix that secret sharing needs. They know nothing of Python or of threads.
 //
 // None branches on an element, since workers can time the enclave. enclave/shares/passes.py says
 // what each one computes.

@@ -1,4 +1,4 @@
-// Routines, for Python.
+// Python bindings of Routine and of the step kernels.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 

@@ -17,7 +17,7 @@ ALWAYS_INLINE Floats horner(const float (&highest_first)[Count], Floats x) {
     return total;
 }
 
-// Both let NaN through.
+// Both propagate NaN.
 ALWAYS_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
 ALWAYS_INLINE Floats at_least(Floats x, float limit) { return x < limit ? splat(limit) : x; }
 
@@ -32,7 +32,7 @@ struct Power {
 };
 
 ALWAYS_INLINE Power split(Floats x) {
-    // Adding this leaves a whole number in the low bits.
+    // Adding this rounds to an integer, which ends up in the low bits of the mantissa.
     constexpr float kRounder = 1.5f * (1 << 23);
     // log(2) in two parts, of which the first times n is exact.
     constexpr float kHigh = 355.f / 512, kLow = 0.69314718055994531 - 355. / 512;

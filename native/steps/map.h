@@ -1,7 +1,7 @@
-// A chain of elementwise ops in one pass over memory.
+// A fused chain of elementwise ops, in one pass over memory.
 //
 // Nothing is compiled at run time. The chain is interpreted, one op at a time, over a tile that
-// stays in the first-level cache, so each op rounds just as it would alone.
+// stays in the L1 cache, so each op rounds just as it would alone.
 #pragma once
 
 #ifdef __AVX2__
@@ -22,7 +22,7 @@ static_assert(kRegisters * kRegisterBytes <= kScratchBytes);
 template <class T>
 constexpr Size kGroup = 4 * kLanes<T>;
 
-// A register that holds one value throughout has a step of 0.
+// A register that holds a broadcast scalar has a step of 0.
 template <class T>
 struct Source {
     const T* at;
@@ -128,7 +128,7 @@ void write(Stored* to, const T* __restrict from, const Walk& walk, Size first, S
     });
 }
 
-// A tile's results are written after all its reads, so they may take the place of an operand.
+// A tile's results are written after all its reads, so an output may alias an input.
 template <class T>
 void run(const Step& step, const Part& part) {
     constexpr Size tile = kTileBytes / sizeof(T);
@@ -149,7 +149,7 @@ void run(const Step& step, const Part& part) {
 
     for (Size first = range.first; first < range.last; first += tile) {
         const Size count = smaller(tile, range.last - first);
-        // Only whole groups of vectors can be read or written where they lie.
+        // Only whole groups of vectors can be read or written in place, without a copy.
         const auto is_direct = [&](const Operand& x) {
             return x.width == sizeof(T) && is_dense(x.columns) && count % kGroup<T> == 0;
         };
@@ -158,7 +158,7 @@ void run(const Step& step, const Part& part) {
             const bool direct = is_direct(step.operands[i]);
             registers[i].at = direct ? start<T>(step.operands[i], part) + first : own(i);
             if (direct) continue;
-            // Ops run on whole groups, and the lanes to spare hold an earlier step's values.
+            // Ops run on whole groups. Zero the unused lanes, which hold an earlier step's values.
             if (const Size used = count % kGroup<T>)
                 UNROLL for (Size j = 0; j < kGroup<T>; j += kLanes<T>)
                     store(own(i) + count - used + j, Vector<T>{});

@@ -1,4 +1,5 @@
-// Random words to standard normal values, by Box and Muller. enclave/private/chance.py does the same.
+// The Box-Muller transform, from random words to standard normal values. DPSampler, in enclave/dp,
+// has the same in NumPy.
 #pragma once
 
 #include "../simd.h"
@@ -16,7 +17,7 @@ ALWAYS_INLINE To same_bits(From from) {
     return to;
 }
 
-// For a word below 2^52. Unlike a cast, this vectorises everywhere.
+// Converts a word below 2^52 to a double. Unlike a cast, this vectorises on every target.
 ALWAYS_INLINE double whole(Word word) { return same_bits<double>(word | 0x4330000000000000) - 0x1p52; }
 
 ALWAYS_INLINE double logarithm(double x) {
@@ -30,7 +31,7 @@ ALWAYS_INLINE double logarithm(double x) {
     return (whole(shifted >> 52) - 1023) * 0.69314718055994531 + 2 * s * series;
 }
 
-// Taylor's series within a quarter turn of 0: cos(x) from the power 0, and sin(x) / x from 1.
+// Taylor series for |x| <= pi / 2: cos(x) if First is 0, and sin(x) / x if it is 1.
 template <int First>
 ALWAYS_INLINE double alternating(double x) {
     double total = 1;

@@ -1,4 +1,4 @@
-// The threads that share a step. There is one pool in a process.
+// The thread pool that runs the parts of a step. There is one in a process.
 #pragma once
 
 #include <atomic>
@@ -39,7 +39,7 @@ class Pool {
     struct alignas(64) Scratch {
         char bytes[kScratchBytes];
     };
-    // Steps follow each other within microseconds, and waking a thread takes far longer.
+    // Idle threads spin first: steps are microseconds apart, and waking a thread takes far longer.
     static constexpr int kSpins = 20000;
 
   public:
@@ -51,7 +51,7 @@ class Pool {
         return *pool;
     }
 
-    // Calls `work` once for each index. A caller that finds the pool taken works alone.
+    // Calls `work` once for each index. A caller that finds the pool busy does all the work itself.
     void run(Size count, int threads, const Work& work) {
         thread_local const auto own = std::make_unique<Scratch>();
         std::unique_lock<std::mutex> turn(taken_, std::defer_lock);
@@ -73,8 +73,8 @@ class Pool {
     }
 
   private:
-    // Once a claim has succeeded, the caller is waiting for it, and the job's fields stand still.
-    // Helpers work from the far end, so that each core tends to meet the same memory again.
+    // Claims one index and runs it. After a successful claim the job's fields cannot change, since
+    // `run` waits for it. Pool threads take indices from the back, for cache affinity across steps.
     bool take(char* scratch, bool helping) {
         Size left = unclaimed_;
         while (left > 0 && !unclaimed_.compare_exchange_weak(left, left - 1)) {}

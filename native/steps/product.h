@@ -1,7 +1,7 @@
-// Blocked matrix products whose rows and columns are each any walk through memory.
+// Blocked matrix products whose rows and columns each follow any strided Walk through memory.
 //
 // So a transpose, the heads of an attention layer and the overlapping windows of a convolution are
-// all multiplied where they lie. Only the output's columns must be dense.
+// all multiplied without being materialised. Only the output's columns must be dense.
 #pragma once
 
 #include "thin.h"
@@ -10,8 +10,8 @@ namespace glovebox {
 namespace {
 namespace product {
 
-// A tile of the output stays in registers, a few rows of `a` in the first-level cache, and a block
-// of `b` in the second.
+// A tile of the output stays in registers, a few rows of `a` in the L1 cache, and a block of `b`
+// in the L2 cache.
 constexpr int kTileRows = 6;
 #if VECTOR_BYTES == 64 || defined(__aarch64__)
 constexpr int kTileVectors = 4;
@@ -93,7 +93,7 @@ void pack(T* to, const T* from, const Size* deep, Size depth, const Size* wide, 
     const auto place = [=](Size k, Size j) LAMBDA_INLINE {
         return to + (j / Panel * depth + k) * Panel + j % Panel;
     };
-    // A few rows at a time, so that both memories are walked nearly in order.
+    // A few rows at a time, so that both source and destination are accessed nearly in order.
     const auto by_rows = [=](Size first, Size last) LAMBDA_INLINE {
         for (Size top = 0; top < depth; top += 8)
             for (Size j = first; j < last; j += lanes) {
@@ -132,7 +132,7 @@ void pack(T* to, const T* from, const Size* deep, Size depth, const Size* wide, 
     }
 }
 
-// The next tile's rows are fetched one at a time, while this one's are multiplied.
+// The next tile's rows are prefetched one at a time, while this one's are multiplied.
 template <class T>
 ALWAYS_INLINE void fetch_row(const T* row, const Size* columns, Size depth) {
     for (Size k = 0; k < depth; k += 64 / sizeof(T)) __builtin_prefetch(row + columns[k], 0, 2);
@@ -211,7 +211,7 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
 
 inline Size common_divisor(Size a, Size b) { return b ? common_divisor(b, a % b) : a; }
 
-// Parts are a grid over the stack, the rows and the columns, with cells as square as can be.
+// The parts form a grid over the stack, the rows and the columns, with cells as square as possible.
 template <class T>
 void run(const Step& step, const Part& part) {
     const Operand& out = step.operands[2];

@@ -25,7 +25,7 @@ struct Buffer {
 
 class Routine {
   public:
-    // A step that owns what it points to.
+    // The storage that a Step points into.
     struct Draft {
         std::vector<Operand> operands;
         std::vector<std::vector<Axis>> walks;
@@ -82,7 +82,7 @@ class Routine {
         }
     }
 
-    // On buffers that have passed `check`. Once another thread has set the byte at `stop`, no
+    // The buffers must have passed `check`. Once another thread sets the byte at `stop`, no
     // further job starts, and what the buffers hold must not be used.
     void run(char* const* buffers, Size first, Size last, const char* stop = nullptr) const {
         require(0 <= first && last <= stages());
@@ -99,8 +99,8 @@ class Routine {
 
   private:
     static constexpr Size kLargest = Size(1) << 52;
-    // In nanoseconds: the least work to hand to a thread, and enough to pay for a further cut.
-    // More parts than threads let a core that is held up take fewer of them.
+    // In nanoseconds: the least work to hand to a thread, and the least to justify more parts than
+    // threads. Extra parts balance the load, since a delayed core then takes fewer of them.
     static constexpr double kShortPart = 4000, kLongPart = 500000;
 
     struct Job {

@@ -1,4 +1,4 @@
-// Adding up, looking up and adding to the rows of dense matrices.
+// Sums, sums of squares, gather and scatter-add over the rows of dense matrices.
 #pragma once
 
 #include "walk.h"
@@ -9,11 +9,11 @@ namespace rows {
 
 constexpr Size kStrip = 256;
 
-// In float64, so that a long float32 sum does not drift.
+// Accumulates in float64, to limit the rounding error of a long float32 sum.
 template <class T>
 T total(const T* x, Size count) {
     constexpr Size ways = 16, leaf = 4096;
-    if (sizeof(T) == 8 && count > leaf) {  // In halves, for want of a wider type.
+    if (sizeof(T) == 8 && count > leaf) {  // Pairwise summation, as no type is wider.
         const Size half = round_up(count / 2, ways);
         return total(x, half) + total(x + half, count - half);
     }
@@ -100,7 +100,7 @@ void gather(const Step& step, const Part& part) {
     }
 }
 
-// An id that is out of range is skipped. Parts take columns, so that repeats add up in order.
+// An id that is out of range is skipped. Parts split the columns, so repeated ids add up in order.
 template <class T>
 void scatter_add(const Step& step, const Part& part) {
     const Operand &ids = step.operands[0], &table = step.operands[2];

@@ -19,7 +19,7 @@ struct Axis {
     Size size, stride;
 };
 
-// An order in which to visit `size` elements. There is at least one axis, the outermost first.
+// A strided order in which to visit `size` elements. It has at least one axis, the outermost first.
 struct Walk {
     const Axis* axes;
     int rank;
@@ -33,7 +33,7 @@ struct Operand {
     Walk stack, rows, columns;
 };
 
-// On registers of floats, where a boolean is 0 or 1. From kExp on, float32 only.
+// Opcodes act on registers of floats, where a boolean is 0 or 1. From kExp on, float32 only.
 enum Opcode : unsigned char {
     kCopy, kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kNegative, kAbs, kSqrt, kRelu,
     kEqual, kNotEqual, kLess, kLessEqual, kIsFinite, kNonZero, kNot, kMask, kWhere,
@@ -45,7 +45,7 @@ struct Code {
     unsigned char to, a, b, c;
 };
 
-// The operands are those read, then those written.
+// A step's operands are its inputs, then its outputs. Each kind's comment lists them.
 enum Kind {
     kMap,         // Registers start as the operands read, and `results` names those to write.
     kProduct,     // a, b, out

@@ -41,7 +41,7 @@ Size most_parts(const Step& step) {
         case kSquares: return y.rows.size;
         case kProduct:
         case kProductAdd:
-            // One row times a matrix waits for memory, which is best read in long runs.
+            // One row times a matrix is memory-bound, so each part should read long runs.
             if (y.rows.size == 1) return y.stack.size * ceiling(y.columns.size, 2048);
             return y.stack.size * ceiling(y.rows.size, 24) * ceiling(y.columns.size, 64);
         default: return ceiling(y.columns.size, 1024);

@@ -1,4 +1,4 @@
-// A matrix times a vector. Each element is used once, so it is read where it lies.
+// Matrix-vector products. Each element is used only once, so the matrix is not packed.
 #pragma once
 
 #include "walk.h"
@@ -16,10 +16,10 @@ struct Problem {
     bool add;
 };
 
-// Long sums are taken in pieces, so that they do not drift.
+// Long sums are taken in pieces, to limit rounding error.
 constexpr Size kPiece = 256;
 
-// For a dense `deep`.
+// One dot product for each output. `deep` must be dense.
 template <class T>
 void dots(const Problem<T>& p, Range range) {
     constexpr Size lanes = kLanes<T>, ways = 4, group = ways * lanes;
@@ -44,7 +44,7 @@ void dots(const Problem<T>& p, Range range) {
     }
 }
 
-// For a dense `wide`.
+// A sum of scaled rows. `wide` must be dense.
 template <class T>
 void scaled_rows(const Problem<T>& p, Range range) {
     constexpr Size strip = 8192 / sizeof(T);
@@ -73,7 +73,7 @@ void scaled_rows(const Problem<T>& p, Range range) {
     }
 }
 
-// False if neither way suits the layout.
+// Returns false, having done nothing, if neither kernel suits the strides.
 template <class T>
 bool multiply(const Problem<T>& p, const Walk& vector, const Walk& out, Range range) {
     if (!is_dense(vector) || !is_dense(out)) return false;

@@ -1,4 +1,5 @@
-// The values of ops/random.py, for dropout and the like. The host knows the seed: this is not secrecy.
+// The uniform values of the random ops, for dropout and the like. The host knows the seed, so these
+// are not secret.
 #pragma once
 
 #include "rows.h"

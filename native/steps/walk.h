@@ -1,4 +1,4 @@
-// Finding an operand's elements, and a part's share of them.
+// Strided iteration over an operand's elements, and their division among the parts of a step.
 #pragma once
 
 #include "../simd.h"
@@ -21,7 +21,8 @@ struct Range {
     Size first, last;
 };
 
-// One of `count` nearly equal shares of `size`, which begin at multiples of `unit`. It may be empty.
+// Range `index` of `count` nearly equal ranges that cover `size`, and begin at multiples of `unit`.
+// It may be empty.
 inline Range share(Size size, Size unit, Size index, Size count) {
     const Size units = ceiling(size, unit), each = units / count, spare = units % count;
     const Size first = index * each + smaller(index, spare);
