@@ -13,7 +13,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def scores(output):
-    """The figures of our line and of Keras's, without the times."""
+    """The metrics of our line and of Keras's, without the times."""
     lines = [line for line in output.splitlines() if re.match(r" +(Glovebox|Keras), ", line)]
     return [[float(number) for number in re.findall(r"\d\.\d{4}", line)] for line in lines]
 

@@ -329,7 +329,7 @@ def test_training_mode_updates_statistics_and_seeds_as_keras_does(box, graph):
         assert_close(model.get_weights(), plain.get_weights())
 
 
-def test_advancing_a_seed_takes_no_crossing(box, monkeypatch):
+def test_advancing_a_seed_takes_no_round_trip(box, monkeypatch):
     dropout, x = gb.tensorflow.function(layers.Dropout(0.5)), box.encrypt(np.ones(99, np.float32))
     requests = count_crossings(box, monkeypatch)
     first, second = dropout(x, training=True), dropout(x, training=True)

@@ -64,7 +64,7 @@ def test_a_tape_outside_the_graph(box, mode):
     assert_close(second_order(secret, X, w), expected, 1e-5)
 
 
-def test_one_crossing_forward_and_one_backward(box, mode, monkeypatch):
+def test_one_round_trip_forward_and_one_backward(box, mode, monkeypatch):
     w = tf.Variable(W)
 
     @mode

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from glovebox.errors import UnsupportedError
+from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.replay import Problem
 
 _MISSING = object()
@@ -21,8 +22,8 @@ _CTC = (
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for a while, unseen by Keras's tracking."""
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute within the block, bypassing Keras's attribute tracking."""
     old = vars(owner).get(name, _MISSING)
     vars(owner)[name] = value
     try:
@@ -35,7 +36,10 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class Names:
-    """Keras's own scopes will not do: TensorFlow renames a second "dense" to "dense_1"."""
+    """Numbered name scopes that map ops back to the parts of `whole`, a model or a function.
+
+    Keras's own scopes are ambiguous: TensorFlow renames a second "dense" to "dense_1".
+    """
 
     def __init__(self, whole: str) -> None:
         self._whole = whole
@@ -50,32 +54,33 @@ class Names:
     @contextlib.contextmanager
     def marking(self, model: Any) -> Iterator[None]:
         """While tracing `model`: put each layer and metric in a scope of its own."""
-        parts = [("layer", layer, "call") for layer in model._flatten_layers()]
+        parts = [("layer", layer, "call") for layer in all_layers(model)]
         for group in model.metrics:
             parts += [("metric", m, "update_state") for m in getattr(group, "metrics", [group])]
         with contextlib.ExitStack() as stack:
             for kind, part, method in parts:
                 title = f"{kind} {part.name!r} ({type(part).__name__})"
-                marked = self._within(title, getattr(part, method))
-                stack.enter_context(_replaced(part, method, marked))
-                if getattr(part, "use_cudnn", False):  # On a host with a GPU, one opaque op.
-                    stack.enter_context(_replaced(part, "use_cudnn", False))
+                scoped = self._in_scope(title, getattr(part, method))
+                stack.enter_context(_patched(part, method, scoped))
+                if getattr(part, "use_cudnn", False):
+                    # On a host with a GPU, a recurrent layer would be traced as one opaque op.
+                    stack.enter_context(_patched(part, "use_cudnn", False))
             yield
 
-    def _within(self, title: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _in_scope(self, title: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
-        def marked(*args: Any, **kwargs: Any) -> Any:
+        def scoped(*args: Any, **kwargs: Any) -> Any:
             with self.scope(title):
                 return method(*args, **kwargs)
 
-        return marked
+        return scoped
 
     def refuse(self, problems: Sequence[Problem]) -> None:
         """Raise one error that lists every problem, if there are any."""
         reasons: dict[str, dict[str, None]] = {}
         for scope, reason in problems:
-            marks = re.findall(r"glovebox\.([0-9]+)\.", scope)
-            title = self._titles[int(marks[-1])] if marks else self._whole
+            numbers = re.findall(r"glovebox\.([0-9]+)\.", scope)
+            title = self._titles[int(numbers[-1])] if numbers else self._whole
             reasons.setdefault(title, {})[_CTC if _CTC_SCOPE.search(scope) else reason] = None
         if reasons:
             lines = [f"  {title}: {'; '.join(found)}" for title, found in reasons.items()]

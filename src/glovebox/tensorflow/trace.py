@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.errors_impl import InaccessibleTensorError
 
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
+from glovebox.tensorflow.internals import InaccessibleTensorError
 from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.training.variables import VariableTape
 
@@ -25,9 +25,11 @@ class Trace:
             self._concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.graph = self._concrete.graph
         self.structure = self.graph.structured_outputs
-        owners = {id(variable.handle): variable for variable in self.graph.variables}
+        by_handle = {id(variable.handle): variable for variable in self.graph.variables}
         # What the function uses from outside: variables, and tensors that it closed over.
-        self.captures = [owners.get(id(tensor), tensor) for tensor in self.graph.external_captures]
+        self.captures = [
+            by_handle.get(id(tensor), tensor) for tensor in self.graph.external_captures
+        ]
 
     def replay(
         self,
@@ -36,21 +38,22 @@ class Trace:
         problems: list[Problem],
         captures: Sequence[Any] | None = None,
     ) -> Any:
-        """The outputs as Secrets, in their structure. Useless if `problems` has grown."""
-        known = len(problems)
-        closed = list(map(static_value, self.captures)) if captures is None else captures
-        outputs = Replay(variables, problems).graph(self.graph, [*inputs, *closed])
-        if len(problems) > known:
+        """The outputs as Secrets, in their structure. None if the replay added to `problems`."""
+        problems_before = len(problems)
+        captured = list(map(static_value, self.captures)) if captures is None else captures
+        outputs = Replay(variables, problems).graph(self.graph, [*inputs, *captured])
+        if len(problems) > problems_before:
             return None
         secrets = map(as_secret, outputs)
         return tf.nest.map_structure(lambda t: t if t is None else next(secrets), self.structure)
 
 
 def static_value(capture: Any) -> Any:
+    """A capture as a replay takes it: a constant becomes an array, and a variable stays."""
     if isinstance(capture, tf.Variable) or capture.dtype in (tf.resource, tf.variant):
         return capture
     if tf.is_symbolic_tensor(capture):
-        raise _left_over(repr(capture.name))
+        raise _out_of_scope_error(repr(capture.name))
     return np.asarray(capture.numpy())
 
 
@@ -61,10 +64,10 @@ def refusing_left_overs() -> Iterator[None]:
         yield
     except InaccessibleTensorError as error:
         named = re.search(r"tf\.Tensor ('[^']*')", str(error))
-        raise _left_over(named[1] if named else "of a layer") from error
+        raise _out_of_scope_error(named[1] if named else "of a layer") from error
 
 
-def _left_over(name: str) -> UnsupportedError:
+def _out_of_scope_error(name: str) -> UnsupportedError:
     return UnsupportedError(
         f"the tensor {name} is left over from another trace, and has no value. That happens when "
         "a layer that keeps tensors, such as Normalization, is built on first use. Make the model "

@@ -8,9 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.backend.common.stateless_scope import in_stateless_scope
-from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 
 from glovebox.core import tree
 from glovebox.core.pending import defer
@@ -27,7 +24,8 @@ from glovebox.core.secret import (
 from glovebox.core.types import require
 from glovebox.errors import PolicyError
 from glovebox.ops.random import draw_seed
-from glovebox.tensorflow.effects import is_self_contained, writers
+from glovebox.tensorflow import internals
+from glovebox.tensorflow.effects import assigning_ops, is_input_independent
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.tape import FRONT_END
@@ -47,17 +45,18 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     Raises one UnsupportedError that lists whatever the enclave cannot run.
     """
     require(callable(fn), f"gb.tensorflow.function takes a function, not a {type(fn).__name__}")
-    traces: dict[object, _Traced] = {}
+    traces: dict[object, _TracedFunction] = {}
 
     def on_secrets(*args: Any, **kwargs: Any) -> Any:
         call = tree.map_leaves(lambda v: as_secret(v) if _is_tensor(v) else v, (args, kwargs))
         given = [leaf for leaf in tree.leaves(call) if isinstance(leaf, Secret)]
         inputs = [part for secret in given for part in _with_mask(secret)]
         template = tree.map_leaves(lambda v: _Input(v) if isinstance(v, Secret) else v, call)
-        if FRONT_END.is_tracing() or in_stateless_scope():  # The trace would be tied to these.
-            return _Traced(fn, template).run(inputs)
-        key = _key(fn, template)
-        traces[key] = traces.pop(key) if key in traces else _Traced(fn, template)
+        if FRONT_END.is_tracing() or internals.in_stateless_scope():
+            # Not cached: the trace is valid only within that outer graph or scope.
+            return _TracedFunction(fn, template).run(inputs)
+        key = _cache_key(fn, template)
+        traces[key] = traces.pop(key) if key in traces else _TracedFunction(fn, template)
         if len(traces) > _CACHED_TRACES:
             del traces[next(iter(traces))]
         return traces[key].run(inputs)
@@ -74,44 +73,43 @@ def _with_mask(secret: Secret) -> list[Secret]:
     return [secret] if mask is None else [secret, mask]
 
 
-def _twin(secret: Secret) -> Secret:
-    """An output may be an input itself, whose mask must stay as it is."""
+def _alias(secret: Secret) -> Secret:
+    """A new Secret for the same value. An output may be an input, whose mask must not change."""
     return Secret(node_of(secret), keeps_of(secret))
 
 
 class _Input:
+    """Stands for a Secret argument in a call's template: its type, and that of its Keras mask."""
+
     def __init__(self, secret: Secret) -> None:
         self.types = [type_of(part) for part in _with_mask(secret)]
 
     def take(self, tensors: Iterator[Any]) -> Any:
         tensor = next(tensors)
         if len(self.types) > 1:
-            tensor._keras_mask = next(tensors)
+            internals.set_tensor_mask(tensor, next(tensors))
         return tensor
 
 
-def _outer_layer_call() -> Any:
-    """Set while a Keras layer runs. Inner layers read `training` from it."""
-    return global_state.get_global_attribute("current_call_ctx")
-
-
-def _key(fn: Any, template: Any) -> object:
+def _cache_key(fn: Any, template: Any) -> object:
     def part(leaf: Any) -> object:
         if isinstance(leaf, _Input):
             return leaf.types
         # The trace keeps the template, so an id cannot pass to another object.
         return repr(leaf) if isinstance(leaf, int | float | str | slice | None) else id(leaf)
 
-    outer = _outer_layer_call()
-    frozen = [layer.trainable for layer in _layers(fn)]
-    return repr((tree.map_leaves(part, template), outer and [outer.get_value("training")], frozen))
+    outer = internals.outer_layer_call()
+    trainable = [layer.trainable for layer in _layers(fn)]
+    return repr(
+        (tree.map_leaves(part, template), outer and [outer.get_value("training")], trainable)
+    )
 
 
 def _layers(fn: Any) -> list[Any]:
-    return list(fn._flatten_layers()) if isinstance(fn, keras.Layer) else []
+    return internals.all_layers(fn) if isinstance(fn, keras.Layer) else []
 
 
-class _Traced:
+class _TracedFunction:
     """One trace of `fn`, and the side effects that replaying it has on plain objects."""
 
     def __init__(self, fn: Any, template: Any) -> None:
@@ -121,7 +119,7 @@ class _Traced:
             t for leaf in tree.leaves(template) if isinstance(leaf, _Input) for t in leaf.types
         ]
 
-        converted = fn if _layers(fn) else _with_autograph(fn)
+        converted = fn if _layers(fn) else internals.with_autograph(fn)
 
         def call(*tensors: Any) -> Any:
             given = iter(tensors)
@@ -129,19 +127,19 @@ class _Traced:
                 lambda leaf: leaf.take(given) if isinstance(leaf, _Input) else leaf, template
             )
             outputs = converted(*args, **kwargs)
-            masks = [getattr(leaf, "_keras_mask", None) for leaf in tf.nest.flatten(outputs)]
+            masks = [internals.tensor_mask(leaf) for leaf in tf.nest.flatten(outputs)]
             return outputs, masks, self._take_losses(fn)
 
         with self._names.marking(fn) if _layers(fn) else contextlib.nullcontext():
             self._trace = Trace(call, types)
         graph = self._trace.graph
-        # Variables whose next value needs the inputs, and the ops that assign the other ones.
+        # Variables whose new value depends on the inputs, and the ops that update all other ones.
         self._assigned: list[tf.Variable] = []
-        self._advancing: list[Any] = []
+        self._local_updates: list[Any] = []
         for handle, capture in zip(graph.inputs[len(types) :], self._trace.captures, strict=True):
-            if isinstance(capture, tf.Variable) and (ops := writers(handle)):
-                if is_self_contained(handle, ops):
-                    self._advancing += ops
+            if isinstance(capture, tf.Variable) and (ops := assigning_ops(handle)):
+                if is_input_independent(handle, ops):
+                    self._local_updates += ops
                 else:
                     self._assigned.append(capture)
 
@@ -150,9 +148,10 @@ class _Traced:
         found = []
         self._loss_owners.clear()
         for layer in _layers(fn):
-            own = [t for t in layer._losses if getattr(t, "graph", None) is _current_graph()]
-            layer._losses[:] = [t for t in layer._losses if not any(t is o for o in own)]
-            if _outer_layer_call():
+            losses = internals.added_losses(layer)
+            own = [t for t in losses if getattr(t, "graph", None) is _current_graph()]
+            losses[:] = [t for t in losses if not any(t is o for o in own)]
+            if internals.outer_layer_call():
                 found += own
                 self._loss_owners += [layer] * len(own)
         return found
@@ -171,13 +170,14 @@ class _Traced:
             results = self._replay(*operands)
         remaining = iter(results)
         outputs, masks, losses = tf.nest.map_structure(
-            lambda tensor: None if tensor is None else _twin(next(remaining)), self._trace.structure
+            lambda tensor: None if tensor is None else _alias(next(remaining)),
+            self._trace.structure,
         )
         for output, mask in zip(tf.nest.flatten(outputs), masks, strict=True):
             if output is not None:
                 set_keras_mask(output, mask)
         self._release(losses, list(remaining))
-        self._advance(values)
+        self._update_locally(values)
         return outputs
 
     def _variables(self, values: Sequence[Secret | None], seed: Any = None) -> VariableTape:
@@ -199,7 +199,7 @@ class _Traced:
         return found + [variables.read(TensorFlowVariable(v)) for v in self._assigned]
 
     def _release(self, losses: list[Secret], assigned: list[Secret]) -> None:
-        """Plain variables and Keras's list of losses can hold only plain values."""
+        """Decrypt losses and assigned values: Keras's losses and variables hold only plaintext."""
         secrets = [*losses, *assigned]
         runtime = next(
             (node_of(secret).runtime for secret in secrets if node_of(secret).runtime), None
@@ -216,13 +216,13 @@ class _Traced:
         for variable, value in zip(self._assigned, plain[len(losses) :], strict=True):
             variable.assign(value)
 
-    def _advance(self, values: list[Secret | None]) -> None:
-        """Step seeds and counters here on the host, without a crossing."""
-        if self._advancing:
+    def _update_locally(self, values: list[Secret | None]) -> None:
+        """Update seeds and counters here on the host, without a round trip."""
+        if self._local_updates:
             graph, variables = self._trace.graph, self._variables(values)
             pairs = zip(graph.internal_captures, self._trace.captures, strict=True)
             handles = {t.ref(): capture for t, capture in pairs if isinstance(capture, tf.Variable)}
-            Replay(variables, []).tensors([], handles, self._advancing)
+            Replay(variables, []).tensors([], handles, self._local_updates)
             new = FRONT_END.release(None, list(variables.written.values()))
             for variable, value in zip(variables.written, new, strict=True):
                 variable.assign(value)
@@ -234,12 +234,6 @@ def _is_operand(capture: Any) -> bool:
         return True
     is_number = capture.dtype.is_numeric or capture.dtype.is_bool
     return bool(capture.dtype.is_floating or (is_number and tf.is_symbolic_tensor(capture)))
-
-
-def _with_autograph(fn: Any) -> Any:
-    """`fn` with its `if` and `while` on tensors turned into graph ops, as tf.function does."""
-    autograph = tf.__internal__.autograph
-    return autograph.tf_convert(fn, ControlStatusCtx(Status.ENABLED), user_requested=False)
 
 
 def _current_graph() -> Any:

@@ -15,15 +15,15 @@ from glovebox.ops import order, product, reduce, special
 from glovebox.ops.index import take_along_axis
 from glovebox.ops.select import Bitcast, astype, mask, where
 from glovebox.ops.shape import along, flip, moveaxis, pad
-from glovebox.tensorflow.rules.table import Context, direct, plain, rule
+from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
 
-def _unless_zero(function: Callable[[Any, Any], Secret], watched: int) -> Callable[..., Secret]:
-    """`function`, but 0 with finite gradients where one operand is 0."""
+def _unless_zero(function: Callable[[Any, Any], Secret], checked: int) -> Callable[..., Secret]:
+    """`function`, but 0 with finite gradients where the operand with index `checked` is 0."""
 
     def guarded(a: Any, b: Any) -> Secret:
-        live = e.not_equal((a, b)[watched], 0)
-        return mask(function(a, where(live, b, 1)), live)
+        nonzero = e.not_equal((a, b)[checked], 0)
+        return mask(function(a, where(nonzero, b, 1)), nonzero)
 
     return guarded
 
@@ -34,7 +34,7 @@ def _truncate_divide(a: Any, b: Any) -> Secret:
     return e.sign(a) * e.sign(b) * (e.abs(a) // e.abs(b))
 
 
-direct(
+simple_rules(
     {
         "Abs": e.abs,
         "Add": e.add,
@@ -100,18 +100,18 @@ direct(
 
 
 @rule("Select")
-def _select(context: Context, condition: Any, a: Any, b: Any) -> Secret:
+def _select(context: RuleContext, condition: Any, a: Any, b: Any) -> Secret:
     """The older form, in which a vector of conditions picks whole rows."""
     return where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
 
 
 @rule("Cast")
-def _cast(context: Context, x: Secret) -> Secret:
+def _cast(context: RuleContext, x: Secret) -> Secret:
     return x  # Every result is converted to the dtype that TensorFlow gives it.
 
 
 @rule("Bitcast")
-def _bitcast(context: Context, x: Secret) -> Secret:
+def _bitcast(context: RuleContext, x: Secret) -> Secret:
     if context.dtype.kind == "u" or context.dtype.itemsize != x.dtype.itemsize:
         raise UnsupportedError(f"{x.dtype} read as {context.dtype}")
     return x if x.dtype == context.dtype else Bitcast(named_dtype(context.dtype.name).name)(x)
@@ -119,12 +119,12 @@ def _bitcast(context: Context, x: Secret) -> Secret:
 
 def _reduction(name: str, function: Callable[..., Secret], empty: float | None = None) -> None:
     @rule(name)
-    def apply(context: Context, x: Secret, axes: Any) -> Secret:
-        places = sorted({axis % x.ndim for axis in np.ravel(plain(axes)).astype(int).tolist()})
+    def apply(context: RuleContext, x: Secret, axes: Any) -> Secret:
+        positions = sorted({axis % x.ndim for axis in np.ravel(static(axes)).astype(int).tolist()})
         if empty is not None and x.dtype.kind == "f":
-            widths = [(0, int(axis in places and not size)) for axis, size in enumerate(x.shape)]
+            widths = [(0, int(axis in positions and not size)) for axis, size in enumerate(x.shape)]
             x = pad(x, widths, constant_values=empty) if x.ndim else x
-        return function(x, places, keepdims=context.attr("keep_dims"))
+        return function(x, positions, keepdims=context.attr("keep_dims"))
 
 
 def _sum(x: Secret, axes: list[int], keepdims: bool) -> Secret:
@@ -138,15 +138,15 @@ _reduction("Mean", reduce.mean)
 _reduction("Min", reduce.min, math.inf)
 _reduction("Prod", reduce.prod)
 _reduction("Sum", _sum)
-direct(
+simple_rules(
     {
-        "ArgMax": lambda x, axis: order.argmax(x, plain(axis)),
-        "ArgMin": lambda x, axis: order.argmin(x, plain(axis)),
+        "ArgMax": lambda x, axis: order.argmax(x, static(axis)),
+        "ArgMin": lambda x, axis: order.argmin(x, static(axis)),
     }
 )
 
 
-def _running_product(x: Secret, axis: int) -> Secret:
+def _cumprod(x: Secret, axis: int) -> Secret:
     shift = 1
     while shift < x.shape[axis]:
         x, shift = x * _shifted(x, axis, shift, 1), 2 * shift
@@ -154,42 +154,42 @@ def _running_product(x: Secret, axis: int) -> Secret:
 
 
 def _shifted(x: Secret, axis: int, by: int, fill: int) -> Secret:
-    widths = [(by * (place == axis), 0) for place in range(x.ndim)]
+    widths = [(by * (position == axis), 0) for position in range(x.ndim)]
     return pad(x, widths, constant_values=fill)[along(axis, slice(x.shape[axis]))]
 
 
 @rule("Cumsum", "Cumprod")
-def _scan(context: Context, x: Secret, axis: Any) -> Secret:
-    axis, is_product = plain(axis) % x.ndim, context.op.type == "Cumprod"
+def _scan(context: RuleContext, x: Secret, axis: Any) -> Secret:
+    axis, is_product = static(axis) % x.ndim, context.op.type == "Cumprod"
     if context.attr("reverse"):
         x = flip(x, axis)
     if context.attr("exclusive"):
         x = _shifted(x, axis, 1, is_product)
-    x = _running_product(x, axis) if is_product else reduce.cumsum(x, axis)
+    x = _cumprod(x, axis) if is_product else reduce.cumsum(x, axis)
     return flip(x, axis) if context.attr("reverse") else x
 
 
 @rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def _matmul(context: Context, a: Any, b: Any) -> Secret:
+def _matmul(context: RuleContext, a: Any, b: Any) -> Secret:
     flags = ("transpose_a", "transpose_b") if context.op.type == "MatMul" else ("adj_x", "adj_y")
     sides = zip((a, b), flags, strict=True)
     return product.matmul(*[moveaxis(x, -1, -2) if context.attr(f) else x for x, f in sides])
 
 
 @rule("Einsum")
-def _einsum(context: Context, *operands: Any) -> Secret:
+def _einsum(context: RuleContext, *operands: Any) -> Secret:
     return product.einsum(context.attr("equation"), *operands)
 
 
 @rule("TopKV2")
-def _top_k(context: Context, x: Secret, k: Any) -> list[Secret]:
-    # Sorting the reversed axis, and reading from the end, gives ties in their first order.
-    places = (x.shape[-1] - 1) - flip(order.argsort(flip(x, -1)), -1)[..., : plain(k)]
-    return [take_along_axis(x, places), places]
+def _top_k(context: RuleContext, x: Secret, k: Any) -> list[Secret]:
+    # Sorting the reversed axis, and reading from the end, keeps ties in their original order.
+    positions = (x.shape[-1] - 1) - flip(order.argsort(flip(x, -1)), -1)[..., : static(k)]
+    return [take_along_axis(x, positions), positions]
 
 
 @rule("InTopKV2")
-def _in_top_k(context: Context, scores: Any, targets: Any, k: Any) -> Secret:
+def _in_top_k(context: RuleContext, scores: Any, targets: Any, k: Any) -> Secret:
     scores, targets = as_secret(scores), as_secret(targets)
     valid = (targets >= 0) & (targets < scores.shape[1]) & reduce.all(e.isfinite(scores), 1)
     own = take_along_axis(scores, where(valid, targets, 0)[:, None])
@@ -197,7 +197,7 @@ def _in_top_k(context: Context, scores: Any, targets: Any, k: Any) -> Secret:
 
 
 @rule("Bucketize")
-def _bucketize(context: Context, x: Secret) -> Secret:
+def _bucketize(context: RuleContext, x: Secret) -> Secret:
     bounds = np.array(context.attr("boundaries"), np.float32)
     values = astype(x, np.float32) if x.dtype.kind == "i" else x
     return reduce.sum(~(values[..., None] < bounds), -1)

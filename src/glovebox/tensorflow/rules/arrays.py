@@ -8,107 +8,107 @@ import numpy as np
 
 from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret, as_secret, type_of
-from glovebox.core.types import TensorType, require
+from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.ops import shape as s
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import gather_along, gather_nd, one_hot, scatter_add
 from glovebox.ops.select import astype, mask, where
-from glovebox.tensorflow.rules.table import Context, direct, plain, rule
+from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
 
 def _broadcast(x: Any, shape: Any) -> Any:
-    return (s.broadcast_to if isinstance(x, Secret) else np.broadcast_to)(x, plain(shape))
+    return (s.broadcast_to if isinstance(x, Secret) else np.broadcast_to)(x, static(shape))
 
 
-direct(
+simple_rules(
     {
         "BroadcastTo": _broadcast,
         "CheckNumerics": lambda x: x,
-        "ConcatV2": lambda *inputs: s.concatenate(inputs[:-1], plain(inputs[-1])),
+        "ConcatV2": lambda *inputs: s.concatenate(inputs[:-1], static(inputs[-1])),
         "EnsureShape": lambda x: x,
-        "ExpandDims": lambda x, axis: s.expand_dims(x, plain(axis)),
+        "ExpandDims": lambda x, axis: s.expand_dims(x, static(axis)),
         "Fill": lambda shape, x: _broadcast(x, shape),
         "Identity": lambda x: x,
         "OnesLike": lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape),
-        "Pad": lambda x, widths: s.pad(x, plain(widths)),
-        "PadV2": lambda x, widths, fill: s.pad(x, plain(widths), constant_values=fill),
+        "Pad": lambda x, widths: s.pad(x, static(widths)),
+        "PadV2": lambda x, widths, fill: s.pad(x, static(widths), constant_values=fill),
         "Rank": lambda x: np.array(x.ndim),
-        "Reshape": lambda x, shape: s.reshape(x, plain(shape)),
-        "ReverseV2": lambda x, axes: s.flip(x, plain(axes)),
+        "Reshape": lambda x, shape: s.reshape(x, static(shape)),
+        "ReverseV2": lambda x, axes: s.flip(x, static(axes)),
         "Shape": lambda x: np.array(x.shape),
         "ShapeN": lambda *inputs: [np.array(x.shape) for x in inputs],
         "Size": lambda x: np.array(x.size),
         "Snapshot": lambda x: x,
         "StopGradient": s.stop_gradient,
-        "Tile": lambda x, counts: s.tile(x, plain(counts)),
-        "Transpose": lambda x, axes: s.transpose(x, plain(axes)),
+        "Tile": lambda x, counts: s.tile(x, static(counts)),
+        "Transpose": lambda x, axes: s.transpose(x, static(axes)),
         "ZerosLike": lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape),
     }
 )
 
 
 @rule("Squeeze")
-def _squeeze(context: Context, x: Secret) -> Secret:
+def _squeeze(context: RuleContext, x: Secret) -> Secret:
     return s.squeeze(x, context.attr("squeeze_dims") or None)
 
 
 @rule("Pack")
-def _pack(context: Context, *parts: Any) -> Secret:
+def _pack(context: RuleContext, *parts: Any) -> Secret:
     return s.stack(parts, context.attr("axis"))
 
 
 @rule("Unpack")
-def _unpack(context: Context, x: Secret) -> list[Secret]:
+def _unpack(context: RuleContext, x: Secret) -> list[Secret]:
     return list(s.moveaxis(x, context.attr("axis"), 0))
 
 
 @rule("Split")
-def _split(context: Context, axis: Any, x: Secret) -> list[Secret]:
-    return s.split(x, context.attr("num_split"), plain(axis))
+def _split(context: RuleContext, axis: Any, x: Secret) -> list[Secret]:
+    return s.split(x, context.attr("num_split"), static(axis))
 
 
 @rule("SplitV")
-def _split_sizes(context: Context, x: Secret, sizes: Any, axis: Any) -> list[Secret]:
-    rest = x.shape[plain(axis)] - sum(plain(sizes)) - 1
-    ends = itertools.accumulate(rest if size == -1 else size for size in plain(sizes))
-    return s.split(x, list(ends)[:-1], plain(axis))
+def _split_sizes(context: RuleContext, x: Secret, sizes: Any, axis: Any) -> list[Secret]:
+    rest = x.shape[static(axis)] - sum(static(sizes)) - 1
+    ends = itertools.accumulate(rest if size == -1 else size for size in static(sizes))
+    return s.split(x, list(ends)[:-1], static(axis))
 
 
 @rule("MirrorPad")
-def _mirror_pad(context: Context, x: Secret, widths: Any) -> Secret:
-    return s.pad(x, plain(widths), context.attr("mode").lower())
+def _mirror_pad(context: RuleContext, x: Secret, widths: Any) -> Secret:
+    return s.pad(x, static(widths), context.attr("mode").lower())
 
 
 @rule("Roll")
-def _roll(context: Context, x: Secret, shifts: Any, axes: Any) -> Secret:
-    for shift, axis in zip(np.ravel(plain(shifts)), np.ravel(plain(axes)), strict=True):
+def _roll(context: RuleContext, x: Secret, shifts: Any, axes: Any) -> Secret:
+    for shift, axis in zip(np.ravel(static(shifts)), np.ravel(static(axes)), strict=True):
         x = gather_along(x, as_secret(np.roll(np.arange(x.shape[axis]), shift)), axis % x.ndim)
     return x
 
 
 @rule("Slice")
-def _slice(context: Context, x: Any, begin: Any, sizes: Any) -> Secret:
-    pairs = zip(plain(begin), plain(sizes), strict=True)
+def _slice(context: RuleContext, x: Any, begin: Any, sizes: Any) -> Secret:
+    pairs = zip(static(begin), static(sizes), strict=True)
     return as_secret(x)[tuple(slice(at, None if size < 0 else at + size) for at, size in pairs)]
 
 
 @rule("StridedSlice")
-def _strided_slice(context: Context, x: Any, begin: Any, end: Any, strides: Any) -> Secret:
+def _strided_slice(context: RuleContext, x: Any, begin: Any, end: Any, strides: Any) -> Secret:
     masks = ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
     flags = {name: context.attr(f"{name}_mask") for name in masks}
     index: list[Any] = []
-    for place, step in enumerate(plain(strides)):
-        has = {name for name, bits in flags.items() if bits >> place & 1}
+    for position, step in enumerate(static(strides)):
+        has = {name for name, bits in flags.items() if bits >> position & 1}
         if "ellipsis" in has:
             index.append(...)
         elif "new_axis" in has:
             index.append(None)
         elif "shrink_axis" in has:
-            index.append(begin[place])
+            index.append(begin[position])
         else:
-            start = None if "begin" in has else plain(begin)[place]
-            index.append(slice(start, None if "end" in has else plain(end)[place], step))
+            start = None if "begin" in has else static(begin)[position]
+            index.append(slice(start, None if "end" in has else static(end)[position], step))
     return as_secret(x)[tuple(index)]
 
 
@@ -128,23 +128,23 @@ def _batch_grid(shape: tuple[int, ...], count: int) -> list[Secret]:
 
 
 @rule("GatherV2")
-def _gather(context: Context, x: Any, ids: Any, axis: Any) -> Secret:
-    return gather(x, ids, plain(axis), context.attr("batch_dims"))
+def _gather(context: RuleContext, x: Any, ids: Any, axis: Any) -> Secret:
+    return gather(x, ids, static(axis), context.attr("batch_dims"))
 
 
 @rule("GatherNd")
-def _gather_nd(context: Context, x: Any, ids: Any) -> Secret:
+def _gather_nd(context: RuleContext, x: Any, ids: Any) -> Secret:
     return gather_nd(as_secret(x), list(s.moveaxis(ids, -1, 0)))
 
 
 @rule("OneHot")
-def _one_hot(context: Context, ids: Any, depth: Any, on: Any, off: Any) -> Secret:
-    return where(one_hot(ids, plain(depth), context.attr("axis"), bool), on, off)
+def _one_hot(context: RuleContext, ids: Any, depth: Any, on: Any, off: Any) -> Secret:
+    return where(one_hot(ids, static(depth), context.attr("axis"), bool), on, off)
 
 
 def _scatter_nd(base: Any, ids: Any, updates: Any) -> Secret:
     base, depth = as_secret(base), ids.shape[-1]
-    # Looking the indices up among the row numbers from 1 leaves 0 for those out of range.
+    # Flatten the indices by a lookup in row numbers from 1. One out of range reads 0, and gives -1.
     numbers = np.arange(1, math.prod(base.shape[:depth]) + 1).reshape(base.shape[:depth])
     rows = gather_nd(as_secret(numbers), list(s.moveaxis(ids, -1, 0))) - 1
     flat = s.reshape(base, (numbers.size, *base.shape[depth:]))
@@ -152,7 +152,7 @@ def _scatter_nd(base: Any, ids: Any, updates: Any) -> Secret:
 
 
 def _scatter_update(base: Any, ids: Any, updates: Any) -> Secret:
-    """Of repeated indices TensorFlow leaves open which one wins. Here they give their mean."""
+    """TensorFlow does not specify which update of a repeated index wins. Here their mean does."""
     zeros, ones = (full(type_of(as_secret(x)), fill) for x, fill in ((base, 0), (updates, 1)))
     hits, total = _scatter_nd(zeros, ids, ones), _scatter_nd(zeros, ids, updates)
     if total.dtype.kind == "b":
@@ -166,13 +166,13 @@ def _zeros(shape: Any, like: Any) -> Secret:
 
 
 def _segment_sum(x: Any, ids: Any, count: Any) -> Secret:
-    totals = _zeros([plain(count), *x.shape[ids.ndim :]], x)
+    totals = _zeros([static(count), *x.shape[ids.ndim :]], x)
     return scatter_add(totals, as_secret(ids), as_secret(x))
 
 
-direct(
+simple_rules(
     {
-        "ScatterNd": lambda ids, x, shape: _scatter_nd(_zeros(plain(shape), x), ids, x),
+        "ScatterNd": lambda ids, x, shape: _scatter_nd(_zeros(static(shape), x), ids, x),
         "TensorScatterAdd": _scatter_nd,
         "TensorScatterUpdate": _scatter_update,
         "UnsortedSegmentSum": _segment_sum,
@@ -181,71 +181,36 @@ direct(
 
 
 @rule("DenseBincount")
-def _bincount(context: Context, ids: Any, size: Any, weights: Any) -> Secret:
-    hits = one_hot(ids, plain(size), dtype=context.dtype)
+def _bincount(context: RuleContext, ids: Any, size: Any, weights: Any) -> Secret:
+    hits = one_hot(ids, static(size), dtype=context.dtype)
     counts = (hits * s.expand_dims(weights, -1) if weights.size else hits).sum(-2)
     return astype(counts, bool) if context.attr("binary_output") else counts
 
 
 @rule("MatrixBandPart")
-def _band(context: Context, x: Secret, below: Any, above: Any) -> Secret:
+def _band(context: RuleContext, x: Secret, below: Any, above: Any) -> Secret:
     offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
-    low, high = (math.inf if plain(count) < 0 else plain(count) for count in (below, above))
+    low, high = (math.inf if static(count) < 0 else static(count) for count in (below, above))
     return mask(x, as_secret((-low <= offsets) & (offsets <= high)))
 
 
 def _require_main_diagonal(offset: Any) -> None:
-    if np.any(plain(offset)):
+    if np.any(static(offset)):
         raise UnsupportedError("a diagonal other than the main one")
 
 
 @rule("MatrixDiagPartV3")
-def _diagonal(context: Context, x: Secret, offset: Any, fill: Any) -> Secret:
+def _diagonal(context: RuleContext, x: Secret, offset: Any, fill: Any) -> Secret:
     _require_main_diagonal(offset)
-    places = np.arange(min(x.shape[-2:]))
-    return x[..., places, places]
+    positions = np.arange(min(x.shape[-2:]))
+    return x[..., positions, positions]
 
 
 @rule("MatrixDiagV3")
-def _diagonal_matrix(context: Context, x: Any, offset: Any, rows: Any, cols: Any, fill: Any) -> Any:
+def _diagonal_matrix(
+    context: RuleContext, x: Any, offset: Any, rows: Any, cols: Any, fill: Any
+) -> Any:
     _require_main_diagonal(offset)
-    if not {plain(rows), plain(cols)} <= {-1, x.shape[-1]}:
+    if not {static(rows), static(cols)} <= {-1, x.shape[-1]}:
         raise UnsupportedError("a matrix that is not square")
     return where(np.eye(x.shape[-1], dtype=bool), s.expand_dims(x, -1), fill)
-
-
-# A TensorList is a tuple, with None in the places that have not been set.
-
-
-def _set_item(items: tuple[Any, ...], place: Any, item: Any) -> tuple[Any, ...]:
-    at = plain(place)
-    return (*items[:at], *[None] * (at - len(items)), item, *items[at + 1 :])
-
-
-def _items(context: Context, items: tuple[Any, ...], shape: Any) -> list[Any]:
-    known = next((item.shape for item in items if item is not None), None)
-    if known is None:
-        known = tuple(np.ravel(plain(shape)))
-        require(min(known, default=0) >= 0, "an empty TensorArray needs an element_shape")
-    return [np.zeros(known, context.dtype) if item is None else item for item in items]
-
-
-@rule("TensorListGetItem")
-def _get_item(context: Context, items: tuple[Any, ...], place: Any, shape: Any) -> Any:
-    item = items[plain(place)]
-    return _items(context, items, shape)[plain(place)] if item is None else item
-
-
-@rule("TensorListStack")
-def _stack_list(context: Context, items: tuple[Any, ...], shape: Any) -> Secret:
-    return s.stack(_items(context, items, shape))
-
-
-direct(
-    {
-        "TensorListFromTensor": lambda x, shape: tuple(as_secret(x)),
-        "TensorListLength": lambda items: np.array(len(items)),
-        "TensorListReserve": lambda shape, count: (None,) * plain(count),
-        "TensorListSetItem": _set_item,
-    }
-)

@@ -11,15 +11,15 @@ from glovebox.core.secret import Secret
 from glovebox.nn import windows
 from glovebox.ops.product import einsum
 from glovebox.ops.shape import moveaxis, pad, reshape
-from glovebox.tensorflow.rules.table import Context, plain, rule
+from glovebox.tensorflow.rules.registry import RuleContext, rule, static
 
 
-class _Layout:
-    """An op's attributes with channels last, whichever order the op has."""
+class _ChannelsLast:
+    """Presents an op as channels-last, whatever its `data_format`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: RuleContext) -> None:
         self._context = context
-        self._first = context.attr("data_format").startswith("NC")
+        self._channels_first = context.attr("data_format").startswith("NC")
         self.strides = self.attr("strides")
         self.padding = context.attr("padding")
         if self.padding == "EXPLICIT":
@@ -28,20 +28,20 @@ class _Layout:
             )
 
     def order(self, per_axis: list[Any]) -> list[Any]:
-        return [per_axis[0], *per_axis[2:], per_axis[1]] if self._first else per_axis
+        return [per_axis[0], *per_axis[2:], per_axis[1]] if self._channels_first else per_axis
 
     def attr(self, name: str) -> list[Any]:
         return self.order(self._context.attr(name))
 
     def apply(self, function: Callable[..., Secret], x: Any, *rest: Any) -> Secret:
-        if not self._first:
+        if not self._channels_first:
             return function(x, *rest)
         return moveaxis(function(moveaxis(x, 1, -1), *rest), -1, 1)
 
 
 @rule("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-def _convolution(context: Context, x: Any, filters: Any) -> Secret:
-    layout = _Layout(context)
+def _convolution(context: RuleContext, x: Any, filters: Any) -> Secret:
+    layout = _ChannelsLast(context)
     function = windows.convolve_depthwise if "Depthwise" in context.op.type else windows.convolve
     return layout.apply(
         function, x, filters, layout.strides, layout.padding, layout.attr("dilations")
@@ -49,17 +49,17 @@ def _convolution(context: Context, x: Any, filters: Any) -> Secret:
 
 
 @rule("Conv2DBackpropInput", "Conv3DBackpropInputV2")
-def _transposed_convolution(context: Context, shape: Any, filters: Any, x: Any) -> Secret:
-    layout = _Layout(context)
-    motion = layout.strides, layout.padding, layout.attr("dilations")
+def _transposed_convolution(context: RuleContext, shape: Any, filters: Any, x: Any) -> Secret:
+    layout = _ChannelsLast(context)
+    geometry = layout.strides, layout.padding, layout.attr("dilations")
     return layout.apply(
-        windows.convolve_transposed, x, filters, layout.order(plain(shape)), *motion
+        windows.convolve_transposed, x, filters, layout.order(static(shape)), *geometry
     )
 
 
 @rule("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D")
-def _pool(context: Context, x: Secret) -> Secret:
-    layout = _Layout(context)
+def _pool(context: RuleContext, x: Secret) -> Secret:
+    layout = _ChannelsLast(context)
     function = windows.max_pool if "Max" in context.op.type else windows.avg_pool
     return layout.apply(function, x, layout.attr("ksize"), layout.strides, layout.padding)
 
@@ -68,10 +68,10 @@ def _pool(context: Context, x: Secret) -> Secret:
 
 
 @rule("SpaceToBatchND")
-def _space_to_batch(context: Context, x: Secret, blocks: Any, margins: Any) -> Secret:
-    blocks, rank = plain(blocks), len(blocks)
+def _space_to_batch(context: RuleContext, x: Secret, blocks: Any, paddings: Any) -> Secret:
+    blocks, rank = static(blocks), len(blocks)
     rest = x.shape[rank + 1 :]
-    x = pad(x, [(0, 0), *plain(margins), *[(0, 0)] * len(rest)])
+    x = pad(x, [(0, 0), *static(paddings), *[(0, 0)] * len(rest)])
     coarse = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
     pairs = [size for pair in zip(coarse, blocks, strict=True) for size in pair]
     tiles = moveaxis(reshape(x, (len(x), *pairs, *rest)), range(2, 2 * rank + 1, 2), range(rank))
@@ -79,22 +79,22 @@ def _space_to_batch(context: Context, x: Secret, blocks: Any, margins: Any) -> S
 
 
 @rule("BatchToSpaceND")
-def _batch_to_space(context: Context, x: Secret, blocks: Any, crops: Any) -> Secret:
-    blocks, rank = plain(blocks), len(blocks)
+def _batch_to_space(context: RuleContext, x: Secret, blocks: Any, crops: Any) -> Secret:
+    blocks, rank = static(blocks), len(blocks)
     batch = len(x) // math.prod(blocks)
     tiles = reshape(x, (*blocks, batch, *x.shape[1:]))
     fine = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
-    woven = moveaxis(tiles, range(rank), range(2, 2 * rank + 1, 2))
-    kept = [slice(a, size - b) for size, (a, b) in zip(fine, plain(crops), strict=True)]
-    return reshape(woven, (batch, *fine, *x.shape[rank + 1 :]))[(slice(None), *kept)]
+    interleaved = moveaxis(tiles, range(rank), range(2, 2 * rank + 1, 2))
+    kept = [slice(a, size - b) for size, (a, b) in zip(fine, static(crops), strict=True)]
+    return reshape(interleaved, (batch, *fine, *x.shape[rank + 1 :]))[(slice(None), *kept)]
 
 
 @rule("ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
-def _resize(context: Context, x: Secret, size: Any) -> Secret:
-    """Linear along each axis, so resizing an identity matrix gives that axis's weights."""
+def _resize(context: RuleContext, x: Secret, size: Any) -> Secret:
+    """Resizing is linear along each axis, so resizing an identity matrix gives the weights."""
     options = {name: context.attr(name) for name in ("align_corners", "half_pixel_centers")}
     weights = []
-    for old, new in zip(x.shape[1:3], plain(size), strict=True):
+    for old, new in zip(x.shape[1:3], static(size), strict=True):
         with tf.init_scope():
             identity = np.eye(old, dtype=np.float32).reshape(1, old, 1, old)
             resized = getattr(tf.raw_ops, context.op.type)(

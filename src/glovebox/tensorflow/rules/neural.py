@@ -8,9 +8,9 @@ from glovebox.ops import elementwise as e
 from glovebox.ops.index import one_hot
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to, reshape
-from glovebox.tensorflow.rules.table import Context, direct, rule
+from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules
 
-direct(
+simple_rules(
     {
         "Elu": nn.elu,
         "L2Loss": lambda x: e.square(x).sum() / 2,
@@ -27,12 +27,12 @@ direct(
 
 
 @rule("LeakyRelu")
-def _leaky_relu(context: Context, x: Secret) -> Secret:
+def _leaky_relu(context: RuleContext, x: Secret) -> Secret:
     return nn.leaky_relu(x, context.attr("alpha"))
 
 
 @rule("BiasAdd")
-def _bias_add(context: Context, x: Any, bias: Any) -> Secret:
+def _bias_add(context: RuleContext, x: Any, bias: Any) -> Secret:
     if context.attr("data_format") == "NCHW":
         bias = reshape(bias, (-1, *[1] * (x.ndim - 2)))
     return e.add(x, bias)
@@ -42,21 +42,21 @@ def _bias_add(context: Context, x: Any, bias: Any) -> Secret:
 
 
 @rule("SoftmaxCrossEntropyWithLogits")
-def _cross_entropy(context: Context, logits: Any, labels: Any) -> list[Secret]:
+def _cross_entropy(context: RuleContext, logits: Any, labels: Any) -> list[Secret]:
     labels = broadcast_to(labels, logits.shape)
     return [nn.softmax_cross_entropy_with_logits(labels, logits), nn.softmax(logits) - labels]
 
 
 @rule("SparseSoftmaxCrossEntropyWithLogits")
-def _sparse_cross_entropy(context: Context, logits: Any, labels: Any) -> list[Secret]:
+def _sparse_cross_entropy(context: RuleContext, logits: Any, labels: Any) -> list[Secret]:
     return [
         nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
         nn.softmax(logits) - one_hot(as_secret(labels), logits.shape[-1], dtype=logits.dtype),
     ]
 
 
-# What a tape inside the traced function emits for the commonest ops.
-direct(
+# The gradient ops that a GradientTape inside the traced function emits for the commonest ops.
+simple_rules(
     {
         "EluGrad": lambda g, y: where(y < 0, g * (y + 1), g),
         "ReciprocalGrad": lambda y, g: -g * y * y,
@@ -71,11 +71,11 @@ direct(
 
 
 @rule("LeakyReluGrad")
-def _leaky_relu_gradient(context: Context, g: Any, x: Any) -> Secret:
+def _leaky_relu_gradient(context: RuleContext, g: Any, x: Any) -> Secret:
     return where(x > 0, g, g * context.attr("alpha"))
 
 
 @rule("BiasAddGrad")
-def _bias_gradient(context: Context, g: Secret) -> Secret:
+def _bias_gradient(context: RuleContext, g: Secret) -> Secret:
     channel = 1 if context.attr("data_format") == "NCHW" else g.ndim - 1
     return g.sum([axis for axis in range(g.ndim) if axis != channel])

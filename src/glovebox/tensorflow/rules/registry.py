@@ -1,4 +1,4 @@
-"""The table of rules, and what a rule is given."""
+"""The registry of rules, by TensorFlow op type, and what a rule is given."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -8,15 +8,15 @@ import numpy as np
 from glovebox.errors import UnsupportedError
 from glovebox.training.variables import VariableTape
 
-# A rule takes a Context and the op's inputs. It returns one value, or a list for several outputs.
+# A rule takes a RuleContext and the op's inputs. It returns a value, or a list for several outputs.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
-# Ops whose rule is used even for constant inputs, because it builds no large array.
+# Ops that are never constant-folded, because their rules avoid building a large array.
 SHAPE_ONLY = {"BroadcastTo", "Fill", "Identity", "OnesLike", "Shape", "ZerosLike"}
 
 
-class Context(NamedTuple):
+class RuleContext(NamedTuple):
     op: Any
     variables: VariableTape
 
@@ -26,7 +26,7 @@ class Context(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the op's first output."""
+        """The dtype of the op's first output."""
         dtype: np.dtype[Any] = np.dtype(self.op.outputs[0].dtype.as_numpy_dtype)
         return dtype
 
@@ -40,14 +40,14 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def direct(functions: dict[str, Callable[..., Any]]) -> None:
+def simple_rules(functions: dict[str, Callable[..., Any]]) -> None:
     """Register functions that need no attribute of their op."""
     for name, function in functions.items():
         rule(name)(lambda context, *inputs, function=function: function(*inputs))
 
 
-def plain(value: Any) -> Any:
-    """A shape, axis or count, as Python numbers."""
+def static(value: Any) -> Any:
+    """A shape, axis or count, as Python numbers. It must be known while tracing."""
     if not isinstance(value, np.ndarray):
         raise UnsupportedError("a size or an axis that depends on data or on a variable")
     return value.tolist()

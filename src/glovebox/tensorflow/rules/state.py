@@ -12,7 +12,7 @@ from glovebox.ops.index import scatter_add
 from glovebox.ops.random import Normal, Uniform
 from glovebox.ops.shape import broadcast_to
 from glovebox.tensorflow.rules.arrays import gather
-from glovebox.tensorflow.rules.table import Context, plain, rule
+from glovebox.tensorflow.rules.registry import RuleContext, rule, static
 from glovebox.tensorflow.variables import TensorFlowVariable
 
 # TensorFlow's numbers for the Philox generator, and for leaving the choice to the device.
@@ -20,69 +20,71 @@ _PHILOX = (1, 3)
 
 
 @rule("ReadVariableOp")
-def _read(context: Context, variable: Any) -> Secret:
+def _read(context: RuleContext, variable: Any) -> Secret:
     return context.variables.read(TensorFlowVariable(variable))
 
 
 @rule("VariableShape")
-def _variable_shape(context: Context, variable: Any) -> Any:
+def _variable_shape(context: RuleContext, variable: Any) -> Any:
     return np.array(_read(context, variable).shape)
 
 
 @rule("ResourceGather")
-def _read_rows(context: Context, variable: Any, ids: Any) -> Secret:
+def _read_rows(context: RuleContext, variable: Any, ids: Any) -> Secret:
     batch_dims = context.attr("batch_dims")
     return gather(_read(context, variable), ids, batch_dims, batch_dims)
 
 
 @rule("AssignVariableOp")
-def _assign(context: Context, variable: Any, value: Any) -> None:
+def _assign(context: RuleContext, variable: Any, value: Any) -> None:
     context.variables.write(TensorFlowVariable(variable), as_secret(value))
 
 
 @rule("AssignAddVariableOp")
-def _assign_add(context: Context, variable: Any, value: Any) -> None:
+def _assign_add(context: RuleContext, variable: Any, value: Any) -> None:
     _assign(context, variable, _read(context, variable) + value)
 
 
 @rule("AssignSubVariableOp")
-def _assign_subtract(context: Context, variable: Any, value: Any) -> None:
+def _assign_subtract(context: RuleContext, variable: Any, value: Any) -> None:
     _assign(context, variable, _read(context, variable) - value)
 
 
 @rule("ResourceScatterAdd", "ResourceScatterSub")
-def _add_to_rows(context: Context, variable: Any, ids: Any, updates: Any) -> None:
+def _add_to_rows(context: RuleContext, variable: Any, ids: Any, updates: Any) -> None:
     table, updates = _read(context, variable), as_secret(updates)
     signed = -updates if context.op.type.endswith("Sub") else updates
     rows = broadcast_to(signed, ids.shape + table.shape[1:])
     _assign(context, variable, scatter_add(table, as_secret(ids), rows))
 
 
-def _draw(context: Context, shape: Any, seed: Any) -> Secret:
+def _sample(context: RuleContext, shape: Any, seed: Any) -> Secret:
     if context.dtype.name not in DTYPES or context.dtype.kind != "f":
         raise UnsupportedError(f"dtype {context.dtype.name}")
     kind = Normal if "Normal" in context.op.type else Uniform
-    return kind(tuple(plain(shape)), context.dtype.name)(as_secret(seed))
+    return kind(tuple(static(shape)), context.dtype.name)(as_secret(seed))
 
 
 @rule("StatelessRandomGetKeyCounter")
-def _key_and_counter(context: Context, seed: Any) -> list[Secret]:
+def _key_and_counter(context: RuleContext, seed: Any) -> list[Secret]:
     return [as_secret(seed)] * 2  # The random op derives both from the seed itself.
 
 
 @rule("StatelessRandomUniformV2", "StatelessRandomNormalV2")
-def _seeded(context: Context, shape: Any, seed: Any, counter: Any, algorithm: Any) -> Secret:
-    if not isinstance(seed, Secret) or plain(algorithm) not in _PHILOX:
+def _stateless_random(
+    context: RuleContext, shape: Any, seed: Any, counter: Any, algorithm: Any
+) -> Secret:
+    if not isinstance(seed, Secret) or static(algorithm) not in _PHILOX:
         raise UnsupportedError("a generator other than Philox from a seed")
-    return _draw(context, shape, seed)
+    return _sample(context, shape, seed)
 
 
 @rule("RandomUniform", "RandomStandardNormal")
-def _unseeded(context: Context, shape: Any) -> Secret:
-    return _draw(context, shape, context.variables.next_seed())
+def _stateful_random(context: RuleContext, shape: Any) -> Secret:
+    return _sample(context, shape, context.variables.next_seed())
 
 
 @rule("RandomUniformInt")
-def _unseeded_integers(context: Context, shape: Any, low: Any, high: Any) -> Secret:
-    fraction = Uniform(tuple(plain(shape)), "float64")(context.variables.next_seed())
+def _stateful_random_integers(context: RuleContext, shape: Any, low: Any, high: Any) -> Secret:
+    fraction = Uniform(tuple(static(shape)), "float64")(context.variables.next_seed())
     return minimum(floor(fraction * (high - low)).astype(context.dtype) + low, high - 1)
