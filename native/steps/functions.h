@@ -59,7 +59,7 @@ ALWAYS_INLINE Floats tanh(Floats x) {
 
 ALWAYS_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 
-// erfc(|x|). The method and both polynomials are those of ops/special.py.
+// erfc(|x|). The method and both polynomials are those of primitives/special.py.
 ALWAYS_INLINE Floats tail(Floats x) {
     constexpr float kFit[] = {
         7.143722111e-04f, 1.410860190e-03f, -1.031281923e-02f, 2.850431330e-02f,

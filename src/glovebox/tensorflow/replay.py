@@ -14,7 +14,8 @@ import tensorflow as tf
 from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret, as_secret, placeholder, type_of, with_gradient
 from glovebox.errors import ShapeError, UnsupportedError
-from glovebox.ops.select import mask, where
+from glovebox.ops.select import where
+from glovebox.primitives.select import mask
 from glovebox.tensorflow import internals
 from glovebox.tensorflow.effects import READ_OPS
 from glovebox.tensorflow.folding import can_fold, fold

@@ -13,8 +13,10 @@ from glovebox.errors import UnsupportedError
 from glovebox.ops import elementwise as e
 from glovebox.ops import order, product, reduce, special
 from glovebox.ops.index import take_along_axis
-from glovebox.ops.select import Bitcast, astype, mask, where
+from glovebox.ops.select import astype, where
 from glovebox.ops.shape import along, flip, moveaxis, pad
+from glovebox.primitives.reduce import Sum
+from glovebox.primitives.select import Bitcast, mask
 from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
 
@@ -128,7 +130,7 @@ def _reduction(name: str, function: Callable[..., Secret], empty: float | None =
 
 
 def _sum(x: Secret, axes: list[int], keepdims: bool) -> Secret:
-    return reduce.reduce_with(reduce.Sum, x, axes, keepdims)
+    return reduce.reduce_with(Sum, x, axes, keepdims)
 
 
 _reduction("All", reduce.all)

@@ -12,8 +12,10 @@ from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.ops import shape as s
 from glovebox.ops.codes import check_lookup
-from glovebox.ops.index import gather_along, gather_nd, one_hot, scatter_add
-from glovebox.ops.select import astype, mask, where
+from glovebox.ops.index import gather_along, gather_nd, one_hot
+from glovebox.ops.select import astype, where
+from glovebox.primitives.index import scatter_add
+from glovebox.primitives.select import mask
 from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
 

@@ -8,9 +8,9 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import DTYPES
 from glovebox.errors import UnsupportedError
 from glovebox.ops.elementwise import floor, minimum
-from glovebox.ops.index import scatter_add
-from glovebox.ops.random import Normal, Uniform
 from glovebox.ops.shape import broadcast_to
+from glovebox.primitives.index import scatter_add
+from glovebox.primitives.random import Normal, Uniform
 from glovebox.tensorflow.rules.arrays import gather
 from glovebox.tensorflow.rules.registry import RuleContext, rule, static
 from glovebox.tensorflow.variables import TensorFlowVariable
