@@ -133,8 +133,9 @@ def test_validation_without_room_does_not_end_the_run(owner):
         table = owner.lend(census(20_000), box, served, epsilon=1, delta=1e-5)
         net = gb.keras.SecretModel(classifier(layers.Dense(400)), box)
         options = {"validation_split": 0.5, "validation_batch_size": 10_000, "steps_per_epoch": 2}
-        with pytest.warns(UserWarning, match="Validation is left out"):
+        with pytest.warns(UserWarning, match="Validation is left out") as warned:
             fit(net, table, epochs=3, **options)
+        assert __file__ in [warning.filename for warning in warned]
         assert net.to_keras().optimizer.iterations == 6
 
 

@@ -13,13 +13,13 @@ from support import Served
 import glovebox as gb
 from glovebox import _native
 from glovebox.core import native
+from glovebox.core.expr import placeholder
 from glovebox.core.lower import lower
 from glovebox.core.program import Instruction, Program, check
-from glovebox.core.secret import placeholder
 from glovebox.core.types import DTYPES, TensorType
-from glovebox.enclave.dp.batching import Batch, Value
+from glovebox.enclave.dp.batching import Batch
 from glovebox.enclave.executor import Frame
-from glovebox.ops.index import scatter_add
+from glovebox.primitives.index import scatter_add
 
 # More than the lanes of the widest vector, in which rows or their matrices lie side by side.
 ROWS = 19
@@ -37,7 +37,7 @@ def batched(op, types, by_row):
         one = Program(tuple(types), (Instruction(op, tuple(range(len(types)))),), (len(types),))
         pairs = zip(types, by_row, strict=True)
         inputs = [placeholder(x._replace(shape=(ROWS,) * own + x.shape)) for x, own in pairs]
-        given = dict(enumerate(map(Value, inputs, by_row)))
+        given = dict(enumerate(map(Batched, inputs, by_row)))
         result = Batch(one, check(one), ROWS, given, None).each(len(types))
     program, sources = lower([result], inputs)
     return program, program.inputs[: len(inputs)], sources[len(inputs) :]

@@ -14,8 +14,9 @@ from glovebox.core.types import FLOAT64, TensorType
 from glovebox.errors import IntegrityError, TableError
 from glovebox.frame.table import Table
 from glovebox.rows.source import Source
-from glovebox.sealed import GRANT_PREFIX, Policy, seal_grant
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
+from glovebox.sealed.grant import GRANT_PREFIX, Policy
+from glovebox.sealed.owner_grant import seal_grant
 from glovebox.wire.codec import NoRoomError
 from glovebox.wire.requests import LoadRequest
 

@@ -17,11 +17,12 @@ from glovebox.core.secret import Secret, constant, node_of, refuse_adapt
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import TableError
 from glovebox.ops.elementwise import clip, isfinite, isnan
-from glovebox.ops.index import gather, one_hot
+from glovebox.ops.index import one_hot
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate, stack
+from glovebox.primitives.index import gather
 from glovebox.rows.source import Source
-from glovebox.sealed import Column
+from glovebox.sealed.header import Column
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from glovebox.client.session import Handle
 from glovebox.core.secret import Secret, node_of, type_of
 from glovebox.rows.feed import Feed
 from glovebox.rows.rowwise import RowWise
-from glovebox.sealed import parse_header
-from glovebox.sealed.records import array_offsets
+from glovebox.sealed.header import parse_header
+from glovebox.sealed.offsets import array_offsets
 from glovebox.wire.requests import ExportDataRequest, ExportStartRequest
 
 

@@ -19,7 +19,7 @@ from glovebox.core.graph import Constant, Node
 from glovebox.core.lower import Lowered, lower
 from glovebox.core.secret import constant, node_of, placeholder, type_of
 from glovebox.core.types import INT64, Array, Shape, TensorType
-from glovebox.ops.index import gather
+from glovebox.primitives.index import gather
 from glovebox.rows.row_rules import Rows, as_array, pick
 from glovebox.rows.rowwise import RowWise, Selection
 from glovebox.rows.shuffle import Shuffle, window_bounds

@@ -8,7 +8,7 @@ from glovebox.client.session import Handle, Sizes
 from glovebox.core.secret import Secret, constant, node_of, placeholder
 from glovebox.core.types import INT64, TensorType
 from glovebox.errors import PolicyError, UnsupportedError
-from glovebox.ops.index import gather
+from glovebox.primitives.index import gather
 from glovebox.rows.row_rules import as_array
 from glovebox.rows.rowwise import RowWise
 from glovebox.wire.codec import NoRoomError

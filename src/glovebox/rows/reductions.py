@@ -13,8 +13,8 @@ from glovebox.client.session import Handle
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import FLOAT64
-from glovebox.ops.reduce import Max, Sum
 from glovebox.ops.shape import concatenate
+from glovebox.primitives.families import Reduction
 from glovebox.rows.aggregate import Aggregate, aggregate
 from glovebox.rows.collect import collect
 from glovebox.rows.feed import Feed
@@ -83,7 +83,7 @@ def _missing_bytes(nodes: list[Node]) -> int:
 
 
 def _is_reduction(node: Node) -> bool:
-    return isinstance(node.op, Max | Sum) and 0 in node.op.axes
+    return isinstance(node.op, Reduction) and node.op.associative and 0 in node.op.axes
 
 
 def _passes(nodes: list[Node]) -> int:

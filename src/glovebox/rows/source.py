@@ -15,11 +15,11 @@ from glovebox.client.workspace import room_to_cache
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import Array, TensorType, named_dtype
 from glovebox.errors import IntegrityError
-from glovebox.ops.shape import Broadcast
+from glovebox.primitives.shape import Broadcast
 from glovebox.rows.row_rules import Rows, as_array
-from glovebox.sealed import Header
 from glovebox.sealed.files import read_header
-from glovebox.sealed.records import block_span
+from glovebox.sealed.header import Header
+from glovebox.sealed.offsets import block_span
 from glovebox.sealed.table import BLOCK_SIZE
 from glovebox.wire.requests import FetchDataRequest, FetchRequest, SpoolDataRequest, SpoolRequest
 

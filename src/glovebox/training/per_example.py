@@ -9,7 +9,7 @@ from glovebox.core.autodiff import full
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.secret import Secret, node_of, placeholder, type_of
 from glovebox.core.types import require
-from glovebox.ops.index import ScatterAdd, scatter_add
+from glovebox.primitives.index import ScatterAdd, scatter_add
 from glovebox.rows.row_rules import operands
 from glovebox.training.batches import Dataset
 from glovebox.training.row_independence import not_a_sum, require_independent_rows

@@ -6,10 +6,11 @@ from glovebox.core.autodiff import full
 from glovebox.core.graph import Constant, Node
 from glovebox.core.secret import Secret, node_of, type_of
 from glovebox.core.types import INT64
-from glovebox.ops.index import ScatterAdd, gather, scatter_add
 from glovebox.ops.order import argsort
 from glovebox.ops.select import where
-from glovebox.ops.shape import Broadcast, concatenate
+from glovebox.ops.shape import concatenate
+from glovebox.primitives.index import ScatterAdd, gather, scatter_add
+from glovebox.primitives.shape import Broadcast
 
 
 class SparseGradient(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from glovebox.client.session import Handle, Session
 from glovebox.core.secret import snapshot
 from glovebox.core.types import Array
-from glovebox.ops.select import bits
+from glovebox.primitives.select import bits
 from glovebox.training.variables import Variable
 
 
