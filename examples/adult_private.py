@@ -55,8 +55,8 @@ def main(train_file: str, test_file: str) -> float:
         # The owner.
         gb.owner.keygen(key)
         gb.owner.seal(train_file, key, sealed)
-        terms = {"enclave": address, "trust_key": fingerprint, "epsilon": 1, "delta": 1e-5}
-        print(gb.owner.grant(sealed, key, grant, **terms))
+        options = {"enclave": address, "trust_key": fingerprint, "epsilon": 1, "delta": 1e-5}
+        print(gb.owner.grant(sealed, key, grant, **options))
 
         # The analyst.
         with gb.Enclave.connect(address, trust_key=fingerprint) as box:

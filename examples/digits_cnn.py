@@ -38,7 +38,7 @@ def main() -> float:
         gb.owner.keygen(key)
         gb.owner.seal({"image": digits.images[..., None], "digit": digits.target}, key, sealed)
 
-        # The host.
+        # The analyst.
         train, test = box.load(sealed, key=key).split(0.8, seed=0)
         net = gb.keras.SecretModel(cnn(), box)
         net.fit(train["image"], train["digit"], epochs=8, verbose=2)

@@ -14,18 +14,18 @@ from sklearn.datasets import load_iris
 import glovebox as gb
 
 
-def step(x: gb.Secret, shares: gb.Secret) -> tuple[gb.Secret, gb.Secret]:
-    """From each component's share of each row, [k, rows]: better shares, and the log-likelihood."""
+def step(x: gb.Secret, responsibilities: gb.Secret) -> tuple[gb.Secret, gb.Secret]:
+    """One EM step. Gives the new responsibilities, [components, rows], and the log-likelihood."""
     rows, width = x.shape
-    sizes = shares.sum(1)
-    offsets = x - (shares @ x / sizes[:, None])[:, None]
-    covariances = (offsets.mT * shares[:, None]) @ offsets / sizes[:, None, None]
+    sizes = responsibilities.sum(1)
+    offsets = x - (responsibilities @ x / sizes[:, None])[:, None]
+    covariances = (offsets.mT * responsibilities[:, None]) @ offsets / sizes[:, None, None]
     logdet, precisions = gb.linalg.logdet_inverse(covariances + 1e-6 * np.eye(width))
     distances = gb.sum((offsets @ precisions) * offsets, 2)
     constant = gb.log(sizes / rows) - (logdet + width * math.log(2 * math.pi)) / 2
     joint = constant[:, None] - distances / 2
-    log_shares = gb.nn.log_softmax(joint, 0)
-    return gb.exp(log_shares), gb.mean(joint[0] - log_shares[0])
+    log_posterior = gb.nn.log_softmax(joint, 0)
+    return gb.exp(log_posterior), gb.mean(joint[0] - log_posterior[0])
 
 
 def main() -> float:
@@ -35,14 +35,14 @@ def main() -> float:
         gb.owner.keygen(key)
         gb.owner.seal({"sizes": load_iris().data}, key, sealed)
 
-        # The host starts from thirds by petal length, without learning which rows those are.
+        # The analyst starts from thirds by petal length, without learning which rows those are.
         x = box.load(sealed, key=key)["sizes"]
         thirds = gb.argsort(gb.argsort(x[:, 2])) * 3 // len(x)
-        shares = gb.one_hot(thirds, 3, axis=0, dtype="float64")
+        responsibilities = gb.one_hot(thirds, 3, axis=0, dtype="float64")
         for _ in range(50):
-            shares, likelihood = step(x, shares)
-            shares = box.compute(gb.stop_gradient(shares))
-        weights, mean_likelihood = box.decrypt([shares.mean(1), likelihood])
+            responsibilities, likelihood = step(x, responsibilities)
+            responsibilities = box.compute(gb.stop_gradient(responsibilities))
+        weights, mean_likelihood = box.decrypt([responsibilities.mean(1), likelihood])
     print(f"Weights {weights.round(3)}; mean log-likelihood {mean_likelihood:.4f}")
     return float(mean_likelihood)
 

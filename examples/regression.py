@@ -35,7 +35,7 @@ def main() -> tuple[np.ndarray, np.ndarray]:
         gb.owner.keygen(key)
         gb.owner.seal({**columns, "progression": study.target}, key, sealed)
 
-        # The host.
+        # The analyst.
         table = box.load(sealed, key=key)
         x = gb.concatenate([np.ones((len(table), 1)), table[PREDICTORS]], axis=1)
         coefficients, errors = box.decrypt(least_squares(x, table["progression"]))
