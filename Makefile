@@ -2,15 +2,51 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format benchmark
+.PHONY: demo test quick quick-tests quick-ops quick-leaks lint format benchmark
+
+# The tests start hundreds of enclaves, and without cached bytecode each would compile the package.
+# BLAS's idle threads would spin on the cores that other tests need.
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest
 
 demo: $(VENV)/demo.installed
 	$(BIN)/glovebox demo
 
-# The tests start hundreds of enclaves, and without cached bytecode each would compile the package.
-# BLAS's idle threads would spin on the cores that other tests need.
 test: $(VENV)/dev.installed
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 2 --dist loadfile
+
+quick: $(VENV)/dev.installed
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint quick-tests quick-ops quick-leaks
+
+# None of these imports TensorFlow.
+QUICK_TESTS := \
+	tests/cli/test_owner_commands.py \
+	tests/enclave/test_budgets.py \
+	tests/enclave/test_checks.py \
+	tests/enclave/test_dishonest_host.py \
+	tests/enclave/test_planner.py::test_a_planned_run_equals_an_unplanned_one \
+	tests/enclave/test_policy.py \
+	tests/enclave/test_records.py \
+	tests/frame \
+	tests/private/test_enforcement.py \
+	tests/rows/test_aggregate.py \
+	tests/rows/test_rowwise.py \
+	tests/sealed \
+	tests/test_manual.py \
+	$(wildcard tests/test_structure.py) \
+	tests/training
+
+quick-tests: $(VENV)/dev.installed
+	$(PYTEST) --quiet $(QUICK_TESTS)
+
+# One op of each family. TensorFlow is the reference for their gradients.
+OPS := multiply matmul sum gather reshape
+
+quick-ops: $(VENV)/dev.installed
+	$(PYTEST) --quiet tests/ops/test_registry.py -k '$(foreach op,$(OPS),[$(op)] or) in_the_registry'
+
+# Every session is compared whole. Too few are played for the checks of their coverage.
+quick-leaks: $(VENV)/dev.installed
+	GLOVEBOX_SESSIONS=0:20 $(PYTEST) --quiet tests/leaks/test_two_worlds.py -k 'honest_or_not[run]'
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

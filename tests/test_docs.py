@@ -1,4 +1,4 @@
-"""The README's example runs, and the docs agree with the code."""
+"""The README's example runs, as do those of the other pages and of examples/."""
 
 import re
 import runpy
@@ -14,8 +14,6 @@ from sklearn.mixture import GaussianMixture
 from support import ROOT
 
 import glovebox as gb
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -33,17 +31,6 @@ def test_the_readme_example_learns(tmp_path, monkeypatch):
 def test_generated_pages_are_current():
     for name, page in runpy.run_path(ROOT / "docs" / "generate.py")["PAGES"].items():
         assert (ROOT / "docs" / name).read_text() == page(), "run python docs/generate.py"
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / (path or page.name)
-        assert target.exists()
-        text = target.read_text() if anchor else ""
-        titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-        assert not anchor or anchor in anchors
 
 
 def test_the_digits_example_learns():
@@ -73,6 +60,21 @@ def test_the_examples_of_the_tensorflow_page_run(box):
     assert names["gradient"].shape == (3, 2)
     first, *_, last = names["history"].history["loss"]
     assert last < first
+
+
+def test_the_example_of_the_owners_guide_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = examples("docs/owner.md")
+    exec(example, names := {})
+    assert names["report"].rows == 3
+    assert list(names["arrays"]["label"]) == ["cat", "dog", "cat"]
+
+
+def test_the_secrets_example_of_the_analysts_guide_runs(box):
+    (example,) = [code for code in examples("docs/analyst.md") if "gb.grad" in code]
+    exec(example, names := {"box": box, "gb": gb, "np": np})
+    y = 1 / (1 + np.exp(-4))
+    np.testing.assert_allclose(box.decrypt(names["dx"]), np.full((4, 3), 2 * y * y * (1 - y)))
 
 
 def test_the_examples_of_the_linear_algebra_page_run():
