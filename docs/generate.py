@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import glovebox as gb
+import glovebox.api  # It registers every function.
 from glovebox.core.op import OPS
 from glovebox.core.registry import FUNCTIONS
 from glovebox.tensorflow.replay import CONTROL
@@ -93,7 +94,7 @@ integers as TensorFlow's stateless ops do. Inside a `tf.function`, the first two
 
 ## Primitives
 
-The enclave runs only these; all else is composed of them. See [Adding an op](architecture.md#adding-an-op).
+The enclave runs only these; all else is composed of them. See [Adding an op](adding-an-op.md).
 
 | Op | Result |
 |---|---|

@@ -1,34 +1,77 @@
-"""Single calls of every op's kernel, on shapes of any size, and values to fill them with."""
+"""Single calls of every op's kernel, on shapes of any size, and values to fill them with.
+
+An op's calls come from its family, or else from its case in op_cases.py. The table here chooses
+others for the ops whose kernels change their method by shape.
+"""
 
 import contextlib
+import dataclasses
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-import glovebox.enclave  # noqa: F401 (It registers every op.)
 from glovebox import _native
 from glovebox.core.op import OPS
-from glovebox.core.types import BOOL, DTYPES, INT32, INT64, TensorType
+from glovebox.core.types import BOOL, DTYPES, FLOAT32, INT32, INT64, TensorType
 from glovebox.errors import ShapeError
 from glovebox.primitives import factorizations
 from glovebox.primitives.families import Elementwise
+from glovebox.primitives.matrix import MatrixPrimitive
 from glovebox.primitives.squares import Squares
 
 KERNELS = {**OPS, "squares": Squares}
-SOLVERS = ("solve", "solve_lower", "solve_upper")
-MATRIX_OPS = ("inv", "logdet_inverse", "slogdet", "det", "cholesky", *SOLVERS)
+MATRIX_OPS = tuple(name for name, op in OPS.items() if issubclass(op, MatrixPrimitive))
 
 
 def _cases(name, m, n, matrices):
     """(attributes, *operands). An operand is a type, or a shape that is tried in every dtype."""
-    grid, line, thin, flags = (m, n), (m * n,), (m * n // 3, 3), TensorType((m, n), BOOL)
-    if issubclass(KERNELS[name], Elementwise):
-        return [((), grid)] if KERNELS[name].arity == 1 else [((), grid, grid), ((), (m, 1), (n,))]
-    if name in MATRIX_OPS:
+    op = KERNELS[name]
+    has_fields = bool(dataclasses.fields(op))
+    if issubclass(op, Elementwise) and not has_fields:
+        broadcast = [((), (m, 1), *[(n,)] * (op.arity - 1))] * (op.arity > 1)
+        return [((), *[(m, n)] * op.arity), *broadcast]
+    if name in MATRIX_OPS and not has_fields:  # The op's shape rule keeps the calls that fit it.
         shapes = [((*stack, k, k), (*stack, k, wide)) for stack, k, wide in matrices]
-        return [((), a, b) if name in SOLVERS else ((), a) for a, b in shapes]
+        return [case for a, b in shapes for case in (((), a), ((), a, b))]
+    return _chosen(name, m, n) or _derived(name, m, n)
+
+
+@functools.cache
+def _derived(name, m, n):
+    """The op's uses in its case of op_cases.py, drawn at this size."""
+    # These load TensorFlow, which the tests of kernels need for nothing else.
+    from hypothesis import HealthCheck, given, settings
+    from hypothesis import strategies as st
+    from op_cases import CASES
+    from op_draws import LargeDraw, uses_of
+
+    assert name in CASES, f"add a case for {name} to op_cases.py"
+    found, sizes = {}, []
+
+    @settings(
+        max_examples=10,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.data())
+    def collect(data):
+        for op, types in uses_of(name, CASES[name](LargeDraw(data, "float32", m, n))):
+            operands = [x.shape if x.dtype == FLOAT32 else x for x in types]
+            found[dataclasses.astuple(op), *operands] = None
+            sizes.extend(x.size for x in (*types, op.infer(*types)))
+
+    collect()
+    assert max(sizes, default=0) >= m * n // 2, f"{name}'s case must take a shape from draw.shape"
+    return list(found)
+
+
+def _chosen(name, m, n):
+    grid, line, thin, flags = (m, n), (m * n,), (m * n // 3, 3), TensorType((m, n), BOOL)
     along = [((0,), grid), ((1,), grid), ((0,), line), ((0,), thin), ((1,), thin)]
     along += [((1,), (m * n // side, side)) for side in (32, 33) if name == "argsort"]
     lookups = [(grid, (m,), INT64), (line, grid, INT32), (thin[::-1], (2,), INT64)]
@@ -64,9 +107,7 @@ def _cases(name, m, n, matrices):
         "uniform normal": [((grid, dtype), seed) for dtype in ("float32", "float64")],
         "squares": [((), grid), ((), thin)],
     }
-    found = [cases for names, cases in known.items() if name in names.split()]
-    assert found, f"add a case for {name} to kernel_cases.py"
-    return found[0]
+    return next((cases for names, cases in known.items() if name in names.split()), None)
 
 
 def calls(name, m, n, matrices):

@@ -1,13 +1,15 @@
-"""For every op and function: how to call it, and what NumPy and TensorFlow make of that call."""
+"""For every op and function: how to call it, and what NumPy and TensorFlow make of that call.
+
+A new op needs a case here and nowhere else: see docs/adding-an-op.md.
+"""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from op_draws import Call
 
 import glovebox as gb
 from glovebox.core.registry import FUNCTIONS
@@ -16,57 +18,7 @@ from glovebox.primitives import index, patches, random, select
 tnp = tf.experimental.numpy
 
 
-class Call(NamedTuple):
-    """Three functions of `inputs`. Without NumPy's, TensorFlow's gives the expected value too."""
-
-    inputs: list
-    ours: Callable
-    numpy: Callable | None
-    tensorflow: Callable | None
-
-
 CASES = {}
-
-
-class Draw:
-    """Hypothesis picks shapes and options. Values are random, so they meet no kink or tie."""
-
-    def __init__(self, data, dtype):
-        self._draw, self.dtype = data.draw, dtype
-        self.random = np.random.default_rng(data.draw(st.integers(0, 999)))
-
-    def __call__(self, strategy):
-        return self._draw(strategy)
-
-    def among(self, *options):
-        return self(st.sampled_from(options))
-
-    def between(self, low, high):
-        return self(st.integers(low, high))
-
-    def shape(self, min_dims=0, max_dims=3, min_side=0):
-        sides = st.sampled_from([side for side in (3, 2, 1, 4, 0) if side >= min_side])
-        return tuple(self(st.lists(sides, min_size=min_dims, max_size=max_dims)))
-
-    def shapes(self, count):
-        base = self.shape()
-        options = {"base_shape": base, "max_dims": 3, "min_side": 1 if all(base) else 0}
-        return self(hnp.mutually_broadcastable_shapes(num_shapes=count, **options)).input_shapes
-
-    def axis(self, rank):
-        return self.between(-rank, rank - 1)
-
-    def axes(self, rank):
-        return self(hnp.valid_tuple_axes(rank) | st.none() if rank else st.none())
-
-    def floats(self, shape, low=-3, high=3):
-        return np.asarray(self.random.uniform(low, high, shape), self.dtype)
-
-    def ints(self, shape, low, high):
-        return np.asarray(self.random.integers(low, high, shape), self.among("int32", "int64"))
-
-    def flags(self, shape):
-        return np.asarray(self.random.random(shape) < 0.5)
 
 
 def case(*names):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import glovebox as gb
 from glovebox.core.lower import interpret
-from glovebox.core.op import OPS
+from glovebox.core.op import OPS, Op, View
 from glovebox.core.program import Instruction, Program
 from glovebox.core.secret import as_secret
 from glovebox.core.types import FLOAT32, TensorType
@@ -219,3 +219,30 @@ def test_a_convolution_and_its_gradients_never_hold_the_patches():
 def test_rows_of_an_embedding_are_updated_in_place():
     plan = planned(lambda w, g: scatter_add(w, as_secret([1, 2]), g), (1000, 8), (2, 8), owned=1)
     assert (plan.body, plan.outputs, sum(plan.sizes)) == ([range(1)], [0], 1000 * 8 * 4)
+
+
+class Reversed(View):
+    name = "reversed"
+
+    def infer(self, x):
+        return x
+
+    def view(self, x):
+        return x[::-1]
+
+
+class NamedAsAnOpcode(Op):
+    name = "copy"
+
+    def infer(self, x):
+        return x
+
+    def kernel(self, x, out):
+        out[...] = x[::-1]
+
+
+@pytest.mark.parametrize("op", [Reversed(), NamedAsAnOpcode()], ids=lambda op: op.name)
+def test_an_op_that_the_planner_does_not_know_runs_its_own_kernel(op):
+    x = np.arange(6.0).reshape(2, 3)
+    (found,) = planning.compute(lambda x: op((x + 1).T) * 2, x)
+    np.testing.assert_array_equal(found, (x + 1).T[::-1] * 2)

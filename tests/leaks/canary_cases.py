@@ -59,7 +59,7 @@ def _backwards(x):
 
 
 def of_op(name, sampler=None) -> Iterator[Case]:
-    """An op that kernel_cases.py does not know raises AssertionError.
+    """An op without a case in op_cases.py raises AssertionError.
 
     A `sampler` picks two of the op's dtypes and forms at each size. Matrix ops keep them all.
     """

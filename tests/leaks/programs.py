@@ -59,7 +59,9 @@ def grow(dice, values, count, small=False):
             else shaped(dice, dice.choice([values[-1], dice.choice(values)]), type)
             for place, type in enumerate(types[:3])
         ]
-        values.append(op(*operands, *operands[-1:] * (len(types) - 3)))
+        # A concatenation has many operands, all alike.
+        rest = [shaped(dice, operands[-1], type) for type in types[3:]]
+        values.append(op(*operands, *rest))
     return values
 
 

@@ -2,24 +2,24 @@
 
 import warnings
 
+import kernel_cases
 import numpy as np
 import planning
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_cases import CASES, Call, Draw
+from op_cases import CASES
 from op_checker import check_gradient, check_value
+from op_draws import Call, Draw, uses_of
 
 import glovebox as gb
+import glovebox.api
 from glovebox import _native
-from glovebox.core import tree
-from glovebox.core.lower import lower
 from glovebox.core.op import OPS
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.registry import FUNCTIONS
-from glovebox.core.secret import placeholder
-from glovebox.core.types import DTYPES, TensorType
+from glovebox.core.types import DTYPES
 
 
 @pytest.mark.parametrize("name", sorted({*OPS, *FUNCTIONS}))
@@ -79,12 +79,8 @@ def wild(type, random):
 
 def instructions_of(name, call):
     """The uses of one op in a call, each in every dtype that the op takes in place of its first."""
-    inputs = [placeholder(TensorType(x.shape, x.dtype)) for x in call.inputs]
-    program, _ = lower(tree.leaves(call.ours(*inputs)), inputs)
-    types = check(program)
-    for op, args in program.instructions:
-        for dtype in DTYPES.values() if op.name == name else ():
-            old = [types[arg] for arg in args]
+    for op, old in uses_of(name, call):
+        for dtype in DTYPES.values():
             new = tuple(t._replace(dtype=dtype) if t.dtype == old[0].dtype else t for t in old)
             alone = Program(new, (Instruction(op, tuple(range(len(new)))),), (len(new),))
             try:
@@ -135,3 +131,19 @@ def test_a_kernel_that_is_not_total_would_be_caught(monkeypatch, kernel, failure
     program, types = next(instructions_of("tanh", Call([np.zeros(99)], gb.tanh, None, None)))
     with pytest.raises(failure):
         assert_total(program, types, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", ["sum", "cumsum", "where", "transpose", "gather", "scatter_add"])
+def test_an_ops_one_case_gives_large_calls_of_its_kernel(monkeypatch, name):
+    """As it must for a new op, which kernel_cases.py does not list."""
+    monkeypatch.setattr(kernel_cases, "_chosen", lambda *args: None)
+    found = kernel_cases.calls(name, 130, 263, [])
+    assert {op.name for op, _, _ in found} == {name}
+    assert {out.dtype.name for _, _, out in found} >= {"int32", "int64", "float32", "float64"}
+    assert max(x.size for _, types, _ in found for x in types) >= 130 * 263
+
+
+def test_a_case_that_is_always_small_is_refused(monkeypatch):
+    monkeypatch.setattr(kernel_cases, "_chosen", lambda *args: None)
+    with pytest.raises(AssertionError, match=r"draw\.shape"):
+        kernel_cases.calls("patches", 130, 263, [])

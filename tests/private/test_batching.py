@@ -5,29 +5,28 @@ import planning
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_cases import CASES, Draw
+from op_cases import CASES
+from op_draws import Draw
 
-from glovebox.core.lower import interpret
-from glovebox.core.op import OPS
-from glovebox.core.program import check
-from glovebox.core.secret import constant
-from glovebox.enclave.dp.batching import Batch, Value
+from glovebox.core.expr import placeholder
+from glovebox.core.lower import interpret, lower
+from glovebox.core.op import OPS, Batched, Op
+from glovebox.core.program import Instruction, Program, check
+from glovebox.core.types import FLOAT32, INT64, TensorType
+from glovebox.enclave.dp.batching import Batch
+from glovebox.errors import UnsupportedError
 from glovebox.primitives.index import gather, scatter_add
+from glovebox.primitives.random import Uniform
 
 ROWS = 3
 
 
 def batched(program, inputs, by_row):
     """The outputs, if `inputs` have a further axis where `by_row` says so."""
-
-    def function(*secrets):
-        given = {place: Value(x, by_row[place]) for place, x in enumerate(secrets)}
-        batch = Batch(
-            program, check(program), ROWS, given, lambda op, type: constant(np.zeros(*type))
-        )
-        return list(map(batch.each, program.outputs))
-
-    return planning.compute(function, *inputs)
+    given = [placeholder(TensorType(x.shape, x.dtype)) for x in inputs]  # As in the enclave.
+    batch = Batch(program, check(program), ROWS, dict(enumerate(map(Batched, given, by_row))), None)
+    whole, sources = lower(list(map(batch.each, program.outputs)), given)
+    return planning.run(whole, list(map(planning.fenced_copy, [*inputs, *sources[len(given) :]])))
 
 
 def varied(x, random):
@@ -73,3 +72,27 @@ def test_an_index_out_of_range_cannot_reach_another_rows_table(dtype):
     read, written = batched(program, [tables, ids, np.ones(6)], [True, True, False])
     assert not read.any()
     assert (written == tables).all()
+
+
+class WithoutRule(Op):
+    name = "without_rule"
+
+    def infer(self, x):
+        return x
+
+
+class OtherDistribution(Uniform):
+    name = "other_distribution"
+
+
+@pytest.mark.parametrize(
+    ("op", "type"),
+    [
+        (WithoutRule(), TensorType((2,), FLOAT32)),
+        (OtherDistribution((4,), "float32"), TensorType((2,), INT64)),
+    ],
+)
+def test_an_op_without_a_rule_is_refused(op, type):
+    program = Program((type,), (Instruction(op, (0,)),), (1,))
+    with pytest.raises(UnsupportedError, match=f"no rule for the op {op.name}"):
+        batched(program, [np.zeros((ROWS, 2), type.dtype)], [True])

@@ -9,13 +9,7 @@ from glovebox.core import tree
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.pending import defer
 from glovebox.core.registry import opaque
-from glovebox.core.secret import (
-    Secret,
-    constant,
-    keeps_of,
-    node_of,
-    type_of,
-)
+from glovebox.core.secret import Secret, constant, keeps_of, node_of, type_of
 from glovebox.core.types import TensorType
 from glovebox.errors import ShapeError
 

@@ -3,12 +3,8 @@
 import numpy as np
 
 from glovebox.core.expr import Expr
-from glovebox.core.types import (
-    Array,
-)
-from glovebox.primitives.families import (
-    Elementwise,
-)
+from glovebox.core.types import Array
+from glovebox.primitives.families import Elementwise
 from glovebox.primitives.select import mask
 from glovebox.primitives.tiles import tiles
 

@@ -1,4 +1,4 @@
-"""Ops that are one NumPy ufunc each."""
+"""Elementwise arithmetic, comparisons and logic. Most of these ops are one NumPy ufunc each."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -6,12 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from glovebox.core.expr import Expr
-from glovebox.core.types import (
-    Array,
-)
-from glovebox.primitives.families import (
-    Elementwise,
-)
+from glovebox.core.types import Array
+from glovebox.primitives.families import Elementwise
 from glovebox.primitives.select import mask, where
 from glovebox.primitives.tiles import tiles
 

@@ -6,14 +6,7 @@ from typing import Any, ClassVar
 
 from glovebox.core.expr import E, Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
-from glovebox.core.types import (
-    BOOL,
-    Shape,
-    TensorType,
-    as_axes,
-    broadcast_shapes,
-    require,
-)
+from glovebox.core.types import BOOL, Shape, TensorType, as_axes, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.primitives.tiles import tile_bytes
 
@@ -60,7 +53,7 @@ class Elementwise(Broadcasting):
     def infer(self, *inputs: TensorType) -> TensorType:
         require(len(inputs) == self.arity, f"it takes {self.arity} inputs")
         dtype = inputs[0].dtype
-        require(inputs[-1].dtype == dtype, "the inputs must have one dtype")
+        require(all(x.dtype == dtype for x in inputs[1:]), "the inputs must have one dtype")
         if dtype.kind not in self.kinds:
             raise ShapeError(f"it takes {' or '.join(_KIND_NAMES[kind] for kind in self.kinds)}")
         shape = broadcast_shapes(*[type.shape for type in inputs])

@@ -7,13 +7,7 @@ import numpy as np
 from glovebox.core.expr import E, Expr, constant
 from glovebox.core.graph import Constant, Node
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
-from glovebox.core.types import (
-    INT64,
-    Array,
-    Shape,
-    TensorType,
-    require,
-)
+from glovebox.core.types import INT64, Array, Shape, TensorType, require
 from glovebox.primitives.select import bits, where
 from glovebox.primitives.shape import merge_rows
 from glovebox.primitives.tiles import tile_bytes, tiles

@@ -4,15 +4,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from glovebox.core.types import (
-    INT64,
-    Array,
-    TensorType,
-    require,
-)
-from glovebox.primitives.families import (
-    AlongAxis,
-)
+from glovebox.core.types import INT64, Array, TensorType, require
+from glovebox.primitives.families import AlongAxis
 from glovebox.primitives.sorting import argsort_scratch, stable_argsort
 from glovebox.primitives.tiles import tiles
 

@@ -7,12 +7,7 @@ import numpy as np
 
 from glovebox.core.expr import Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
-from glovebox.core.types import (
-    Array,
-    Shape,
-    TensorType,
-    require,
-)
+from glovebox.core.types import Array, Shape, TensorType, require
 from glovebox.primitives.shape import merge_rows
 
 

@@ -9,18 +9,8 @@ import numpy as np
 from glovebox.core.expr import E, Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
 from glovebox.core.threads import thread_count
-from glovebox.core.types import (
-    BOOL,
-    Array,
-    Shape,
-    TensorType,
-    broadcast_shapes,
-    require,
-)
-from glovebox.primitives.families import (
-    broadcast_axes,
-    unbroadcast,
-)
+from glovebox.core.types import BOOL, Array, Shape, TensorType, broadcast_shapes, require
+from glovebox.primitives.families import broadcast_axes, unbroadcast
 from glovebox.primitives.tiles import tiles
 
 # BLAS does about this many multiply-adds in the time of one elementwise operation.

@@ -11,12 +11,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.op import Op
-from glovebox.core.types import (
-    Array,
-    TensorType,
-    named_dtype,
-    require,
-)
+from glovebox.core.types import Array, TensorType, named_dtype, require
 
 _WORD = 0xFFFFFFFF
 _MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)

@@ -6,20 +6,8 @@ import numpy as np
 
 from glovebox.core.expr import Expr
 from glovebox.core.op import InputGrads
-from glovebox.core.types import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    Array,
-    DType,
-    TensorType,
-    as_axes,
-    require,
-)
-from glovebox.primitives.families import (
-    AlongAxis,
-    Reduction,
-)
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, as_axes, require
+from glovebox.primitives.families import AlongAxis, Reduction
 from glovebox.primitives.select import mask
 from glovebox.primitives.shape import along, broadcast_to
 from glovebox.primitives.tiles import tile_bytes, tiles

@@ -4,18 +4,8 @@ import numpy as np
 
 from glovebox.core.expr import Expr, lift
 from glovebox.core.op import InputGrads
-from glovebox.core.types import (
-    BOOL,
-    Array,
-    TensorType,
-    broadcast_shapes,
-    named_dtype,
-    require,
-)
-from glovebox.primitives.families import (
-    Broadcasting,
-    unbroadcast,
-)
+from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, named_dtype, require
+from glovebox.primitives.families import Broadcasting, unbroadcast
 from glovebox.primitives.tiles import tiles
 
 

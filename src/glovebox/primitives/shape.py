@@ -9,18 +9,8 @@ import numpy as np
 
 from glovebox.core.expr import E, Expr, constant
 from glovebox.core.op import Batched, InputGrads, RowAxes, View
-from glovebox.core.types import (
-    Array,
-    Shape,
-    TensorType,
-    broadcast_shapes,
-    require,
-)
-from glovebox.primitives.families import (
-    AlongAxis,
-    broadcast_axes,
-    unbroadcast,
-)
+from glovebox.core.types import Array, Shape, TensorType, broadcast_shapes, require
+from glovebox.primitives.families import AlongAxis, broadcast_axes, unbroadcast
 
 
 @final

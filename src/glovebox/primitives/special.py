@@ -8,14 +8,9 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.expr import Expr
-from glovebox.core.types import (
-    Array,
-    TensorType,
-)
+from glovebox.core.types import Array, TensorType
 from glovebox.primitives.elementwise import exp, square
-from glovebox.primitives.families import (
-    Elementwise,
-)
+from glovebox.primitives.families import Elementwise
 from glovebox.primitives.tiles import tiles
 
 _SLOPE = 2 / math.sqrt(math.pi)

@@ -1,0 +1,58 @@
+"""The example of docs/adding-an-op.md works. It runs in other processes, so `cube` stays there."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+PAGE = (ROOT / "docs" / "adding-an-op.md").read_text()
+OP, CASE, USE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+def appended(module, code):
+    """Code that acts as if `code` stood at the end of a module."""
+    return f"import {module}\nexec({code!r}, vars({module}))\n"
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python with the op in place, as it is in every enclave that the process starts."""
+    (tmp_path / "sitecustomize.py").write_text(appended("glovebox.primitives.elementwise", OP))
+    paths = os.pathsep.join([str(tmp_path), str(ROOT / "tests")])
+
+    def run(*arguments):
+        settings = {"env": os.environ | {"PYTHONPATH": paths}, "cwd": ROOT}
+        done = subprocess.run(
+            [sys.executable, *arguments], capture_output=True, text=True, **settings
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_it_differentiates(python):
+    assert python("-c", f"{USE}print(y, slope)") == "[1. 8.] [ 3. 12.]\n"
+
+
+def test_it_streams_and_trains_privately(python, tmp_path):
+    python("tests/ops/use_cube.py", tmp_path / "owner")
+
+
+def test_its_one_case_passes_the_tests_of_each_op(python):
+    """Those that take a name. The others run all ops together, from the same registry."""
+    files = ["ops/test_registry", "ops/test_row_rules", "private/test_batching"]
+    files += ["private/test_row_independence"]
+    options = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "cube",
+        *[f"tests/{name}.py" for name in files],
+    ]
+    run = f"import pytest\nraise SystemExit(pytest.main({options!r}))"
+    assert "8 passed" in python("-c", appended("op_cases", CASE) + run)
