@@ -4,18 +4,19 @@ import numpy as np
 
 import glovebox as gb
 from glovebox.core.secret import placeholder
-from glovebox.training.private import OneRow, PrivateRun
+from glovebox.rows.one_row import OneRow
+from glovebox.training.private import PrivateRun
 
 # An enclave with a part taken out, for the tests that must see what that part hides.
 _BUILDS = {
-    "noise": "chance.DPSampler.noisy = lambda self, sums, deviation: sums",
+    "noise": "noise.NoiseSource.add_noise = lambda self, sums, deviation: sums",
     "clipping": "clipping.minimum = lambda scales, most: scales > 0",
 }
 
 
 def without(part):
     """The command of such a build, for `Served`."""
-    lines = ["from glovebox.enclave.dp import chance, clipping", _BUILDS[part]]
+    lines = ["from glovebox.enclave.dp import clipping, noise", _BUILDS[part]]
     return "-c", "\n".join([*lines, "from glovebox.cli.main import main", "main(['serve'])"])
 
 

@@ -12,7 +12,7 @@ from support import Owner, people
 import glovebox as gb
 from glovebox.core import program as programs
 from glovebox.core.lower import lower
-from glovebox.enclave.session import INTERNAL_ERROR
+from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed.files import read_header
 from glovebox.training import checkpoint
 from glovebox.wire import codec

@@ -8,8 +8,8 @@ import glovebox as gb
 from glovebox.core.program import Instruction, Program
 from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT64, TensorType
-from glovebox.enclave.session import INTERNAL_ERROR
-from glovebox.ops.shape import Reshape
+from glovebox.enclave.policy import INTERNAL_ERROR
+from glovebox.primitives.shape import Reshape
 from glovebox.training.loop import Loop
 
 
@@ -137,6 +137,7 @@ def test_the_owners_key_never_goes_to_a_remote_enclave(owner, remote):
 
 FAULTY_SERVER = """
 import sys
+import glovebox.primitives
 from glovebox.cli.main import main
 from glovebox.core.op import OPS
 from glovebox.errors import ShapeError

@@ -3,20 +3,21 @@
 import dataclasses
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import pytest
 
 import glovebox as gb
-from glovebox.wire import codec, handshake, replies, requests
+from glovebox.enclave.session import HANDLERS
+from glovebox.wire import codec, handshake, products, replies, requests
 from glovebox.wire.codec import NoRoomError
 from glovebox.wire.records import Record
 from glovebox.wire.requests import REQUESTS, ByteArray, Request, parse_request
 
 RECORDS = [
     found
-    for module in (handshake, replies, requests)
+    for module in (handshake, products, replies, requests)
     for found in vars(module).values()
     if isinstance(found, type) and issubclass(found, Record)
     if found.__module__ == module.__name__ and found is not Request
@@ -47,6 +48,8 @@ VALUES = {
     "ints and arrays": (1, np.arange(2.0)),
     "arrays and none": (np.arange(2), None),
     "types": (("float32", (2, 3)), ("bool", ())),
+    "shares": ((b"seed", np.arange(2)), (2, 1), False),
+    "shares with a number": ((7,), (2, 1), False),
     "types with a float size": (("float32", (2.0,)),),
     "types without a shape": (("float32",),),
 }
@@ -59,6 +62,11 @@ TAKES = {
     float: {"float"},
     str: {"str"},
     bytes: {"bytes"},
+    Any: set(VALUES),
+    bytes | None: {"bytes", "none"},
+    products.Operand: {"shares"},
+    products.Operand | None: {"shares", "none"},
+    Sequence[bytes]: {"empty", "names"},
     int | None: {"int", "none"},
     np.ndarray | None: {"array", "byte array", "none"},
     ByteArray: {"byte array"},
@@ -153,6 +161,12 @@ def test_a_request_determines_its_reply(kind):
         assert reply is NoneType
     else:
         assert type(replies.parse_reply(request, sent(example(reply)))) is reply
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_each_request_has_a_handler_that_takes_it_and_gives_its_reply(kind):
+    hints = get_type_hints(HANDLERS[REQUESTS[kind]])
+    assert (hints["request"], hints["return"]) == (REQUESTS[kind], replies.reply_type(kind))
 
 
 def test_a_field_that_cannot_be_checked_is_refused_when_its_record_is_defined():

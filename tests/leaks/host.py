@@ -22,7 +22,7 @@ from leaks.sight import (
 from leaks.worlds import HELLO, MEMORY, draw_tables
 
 from glovebox.enclave.policy import INTERNAL_ERROR
-from glovebox.sealed import seal_grant
+from glovebox.sealed.owner_grant import seal_grant
 from glovebox.wire import codec
 
 # Each kind of request that can void a grant, and how often the host has it fail.

@@ -25,7 +25,7 @@ LEAKS = {
         "return real(*args)",
     ),
     "a checkpoint that forgets a table": around(
-        "enclave.session:seal_checkpoint",
+        "enclave.values:seal_checkpoint",
         "tables = {name: sorted(found, key=lambda t: t.id)[:1] for name, found in args[1].items()}",
         "return real(args[0], tables)",
     ),
@@ -38,7 +38,7 @@ LEAKS = {
     + "\nfrom glovebox.enclave.activity import Clients\nadd = Clients.add\n"
     "Clients.add = lambda self: globals().update(clients=self._clients) or add(self)",
     "statistics without a label": around(
-        "enclave.uploads:Upload.finish",
+        "enclave.uploads:TableUpload.finish",
         "args[0]._values[-1] = args[0]._values[-1]._replace(label=frozenset())",
         "return real(*args)",
     ),
@@ -64,17 +64,15 @@ LEAKS = {
         "return [bytes(args[1]).ljust(len(b''.join(real(*args))), b'1')]",
     ),
     "a key in place of a file's last tag": around(
-        "enclave.session:seal_result",
+        "enclave.values:seal_result",
         "return [b''.join(real(*args))[:-16], max(table.key for table in args[1])[:16]]",
     ),
-    "rows that are not clipped": around(
-        "enclave.private.clipping:minimum", "return args[0] * 0 + 1"
-    ),
+    "rows that are not clipped": around("enclave.dp.clipping:minimum", "return args[0] * 0 + 1"),
     "a warning from NumPy": around(
-        "enclave.uploads:Upload._take", "1 / args[1][0].astype(float)", "real(*args)"
+        "enclave.uploads:TableUpload._take", "1 / args[1][0].astype(float)", "real(*args)"
     ),
     "a temporary file": around(
-        "enclave.uploads:Upload._take",
+        "enclave.uploads:TableUpload._take",
         "__import__('tempfile').TemporaryFile().close()",
         "real(*args)",
     ),
@@ -83,14 +81,14 @@ LEAKS = {
     ),
     "evidence that tells of the keys": around(
         "enclave.server:Server.evidence",
-        "known = b''.join(grant.table.key[:1] for grant in args[0]._shared.accounts._accounts)",
-        "return real(*args) | {'report': known[:64].ljust(64)}",
+        "known = b''.join(grant.table.key[:1] for grant in args[0]._state.accounts._accounts)",
+        "return __import__('dataclasses').replace(real(*args), report=known[:64].ljust(64))",
     ),
     "memory that waits for the garbage collector": around(
-        "enclave.uploads:Upload.finish", "args[0].itself = args[0]", "return real(*args)"
+        "enclave.uploads:TableUpload.finish", "args[0].itself = args[0]", "return real(*args)"
     ),
     "a grant that is voided in silence": around(
-        "enclave.uploads:Upload.finish",
+        "enclave.uploads:TableUpload.finish",
         "labels = real(*args)",
         "if args[0]._reader.statistics[0, 0] > 0.5: policy.void(labels[0])",
         "return [frozenset()] * len(labels)",

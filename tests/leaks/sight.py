@@ -10,8 +10,9 @@ import numpy as np
 from glovebox.attest.evidence import report_data
 from glovebox.enclave.shares.arithmetic import Shares
 from glovebox.errors import IntegrityError
-from glovebox.sealed import CheckpointReader, ResultReader, header_size, parse_header
-from glovebox.sealed.header import MAC_SIZE, MAGIC
+from glovebox.sealed.checkpoint import CheckpointReader
+from glovebox.sealed.header import MAC_SIZE, MAGIC, header_size, parse_header
+from glovebox.sealed.owner_result import ResultReader
 from glovebox.wire import tls
 from glovebox.wire.channel import Channel
 

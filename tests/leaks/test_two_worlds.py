@@ -18,7 +18,7 @@ from leaks.worlds import World, three_workers
 
 import glovebox.enclave
 from glovebox.core.op import OPS
-from glovebox.enclave.session import REQUESTS
+from glovebox.wire.requests import REQUESTS
 
 SEEDS = range(*map(int, os.environ.get("GLOVEBOX_SESSIONS", "0:200").split(":")))
 
@@ -80,9 +80,8 @@ def test_the_sessions_meet_every_kind_of_refusal_and_news(tally):
 
 def test_the_sessions_void_grants_wherever_the_enclave_can(tally):
     sources = Path(glovebox.enclave.__file__).parent.rglob("*.py")
-    assert sum(path.read_text().count("with void_grants_on_error(") for path in sources) == len(
-        VOIDING
-    )
+    text = "".join(path.read_text() for path in sources)
+    assert text.count("void_grants_on_error(") - 1 == len(VOIDING)  # One is its definition.
     assert not [kind for kind in VOIDING if not tally["broke", "on plaintext", kind]]
     assert any(tally["broke", "at once", kind] for kind in REQUESTS)
 

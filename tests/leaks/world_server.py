@@ -17,14 +17,14 @@ import numpy as np
 
 from glovebox.attest.evidence import Evidence
 from glovebox.cli.main import main
-from glovebox.enclave import activity, memory, policy, server, session, streams
-from glovebox.enclave.dp import chance, requests
-from glovebox.enclave.dp.run import Run
+from glovebox.enclave import activity, memory, policy, server, session
+from glovebox.enclave.dp import noise, sampling
+from glovebox.enclave.dp.mechanism import Mechanism
 from glovebox.enclave.planner import sharing
 from glovebox.enclave.randomness import Generator
-from glovebox.enclave.session import Session
+from glovebox.enclave.session import EnclaveSession
 from glovebox.enclave.shares import links
-from glovebox.ops.elementwise import Elementwise
+from glovebox.primitives.elementwise import Elementwise
 from glovebox.sealed import arrays, keys
 from glovebox.wire import channel, codec
 
@@ -33,20 +33,21 @@ arrays.os = keys.os = SimpleNamespace(urandom=random.Random(0).randbytes)
 
 # A private run may release its noisy sums. With the same noise and without the sums, all else that
 # it releases must be equal. A sum shows if clipped rows could not add up to it.
-chance.Generator = lambda: Generator(bytes(32))
-noisy, advance = chance.DPSampler.noisy, Run.advance
+noise.Generator = lambda: Generator(bytes(32))
+sampling.Generator = lambda: Generator(b"1" * 32)
+add_noise, run = noise.NoiseSource.add_noise, Mechanism.run
 
 
-def advance_within_bounds(run, *args):
-    run._chance.most = 1.01 * run.terms.clip_norm * run._rows
-    return advance(run, *args)
+def run_within_bounds(mechanism, *args):
+    mechanism._noise.most = 1.01 * mechanism.params.clip_norm * mechanism.rows
+    return run(mechanism, *args)
 
 
 def noise_alone(self, sums, deviation):
-    return noisy(self, sums * (not np.linalg.norm(sums) <= self.most), deviation)
+    return add_noise(self, sums * (not np.linalg.norm(sums) <= self.most), deviation)
 
 
-Run.advance, chance.DPSampler.noisy = advance_within_bounds, noise_alone
+Mechanism.run, noise.NoiseSource.add_noise = run_within_bounds, noise_alone
 
 sharing.Product.pays = lambda product, plain: (
     min(product.tile) >= 32 and (plain is not None or product.tile[0] > 32)
@@ -83,7 +84,7 @@ memory.np, memory._SMALLEST_PROBE = SimpleNamespace(empty=probed, uint8=np.uint8
 
 # A request gives its memory back just after its reply. The next one waits for that.
 turn, mine = threading.Lock(), threading.local()
-admit, end_request, close = Session.admit, Session.end_request, Session.close
+admit, end_request, close = EnclaveSession.admit, EnclaveSession.end_request, EnclaveSession.close
 
 
 def admit_in_turn(session, size):
@@ -100,40 +101,42 @@ def end_turn(session):
 def close_and_pardon(session):
     """Later sessions need the workers that this one made lie."""
     close(session)
-    if not session._shared.clients._clients:
-        session._shared.workers.banned.clear()
-        if session._shared.memory.used:
+    if not session._state.enclave.clients._clients:
+        session._state.enclave.workers.banned.clear()
+        if session._state.enclave.memory.used:
             print(os.getpid(), "holds memory until the garbage collector runs")
         gc.collect(0)  # Or a long run would fill the machine, in the world that never sweeps.
 
 
-Session.admit, Session.end_request, Session.close = admit_in_turn, end_turn, close_and_pardon
+EnclaveSession.admit, EnclaveSession.end_request = admit_in_turn, end_turn
+EnclaveSession.close = close_and_pardon
+
+
+def answer_or_break(session, message, answer=EnclaveSession.answer):
+    """A request's field `breaks` makes it fail: "at once", "for memory" or "on plaintext"."""
+    mine.breaks = message.get("breaks")
+    return answer(session, message)
 
 
 def breakable(handler):
-    """A request's field `breaks` makes it fail: "at once", "for memory" or "on plaintext"."""
-
-    def handle(session, request):
-        mine.breaks = request.get("breaks")
+    def handle(state, request):
         if mine.breaks == "at once":
-            raise ValueError(session)
-        return handler(session, request)
+            raise ValueError(state)
+        return handler(state, request)
 
     return handle
 
 
 @contextlib.contextmanager
-def void_grants_on_error(label):
-    with policy.void_grants_on_error(label):
+def breakable_on_plaintext(label, void_grants_on_error=policy.void_grants_on_error):
+    with void_grants_on_error(label):
         if mine.breaks == "on plaintext":
             raise ValueError([account.grant.table.key for account in label])
         yield
 
 
-session.REQUESTS.update({kind: breakable(handler) for kind, handler in session.REQUESTS.items()})
-session.void_grants_on_error = streams.void_grants_on_error = requests.void_grants_on_error = (
-    void_grants_on_error
-)
+session.HANDLERS.update({kind: breakable(handler) for kind, handler in session.HANDLERS.items()})
+EnclaveSession.answer, policy.void_grants_on_error = answer_or_break, breakable_on_plaintext
 
 
 _NEVER = {"open", "os.link", "os.mkdir", "os.rename", "os.symlink", "socket.sendto"}

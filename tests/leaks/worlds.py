@@ -15,7 +15,11 @@ from leaks.sight import Line
 from support import Served
 
 from glovebox.core.types import TensorType, named_dtype
-from glovebox.sealed import UNSEEN, Column, Header, Policy, TableKey, TableWriter
+from glovebox.sealed.grant import Policy
+from glovebox.sealed.header import Column, Header
+from glovebox.sealed.keys import TableKey
+from glovebox.sealed.owner_table import OwnerTableWriter
+from glovebox.sealed.table import UNSEEN
 from glovebox.wire import codec
 
 MEMORY = 8 << 20
@@ -110,7 +114,9 @@ def _seal(dice, key, cells, names, policy, is_hosts):
     rows = dice.choice([1, 2, 7, 16, 33, 100])
     columns = [_column(dice, f"c{place}") for place in range(dice.randint(1, 4))]
     named = tuple(column.categories and _names(names, column.categories) for column in columns)
-    writer = TableWriter(key, columns, rows, named, dice.choice([4 * rows, 40 * rows, 1 << 18]))
+    writer = OwnerTableWriter(
+        key, columns, rows, named, dice.choice([4 * rows, 40 * rows, 1 << 18])
+    )
     arrays = [_cells(cells, column, rows) for column in columns]
     statistics = cells.choice([0, 5e-324, 0.3, 1, 1e300], (len(columns), 2))
     with contextlib.ExitStack() as stack:

@@ -7,8 +7,9 @@ from scipy import stats
 from support import Served
 
 import glovebox as gb
-from glovebox.sealed import Policy, seal_grant
 from glovebox.sealed.files import read_header, read_owner_key
+from glovebox.sealed.grant import Policy
+from glovebox.sealed.owner_grant import seal_grant
 
 EPSILON, DELTA, RATE, STEPS = 2.0, 1e-5, 0.9, 2
 

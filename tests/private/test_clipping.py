@@ -11,10 +11,9 @@ from twins import classes, compiled, rows
 
 import glovebox as gb
 from glovebox.core.secret import constant
-from glovebox.enclave.dp import clipping
-from glovebox.enclave.dp.programs import Rows, Summing
-from glovebox.enclave.dp.recipe import PerExampleProgram
-from glovebox.ops.index import scatter_add
+from glovebox.enclave.dp import clipping, sgd
+from glovebox.enclave.dp.programs import ClippedSum, RowLookup
+from glovebox.primitives.index import scatter_add
 
 ROWS = 12
 
@@ -118,8 +117,9 @@ def forms_of(request, monkeypatch):
     sent = codec.decode(codec.encode({"define": request["define"]})[1], codec.CAPS)[0]
     program = programs.decode(sent["define"])
     counts = request["states"], request["gradients"], len(request["columns"])
-    recipe = PerExampleProgram(program, programs.check(program), *counts)
-    Summing(recipe, Rows(recipe.row, [recipe.types[value] for value in recipe.row], True), 5, 1.0)
+    example = sgd.check_program(program, *counts)
+    lookup = RowLookup(example.row, [example.types[value] for value in example.row], True)
+    ClippedSum(example, lookup, 5, 1.0)
     return "".join(type(form).__name__[1].replace("O", "P") for form in found)
 
 

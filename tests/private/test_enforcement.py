@@ -8,9 +8,10 @@ from support import Served
 import glovebox as gb
 from glovebox.core import program as programs
 from glovebox.core.lower import lower
-from glovebox.core.secret import placeholder
+from glovebox.core.secret import constant, placeholder
 from glovebox.core.types import FLOAT32, INT64, TensorType
 from glovebox.enclave.dp import accountant
+from glovebox.primitives.index import scatter_add
 
 X = np.arange(24, dtype="f4").reshape(8, 3)
 ROW, ZEROS = TensorType((1, 3), FLOAT32), np.zeros((1, 3), "f4")
@@ -159,7 +160,7 @@ def test_only_the_noisy_state_loses_its_label(table, remote):
 def test_noise_has_the_stated_deviation_on_every_coordinate(table, remote):
     def gradients(row):
         zeros = gb.broadcast_to(np.float32(0), (20_000, 3))
-        return [gb.ops.index.scatter_add(zeros, gb.ops.operands.constant([0]), row), row.T @ row]
+        return [scatter_add(zeros, constant([0]), row), row.T @ row]
 
     run = Sums(remote, [table["x"]], gradients, gb.Privacy(1, 1e-5, 0.25), 0.5, 4)
     first, second = (run.step()[0][1:].ravel() for _ in range(2))

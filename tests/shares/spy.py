@@ -10,10 +10,16 @@ import numpy as np
 
 from glovebox.cli.main import main
 from glovebox.enclave import server
+from glovebox.wire.handshake import WorkerWelcome
 from glovebox.worker.server import Worker
-from glovebox.worker.session import Session
+from glovebox.worker.session import WorkerSession
 
-folder, honest, random, previous = Path(sys.argv[1]), Session.answer, np.random.default_rng(0), {}
+folder, honest, random, previous = (
+    Path(sys.argv[1]),
+    WorkerSession.answer,
+    np.random.default_rng(0),
+    {},
+)
 
 
 def answer(session, request):
@@ -55,6 +61,6 @@ def answer(session, request):
     return reply
 
 
-Worker.welcome = lambda worker: {"worker": (folder / "mode").read_text() != "no worker"}
-Session.answer, server._HEARTBEAT_SECONDS = answer, 0.05
+Worker.welcome = lambda worker: WorkerWelcome((folder / "mode").read_text() != "no worker")
+WorkerSession.answer, server._HEARTBEAT_SECONDS = answer, 0.05
 main(["worker", *sys.argv[2:]])

@@ -14,7 +14,7 @@ from glovebox.enclave import planner
 from glovebox.enclave.memory import Memory
 from glovebox.enclave.shares import arithmetic, outliers
 from glovebox.worker import ring
-from glovebox.worker.session import Session
+from glovebox.worker.session import WorkerSession
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
@@ -182,7 +182,7 @@ def test_the_workers_answers_add_up_to_the_product(xp, count, flipped):
         for side, split in [("left", left), ("right", right)]:
             parts, *rest = split.whole().held_by(place, count)
             request[side] = tuple(parts), *rest
-        (session := Session(xp, Memory(1 << 20))).admit(0)
+        (session := WorkerSession(xp, Memory(1 << 20))).admit(0)
         total = total + session.answer(request)["product"]
     assert np.array_equal(total.T if flipped else total, whole(left) @ whole(right))
 

@@ -90,8 +90,8 @@ def test_a_silent_worker_is_dropped_and_later_tried_again(workers, monkeypatch):
     finally:
         workers[1].process.send_signal(signal.SIGCONT)
     pool.connect()
-    assert f"the worker at {workers[1].address} has stopped answering" in pool.news()
-    assert not pool.news()
+    assert f"the worker at {workers[1].address} has stopped answering" in pool.warnings()
+    assert not pool.warnings()
     monkeypatch.setattr(links, "_SILENCE_SECONDS", 20)
     monkeypatch.setattr(links, "_RETRY_SECONDS", 0)
     pool.connect()

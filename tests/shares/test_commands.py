@@ -15,7 +15,9 @@ from glovebox.enclave.memory import Memory
 from glovebox.enclave.shares.exchange import exchange
 from glovebox.enclave.shares.links import Link
 from glovebox.enclave.shares.weights import Weights
-from glovebox.sealed import OwnerKey, Policy, open_grant, seal_grant
+from glovebox.sealed.grant import Policy, open_grant
+from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.owner_key import OwnerKey
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
 

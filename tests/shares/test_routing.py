@@ -13,8 +13,8 @@ import glovebox as gb
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import TensorType
 from glovebox.enclave.shares.arithmetic import Shares
-from glovebox.ops.product import Matmul
-from glovebox.ops.shape import Reshape
+from glovebox.primitives.product import Matmul
+from glovebox.primitives.shape import Reshape
 
 X, W = normal(48, 64), normal(64, 40)
 

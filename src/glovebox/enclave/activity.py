@@ -38,7 +38,7 @@ class Clients:
         with self._memory.lock:
             self._clients.remove(client)
 
-    def in_passing_use(self, asking: Client) -> int:
+    def held_by_others_at_work(self, asking: Client) -> int:
         """The bytes that other clients may give back when their present work ends."""
         with self._memory.lock:
             return sum(c.pool.claim for c in self._clients if c is not asking and c.is_working)

@@ -29,11 +29,8 @@ class LoopSpec(NamedTuple):
     carried: int
     scanned: int
 
-    def widen(self, type: TensorType) -> TensorType:
+    def stacked(self, type: TensorType) -> TensorType:
         return TensorType((self.steps, *type.shape), type.dtype)
-
-
-Loop = LoopSpec
 
 
 def allocate(size: int) -> Array:

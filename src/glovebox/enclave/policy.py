@@ -10,7 +10,7 @@ from typing import TypeAlias
 from glovebox.core.program import Program
 from glovebox.enclave.stopping import Stopped
 from glovebox.errors import EnclaveError, IntegrityError, PolicyError
-from glovebox.sealed import Grant
+from glovebox.sealed.grant import Grant
 
 INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
 # By what part of itself a request may exceed the rest of a budget, and be cut down to fit it.
@@ -160,7 +160,7 @@ def affordable(label: Label, epsilon: float, delta: float) -> tuple[float, float
     """
     (account,) = label
     epsilon, delta = map(_trimmed, (epsilon, delta), account.privacy_left)
-    authorize_training(label, epsilon, delta, debit=False)
+    authorize_private(label, epsilon, delta, debit=False)
     return epsilon, delta
 
 
@@ -171,7 +171,7 @@ def _trimmed(asked: float, left: Fraction) -> float:
     return nearest if _decimal(nearest) <= left else math.nextafter(nearest, 0)
 
 
-def authorize_training(label: Label, epsilon: float, delta: float, debit: bool) -> None:
+def authorize_private(label: Label, epsilon: float, delta: float, debit: bool) -> None:
     """Allow the noisy sums of one private run to lose their label, or raise PolicyError.
 
     That is the only other way out of the enclave. Runs add up, and nothing is refunded.
@@ -203,10 +203,10 @@ def _dusted(left: Fraction, spent: float) -> Fraction:
     return left if left > _decimal(spent) * _ROUNDING else Fraction(0)
 
 
-def privacy_left(label: Label) -> list[float]:
+def privacy_left(label: Label) -> tuple[float, float]:
     """The epsilon and the delta that private runs on such values can still spend."""
-    lefts = [(0, 0) if account.void else account.privacy_left for account in label]
-    return [float(min((left[place] for left in lefts), default=0)) for place in range(2)]
+    lefts = [(0, 0) if account.void else account.privacy_left for account in label] or [(0, 0)]
+    return float(min(left[0] for left in lefts)), float(min(left[1] for left in lefts))
 
 
 def bytes_left(label: Label) -> tuple[int | None, str]:

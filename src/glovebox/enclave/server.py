@@ -13,13 +13,15 @@ from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
 from glovebox.core import native
 from glovebox.enclave.memory import Memory, default_limit, keep_freed_memory, out_of_memory
-from glovebox.enclave.session import Session, Shared
+from glovebox.enclave.session import EnclaveSession
 from glovebox.enclave.shares.links import Workers
+from glovebox.enclave.state import EnclaveState
 from glovebox.errors import EnclaveError, Error
-from glovebox.wire import codec, tls
+from glovebox.wire import codec, handshake, tls
 from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
 from glovebox.wire.deadline import deadline
+from glovebox.wire.records import Record
 
 MAX_CONNECTIONS = 32
 # Peers that have not shown the token yet. They are counted apart, and so displace no client.
@@ -31,7 +33,7 @@ _HEARTBEAT_SECONDS = 0.25
 class Answerer(Protocol):
     def admit(self, size: int) -> bool: ...
 
-    def answer(self, request: Message) -> Message | None: ...
+    def answer(self, message: Message) -> Message | None: ...
 
     def stop(self) -> None:
         """Called on another thread, once the peer no longer waits for the answer."""
@@ -70,11 +72,11 @@ class Listener:
         self._clients = threading.Semaphore(MAX_CONNECTIONS)
         self._strangers = threading.Semaphore(MAX_STRANGERS)
 
-    def welcome(self) -> Message:
+    def welcome(self) -> Record:
         """The reply to a peer that is let in."""
         raise NotImplementedError
 
-    def evidence(self, nonce: bytes) -> Message:
+    def evidence(self, nonce: bytes) -> handshake.ChallengeReply:
         raise EnclaveError(f"this is a {self.role}, which has no evidence to give")
 
     def session(self) -> Answerer:
@@ -116,15 +118,16 @@ class Listener:
     def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
         """Answer the first message. True if the peer now has a place, which `cleanup` frees."""
         hello = channel.receive(codec.GREETING_CAPS) or {}
-        if codec.field(hello, "protocol", int) != codec.PROTOCOL:
+        if handshake.Greeting.parse(hello).protocol != codec.PROTOCOL:
             raise EnclaveError(
                 f"this {self.role} speaks protocol {codec.PROTOCOL}; "
                 "use the same Glovebox version on both sides"
             )
-        if "nonce" in hello:  # A verifier keeps its token to itself until it has seen evidence.
-            channel.send(codec.encode(self.evidence(codec.field(hello, "nonce", bytes))))
+        if "nonce" in hello:
+            evidence = self.evidence(handshake.Challenge.parse(hello).nonce)
+            channel.send(codec.encode(evidence.to_message()))
             return False
-        token = codec.field(hello, "token", str).encode()
+        token = handshake.Hello.parse(hello).token.encode()
         if self._token and not hmac.compare_digest(token, self._token.encode()):
             raise EnclaveError(
                 f"the access token is missing or wrong; ask the {self.role}'s operator"
@@ -135,7 +138,7 @@ class Listener:
                 "Enclave that you no longer need, or try again later"
             )
         cleanup.callback(self._clients.release)
-        channel.send(codec.encode(self.welcome()))
+        channel.send(codec.encode(self.welcome().to_message()))
         return True
 
 
@@ -153,17 +156,18 @@ class Server(Listener):
         workers: Workers | None = None,
     ) -> None:
         super().__init__(address, token)
-        self._shared = Shared(Memory(memory or default_limit()), workers or Workers())
+        self._state = EnclaveState(Memory(memory or default_limit()), workers or Workers())
 
-    def welcome(self) -> Message:
-        return {"grant_key": self._shared.grant_key.public_key().public_bytes_raw()}
+    def welcome(self) -> handshake.EnclaveWelcome:
+        return handshake.EnclaveWelcome(self._state.grant_key.public_key().public_bytes_raw())
 
-    def evidence(self, nonce: bytes) -> Message:
-        bound = report_data(nonce, self.fingerprint, self.welcome()["grant_key"])
-        return {**self.welcome(), **make_evidence(bound)._asdict()}
+    def evidence(self, nonce: bytes) -> handshake.ChallengeReply:
+        grant_key = self.welcome().grant_key
+        evidence = make_evidence(report_data(nonce, self.fingerprint, grant_key))
+        return handshake.ChallengeReply(grant_key, *evidence)
 
-    def session(self) -> Session:
-        return Session(self._shared)
+    def session(self) -> EnclaveSession:
+        return EnclaveSession(self._state)
 
 
 def _forbid_core_dumps() -> None:

@@ -1,10 +1,11 @@
 """The values that one connection holds in the enclave."""
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, TypeVar
 
 from glovebox.core.types import Array
 from glovebox.enclave.memory import Lease, Pool, probe
-from glovebox.enclave.policy import Label
+from glovebox.enclave.policy import PUBLIC, Label
 from glovebox.enclave.stopping import Stop
 from glovebox.errors import EnclaveError
 
@@ -23,6 +24,7 @@ class Value(NamedTuple):
 class Stream:
     """Work on sealed rows that spans requests. Nothing gets out of it under a smaller label."""
 
+    noun: ClassVar[str]  # What refusals call it.
     label: Label
 
 
@@ -59,13 +61,17 @@ class Store:
             raise EnclaveError(f"this connection holds no value {id}")
         return self._values[id]
 
+    def operands(self, items: Sequence[int | Array]) -> list[Value]:
+        """The stored value for each id, and a public one for each array that the host sent."""
+        return [self.get(x) if isinstance(x, int) else Value(x, PUBLIC) for x in items]
+
     def put(self, id: int, value: Value) -> None:
         value.array.flags.writeable = False
         self._values[id] = value
 
     def get_stream(self, id: int, kind: type[S]) -> S:
         if not isinstance(found := self._streams.get(id), kind):
-            raise EnclaveError(f"this connection holds no {kind.__name__.lower()} {id}")
+            raise EnclaveError(f"this connection holds no {kind.noun} {id}")
         return found
 
     def put_stream(self, id: int, stream: Stream) -> None:

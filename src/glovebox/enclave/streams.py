@@ -4,32 +4,33 @@ The host keeps the blocks and chooses the rows, both of which are public. Whatev
 is refused before `void_grants_on_error`, so that a bad block or request voids no grant.
 """
 
-import os
-from collections.abc import Callable, Iterable
-from types import NoneType
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from glovebox.core.program import decode_type
 from glovebox.core.types import INT64, Array, TensorType, check_shape, named_dtype, require
 from glovebox.enclave import policy
-from glovebox.enclave.policy import PUBLIC, Label, void_grants_on_error
+from glovebox.enclave.policy import PUBLIC, Label
+from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Stream, Value
 from glovebox.errors import IntegrityError, PolicyError
-from glovebox.sealed import ArraySpec, Column, Header, OwnerKey, TableKey, TableWriter
+from glovebox.sealed.arrays import begin_result
+from glovebox.sealed.header import ArraySpec, Column, Header
+from glovebox.sealed.keys import TableKey
 from glovebox.sealed.records import RecordCipher, encode_array
-from glovebox.sealed.result import begin_result
-from glovebox.sealed.table import BLOCK_SIZE, view_block
+from glovebox.sealed.table import BLOCK_SIZE, TableWriter, view_block
 from glovebox.wire import codec
-from glovebox.wire.codec import Message, field, items
+from glovebox.wire import requests as wire
 
 # Roughly what is kept for each byte of a header, and for each array that is being exported.
 _BYTES_PER_HEADER_BYTE = 16
 _BYTES_PER_ARRAY = 4096
 
 
-class Source(Stream):
-    """Opens the blocks of one sealed table, in any order. A block is valid only in its place."""
+class BlockSource(Stream):
+    """Decrypts one sealed table's blocks, in any order. A block is valid only at its index."""
+
+    noun = "source"
 
     def __init__(self, header: Header, key: TableKey, label: Label, store: Store) -> None:
         self._lease = store.lease(_BYTES_PER_HEADER_BYTE * len(header.raw))
@@ -37,13 +38,15 @@ class Source(Stream):
         self.cipher = RecordCipher(header, key.key)
 
 
-class Spool(Source):
+class SpoolWriter(BlockSource):
     """A table that the enclave writes, under a key that never leaves. Its label only grows."""
 
+    noun = "spool"
+
     def __init__(self, types: list[TensorType], rows: int, block_size: int, store: Store) -> None:
-        key = OwnerKey(os.urandom(32)).new_table_key()
+        key = TableKey.generate()
         columns = [Column(str(i), "number", t.dtype.name, t.shape) for i, t in enumerate(types)]
-        self.writer = TableWriter(key, columns, rows, (), block_size)
+        self.writer = TableWriter(key, columns, rows, block_size)
         super().__init__(self.writer.header, key, PUBLIC, store)
         self._block = store.lease(self.header.record_size(1))
 
@@ -51,9 +54,11 @@ class Spool(Source):
 class Fetch(Stream):
     """Chosen rows of some columns, on their way in. None is usable until all have come."""
 
-    def __init__(self, source: Source, places: tuple[int, ...], rows: int, store: Store) -> None:
-        self.source, self.places, self.label = source, places, source.label
-        columns = [source.header.columns[place] for place in places]
+    noun = "fetch"
+
+    def __init__(self, source: BlockSource, wanted: Sequence[int], rows: int, store: Store) -> None:
+        self.source, self.wanted, self.label = source, wanted, source.label
+        columns = [source.header.columns[index] for index in wanted]
         types = [TensorType((rows, *c.shape), named_dtype(c.dtype)) for c in columns]
         for type in types:
             check_shape(type.shape)
@@ -61,8 +66,8 @@ class Fetch(Stream):
         self.leases = [store.lease(type.nbytes) for type in types]
         self.arrays = [np.empty(*type) for type in types]
         self.done, self.rows = 0, rows
-        # Whether these are a table's rows, each in its own place.
-        self.as_sealed = rows == source.header.rows and not isinstance(source, Spool)
+        # Whether these are a table's rows, all of them and in their stored order.
+        self.as_sealed = rows == source.header.rows and not isinstance(source, SpoolWriter)
 
     def take(self, block: int, pick: Array | None, data: memoryview) -> memoryview:
         """Add the rows `pick`, or all, of the block that `data` starts with. Returns the rest."""
@@ -76,9 +81,9 @@ class Fetch(Stream):
         require(self.done + count <= self.rows, "these are more rows than were announced")
         self.as_sealed &= pick is None and self.done == block * header.block_rows
         size = cipher.sealed_size(1 + block)
-        parts = view_block(cipher.open(1 + block, data[:size]), header, self.places)
+        parts = view_block(cipher.open(1 + block, data[:size]), header, self.wanted)
         self.label = self.source.label  # A spool's may have grown since this fetch began.
-        with void_grants_on_error(self.label):
+        with policy.void_grants_on_error(self.label):
             for array, part in zip(self.arrays, parts, strict=True):
                 if pick is None:
                     array[self.done : self.done + count] = part
@@ -91,56 +96,51 @@ class Fetch(Stream):
 class Export(Stream):
     """A result file that is written in parts. Its key is fixed first, and so is its label."""
 
+    noun = "export"
+
     def __init__(self, specs: list[ArraySpec], label: Label, store: Store) -> None:
         self._lease = store.lease(sum(_BYTES_PER_ARRAY + 8 * len(spec.name) for spec in specs))
         self.label = label
         self.header, self.sealers = begin_result(specs, [account.grant.table for account in label])
 
 
-def _fetch(store: Store, request: Message) -> Message:
-    source = store.get_stream(field(request, "source", int), Source)
-    places = items(request, "columns", int)
-    require(all(0 <= place < len(source.header.columns) for place in places), "no such column")
+def fetch(state: SessionState, request: wire.FetchRequest) -> wire.EmptyReply:
+    source = state.store.get_stream(request.source, BlockSource)
+    require(all(0 <= c < len(source.header.columns) for c in request.columns), "no such column")
     policy.require_live(source.label)
-    fetch = Fetch(source, places, field(request, "rows", int), store)
-    store.put_stream(field(request, "id", int), fetch)
-    return {}
+    state.store.put_stream(request.id, Fetch(source, request.columns, request.rows, state.store))
+    return wire.EmptyReply()
 
 
-def _fetch_data(store: Store, request: Message) -> Message:
-    """Some blocks of a fetch. With its last row, the columns become values under `ids`."""
-    fetch = store.get_stream(id := field(request, "id", int), Fetch)
-    store.drop(id)  # A refusal ends it.
-    ids, data = items(request, "ids", int), codec.blob(request, "data")
-    blocks, picks = items(request, "blocks", int), items(request, "picks", np.ndarray, NoneType)
-    require(len(blocks) == len(picks) and len(ids) == len(fetch.arrays), "malformed fetch")
-    for block, pick in zip(blocks, picks, strict=True):
+def fetch_data(state: SessionState, request: wire.FetchDataRequest) -> wire.FetchDataReply:
+    fetch, data = state.store.get_stream(request.id, Fetch), codec.raw(request.data)
+    state.store.drop(request.id)  # A refusal ends it.
+    fits = len(request.blocks) == len(request.picks) and len(request.ids) == len(fetch.arrays)
+    require(fits, "malformed fetch")
+    for block, pick in zip(request.blocks, request.picks, strict=True):
         data = fetch.take(block, pick, data)
     if data:
         raise IntegrityError("There are bytes after the last block.")
     if fetch.done < fetch.rows:
-        store.put_stream(id, fetch)
+        state.store.put_stream(request.id, fetch)
     else:
-        for id, array, lease in zip(ids, fetch.arrays, fetch.leases, strict=True):
-            store.put(id, Value(array, fetch.label, lease, fetch.as_sealed))
-    return {"free": policy.is_free(fetch.label)}
+        for id, array, lease in zip(request.ids, fetch.arrays, fetch.leases, strict=True):
+            state.store.put(id, Value(array, fetch.label, lease, fetch.as_sealed))
+    return wire.FetchDataReply(policy.is_free(fetch.label))
 
 
-def _spool(store: Store, request: Message) -> Message:
-    """Start a spool of so many rows, each of `types`."""
-    types, rows = _types(request), field(request, "rows", int)
-    block_size = field(request, "block_size", int)
+def spool(state: SessionState, request: wire.SpoolRequest) -> wire.DataReply:
+    types, rows = _types(request.types), request.rows
     require(types and all(type.size for type in types) and rows > 0, "a spool cannot be empty")
-    require(0 < block_size <= BLOCK_SIZE, "malformed block size")
-    spool = Spool(types, rows, block_size, store)
-    store.put_stream(field(request, "id", int), spool)
-    return {"data": _joined(spool.writer.start())}
+    require(0 < request.block_size <= BLOCK_SIZE, "malformed block size")
+    spool = SpoolWriter(types, rows, request.block_size, state.store)
+    state.store.put_stream(request.id, spool)
+    return wire.DataReply(_joined(spool.writer.start()))
 
 
-def _spool_data(store: Store, request: Message) -> Message:
-    """Add rows to a spool, one value for each column. The reply has the blocks that they fill."""
-    spool = store.get_stream(field(request, "id", int), Spool)
-    values = [store.get(id) for id in items(request, "ids", int)]
+def spool_data(state: SessionState, request: wire.SpoolDataRequest) -> wire.SpoolDataReply:
+    spool = state.store.get_stream(request.id, SpoolWriter)
+    values = list(map(state.store.get, request.ids))
     rows = len(values[0].array) if values and values[0].array.ndim else 0
     expected = [(c.dtype, (rows, *c.shape)) for c in spool.header.columns]
     found = [(value.array.dtype.name, value.array.shape) for value in values]
@@ -148,47 +148,43 @@ def _spool_data(store: Store, request: Message) -> Message:
     blocks = rows // spool.header.block_rows + 2
     size = min(blocks, spool.header.blocks) * spool.cipher.sealed_size(1)
     codec.check_size(0, size, codec.CAPS)
-    store.borrow(2 * size + _BYTES_PER_ARRAY // 32 * blocks)
+    state.store.borrow(2 * size + _BYTES_PER_ARRAY // 32 * blocks)
     label = policy.join([spool.label, *(value.label for value in values)])
-    with void_grants_on_error(label):
+    with policy.void_grants_on_error(label):
         spool.label = label
         data = _joined(spool.writer.write([value.array for value in values]))
-    return {"data": data, "free": policy.is_free(label)}
+    return wire.SpoolDataReply(data, policy.is_free(label))
 
 
-def _export_start(store: Store, request: Message) -> Message:
-    """Start a result, under the keys of all the tables that the values `under` depend on."""
-    names, types = items(request, "names", str), _types(request)
+def export_start(state: SessionState, request: wire.ExportStartRequest) -> wire.ExportStartReply:
+    names, types = request.names, _types(request.types)
     require(len(set(names)) == len(names) == len(types), "each value needs a name of its own")
     specs = [ArraySpec(n, t.dtype.name, t.shape) for n, t in zip(names, types, strict=True)]
-    label = policy.join(map(store.label, items(request, "under", int)))
+    label = policy.join(map(state.store.label, request.under))
     policy.require_live(label)
-    export = Export(specs, label, store)
-    store.put_stream(field(request, "id", int), export)
-    return {"header": export.header.raw}
+    state.store.put_stream(request.id, export := Export(specs, label, state.store))
+    return wire.ExportStartReply(export.header.raw)
 
 
-def _export_data(store: Store, request: Message) -> Message:
-    """Seal elements `start` to `stop` of a value, as the next ones of one of a result's arrays."""
-    export = store.get_stream(field(request, "id", int), Export)
-    place, id, start, stop = (field(request, n, int) for n in ("array", "value", "start", "stop"))
-    value = store.get(id)
-    require(0 <= place < len(export.sealers), "the result has no such array")
+def export_data(state: SessionState, request: wire.ExportDataRequest) -> wire.DataReply:
+    export, value = state.store.get_stream(request.id, Export), state.store.get(request.value)
+    index, start, stop = request.array, request.start, request.stop
+    require(0 <= index < len(export.sealers), "the result has no such array")
     require(0 <= start <= stop <= value.array.size, "the value has no such elements")
-    size, sealer = (stop - start) * value.array.itemsize, export.sealers[place]
-    fits = value.array.dtype.name == export.header.arrays[place].dtype and size <= sealer.left
+    size, sealer = (stop - start) * value.array.itemsize, export.sealers[index]
+    fits = value.array.dtype.name == export.header.arrays[index].dtype and size <= sealer.left
     require(fits, "these elements do not fit the result")
     if not value.label <= export.label:
         raise PolicyError("this value depends on a table that the result is not sealed under")
     codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
-    store.borrow(2 * size)
-    with void_grants_on_error(export.label):
-        data = _joined(sealer.write(encode_array(value.array.reshape(-1)[start:stop])))
-    return {"data": data}
+    state.store.borrow(2 * size)
+    with policy.void_grants_on_error(export.label):
+        elements = encode_array(value.array.reshape(-1)[start:stop])
+        return wire.DataReply(_joined(sealer.write(elements)))
 
 
-def _types(request: Message) -> list[TensorType]:
-    types = list(map(decode_type, field(request, "types", tuple)))
+def _types(described: wire.TensorTypes) -> list[TensorType]:
+    types = [TensorType(tuple(shape), named_dtype(name)) for name, shape in described]
     for type in types:
         check_shape(type.shape)
     return types
@@ -196,13 +192,3 @@ def _types(request: Message) -> list[TensorType]:
 
 def _joined(pieces: Iterable[bytes]) -> Array:
     return np.frombuffer(b"".join(pieces), np.uint8)
-
-
-HANDLERS: dict[str, Callable[[Store, Message], Message]] = {
-    "fetch": _fetch,
-    "fetch_data": _fetch_data,
-    "spool": _spool,
-    "spool_data": _spool_data,
-    "export_start": _export_start,
-    "export_data": _export_data,
-}

@@ -1,28 +1,35 @@
-"""Takes in a sealed table or checkpoint, piece by piece."""
+"""The requests that upload a sealed table or checkpoint, piece by piece."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from glovebox.core.types import FLOAT64, Array, TensorType, check_shape, named_dtype
-from glovebox.enclave.policy import Account, Label, require_live
+from glovebox.enclave.policy import Account, Label, is_free, require_live
+from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Value
-from glovebox.enclave.streams import Source
+from glovebox.enclave.streams import BlockSource
 from glovebox.errors import EnclaveError, PolicyError
-from glovebox.sealed import CheckpointReader, Header, TableKey, TableReader
+from glovebox.sealed.checkpoint import CheckpointReader
+from glovebox.sealed.grant import open_grant
+from glovebox.sealed.header import Header, parse_header
+from glovebox.sealed.keys import TableKey
+from glovebox.sealed.table import TableReader
+from glovebox.wire import codec
+from glovebox.wire import requests as wire
 
 
-class Upload:
+class TableUpload:
     """A table on its way in. Nothing of it is usable until all of it has been authenticated.
 
-    `ids` name its columns, and last its statistics. A table that is to be streamed is checked just
-    the same, but its rows are not kept: one id, for its `Source`, stands in place of the columns'.
+    A table that is to be streamed is checked just the same, but its rows are not kept: one id, for
+    its `BlockSource`, stands in place of the columns'.
     """
 
     def __init__(
-        self, header: Header, account: Account, ids: tuple[int, ...], store: Store, streamed: bool
+        self, header: Header, account: Account, ids: Sequence[int], store: Store, streamed: bool
     ) -> None:
-        self._reader = TableReader(header, account.grant.table, read_names=False)
+        self._reader = TableReader(header, account.grant.table)
         types = [TensorType((header.rows, *c.shape), named_dtype(c.dtype)) for c in header.columns]
         types.append(TensorType((len(header.columns), 2), FLOAT64))
         if len(ids) != (wanted := 2 if streamed else len(types)):
@@ -32,7 +39,7 @@ class Upload:
         # The reader holds the names and one block while it works.
         self._scratch = store.lease(2 * (header.names_size + header.record_size(1)))
         label = frozenset([account])
-        self._source = Source(header, account.grant.table, label, store) if streamed else None
+        self._source = BlockSource(header, account.grant.table, label, store) if streamed else None
         types = types[-1:] if streamed else types
         leases = [store.lease(type.nbytes) for type in types]
         self._values = [
@@ -58,11 +65,11 @@ class Upload:
         return [self._values[-1].label] * len(self._ids)
 
 
-class Restore:
+class CheckpointUpload:
     """A checkpoint on its way in. Each of its values gets back the label that it was saved with."""
 
     def __init__(
-        self, header: Header, loaded: Mapping[TableKey, Account], ids: tuple[int, ...], store: Store
+        self, header: Header, loaded: Mapping[TableKey, Account], ids: Sequence[int], store: Store
     ) -> None:
         self._accounts = {
             key: account for key, account in loaded.items() if key.id in header.tables
@@ -93,3 +100,31 @@ class Restore:
             labels.append(frozenset(self._accounts[table] for table in tables))
             self._store.put(id, Value(np.require(array, None, ["C", "A"]), labels[-1], lease))
         return labels
+
+
+def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
+    state.upload = None
+    grant, header = open_grant(request.grant, state.enclave.grant_key), parse_header(request.header)
+    account = state.enclave.accounts.find(grant)
+    require_live(frozenset([account]))
+    state.upload = TableUpload(header, account, request.ids, state.store, request.streamed)
+    state.tables[grant.table] = account
+    return wire.EmptyReply()
+
+
+def restore(state: SessionState, request: wire.RestoreRequest) -> wire.EmptyReply:
+    state.upload = None
+    header = parse_header(request.header)
+    state.upload = CheckpointUpload(header, state.tables, request.ids, state.store)
+    return wire.EmptyReply()
+
+
+def load_data(state: SessionState, request: wire.LoadDataRequest) -> wire.LoadDataReply:
+    upload, state.upload = state.upload, None  # A refusal ends it.
+    if upload is None:
+        raise EnclaveError("no table or checkpoint is being loaded")
+    if data := codec.raw(request.data):
+        upload.feed(data)
+        state.upload = upload
+        return wire.LoadDataReply()
+    return wire.LoadDataReply(list(map(is_free, upload.finish())))

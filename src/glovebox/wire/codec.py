@@ -7,7 +7,7 @@ reply, any frame tells the enclave to stop that request.
 
 import math
 import struct
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 import numpy as np
@@ -16,7 +16,6 @@ from glovebox import errors
 from glovebox.errors import EnclaveError, ShapeError
 
 Message: TypeAlias = dict[str, Any]
-T = TypeVar("T")
 
 # Raise it to shut out enclaves that must not be trusted, even if no message has changed.
 PROTOCOL = 2
@@ -125,32 +124,9 @@ def decode(packed: bytes | bytearray, caps: Caps) -> tuple[Message, list[np.ndar
     return message, arrays
 
 
-def raw(array: np.ndarray) -> memoryview:
-    """The bytes of a contiguous array, without a copy."""
-    return array.reshape(-1).view(np.uint8).data
-
-
-def field(message: Message, name: str, kind: type[T]) -> T:
-    value = message.get(name)
-    if type(value) is not kind:
-        raise EnclaveError(f"malformed message: {name} must be of type {kind.__name__}")
-    return value
-
-
-def items(message: Message, name: str, *kinds: type) -> tuple[Any, ...]:
-    """A field that is a list of values of the given types."""
-    values = field(message, name, tuple)
-    if not all(type(value) in kinds for value in values):
-        raise EnclaveError(f"malformed message: {name} holds a value of the wrong type")
-    return values
-
-
-def blob(message: Message, name: str) -> memoryview:
-    """A field of bytes. Many travel as an array, which saves copying them through the map."""
-    value = message.get(name)
-    if isinstance(value, np.ndarray) and value.dtype == np.uint8:
-        return raw(value)
-    return memoryview(field(message, name, bytes))
+def raw(data: np.ndarray | bytes) -> memoryview:
+    """A view of bytes, or of those of a contiguous array."""
+    return memoryview(data) if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data
 
 
 def encode_error(error: errors.Error) -> Message:
@@ -159,13 +135,3 @@ def encode_error(error: errors.Error) -> Message:
     if isinstance(error, NoRoomError):
         message |= {"full": True, "may_pass": error.may_pass}
     return message
-
-
-def decode_error(message: Message) -> errors.Error:
-    kind = vars(errors).get(field(message, "error", str))
-    if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
-        kind = EnclaveError
-    if message.get("full") is True:
-        return NoRoomError(field(message, "text", str), may_pass=message.get("may_pass") is True)
-    error: errors.Error = kind(field(message, "text", str))
-    return error

@@ -18,7 +18,7 @@ class EnclaveWelcome(Record):
 
 
 class WorkerWelcome(Record):
-    worker: bool
+    worker: bool = False
 
 
 class Challenge(Greeting):

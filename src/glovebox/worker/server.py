@@ -4,9 +4,9 @@ import numpy as np
 
 from glovebox.enclave.memory import Memory, default_limit
 from glovebox.enclave.server import Listener
-from glovebox.wire.codec import Message
+from glovebox.wire.handshake import WorkerWelcome
 from glovebox.worker import ring
-from glovebox.worker.session import Session
+from glovebox.worker.session import WorkerSession
 
 
 class Worker(Listener):
@@ -23,8 +23,8 @@ class Worker(Listener):
             limit = min(limit, self._xp.cuda.Device().mem_info[0] * 3 // 4)
         self._memory = Memory(memory or limit)
 
-    def welcome(self) -> Message:
-        return {"worker": True}
+    def welcome(self) -> WorkerWelcome:
+        return WorkerWelcome(worker=True)
 
-    def session(self) -> Session:
-        return Session(self._xp, self._memory)
+    def session(self) -> WorkerSession:
+        return WorkerSession(self._xp, self._memory)

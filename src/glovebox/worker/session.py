@@ -1,18 +1,17 @@
 """Answers one enclave connection's requests. There is one kind: multiply these shares."""
 
-from types import ModuleType, NoneType
+from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from glovebox.core.types import INT32, require
 from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner.sharing import TILE
 from glovebox.enclave.shares.arithmetic import SEED_SIZE, Shares
 from glovebox.enclave.shares.weights import MOST_WEIGHTS
-from glovebox.errors import EnclaveError, Error
+from glovebox.errors import EnclaveError, Error, ShapeError
 from glovebox.wire import codec
 from glovebox.wire.codec import Message, NoRoomError
+from glovebox.wire.products import Operand, ProductReply, ProductRequest
 from glovebox.worker import ring
 
 # The most that a product holds at once for each element of its operands and of its result.
@@ -20,7 +19,7 @@ _BYTES_PER_ELEMENT = 32
 _NAME_SIZE = 32
 
 
-class Session:
+class WorkerSession:
     """Plain weights are kept by name. Each reply lists them, so the enclave knows what to send."""
 
     def __init__(self, xp: ModuleType, memory: Memory) -> None:
@@ -37,15 +36,15 @@ class Session:
             self._incoming = None
         return self._incoming is not None
 
-    def answer(self, request: Message) -> Message:
+    def answer(self, message: Message) -> Message:
         incoming, self._incoming = self._incoming, None
         try:
             if incoming is None:
                 raise MemoryError
-            product = self._multiply(request)
-            product = product.T if codec.field(request, "flipped", bool) else product
+            product = self._multiply(request := ProductRequest.parse(message))
+            product = product.T if request.flipped else product
             product = ring.to_host(self._xp.ascontiguousarray(product))
-            return {"product": product, "held": list(self._weights)}
+            return ProductReply(product, list(self._weights)).to_message()
         except (MemoryError, NoRoomError):
             self._weights.clear()
             return codec.encode_error(NoRoomError("the worker lacks the memory; raise --memory"))
@@ -61,13 +60,13 @@ class Session:
     def close(self) -> None:
         self._weights.clear()
 
-    def _multiply(self, request: Message) -> Any:
-        xp, name, left = self._xp, request.get("name"), _parse(request.get("left"))
-        require(type(name) in (bytes, NoneType) and len(name or "") <= _NAME_SIZE, "malformed name")
+    def _multiply(self, request: ProductRequest) -> Any:
+        xp, name, left = self._xp, request.name, _shares(request.left)
+        require(len(name or "") <= _NAME_SIZE, "malformed name")
         kept = self._weights.pop(name, None) if name else None
-        if name and not kept and request.get("right") is None:
+        if name and not kept and not request.right:
             raise EnclaveError("this connection holds no such weight")
-        right = None if kept else _parse(request.get("right"))
+        right = None if kept else _shares(request.right)
         size = kept[0].whole.shape if kept else right and right.size
         assert size
         (m, k), (inner, n), parts = left.size, size, 1 if name else 2
@@ -102,17 +101,14 @@ class Session:
         del self._weights[next(iter(self._weights))]
 
 
-def _parse(value: Any) -> Shares:
-    require(type(value) is tuple and len(value) == len(Shares._fields), "malformed shares")
-    fields = dict(zip(Shares._fields, value, strict=True))
-    parts, shape = (
-        codec.items(fields, "parts", bytes, np.ndarray),
-        codec.items(fields, "shape", int),
-    )
+def _shares(operand: Operand | None) -> Shares:
+    if operand is None:
+        raise ShapeError("malformed shares")
+    parts, shape, transposed = operand
     require(len(shape) == 2 and 0 < min(shape) <= max(shape) <= TILE, f"a side is 1 to {TILE} long")
     for part in parts:
         if isinstance(part, bytes):
             require(len(part) == SEED_SIZE, "malformed seed")
         else:
             require((part.dtype, part.shape) == (INT32, shape), "malformed share")
-    return Shares(parts, shape, codec.field(fields, "transposed", bool))
+    return Shares(parts, tuple(shape), transposed)

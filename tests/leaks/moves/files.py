@@ -20,8 +20,10 @@ from leaks.sight import header_of
 import glovebox as gb
 from glovebox.core.secret import placeholder
 from glovebox.core.types import BOOL, FLOAT32, FLOAT64, TensorType, named_dtype
-from glovebox.sealed import header_size, seal_grant
-from glovebox.sealed.records import CHUNK_SIZE, block_span
+from glovebox.sealed.header import header_size
+from glovebox.sealed.offsets import block_span
+from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.records import CHUNK_SIZE
 from glovebox.wire import codec
 
 
@@ -198,6 +200,6 @@ def seal_many_chunks(host, held):
 @rare
 def load_under_a_later_policy(host, held):
     table = host.tables[0]
-    with mock.patch("glovebox.sealed.grant.encode_policy", return_value={"later": True}):
+    with mock.patch("glovebox.sealed.owner_grant.encode_policy", return_value={"later": True}):
         grant = seal_grant(table.key, table.policy, host.world.grant_key)
     host.ask(held, "load", True, grant=grant, header=table.header.raw, ids=[])

@@ -1,1 +1,1 @@
-"""Differentially private training. Every step that the guarantee rests on is in this package."""
+"""Differential privacy: one `mechanism`, and `sgd`, which uses it. The guarantee rests on these."""

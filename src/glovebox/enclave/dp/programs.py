@@ -1,31 +1,31 @@
-"""The programs that the enclave writes for a private run, from the host's one for a row."""
+"""The programs for batches that the enclave derives from the host's per-example program."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from glovebox.core.expr import Expr, node_of, placeholder
 from glovebox.core.graph import ancestors
 from glovebox.core.lower import lower
+from glovebox.core.op import Batched
 from glovebox.core.program import check
-from glovebox.core.secret import Secret, node_of, placeholder
-from glovebox.core.types import FLOAT64, INT64, Array, TensorType
-from glovebox.enclave.dp.batching import Batch, Value
+from glovebox.core.types import INT64, Array, TensorType
+from glovebox.enclave.dp.batching import Batch
 from glovebox.enclave.dp.clipping import Clipped
-from glovebox.enclave.dp.recipe import PerExampleProgram
+from glovebox.enclave.dp.per_example import PerExampleProgram
 from glovebox.enclave.executor import Frame
 from glovebox.enclave.planner import plan
 from glovebox.enclave.stopping import Stop
-from glovebox.ops.index import gather
-from glovebox.ops.random import Uniform
-from glovebox.ops.select import mask
+from glovebox.primitives.index import gather
+from glovebox.primitives.random import Uniform
+from glovebox.primitives.select import mask
 
 
-class Compiled:
-    """A planned loop. Its caller fills the `slots` for each step; `fixed` inputs stay."""
+class PlannedStep:
+    """The body of a loop. Its caller fills the `slots` for each step; `fixed` inputs stay."""
 
     def __init__(
-        self, outputs: Sequence[Secret], slots: Sequence[Secret], fixed: Sequence[Secret]
+        self, outputs: Sequence[Expr], slots: Sequence[Expr], fixed: Sequence[Expr]
     ) -> None:
         program, sources = lower(outputs, [*slots, *fixed])
         self.plan = plan(program, check(program), len(slots))
@@ -39,85 +39,69 @@ class Compiled:
         return frame
 
 
-def _inputs(recipe: PerExampleProgram) -> list[Secret]:
-    return list(map(placeholder, recipe.program.inputs))
+class RowLookup:
+    """Gathers some `values` of the per-example program, for given rows, from arrays of `types`.
 
-
-def _batch(
-    recipe: PerExampleProgram,
-    inputs: list[Secret],
-    rows: int,
-    by_row: dict[int, Secret],
-    draw: Callable[[Uniform, TensorType], Secret] = lambda op, type: placeholder(type),
-) -> Batch:
-    given = {value: Value(secret, False) for value, secret in enumerate(inputs)}
-    for value, secret in by_row.items():
-        given[value] = Value(secret.reshape(rows, *recipe.types[value].shape), True)
-    return Batch(recipe.program, recipe.types, rows, given, draw)
-
-
-class Rows:
-    """Where a run finds its rows: the arrays of `types`, which give the recipe's `values`.
-
-    These are either the rows' stored numbers and the table's columns, or features made of them.
+    If `stored`, the arrays are the rows' indices in the table and its columns; otherwise features.
     """
 
     def __init__(self, values: Sequence[int], types: Sequence[TensorType], stored: bool) -> None:
         self._values, self._stored = values, stored
         self.arrays = list(map(placeholder, types))
 
-    def at(self, places: Secret) -> dict[int, Secret]:
+    def at(self, indices: Expr) -> dict[int, Expr]:
         if not self._stored:
-            return {v: gather(x, places) for v, x in zip(self._values, self.arrays, strict=True)}
-        numbers, *columns = self.arrays
-        found = [places, *(gather(column, gather(numbers, places)) for column in columns)]
+            return {v: gather(x, indices) for v, x in zip(self._values, self.arrays, strict=True)}
+        in_table, *columns = self.arrays
+        found = [indices, *(gather(column, gather(in_table, indices)) for column in columns)]
         return dict(zip(self._values, found, strict=True))
 
 
-def featuring(recipe: PerExampleProgram, source: Rows, rows: int) -> Compiled:
-    """From the places of `rows` rows to their features. Fixed: the source, then the constants."""
-    inputs, places = _inputs(recipe), placeholder(TensorType((rows,), INT64))
-    batch = _batch(recipe, inputs, rows, source.at(places))
-    fixed = [*source.arrays, *inputs[recipe.row.stop :]]
-    return Compiled(list(map(batch.each, recipe.features)), [places], fixed)
+def _batch(
+    example: PerExampleProgram,
+    lookup: RowLookup,
+    rows: int,
+    draw: Callable[[Uniform, TensorType], Expr] = lambda op, type: placeholder(type),
+) -> tuple[Batch, Expr, list[Expr]]:
+    """The program for `rows` rows, and placeholders for their indices and for its own inputs."""
+    inputs = list(map(placeholder, example.program.inputs))
+    indices = placeholder(TensorType((rows,), INT64))
+    given = {value: Batched(x, False) for value, x in enumerate(inputs)}
+    for value, x in lookup.at(indices).items():
+        given[value] = Batched(x.reshape(rows, *example.types[value].shape), True)
+    return Batch(example.program, example.types, rows, given, draw), indices, inputs
 
 
-class Summing(Compiled):
-    """From `rows` places, of which -1 is empty, to their clipped sum and their figures.
+def plan_features(example: PerExampleProgram, lookup: RowLookup, rows: int) -> PlannedStep:
+    """From the indices of `rows` rows to their features. Fixed: the lookup's arrays, constants."""
+    batch, indices, inputs = _batch(example, lookup, rows)
+    fixed = [*lookup.arrays, *inputs[example.row.stop :]]
+    return PlannedStep(list(map(batch.each, example.features)), [indices], fixed)
 
-    Slots: the places, the states in `reads`, then random numbers for the ops in `draws`.
+
+class ClippedSum(PlannedStep):
+    """From `rows` indices, of which -1 is padding, to their clipped sum and their exact sums.
+
+    Slots: the indices, the parameters in `reads`, then random numbers for the ops in `draws`.
     """
 
-    def __init__(self, recipe: PerExampleProgram, source: Rows, rows: int, norm: float) -> None:
-        inputs, places = _inputs(recipe), placeholder(TensorType((rows,), INT64))
-        drawn: list[tuple[Uniform, Secret]] = []
+    def __init__(self, example: PerExampleProgram, lookup: RowLookup, rows: int, norm: float):
+        drawn: list[tuple[Uniform, Expr]] = []
 
-        def draw(op: Uniform, type: TensorType) -> Secret:
+        def draw(op: Uniform, type: TensorType) -> Expr:
             drawn.append((op, placeholder(type)))
             return drawn[-1][1]
 
-        batch, present = _batch(recipe, inputs, rows, source.at(places), draw), places >= 0
-        self.rows, self.clipped = rows, Clipped(batch, recipe.row_gradients, present, norm)
+        batch, indices, inputs = _batch(example, lookup, rows, draw)
+        present = indices >= 0
+        self.rows, self.clipped = rows, Clipped(batch, example.vector, present, norm)
         outputs = [self.clipped.total]
-        for figure in map(batch.each, recipe.figures):
-            outputs.append(mask(figure, present.reshape(rows, *[1] * (figure.ndim - 1))).sum(0))
+        for x in map(batch.each, example.exact):
+            outputs.append(mask(x, present.reshape(rows, *[1] * (x.ndim - 1))).sum(0))
         used = set(ancestors([node_of(y) for y in outputs], lambda node: node.inputs))
-        self.reads = [state for state in range(recipe.states) if node_of(inputs[state]) in used]
+        self.reads = [value for value in range(example.row.start) if node_of(inputs[value]) in used]
         drawn = [(op, numbers) for op, numbers in drawn if node_of(numbers) in used]
         self.draws = [op for op, _ in drawn]
         self.largest_draw = max((numbers.size for _, numbers in drawn), default=0)
-        slots = [places, *(inputs[state] for state in self.reads), *(x for _, x in drawn)]
-        super().__init__(outputs, slots, [*source.arrays, *inputs[recipe.row.stop :]])
-
-
-def updating(recipe: PerExampleProgram) -> Compiled:
-    """From the state and the flat noisy mean to the next state. It sees nothing with a label."""
-    values, types = _inputs(recipe), [recipe.types[value] for value in recipe.means]
-    ends = list(itertools.accumulate(type.size for type in types))
-    flat = placeholder(TensorType((ends[-1],), FLOAT64))
-    for value, type, end in zip(recipe.means, types, ends, strict=True):
-        values[value] = flat[end - type.size : end].astype(type.dtype).reshape(type.shape)
-    for op, args in recipe.program.instructions:
-        values.append(op(*[values[arg] for arg in args]))
-    outputs, fixed = [values[y] for y in recipe.new_state], [values[c] for c in recipe.constants]
-    return Compiled(outputs, [*values[: recipe.states], flat], fixed)
+        slots = [indices, *(inputs[value] for value in self.reads), *(x for _, x in drawn)]
+        super().__init__(outputs, slots, [*lookup.arrays, *inputs[example.row.stop :]])

@@ -1,95 +1,84 @@
 """The two requests of a private run. Everything that can refuse it comes before the debit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from glovebox.core import program as programs
 from glovebox.core.types import INT64, Array, TensorType, require
 from glovebox.enclave import policy
-from glovebox.enclave.dp.recipe import PerExampleProgram
-from glovebox.enclave.dp.run import DPParams, Run
+from glovebox.enclave.dp import sgd
+from glovebox.enclave.dp.mechanism import DPParams, Mechanism
 from glovebox.enclave.memory import Lease, Reservation
-from glovebox.enclave.policy import PUBLIC, void_grants_on_error
-from glovebox.enclave.store import OVERHEAD, Store, Value
+from glovebox.enclave.state import SessionState
+from glovebox.enclave.store import OVERHEAD, Value
 from glovebox.errors import PolicyError
-from glovebox.wire.codec import Message, field, items
+from glovebox.wire import requests as wire
 
 _BYTES_PER_VALUE = 4096
-_MOST_ROOM = 64 << 20
-_MOST_STEPS = 10**9
+_MAX_STEPS = 10**9
 
 
-def _begin(store: Store, request: Message) -> Message:
-    """Check and plan a run, reserve all the memory that it will need, and debit all of it.
+def private(state: SessionState, request: wire.PrivateRequest) -> wire.PrivateReply:
+    """Check and plan a run, reserve all the memory that it will need, and debit all of it."""
+    _check_ranges(request)
+    store, columns = state.store, list(map(state.store.get, request.columns))
+    _check_columns(columns)
+    rows = _rows(request.rows, len(columns[0].array))
+    epsilon, delta = policy.affordable(columns[0].label, request.epsilon, request.delta)
+    params = DPParams(epsilon, delta, request.clip_norm, request.rate, request.steps)
 
-    The connection also gets `spare` bytes, for the host's own requests between the run's steps.
-    """
-    id, terms = field(request, "id", int), _terms(request)
-    spare = field(request, "spare", int) if "spare" in request else 0
-    require(spare >= 0, "the spare bytes cannot be negative")
-    columns = _columns(store, request)
-    label, rows = columns[0].label, _rows(request, len(columns[0].array))
-    epsilon, delta = policy.affordable(label, terms.epsilon, terms.delta)
-    terms = terms._replace(epsilon=epsilon, delta=delta)
-
-    program = programs.decode(request.get("define"))
-    counts = field(request, "states", int), field(request, "gradients", int), len(columns)
-    recipe = PerExampleProgram(program, programs.check(program), *counts)
+    program = programs.decode(request.define)
+    example = sgd.check_program(program, request.states, request.gradients, len(columns))
     one_row = [TensorType((1, *x.array.shape[1:]), x.array.dtype) for x in columns]
-    if [recipe.types[value] for value in recipe.row[1:]] != one_row:
+    if [example.types[value] for value in example.row[1:]] != one_row:
         raise PolicyError(
             "a private run takes a program for one row, of which the enclave makes the batches. "
             "Give each column a first axis of size 1"
         )
-    _public(store, request, "state", recipe, range(recipe.states))
-    constants = _public(store, request, "constants", recipe, recipe.constants)
+    _check_public("state", store.operands(request.state), program.inputs[: request.states])
+    constants = store.operands(request.constants)
+    _check_public("constants", constants, program.inputs[example.row.stop :])
     sent = sum(x.array.nbytes for x in constants if x.lease is None) + rows.nbytes
-    lease = store.lease(sent + _BYTES_PER_VALUE * len(recipe.types))
-    arrays = [rows, *(column.array for column in columns)]
-    room = min(_MOST_ROOM, store.pool.limit // 8)
-    run = Run(recipe, terms, label, arrays, [x.array for x in constants], store, room)
-    run.held += [lease, Reservation(store.pool, spare), *(x.lease for x in (*columns, *constants))]
-    run.probe()
+    lease = store.lease(sent + _BYTES_PER_VALUE * len(example.types))
+    mechanism = Mechanism(example, params, rows, columns, [x.array for x in constants], store)
+    run, noise = sgd.SGDRun(mechanism, request.states, store), mechanism.calibrate()
+    spare = Reservation(store.pool, request.spare)
+    run.held += [lease, spare, *(x.lease for x in (*columns, *constants))]
+    mechanism.probe(run.update.bytes)
 
-    policy.authorize_training(label, terms.epsilon, terms.delta, debit=True)
-    store.put_stream(id, run)
-    return {"noise": run.noise}
+    mechanism.pay()
+    store.put_stream(request.id, run)
+    return wire.PrivateReply(noise)
 
 
-def _advance(store: Store, request: Message) -> Message:
-    """Take some of a run's steps. The new state and then the figures are kept under `keep`."""
-    run, steps = store.get_stream(field(request, "id", int), Run), field(request, "steps", int)
-    recipe, keep = run.recipe, items(request, "keep", int)
-    if not 0 < steps <= run.steps_left:
-        raise PolicyError(f"this private run has {run.steps_left} steps left; start another")
-    state = _public(store, request, "state", recipe, range(recipe.states))
-    require(len(keep) == len(run.results), f"the run has {len(run.results)} results")
+def private_steps(state: SessionState, request: wire.PrivateStepsRequest) -> wire.PrivateStepsReply:
+    run = state.store.get_stream(request.id, sgd.SGDRun)
+    run.mechanism.require_steps(request.steps)
+    _check_public("state", old := state.store.operands(request.state), run.state_types)
+    require(len(request.keep) == len(run.results), f"the run has {len(run.results)} results")
     leases = [Lease(run.pool, type.nbytes + OVERHEAD) for type in run.results]
-    run.probe()
-    run.steps_left -= steps
-    with void_grants_on_error(run.label):
-        new, figures = run.advance(steps, [value.array for value in state])
-    labels = [PUBLIC] * len(new) + [run.label] * len(figures)
-    for id, array, label, lease in zip(keep, new + figures, labels, leases, strict=True):
-        store.put(id, Value(array, label, lease))
-    return {"free": list(map(policy.is_free, labels))}
+    run.mechanism.probe(run.update.bytes)
+    run.mechanism.spend(request.steps)
+    with policy.void_grants_on_error(run.label):
+        new, metrics = run.advance([value.array for value in old])
+    labels = [policy.PUBLIC] * len(new) + [run.label] * len(metrics)
+    for id, array, label, lease in zip(request.keep, new + metrics, labels, leases, strict=True):
+        state.store.put(id, Value(array, label, lease))
+    return wire.PrivateStepsReply(list(map(policy.is_free, labels)))
 
 
-def _terms(request: Message) -> DPParams:
-    numbers = [field(request, name, float) for name in DPParams._fields[:-1]]
-    terms = DPParams(*numbers, field(request, "steps", int))  # type: ignore[call-arg, arg-type]
-    require(0 < terms.epsilon < math.inf, "epsilon must be a positive number")
-    require(1e-15 <= terms.delta < 1, "delta must lie between 1e-15 and 1")
-    require(1e-12 <= terms.clip_norm <= 1e12, "clip_norm must lie between 1e-12 and 1e12")
-    require(1e-12 <= terms.rate <= 1, "the sampling rate must lie between 1e-12 and 1")
-    require(0 < terms.steps <= _MOST_STEPS, f"a private run has 1 to {_MOST_STEPS:,} steps")
-    return terms
+def _check_ranges(request: wire.PrivateRequest) -> None:
+    require(0 < request.epsilon < math.inf, "epsilon must be a positive number")
+    require(1e-15 <= request.delta < 1, "delta must lie between 1e-15 and 1")
+    require(1e-12 <= request.clip_norm <= 1e12, "clip_norm must lie between 1e-12 and 1e12")
+    require(1e-12 <= request.rate <= 1, "the sampling rate must lie between 1e-12 and 1")
+    require(0 < request.steps <= _MAX_STEPS, f"a private run has 1 to {_MAX_STEPS:,} steps")
+    require(request.spare >= 0, "the spare bytes cannot be negative")
 
 
-def _columns(store: Store, request: Message) -> list[Value]:
-    columns = list(map(store.get, items(request, "columns", int)))
+def _check_columns(columns: Sequence[Value]) -> None:
     require(columns, "a private run needs a column of a sealed table")
     if not all(column.is_column for column in columns):
         raise PolicyError(
@@ -101,14 +90,12 @@ def _columns(store: Store, request: Message) -> list[Value]:
         raise PolicyError(
             "a private run reads one table under one grant; seal the columns together"
         )
-    return columns
 
 
-def _rows(request: Message, stored: int) -> Array:
-    """The stored numbers of the rows to train on. The host chooses them, so they are public."""
-    if request.get("rows") is None:
+def _rows(rows: Array | None, stored: int) -> Array:
+    """The indices of the table's rows to train on. The host chooses them, so they are public."""
+    if rows is None:
         return np.arange(stored)
-    rows: Array = field(request, "rows", np.ndarray)
     require(rows.dtype == INT64 and rows.ndim == 1 and len(rows), "malformed rows")
     require(rows.min() >= 0 and rows.max() < stored, "the table has no such row")
     if not np.diff(np.sort(rows)).all():
@@ -119,25 +106,12 @@ def _rows(request: Message, stored: int) -> Array:
     return rows
 
 
-def _public(
-    store: Store, request: Message, name: str, recipe: PerExampleProgram, places: Sequence[int]
-) -> list[Value]:
-    values = [
-        Value(item, PUBLIC) if isinstance(item, np.ndarray) else store.get(item)
-        for item in items(request, name, int, np.ndarray)
-    ]
+def _check_public(name: str, values: Sequence[Value], types: Sequence[TensorType]) -> None:
     found = [(value.array.shape, value.array.dtype) for value in values]
-    require(found == [recipe.types[place] for place in places], f"the {name} must fit the program")
+    require(found == list(types), f"the {name} must fit the program")
     if any(value.label for value in values):
         raise PolicyError(
             "a private run starts from public values, but some of these weights, optimizer states, "
             "hyperparameters or statistics depend on a sealed table. Start from a model that has "
             "been trained on it only with privacy=, and give table.features public `ranges`"
         )
-    return values
-
-
-HANDLERS: dict[str, Callable[[Store, Message], Message]] = {
-    "private": _begin,
-    "private_steps": _advance,
-}

@@ -10,7 +10,7 @@ from glovebox.enclave.shares.arithmetic import Split
 from glovebox.enclave.shares.links import Link
 from glovebox.enclave.shares.weights import Weights
 from glovebox.wire import codec
-from glovebox.wire.codec import Message
+from glovebox.wire.products import ProductRequest
 
 
 class WrongAnswer(Exception):
@@ -82,12 +82,13 @@ def _send(
     holders: dict[str, list[Link]] = {side: [] for side in sides}
     seeded = []
     for place, link in enumerate(links):
-        request: Message = {"name": name, "flipped": flipped}
+        operands = {}
         for side, split in sides.items():
             if side == "left" or name not in link.held:
-                request[side] = shares = split.outline().held_by(place, len(links))
+                operands[side] = shares = split.outline().held_by(place, len(links))
                 if any(isinstance(part, np.ndarray) for part in shares.parts):
                     holders[side].append(link)
+        request = ProductRequest(name=name, flipped=flipped, **operands)
         if any(link in found for found in holders.values()):
             link.begin(request)
         else:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
-from glovebox.wire.codec import Message
 from glovebox.wire.deadline import deadline
+from glovebox.wire.handshake import Hello, WorkerWelcome
+from glovebox.wire.products import ProductReply, ProductRequest
 
 _CONNECT_SECONDS = 5.0
 _SILENCE_SECONDS = 20.0
@@ -45,16 +46,16 @@ class Link:
             secure, self.fingerprint = tls.connect(address, _CONNECT_SECONDS)
             self._channel = Channel(secure)
             with deadline(secure, _CONNECT_SECONDS):
-                self._channel.send(codec.encode({"protocol": codec.PROTOCOL, "token": token or ""}))
-                hello = self._channel.receive(codec.GREETING_CAPS) or {}
+                self._channel.send(codec.encode(Hello(codec.PROTOCOL, token or "").to_message()))
+                welcome = WorkerWelcome.parse(self._channel.receive(codec.GREETING_CAPS) or {})
             secure.settimeout(_SILENCE_SECONDS)
-            if hello.get("worker") is not True:
+            if not welcome.worker:
                 self.fail("refused the enclave (check its token and version) or is no worker")
 
-    def begin(self, request: Message) -> None:
+    def begin(self, request: ProductRequest) -> None:
         """Send a request, but for the bytes of its arrays."""
         self._patience = _TILE_SECONDS
-        self.send(codec.encode_head(request)[0])
+        self.send(codec.encode_head(request.to_message())[0])
 
     def send(self, pieces: Iterable[bytes | memoryview]) -> None:
         if channel := self._channel:
@@ -79,8 +80,9 @@ class Link:
                 if "error" in reply:
                     self.fail("is out of memory" if reply.get("full") is True else "has failed")
                 else:
-                    self.held = codec.items(reply, "held", bytes)
-        return reply and reply.get("product")
+                    self.held = (answer := ProductReply.parse(reply)).held
+                    return answer.product
+        return None
 
     def fail(self, trouble: str) -> None:
         self.trouble, self.failed_at = self.trouble or trouble, time.monotonic()
@@ -125,7 +127,7 @@ class Links:
                 found.setdefault(link.fingerprint, link)
         return list(found.values())
 
-    def news(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """The troubles that the host has not been told of yet."""
         told, self._told = self._told, {a: link.trouble for a, link in self._links.items()}
         return [

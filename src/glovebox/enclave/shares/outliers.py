@@ -9,7 +9,7 @@ from glovebox.core.program import Instruction, Program, check
 from glovebox.core.types import FLOAT32, Array, TensorType
 from glovebox.enclave.executor import Frame
 from glovebox.enclave.planner import plan
-from glovebox.ops.product import Matmul
+from glovebox.primitives.product import Matmul
 
 _KEPT = 32
 

@@ -90,10 +90,10 @@ class Router:
             if not route.obstacle
         }
 
-    def news(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What the host should be warned of, each thing once."""
         cramped, self._told_cramped = self._cramped and not self._told_cramped, self._cramped
-        return self._links.news() + ["the enclave lacks the memory for shares"] * cramped
+        return self._links.warnings() + ["the enclave lacks the memory for shares"] * cramped
 
     def close(self) -> None:
         self._weights.forget()

@@ -1,0 +1,33 @@
+"""The requests with which a host learns the enclave's memory limit, and reserves memory."""
+
+from glovebox.core.types import require
+from glovebox.enclave.memory import Pool, Reservation
+from glovebox.enclave.policy import PUBLIC
+from glovebox.enclave.state import SessionState
+from glovebox.enclave.store import Stream
+from glovebox.wire import requests as wire
+
+_MAX_RESERVATIONS = 64
+
+
+class HostReservation(Stream):
+    """Memory that a host has reserved for work of many requests."""
+
+    label = PUBLIC
+
+    def __init__(self, pool: Pool, size: int) -> None:
+        self._reservation = Reservation(pool, size)
+
+
+def memory(state: SessionState, request: wire.MemoryRequest) -> wire.MemoryReply:
+    return wire.MemoryReply(state.enclave.memory.limit, bool(state.enclave.workers.addresses))
+
+
+def reserve(state: SessionState, request: wire.ReserveRequest) -> wire.ReserveReply:
+    pool = state.store.pool
+    require(request.bytes >= 0, "a reservation cannot be negative")
+    require(len(pool.floors) < _MAX_RESERVATIONS, "this connection has too many reservations")
+    size = min(request.bytes, pool.limit - pool.used)
+    state.store.put_stream(request.id, HostReservation(pool, size))
+    with pool.lock:
+        return wire.ReserveReply(others=pool.parent.used - pool.claim)

@@ -1,0 +1,37 @@
+"""What the handlers of requests work on: the state of the enclave, and of one connection."""
+
+from typing import Protocol
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from glovebox.enclave.activity import Clients
+from glovebox.enclave.memory import Lease, Memory
+from glovebox.enclave.planner import Plan
+from glovebox.enclave.policy import Account, Accounts, Label
+from glovebox.enclave.shares.links import Workers
+from glovebox.enclave.shares.routing import Router
+from glovebox.enclave.store import Store
+from glovebox.sealed.keys import TableKey
+
+
+class Upload(Protocol):
+    def feed(self, data: memoryview) -> None: ...
+
+    def finish(self) -> list[Label]: ...
+
+
+class EnclaveState:
+    def __init__(self, memory: Memory, workers: Workers) -> None:
+        self.memory, self.workers = memory, workers
+        self.clients, self.accounts = Clients(memory), Accounts()
+        self.grant_key = X25519PrivateKey.generate()
+
+
+class SessionState:
+    def __init__(self, enclave: EnclaveState, store: Store) -> None:
+        self.enclave, self.store = enclave, store
+        self.router = Router(enclave.workers, store.pool, store.stop)
+        self.plans: dict[int, tuple[Plan, Lease]] = {}
+        self.upload: Upload | None = None
+        # The grant that this connection last loaded each table under.
+        self.tables: dict[TableKey, Account] = {}
