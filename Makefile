@@ -38,11 +38,12 @@ QUICK_TESTS := \
 quick-tests: $(VENV)/dev.installed
 	$(PYTEST) --quiet $(QUICK_TESTS)
 
-# One op of each family. TensorFlow is the reference for their gradients.
+# A few different ops. TensorFlow is the reference for their gradients.
 OPS := multiply matmul sum gather reshape
+OP_TESTS := tests/ops/test_registry.py tests/ops/test_row_rules.py tests/private/test_batching.py
 
 quick-ops: $(VENV)/dev.installed
-	$(PYTEST) --quiet tests/ops/test_registry.py -k '$(foreach op,$(OPS),[$(op)] or) in_the_registry'
+	$(PYTEST) --quiet $(OP_TESTS) -k '$(subst ] [,] or [,$(OPS:%=[%]))'
 
 # Every session is compared whole. Too few are played for the checks of their coverage.
 quick-leaks: $(VENV)/dev.installed

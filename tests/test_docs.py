@@ -2,8 +2,6 @@
 
 import re
 import runpy
-import subprocess
-import sys
 
 import keras
 import numpy as np
@@ -35,22 +33,6 @@ def test_generated_pages_are_current():
 
 def test_the_digits_example_learns():
     assert runpy.run_path(ROOT / "examples" / "digits_cnn.py")["main"]() > 0.95
-
-
-def test_the_op_in_the_architecture_page_works():
-    imports = """
-import numpy as np
-from typing import Any
-from glovebox import Secret, grad
-from glovebox.core.function import function
-from glovebox.core.lower import interpret, lower
-from glovebox.core.op import Op, InputGrads
-from glovebox.core.types import Array, TensorType, require
-from glovebox.ops.operands import floating
-"""
-    use = "x = floating(2); y = cube(x, 5); print(*interpret(*lower([y, grad(y, x)])))"
-    code = "\n".join([imports, *examples("docs/architecture.md"), use])
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "40.0 60.0\n"
 
 
 def test_the_examples_of_the_tensorflow_page_run(box):

@@ -58,6 +58,11 @@ def test_the_files_and_folders_that_a_page_names_exist(page, sources):
     assert not [path for path in named if f"/{path}" not in known]
 
 
+def test_the_pages_that_the_code_points_at_exist(sources):
+    code = "".join(path.read_text() for path in sources if path.suffix == ".py")
+    assert not [path for path in re.findall(r"docs/[\w-]+\.md", code) if not (ROOT / path).exists()]
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_reference_has_every_flag_of_a_command_and_no_other(command, capsys):
     assert main([command, "--help"]) == 0
