@@ -14,8 +14,18 @@ from glovebox.core import program as programs
 from glovebox.core.lower import lower
 from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed.files import read_header
-from glovebox.training import checkpoint
+from glovebox.training.checkpoint import Checkpoint
 from glovebox.wire import codec
+from glovebox.wire.requests import ExportRequest
+
+
+def save(session, handles, path):
+    request = ExportRequest(list(handles), [h.id for h in handles.values()], checkpoint=True)
+    path.write_bytes(session.call(request).file.tobytes())
+
+
+def restore(session, path):
+    return Checkpoint(session, path).values
 
 
 def exchange(box, message):
@@ -100,12 +110,12 @@ def test_the_hosts_own_table_opens_neither_an_export_nor_a_checkpoint(both, remo
     values = {"theirs": theirs["age"], "own": own["age"], "mixed": theirs["age"] + own["age"]}
     remote.export(values, result := host.path())
     handles = dict(zip(values, remote._runtime.handles(list(values.values())), strict=True))
-    checkpoint.save(remote._session, handles, saved := host.path())
+    save(remote._session, handles, saved := host.path())
     for path in (result, saved):
         with pytest.raises(gb.IntegrityError):
             host.open(path)
 
-    restored = checkpoint.restore(remote._session, saved)
+    restored = restore(remote._session, saved)
     assert remote._session.download([restored["own"]])[0].tolist() == people(seed=1)["age"].tolist()
     for name in ("theirs", "mixed"):
         with pytest.raises(gb.PolicyError):
@@ -113,7 +123,7 @@ def test_the_hosts_own_table_opens_neither_an_export_nor_a_checkpoint(both, remo
     with served.connect() as other:
         host.lend(people(), other, served, open=True)
         with pytest.raises(gb.PolicyError, match="live grant for each table"):
-            checkpoint.restore(other._session, saved)
+            restore(other._session, saved)
 
 
 def test_a_grant_that_copies_the_tables_id_restores_nothing(
@@ -121,14 +131,14 @@ def test_a_grant_that_copies_the_tables_id_restores_nothing(
 ):
     sealed = owner.seal(people())
     table = remote.load(sealed, grant=owner.grant(sealed, served))
-    checkpoint.save(remote._session, {"age": table["age"]._node.handle()}, saved := owner.path())
+    save(remote._session, {"age": table["age"]._node.handle()}, saved := owner.path())
     (copied,) = read_header(io.BytesIO(sealed.read_bytes())).tables
     derive = gb.sealed.OwnerKey.table_key
     monkeypatch.setattr(gb.sealed.OwnerKey, "table_key", lambda key, id: derive(key, copied))
     with served.connect() as other:
         Owner(tmp_path / "host").lend(people(), other, served, open=True)
         with pytest.raises(gb.IntegrityError):
-            checkpoint.restore(other._session, saved)
+            restore(other._session, saved)
 
 
 def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(
@@ -143,22 +153,22 @@ def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(
         with served.connect() as box:
             tables = box.load(sealed, grant=grant), host.lend(people(), box, served, open=True)
             handles = dict(zip("ab", box._runtime.handles([t["age"] for t in tables]), strict=True))
-            checkpoint.save(box._session, handles, saved := host.path())
+            save(box._session, handles, saved := host.path())
             labels.append(read_header(io.BytesIO(saved.read_bytes())).labels)
             with pytest.raises(gb.PolicyError):
-                box._session.download([checkpoint.restore(box._session, saved)["a"]])
+                box._session.download([restore(box._session, saved)["a"]])
     assert labels[0] == labels[1]
 
 
 def test_no_edit_of_a_checkpoints_header_is_taken(both, remote):
     theirs, own, host = both
     handles = {"a": theirs["age"]._node.handle(), "b": own["age"]._node.handle()}
-    checkpoint.save(remote._session, handles, saved := host.path())
+    save(remote._session, handles, saved := host.path())
     data = saved.read_bytes()
     for place in range(len(read_header(io.BytesIO(data)).raw)):
         saved.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
         with pytest.raises((gb.IntegrityError, gb.PolicyError, gb.UnsupportedError)):
-            checkpoint.restore(remote._session, saved)
+            restore(remote._session, saved)
 
 
 ODD = [
