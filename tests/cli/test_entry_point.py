@@ -18,6 +18,7 @@ if module == "script":
     sys.exit(main())
 runpy.run_module(module, run_name="__main__")
 """
+FORMATS = {"arrays", "checkpoint", "fields", "grant", "header", "keys", "records", "table"}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,7 @@ def test_a_served_enclave_loads_no_code_of_the_owner_or_the_host(words, commands
         return {name.removeprefix(package) for name in loaded.split() if name.startswith(package)}
 
     assert under("glovebox.cli.") == commands
+    assert under("glovebox.sealed.") == FORMATS
     assert under("glovebox.attest.") == {"devices", "evidence"}
     others = {"owner", "client", "worker", "rows", "frame", "host", "training", "tensorflow"}
     assert others.isdisjoint(under("glovebox."))

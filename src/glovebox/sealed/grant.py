@@ -96,6 +96,3 @@ def _parse_workers(value: Any) -> tuple[str, ...]:
     if not valid or keys != sorted(set(keys)):
         raise malformed("policy")
     return tuple(keys)
-
-
-encode_policy: Any = None  # TEMPORARY

@@ -8,14 +8,13 @@ import msgpack
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 
 from glovebox.errors import AttestationError
-from glovebox.sealed import grant
 from glovebox.sealed.grant import GRANT_ID_SIZE, HPKE_SUITE, VERSION_LINE, Policy
 from glovebox.sealed.keys import TableKey
 
 
 def seal_grant(table: TableKey, policy: Policy, enclave_key: bytes) -> bytes:
     """A grant file for the enclave with this raw X25519 public key."""
-    encoded = (grant.encode_policy or encode_policy)(policy)  # TEMPORARY
+    encoded = encode_policy(policy)
     body = {"id": os.urandom(GRANT_ID_SIZE), "table": table.id, "key": table.key, "policy": encoded}
     try:
         recipient = X25519PublicKey.from_public_bytes(enclave_key)

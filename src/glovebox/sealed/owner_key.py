@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed.keys import KEY_SIZE, TableKey, derive
+from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey, derive
 
 KEY_PREFIX = b"glovebox-owner-key/"
 
@@ -30,7 +30,7 @@ class OwnerKey:
 
     def new_table_key(self) -> TableKey:
         """A key that no table has yet. Seal one file with it, never two."""
-        return self.table_key(TableKey.generate().id)  # TEMPORARY
+        return self.table_key(os.urandom(SALT_SIZE))
 
 
 def parse_owner_key(data: bytes) -> OwnerKey:

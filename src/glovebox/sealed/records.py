@@ -4,11 +4,9 @@ A chunk's nonce holds its record's index, its index in that record and whether i
 any record opens alone, and no chunk is valid elsewhere. The key depends on the header's HMAC.
 """
 
-import importlib
 import io
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -183,9 +181,3 @@ def view_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> 
 def decode_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """The inverse of `encode_array`: an aligned, writable copy."""
     return view_array(data, dtype, shape).astype(dtype)
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name in ("block_span", "array_offsets"):
-        return getattr(importlib.import_module("glovebox.sealed.offsets"), name)
-    raise AttributeError(name)

@@ -1,3 +1,0 @@
-from glovebox.sealed.arrays import begin_result  # TEMPORARY
-
-__all__ = ["begin_result"]
