@@ -15,8 +15,9 @@ from glovebox.cli.installation import (
     inspect_installation,
     python_variables,
 )
-from glovebox.cli.serve import check_workers, size
+from glovebox.cli.serve import size
 from glovebox.cli.tokens import TOKEN_VARIABLE, WORKER_TOKEN_VARIABLE
+from glovebox.cli.worker_options import check_workers
 from glovebox.errors import EnclaveError
 
 # gramine-manifest fills this in with the folder of its own C library.

@@ -7,7 +7,6 @@ import signal
 from typing import TYPE_CHECKING
 
 from glovebox.cli import tokens
-from glovebox.errors import EnclaveError
 
 if TYPE_CHECKING:
     from glovebox.enclave.server import Listener
@@ -52,17 +51,6 @@ def add_listen_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check_workers(addresses: list[str]) -> None:
-    from glovebox.wire.tls import parse_address
-
-    distinct = set(map(parse_address, addresses))
-    if addresses and not 2 <= len(distinct) == len(addresses):
-        raise EnclaveError(
-            "a secret is split among at least two workers; give --worker twice or more, with "
-            "another address each time"
-        )
-
-
 def size(text: str) -> int:
     """Bytes, with a binary unit or none. A bare 8 or 512 is refused: its unit was forgotten."""
     if re.fullmatch("[1-9][0-9]{3,20}", text):
@@ -75,16 +63,13 @@ def size(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     from glovebox.enclave.server import Server
-    from glovebox.enclave.shares.links import Workers
 
-    check_workers(args.worker)
-    token = tokens.read_token(args.token_file)
-    worker_token = tokens.read_worker_token(args.worker_token_file) if args.worker else None
-    if token and token == worker_token:
-        raise EnclaveError(
-            "the workers' token is the enclave's own, which would let them in; make another"
-        )
-    serve(Server(args.listen, token, args.memory, Workers(tuple(args.worker), worker_token)))
+    token, workers = tokens.read_token(args.token_file), None
+    if args.worker:
+        from glovebox.cli.worker_options import configure_workers
+
+        workers = configure_workers(args.worker, args.worker_token_file, token)
+    serve(Server(args.listen, token, args.memory, workers))
 
 
 def serve(server: "Listener") -> None:

@@ -36,10 +36,3 @@ def read_token(path: str | None, variable: str = TOKEN_VARIABLE) -> str | None:
             "ASCII characters without spaces; `openssl rand -hex 32` makes one"
         )
     return token
-
-
-def read_worker_token(path: str | None) -> str | None:
-    """This never falls back to the enclave's token: a worker is not trusted with that."""
-    if path is None and not os.environ.get(WORKER_TOKEN_VARIABLE, "").strip():
-        return None
-    return read_token(path, WORKER_TOKEN_VARIABLE)

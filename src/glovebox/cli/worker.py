@@ -4,7 +4,8 @@ import argparse
 import sys
 
 from glovebox.cli.serve import add_listen_option, serve, size
-from glovebox.cli.tokens import WORKER_TOKEN_VARIABLE, read_worker_token
+from glovebox.cli.tokens import WORKER_TOKEN_VARIABLE
+from glovebox.cli.worker_options import read_worker_token
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

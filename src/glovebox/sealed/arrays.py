@@ -23,6 +23,10 @@ from glovebox.sealed.records import (
 )
 
 Kind = Literal["result", "checkpoint"]
+_NO_TABLE = {
+    "result": "no owner to seal them to. Use decrypt instead.",
+    "checkpoint": "no key to seal them under. Decrypt them, and save them as plain values.",
+}
 
 
 def seal_result(arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey]) -> Iterator[bytes]:
@@ -31,7 +35,7 @@ def seal_result(arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey]) ->
     Raises at the call, before any piece: ShapeError for arrays that a result cannot hold, and
     UnsupportedError if there is no table, and so no owner, to seal them to.
     """
-    return seal_arrays("result", arrays, _require_tables(tables))
+    return seal_arrays("result", arrays, tables)
 
 
 def begin_result(
@@ -41,23 +45,14 @@ def begin_result(
 
     Raises as `seal_result` does.
     """
-    header, cipher = _begin_arrays("result", specs, _require_tables(tables))
+    header, cipher = _begin_arrays("result", specs, tables)
     return header, [RecordSealer(cipher, i, header.record_size(i)) for i in range(len(specs))]
-
-
-def _require_tables(tables: Sequence[TableKey]) -> Sequence[TableKey]:
-    if not tables:
-        raise UnsupportedError(
-            "These values depend on no sealed table, so there is no owner to seal them to. "
-            "Use decrypt instead."
-        )
-    return tables
 
 
 def seal_arrays(
     kind: Kind, arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey], **fields: Any
 ) -> Iterator[bytes]:
-    """The pieces of a file whose header also has `fields`. Raises ShapeError at the call."""
+    """The pieces of a file whose header also has `fields`. Raises as `seal_result` does."""
     values = {name: np.asarray(array) for name, array in arrays.items()}
     specs = [ArraySpec(name, array.dtype.name, array.shape) for name, array in values.items()]
     header, cipher = _begin_arrays(kind, specs, tables, **fields)
@@ -69,6 +64,10 @@ def _begin_arrays(
     kind: Kind, specs: Sequence[ArraySpec], tables: Sequence[TableKey], **fields: Any
 ) -> tuple[Header, RecordCipher]:
     """The header of a new file, and the cipher of a key that no other file has."""
+    if not tables:
+        raise UnsupportedError(
+            f"These values depend on no sealed table, so there is {_NO_TABLE[kind]}"
+        )
     if not specs or not all(type(spec.name) is str for spec in specs):
         raise ShapeError(f"A {kind} needs at least one array, and a string to name each.")
     if any(spec.dtype not in DTYPES or len(spec.shape) > MAX_RANK for spec in specs):

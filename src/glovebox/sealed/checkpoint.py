@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from glovebox.errors import UnsupportedError
 from glovebox.sealed.arrays import ArrayReader, seal_arrays
 from glovebox.sealed.header import Header
 from glovebox.sealed.keys import TableKey, distinct
@@ -22,11 +21,6 @@ def seal_checkpoint(
     UnsupportedError if none depends on a table, so that there is no key to seal them under.
     """
     all_tables = distinct(table for name in arrays for table in tables[name])
-    if not all_tables:
-        raise UnsupportedError(
-            "These values depend on no sealed table, so there is no key to seal them under. "
-            "Decrypt them, and save them as plain values."
-        )
     labels = [_positions(tables[name], all_tables) for name in arrays]
     return seal_arrays("checkpoint", arrays, all_tables, labels=labels)
 
