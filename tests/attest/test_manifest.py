@@ -82,6 +82,16 @@ def test_it_lists_single_files_that_the_enclave_loads(text):
     assert [file for file in files if unused.intersection(file.parts[-3:])] == []
 
 
+def test_it_trusts_no_code_of_the_owner_the_host_or_another_command(text):
+    files = [file for file in trusted(tomllib.loads(text)) if file.is_relative_to(PACKAGE)]
+    modules = {file.relative_to(PACKAGE).as_posix().removesuffix(".py") for file in files}
+    commands = {name.removeprefix("cli/") for name in modules if name.startswith("cli/")}
+    assert commands == {"__init__", "measured", "serve", "tokens", "worker_options"}
+    owners = "sealed/owner_", "sealed/files", "sealed/ledger", "attest/verify"
+    hosts = "api", "host", "ops/", "nn/", "linalg/", "core/secret", "core/autodiff"
+    assert [name for name in modules if name.startswith((*owners, *hosts))] == []
+
+
 def test_its_command_serves_from_the_trusted_files_alone(text, tmp_path):
     manifest, x = tomllib.loads(text), np.array([[4.0, 1.0], [1.0, 3.0]])
     (tmp_path / "t.csv").write_text("a,b\n1,x\n2,y\n6,x\n")
