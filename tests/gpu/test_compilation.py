@@ -20,7 +20,7 @@ def test_the_source_needs_no_headers():
     [(3, "f4", False), (32, "f8", True), (33, "f4", True), (128, "f8", False), (512, "f4", True)],
 )
 def test_nvcc_compiles_without_warnings_or_spills(tmp_path, n, dtype, invert):
-    plan = kernels.plan(n, np.dtype(dtype), invert)
+    plan = kernels.launch_config(n, np.dtype(dtype), invert)
     (tmp_path / "invert.cu").write_text(kernels.source())
     flags = ["-cubin", "-arch=sm_90", "-Xptxas=-v", "-Werror=all-warnings", *plan.options]
     done = subprocess.run(

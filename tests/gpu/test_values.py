@@ -33,8 +33,8 @@ def test_each_side_of_every_size_boundary(run, cupy, dtype, n):
 @pytest.mark.parametrize(("dtype", "n"), [(np.float32, 513), (np.float64, 1025)])
 def test_the_panels_of_large_matrices(run, monkeypatch, dtype, n):
     """Several rows to a thread, and narrower panels. The kernels take any smaller size too."""
-    chosen = gpu.kernels.plan(n, np.dtype(dtype), True)
-    monkeypatch.setattr(gpu.kernels, "plan", lambda *_: chosen)
+    chosen = gpu.kernels.launch_config(n, np.dtype(dtype), True)
+    monkeypatch.setattr(gpu.kernels, "launch_config", lambda *_: chosen)
     script.check_inversion(run, dtype, 1, chosen.threads + 9)
     script.check_scaled_rows(run, dtype, chosen.threads + 9)
 
@@ -79,7 +79,7 @@ def test_large_counts(run, count):
 @pytest.fixture
 def without_kernels(monkeypatch):
     """Every size takes the route of those that are too large for the kernels."""
-    monkeypatch.setattr(gpu.kernels, "plan", lambda *_: None)
+    monkeypatch.setattr(gpu.kernels, "launch_config", lambda *_: None)
 
 
 def test_cublas_gets_long_batches_in_pieces(run, without_kernels, monkeypatch):
@@ -99,7 +99,7 @@ def test_cublas_gives_the_same_values(run, cupy, without_kernels, dtype):
 @both_dtypes
 def test_every_plan_fits_any_device(dtype):
     largest = gpu.kernels.MAX_IN_PANELS
-    plans = [gpu.kernels.plan(n, np.dtype(dtype), True) for n in range(1, largest + 2)]
+    plans = [gpu.kernels.launch_config(n, np.dtype(dtype), True) for n in range(1, largest + 2)]
     assert plans.pop() is None
     assert max(plan.shared_bytes for plan in plans) <= 48 * 1024
     assert max(plan.threads for plan in plans) <= 512

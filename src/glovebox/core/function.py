@@ -25,7 +25,7 @@ _STATIC = {
     *("output_shape", "pad_width", "reps", "shape", "stride", "strides"),
 }
 # Options of NumPy's and TensorFlow's that change nothing here: with these values, or with any.
-_IDLE: dict[str, tuple[Any, ...]] = {
+_IGNORED: dict[str, tuple[Any, ...]] = {
     "data_format": (None, "NWC", "NHWC", "NDHWC"),
     "kind": (),
     "name": (),
@@ -87,10 +87,10 @@ def _capture(name: str, argument: Any) -> Any:
 
 def _needed(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in options.items():
-        if name not in _IDLE:
+        if name not in _IGNORED:
             yield _ALIASES.get(name, name), value
-        elif _IDLE[name] and not (isinstance(value, str | None) and value in _IDLE[name]):
-            raise ShapeError(f"{name} can only be {' or '.join(map(repr, _IDLE[name]))} here")
+        elif _IGNORED[name] and not (isinstance(value, str | None) and value in _IGNORED[name]):
+            raise ShapeError(f"{name} can only be {' or '.join(map(repr, _IGNORED[name]))} here")
 
 
 def _describe(*arguments: Any) -> str:

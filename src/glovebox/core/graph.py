@@ -25,7 +25,7 @@ class Stored:
 
     handle: Any
     categories: tuple[int, int] = (0, 0)  # See `ops.codes`.
-    # For a part of a table: its source, and the column's place there, or None for the statistics.
+    # For a part of a table: its source, and the column's index there, or None for the statistics.
     source: Any = None
     column: int | None = 0
 

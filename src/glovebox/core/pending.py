@@ -1,7 +1,7 @@
 """Functions on Secrets whose shapes are not known yet.
 
 A framework may trace with a size of None. Ops need real sizes, so a function that meets such a
-Secret is only noted down, and `resolve` calls it once the sizes are known. Everything made from a
+Secret is only deferred, and `resolve` calls it once the sizes are known. Everything made from a
 pending Secret is pending too.
 """
 
@@ -49,7 +49,7 @@ def defer(
     kwargs: dict[str, Any],
     types: Sequence[TensorType] | None = None,
 ) -> Any:
-    """Note a call for later. Without `types`, find its results' types by trying some sizes."""
+    """Record a call for later. Without `types`, find its results' types by trying some sizes."""
     call = _DeferredCall(function, (args, kwargs))
     structure: Any = None if types is None else [None] * len(types)
     if types is None:

@@ -1,4 +1,4 @@
-"""Shares work among threads. There is one setting for how many: that of NumPy's BLAS."""
+"""Spreads work over threads. There is one setting for how many: that of NumPy's BLAS."""
 
 import contextvars
 import functools

@@ -32,7 +32,7 @@ class _Sweep(NamedTuple):
     counts: Shape
 
     def taps(self, x: Secret, fill: float = 0) -> list[Secret]:
-        """For each place in the window, what it sees: [batch, *counts, channels]."""
+        """For each position in the window, what it sees: [batch, *counts, channels]."""
         x = pad(x, [(0, 0), *self.margins, (0, 0)], constant_values=fill)
         axes = [
             [slice(tap * gap, tap * gap + count * stride, stride) for tap in range(size)]

@@ -60,7 +60,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Secret:
 
 @function
 def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Secret:
-    """For each place on the other axes, the entries that `indices` names along `axis`."""
+    """For each position on the other axes, the entries that `indices` names along `axis`."""
     x = as_secret(x)
     axis = as_axis(axis, x.ndim)
     ids = _indices(indices, x.shape[axis])

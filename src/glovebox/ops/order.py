@@ -1,4 +1,4 @@
-"""Sorting, and the places of extreme values."""
+"""Sorting, and the indices of extreme values."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def _on_axis(x: Any, axis: int | None) -> tuple[Secret, int]:
     return (reshape(x, x.size), 0) if axis is None else (x, as_axis(axis, x.ndim))
 
 
-def _place(op: type[Argmax], x: Any, axis: int | None, keepdims: bool) -> Secret:
+def _arg_extreme(op: type[Argmax], x: Any, axis: int | None, keepdims: bool) -> Secret:
     x = as_secret(x)
     values, along = _on_axis(x, axis)
     found = op(along)(values)
@@ -26,19 +26,19 @@ def _place(op: type[Argmax], x: Any, axis: int | None, keepdims: bool) -> Secret
 
 @function
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Secret:
-    """The first place of the largest value, or of a NaN, as int64."""
-    return _place(Argmax, x, axis, keepdims)
+    """The first index of the largest value, or of a NaN, as int64."""
+    return _arg_extreme(Argmax, x, axis, keepdims)
 
 
 @function
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Secret:
-    """The first place of the smallest value, or of a NaN, as int64."""
-    return _place(Argmin, x, axis, keepdims)
+    """The first index of the smallest value, or of a NaN, as int64."""
+    return _arg_extreme(Argmin, x, axis, keepdims)
 
 
 @function
 def argsort(x: Any, axis: int | None = -1) -> Secret:
-    """The places that sort an axis, as int64. Stable; NaN sorts last."""
+    """The indices that sort an axis, as int64. Stable; NaN sorts last."""
     values, along = _on_axis(x, axis)
     return Argsort(along)(values)
 

@@ -40,7 +40,7 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Secret:
 
 @function
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Secret:
-    """Move some axes to new places, and leave the others in their order."""
+    """Move some axes to new positions, and leave the others in their order."""
     x = as_secret(x)
     sources, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
     require(len(sources) == len(places), "source and destination must be equally long")

@@ -16,7 +16,7 @@ from glovebox.primitives.matrix import MatrixPrimitive
 from glovebox.primitives.select import mask
 
 # From here LAPACK has nearly caught up, and it can put many threads to work on one matrix.
-_LAPACK_SIZE = 768
+LAPACK_SIZE = 768
 # Moving and pivoting an element takes about as long as this many operations.
 _ELEMENT_COST = 30
 _VECTOR_BYTES = 64
@@ -42,7 +42,7 @@ def _native() -> Any:
 
 
 def _uses_lapack(n: int) -> bool:
-    return (n >= _LAPACK_SIZE or _native() is None) and lapack.is_available()
+    return (n >= LAPACK_SIZE or _native() is None) and lapack.is_available()
 
 
 def _kernels(a: Array) -> Any:

@@ -29,7 +29,7 @@ _SPELLINGS = (
 )
 _ROUTINES = ("getrf", "getri", "getrs", "potrf", "trtrs")
 _WORK_COLUMNS = 64
-# OpenBLAS shares out a factorization of this many times fewer operations than a product.
+# OpenBLAS uses threads for a factorization at this many times fewer operations than for a product.
 _THREADED_EARLIER = 8
 
 

@@ -14,7 +14,7 @@ _SEARCHED = 1 << 17
 
 
 class Argsort(AlongAxis, name="argsort"):
-    """The places that sort an axis. Stable; NaN sorts last."""
+    """The indices that sort an axis. Stable; NaN sorts last."""
 
     def infer(self, x: TensorType) -> TensorType:
         self.check_axis(x)
@@ -31,7 +31,7 @@ class Argsort(AlongAxis, name="argsort"):
 
 
 class Argmax(AlongAxis, name="argmax"):
-    """The first place of the largest value, or of a NaN, along an axis that is kept."""
+    """The first index of the largest value, or of a NaN, along an axis that is kept."""
 
     search: ClassVar[Any] = np.ndarray.argmax
 
@@ -63,6 +63,6 @@ class Argmax(AlongAxis, name="argmax"):
 
 
 class Argmin(Argmax, name="argmin"):
-    """The first place of the smallest value, or of a NaN, along an axis that is kept."""
+    """The first index of the smallest value, or of a NaN, along an axis that is kept."""
 
     search = np.ndarray.argmin

@@ -23,14 +23,14 @@ class _OfImages(Op):
 
 @final
 class Patches(_OfImages, View, name="patches"):
-    """[batch, *space, channels] as [batch, *places, *window, channels]."""
+    """[batch, *space, channels] as [batch, *positions, *window, channels]."""
 
     window: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
 
     def counts(self, shape: Shape) -> Shape:
-        """How many places the window takes along each spatial axis."""
+        """How many positions the window takes along each spatial axis."""
         axes = zip(shape[1:-1], self.window, self.strides, self.dilations, strict=True)
         return tuple((size - 1 - (taps - 1) * gap) // step + 1 for size, taps, step, gap in axes)
 
@@ -55,7 +55,7 @@ class Patches(_OfImages, View, name="patches"):
 
 @final
 class PatchesAdd(_OfImages, name="patches_add"):
-    """The first input, with each patch of the second added to its place."""
+    """The first input, with each patch of the second added where it was taken from."""
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]

@@ -20,7 +20,7 @@ _BLOCK = 256
 
 
 def blas_scratch(flops: int) -> int:
-    """The table of jobs that OpenBLAS allocates for a call large enough to share among threads.
+    """The table of jobs that OpenBLAS allocates for a call large enough to use several threads.
 
     This is its size in NumPy's wheels, which are built for at most 64 threads.
     """

@@ -1,7 +1,7 @@
 """A stable argsort whose allocations depend only on shapes.
 
 NumPy's stable sorts allocate a buffer only for some orders. Its default sort works in place, but
-is not stable. So each value's place is packed under its key, which leaves no ties to break.
+is not stable. So each value's index is packed under its key, which leaves no ties to break.
 """
 
 import math
@@ -39,18 +39,18 @@ def argsort_scratch(x: TensorType, axis: int) -> int:
 
 
 def _partition(x: Array, out: Array) -> None:
-    """Each value is true in just one of the two halves, so the number of places is fixed."""
+    """Each value is true in just one of the two halves, so the number of indices is fixed."""
     halves = np.empty((*x.shape[:-1], 2, x.shape[-1]), BOOL)
     np.logical_not(x, out=halves[..., 0, :])
     halves[..., 1, :] = x
-    places = np.flatnonzero(halves).reshape(x.shape)
-    np.floor_divide(places, x.shape[-1], out=out)  # Many times faster than a remainder.
+    indices = np.flatnonzero(halves).reshape(x.shape)
+    np.floor_divide(indices, x.shape[-1], out=out)  # Many times faster than a remainder.
     out *= -x.shape[-1]
-    out += places
+    out += indices
 
 
 def _shifts(size: int, itemsize: int) -> range:
-    """Where each digit of a key starts. A digit and a place below `size` fill 64 bits."""
+    """Where each digit of a key starts. A digit and an index below `size` fill 64 bits."""
     return range(0, 8 * itemsize, 64 - size.bit_length())
 
 
@@ -68,26 +68,26 @@ def _keys(x: Array) -> Array:
 
 
 def _radix_sort(x: Array, out: Array) -> None:
-    """Along the last axis, by the least significant digit first. Places count through all of x."""
+    """Along the last axis, by the least significant digit first. Indices count through all of x."""
     values, length = x.reshape(-1), x.shape[-1]
     shifts, order = _shifts(x.size, x.itemsize), None
-    place_bits = 64 - shifts.step
+    index_bits = 64 - shifts.step
     for shift in shifts:
         in_out = shift == shifts[-1] and out.flags.c_contiguous
-        places = out.reshape(-1) if in_out else np.empty(x.size, np.int64)
-        words = places.view(np.uint64)
+        indices = out.reshape(-1) if in_out else np.empty(x.size, np.int64)
+        words = indices.view(np.uint64)
         for start in range(0, x.size, TILE):
             part = slice(start, start + TILE)
             keys = _keys(values[part] if order is None else values[order[part]])
             packed = words[part]
             np.right_shift(keys, shift, out=packed)
-            packed <<= place_bits
+            packed <<= index_bits
             packed |= np.arange(start, start + len(packed), dtype=np.uint64)
         words.reshape(-1, length).sort()
-        places &= (1 << place_bits) - 1
+        indices &= (1 << index_bits) - 1
         if order is not None:
-            for part_of in tiles(places.shape):
-                places[part_of] = order.take(places[part_of], mode="clip")
-        order = places
+            for part_of in tiles(indices.shape):
+                indices[part_of] = order.take(indices[part_of], mode="clip")
+        order = indices
     firsts = np.arange(0, x.size, length).reshape(*x.shape[:-1], 1)
-    np.subtract(out if in_out else places.reshape(x.shape), firsts, out=out)
+    np.subtract(out if in_out else indices.reshape(x.shape), firsts, out=out)

@@ -1,7 +1,7 @@
-"""The sum of a batch's gradients, each cut down to one norm.
+"""The sum of a batch's per-example gradients, each clipped to a maximum L2 norm.
 
 A dense layer's gradient is a product of two thin factors, and an embedding's a few rows. Their
-norms and their sum come from those, and no row's gradient is built.
+norms and their sum come from those, and no per-example gradient is built (ghost clipping).
 
 The program is the host's, and may be written to defeat rounding. So factors are float32 and their
 norms float64, where nothing can overflow or underflow, and no float32 sum has more than `_GROUP`
@@ -25,21 +25,21 @@ from glovebox.primitives.select import mask
 from glovebox.primitives.shape import Broadcast, Reshape, Transpose, concatenate, zeros
 from glovebox.primitives.squares import Squares
 
-# The terms of a row's product may cancel. A norm counts as no less than their size over this.
+# The terms of a row's product may cancel. Its norm counts as at least their size divided by this.
 _CANCELLATION = 2**10
-_MOST_TERMS, _WIDEST = 2**8, 2**16
-_MOST_PARTS = 10_000
-_GROUP = 128
+_MAX_TERMS, _MAX_WIDTH = 2**8, 2**16
+_MAX_SUMMANDS = 10_000
+_GROUP = 128  # The most rows in one float32 sum.
 
 
 def rounded(rows: int) -> int:
-    """A number of rows that splits into equal groups."""
+    """`rows`, rounded up so that it splits into equal groups."""
     groups = -(-rows // _GROUP)
     return -(-rows // groups) * groups
 
 
 def _flat(x: Expr) -> Expr:
-    """As float32 [rows, size]. Values that differ only in shape become one, and share work."""
+    """As float32 [rows, size]. Values that differ only in shape become one, computed once."""
     shape, node = (len(x), math.prod(x.shape[1:])), node_of(x)
     while isinstance(node.op, Reshape) or (isinstance(node.op, Transpose) and _keeps_order(node)):
         (node,) = node.inputs
@@ -51,18 +51,18 @@ def _keeps_order(transpose: Node) -> bool:
     return moved == sorted(moved)
 
 
-def _kept(x: Expr, keep: Expr) -> Expr:
-    """Zeros for the other rows, even in place of NaN."""
+def _masked(x: Expr, keep: Expr) -> Expr:
+    """Zeros for the rows that are not kept, even in place of NaN."""
     return mask(x, keep.reshape(len(x), *[1] * (x.ndim - 1)))
 
 
-def _normal(x: Expr) -> Expr:
-    """A denormal number may be rounded up by half, where the processor does not flush it."""
+def _flushed(x: Expr) -> Expr:
+    """Denormals as zero. One may be rounded up by half, where the processor does not flush it."""
     return mask(x, abs(x) >= float(np.finfo(FLOAT32).tiny))
 
 
 def _scaled(x: Expr, scales: Expr, keep: Expr) -> Expr:
-    return _normal(_kept(x, keep) * _normal(scales.astype(FLOAT32))[:, None])
+    return _flushed(_masked(x, keep) * _flushed(scales.astype(FLOAT32))[:, None])
 
 
 def _grouped(x: Expr) -> Expr:
@@ -70,35 +70,35 @@ def _grouped(x: Expr) -> Expr:
     return x.reshape(groups, len(x) // groups, x.shape[1])
 
 
-class _Whole:
-    """Any gradient, built for each row."""
+class _WholeGradient:
+    """Any gradient, materialised for each row."""
 
-    # By how much a row's terms may exceed its norm, times their number.
+    # The factor by which a row's terms may exceed its norm, times their number. See `error`.
     growth = 1
 
     def __init__(self, gradients: Expr) -> None:
         self._rows = _flat(gradients)
-        self.squares = Squares()(self._rows)
+        self.squared_norms = Squares()(self._rows)
 
-    def total(self, scales: Expr, keep: Expr) -> Expr:
+    def scaled_sum(self, scales: Expr, keep: Expr) -> Expr:
         return _grouped(_scaled(self._rows, scales, keep)).sum(1).astype(FLOAT64).sum(0)
 
 
-class _Outer:
+class _OuterProduct:
     """The outer product of left[row] and right[row]."""
 
     growth = 1
 
     def __init__(self, left: Expr, right: Expr) -> None:
         self._left, self._right = _flat(left), _flat(right)
-        self.squares = Squares()(self._left) * Squares()(self._right)
+        self.squared_norms = Squares()(self._left) * Squares()(self._right)
 
-    def total(self, scales: Expr, keep: Expr) -> Expr:
-        left, right = _kept(self._left, keep), _scaled(self._right, scales, keep)
+    def scaled_sum(self, scales: Expr, keep: Expr) -> Expr:
+        left, right = _masked(self._left, keep), _scaled(self._right, scales, keep)
         return (_grouped(left).mT @ _grouped(right)).astype(FLOAT64).sum(0)
 
 
-class _Products:
+class _ProductSum:
     """The sum over t of the outer products of left[row, t] and right[row, t]."""
 
     def __init__(self, left: Expr, right: Expr) -> None:
@@ -107,40 +107,40 @@ class _Products:
         self.growth = terms * _CANCELLATION
         pairs = ((a @ a.mT) * (b @ b.mT)).reshape(len(a), terms * terms)
         sizes = pairs[:, :: terms + 1].sum(1) * terms
-        self.squares = maximum(pairs.sum(1), sizes / _CANCELLATION**2)
+        self.squared_norms = maximum(pairs.sum(1), sizes / _CANCELLATION**2)
 
-    def total(self, scales: Expr, keep: Expr) -> Expr:
-        left, right = _kept(self._left, keep), _kept(self._right, keep) * scales[:, None, None]
+    def scaled_sum(self, scales: Expr, keep: Expr) -> Expr:
+        left, right = _masked(self._left, keep), _masked(self._right, keep) * scales[:, None, None]
         count = math.prod(left.shape[:2])
         return left.reshape(count, left.shape[2]).T @ right.reshape(count, right.shape[2])
 
 
-class _Lookup:
+class _LookupRows:
     """Zeros, but for updates[row, t] added at ids[row, t]."""
 
     def __init__(self, ids: Expr, updates: Expr, size: int) -> None:
         rows, terms, width = updates.shape
         self._ids, self._size, self.growth = ids, size, terms
-        if terms > 1:  # Each id's updates are added up where it first stands.
+        if terms > 1:  # Each id's updates are summed at its first occurrence.
             firsts = Argmax(2)(ids[:, :, None] == ids[:, None, :]).reshape(ids.shape)
             firsts = offset_ids(firsts, terms)
             empty = zeros(TensorType((rows * terms, width), updates.dtype), updates)
             updates = scatter_add(empty, firsts, updates).reshape(updates.shape)
         self._updates = mask(updates.astype(FLOAT32), ((ids >= 0) & (ids < size))[:, :, None])
-        self.squares = Squares()(_flat(self._updates))
+        self.squared_norms = Squares()(_flat(self._updates))
 
-    def total(self, scales: Expr, keep: Expr) -> Expr:
+    def scaled_sum(self, scales: Expr, keep: Expr) -> Expr:
         empty = zeros(TensorType((self._size, self._updates.shape[2]), FLOAT64), scales)
-        updates = _kept(self._updates.astype(FLOAT64), keep) * scales[:, None, None]
+        updates = _masked(self._updates.astype(FLOAT64), keep) * scales[:, None, None]
         return scatter_add(empty, self._ids, updates)
 
 
-def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
-    """The products and the updates of rows that a value is the sum of, if it is nothing else."""
+def _summands(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
+    """The products and scatter-adds whose sum is `value`. None if it has any other term."""
     products: list[int] = []
     lookups: list[int] = []
     stack = [value]
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_SUMMANDS):
         if not stack:
             return products, lookups
         op, args = batch.made_by(value := stack.pop())
@@ -151,7 +151,7 @@ def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
             products.append(value)
         elif isinstance(op, ScatterAdd):
             lookups.append(value)
-            # The zeros that autodiff starts from. A constant tells nothing, so it is left out.
+            # The zeros that autodiff starts from. A constant reveals nothing, so it is left out.
             start, of = batch.made_by(args[0])
             is_constant = isinstance(start, Broadcast) and not batch.values[args[0]].by_row
             stack += [] if is_constant and batch.types[of[0]].size == 1 else args[:1]
@@ -160,49 +160,52 @@ def _parts(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
     return None
 
 
-def _form(batch: Batch, value: int) -> _Whole | _Outer | _Products | _Lookup:
-    products, lookups = _parts(batch, value) or ([], [])
+def _form(batch: Batch, value: int) -> _WholeGradient | _OuterProduct | _ProductSum | _LookupRows:
+    """The cheapest way to find the norms and the sum of one gradient."""
+    products, lookups = _summands(batch, value) or ([], [])
     shapes = {batch.types[part].shape for part in products + lookups}
     if len(shapes) != 1 or (products and lookups) or not batch.types[value].size:
-        return _Whole(batch.each(value))
+        return _WholeGradient(batch.each(value))
     height, *rest = shapes.pop()
     width = math.prod(rest)
     if lookups:
         pairs = [list(map(batch.each, batch.made_by(part)[1][1:])) for part in lookups]
         ids = concatenate([i.reshape(len(i), i.size // len(i)).astype(INT64) for i, _ in pairs], 1)
         if not 0 < ids.shape[1] ** 2 <= 64 * height * width:  # Comparing the ids would cost more.
-            return _Whole(batch.each(value))
+            return _WholeGradient(batch.each(value))
         rows = [r.reshape(len(r), i.size // len(i), width) for i, r in pairs]
-        return _Lookup(ids, concatenate(rows, 1), height)
+        return _LookupRows(ids, concatenate(rows, 1), height)
     pairs = [list(map(batch.each, batch.made_by(part)[1])) for part in products]
     left, right = concatenate([a.mT for a, _ in pairs], 1), concatenate([b for _, b in pairs], 1)
     terms = left.shape[1]
-    few = 0 < terms <= _MOST_TERMS and 2 * terms**2 <= height * width and height + width <= _WIDEST
+    cheaper = (
+        0 < terms <= _MAX_TERMS and 2 * terms**2 <= height * width and height + width <= _MAX_WIDTH
+    )
     if terms == 1:
-        return _Outer(left, right)
-    return _Products(left, right) if few else _Whole(left.mT @ right)
+        return _OuterProduct(left, right)
+    return _ProductSum(left, right) if cheaper else _WholeGradient(left.mT @ right)
 
 
 class Clipped:
     """`total` is flat and float64. A row that is not `present` or not finite adds nothing to it."""
 
     def __init__(self, batch: Batch, gradients: Sequence[int], present: Expr, norm: float) -> None:
-        cores, moves = [], []
+        sources, views = [], []
         for value in gradients:
-            # What only rearranges a gradient leaves its norm alone, and is done to the sum.
+            # Reshapes and transposes do not change a norm, so they are applied to the sum.
             own = []
             while isinstance((made := batch.made_by(value))[0], Reshape | Transpose):
                 own.append(made[0])
                 (value,) = made[1]
-            cores.append(value)
-            moves.append(own)
-        forms = [_form(batch, value) for value in cores]
-        squares = sum((form.squares for form in forms[1:]), forms[0].squares)
+            sources.append(value)
+            views.append(own)
+        forms = [_form(batch, value) for value in sources]
+        squares = sum((form.squared_norms for form in forms[1:]), forms[0].squared_norms)
         keep = present & isfinite(squares)
         scales = mask(minimum(norm / sqrt(squares), constant(1, squares)), keep)
         parts = []
-        for form, value, own in zip(forms, cores, moves, strict=True):
-            part = form.total(scales, keep).reshape(batch.types[value].shape)
+        for form, value, own in zip(forms, sources, views, strict=True):
+            part = form.scaled_sum(scales, keep).reshape(batch.types[value].shape)
             for op in reversed(own):
                 assert op is not None
                 part = op(part)

@@ -18,7 +18,7 @@ from glovebox.enclave.planner.tasks import Kind, Stage, Task
 
 
 class Place(NamedTuple):
-    """An array in one of a run's buffers. Counts bytes."""
+    """A strided view of one of a run's buffers. The offset and the strides are in bytes."""
 
     shape: Shape
     dtype: DType
@@ -41,11 +41,11 @@ class Plan:
     """`program` and `types` are as the host sent them, and labels are worked out from those.
 
     Buffer i is input i. The first `owned` inputs are copied into theirs, and may be overwritten
-    there. `sizes` gives the bytes to allocate for each buffer, and each output begins one. `setup`
+    there. `sizes` gives the bytes to allocate for each buffer, and each output starts one. `setup`
     runs once, then `body` for each step. A range in those stands for stages of `routine`.
 
     `scratch` is the most bytes that any one call needs beside `sizes`. A stage of `routine` needs
-    none: it works in memory that each thread keeps for good.
+    none: it works in memory that each thread keeps permanently.
     """
 
     program: Program
@@ -61,7 +61,7 @@ class Plan:
 
 
 def plan(program: Program, types: list[TensorType], owned: int, sharing: bool = False) -> Plan:
-    """With `sharing`, large products are kept apart, so that a run can hand them to workers."""
+    """With `sharing`, large products are kept apart, so that a run can offload them to workers."""
     kernels = native.kernels()
     simple, simple_types, constant, numbers = simplify(program, types, owned)
     lowering = Lowering(simple, simple_types, kernels is not None, sharing)
@@ -75,11 +75,11 @@ def plan(program: Program, types: list[TensorType], owned: int, sharing: bool = 
     buffers = Buffers(setup + body, blocks, outputs, len(program.inputs), owned, len(setup))
     routine = kernels.routine(thread_count()) if kernels and stages else None
     once, repeated = (_schedule(part, buffers, routine) for part in (setup, body))
-    homes = [buffers.homes[block] for block in outputs]
+    results = [buffers.buffer_of[block] for block in outputs]
     products = trace_back(program, types, numbers, lowering.products)
     scratch = max((_scratch(task) for stage in stages for task in stage), default=0)
     return Plan(
-        program, types, owned, buffers.sizes, scratch, homes, once, repeated, routine, products
+        program, types, owned, buffers.sizes, scratch, results, once, repeated, routine, products
     )
 
 
@@ -93,14 +93,14 @@ def _schedule(stages: list[Stage], buffers: Buffers, routine: Any) -> list[Call 
     def place(x: Layout) -> Place:
         width = x.dtype.itemsize
         strides = tuple(walk[0][1] * width if walk else width for walk in x.axes)
-        return Place(x.shape, x.dtype, buffers.homes[x.block], x.offset * width, strides)
+        return Place(x.shape, x.dtype, buffers.buffer_of[x.block], x.offset * width, strides)
 
     work: list[Call | range] = []
     for stage in stages:
         if isinstance(op := stage[0].kernel, Op):
             (task,) = stage
             work.append(Call(op, list(map(place, task.reads)), place(*task.writes), task.product))
-        elif tasks := [task for task in stage if not buffers.is_idle(task)]:
+        elif tasks := [task for task in stage if not buffers.is_noop(task)]:
             for task in tasks:
                 _add_step(routine, task, buffers)
             start = routine.stages
@@ -114,11 +114,11 @@ def _schedule(stages: list[Stage], buffers: Buffers, routine: Any) -> list[Call 
 
 def _add_step(routine: Any, task: Task, buffers: Buffers) -> None:
     reads, writes = (
-        [(buffers.homes[x.block], x.dtype.itemsize, x.offset, *x.axes) for x in layouts]
+        [(buffers.buffer_of[x.block], x.dtype.itemsize, x.offset, *x.axes) for x in layouts]
         for layouts in (task.reads, task.writes)
     )
     if task.kernel == Kind.MAP:
-        width = width_of([*task.writes, *(x for link in task.links for x in link[2])])
+        width = width_of([*task.writes, *(x for entry in task.fused for x in entry[2])])
         routine.add(task.kernel, width, reads, writes, *assemble(task))
     else:
         routine.add(task.kernel, task.writes[0].dtype.itemsize, reads, writes, b"", b"")

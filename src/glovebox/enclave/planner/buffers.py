@@ -8,8 +8,8 @@ from glovebox.enclave.planner.fusion import OPCODES
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 
 # A task that writes more bytes than this keeps all threads busy by itself.
-_SMALL = 1 << 18
-_WIDEST_STAGE = 64
+_SMALL_BYTES = 1 << 18
+_MAX_STAGE_TASKS = 64
 
 
 def group(stages: Sequence[Stage], sizes: Sequence[int]) -> list[Stage]:
@@ -19,8 +19,8 @@ def group(stages: Sequence[Stage], sizes: Sequence[int]) -> list[Stage]:
     for stage in stages:
         writes = {y.block for task in stage for y in task.writes}
         reads = {x.block for task in stage for x in task.reads}
-        small = isinstance(stage[0].kernel, Kind) and max(sizes[b] for b in writes) <= _SMALL
-        room = written is not None and len(grouped[-1]) < _WIDEST_STAGE
+        small = isinstance(stage[0].kernel, Kind) and max(sizes[b] for b in writes) <= _SMALL_BYTES
+        room = written is not None and len(grouped[-1]) < _MAX_STAGE_TASKS
         if small and room and written and written.isdisjoint(reads | writes):
             grouped[-1] += stage
             written |= writes
@@ -31,7 +31,7 @@ def group(stages: Sequence[Stage], sizes: Sequence[int]) -> list[Stage]:
 
 
 class Buffers:
-    """`homes` gives each block's buffer, and `sizes` the bytes to allocate for each buffer.
+    """`buffer_of` gives each block's buffer, and `sizes` the bytes to allocate for each buffer.
 
     Inputs come first. The first `owned` are copied into theirs, and the others are read-only. In a
     loop, the stages from `repeated` on run again and again.
@@ -46,17 +46,17 @@ class Buffers:
         owned: int,
         repeated: int,
     ) -> None:
-        self.homes = {block: block for block in range(inputs)}
+        self.buffer_of = {block: block for block in range(inputs)}
         self.sizes = [size if block < owned else 0 for block, size in enumerate(blocks[:inputs])]
         self._blocks, self._owned = blocks, owned
         self._free: list[tuple[int, int]] = []
-        # New state should land where the old one was.
-        self._wanted = {
+        # A loop's new state should take the buffer of its old state, which saves a copy.
+        self._preferred = {
             b: slot for slot, b in enumerate(outputs[:owned]) if blocks[b] == blocks[slot]
         }
         self._vacant: set[int] = set()
         if empty := [block for block in range(inputs, len(blocks)) if not blocks[block]]:
-            self.homes.update(dict.fromkeys(empty, inputs))  # No task writes these.
+            self.buffer_of.update(dict.fromkeys(empty, inputs))  # No task writes these.
             self.sizes.append(0)
 
         first_use, last_use = dict[int, int](), dict[int, int]()
@@ -70,26 +70,26 @@ class Buffers:
             dying = {b for b in users if last_use[b] == time and not owned <= b < inputs}
             dying = {block for block in dying if blocks[block]}
             for task in stage:
-                spare = {b for b in _may_overwrite(task, blocks) if b in dying and users[b] == 1}
-                dying -= self._place(task, spare)
+                reusable = {b for b in _may_overwrite(task, blocks) if b in dying and users[b] == 1}
+                dying -= self._assign(task, reusable)
             for block in sorted(dying):
-                self._release(self.homes[block])
+                self._release(self.buffer_of[block])
 
-    def _place(self, task: Task, spare: set[int]) -> set[int]:
-        """Find room for the blocks that `task` makes. Returns those of `spare` that it took."""
+    def _assign(self, task: Task, reusable: set[int]) -> set[int]:
+        """Give buffers to the blocks that `task` makes. Returns the `reusable` blocks it took."""
         taken: set[int] = set()
-        new = [y.block for y in task.writes if y.block not in self.homes]
-        for block in sorted(new, key=lambda block: block not in self._wanted):
-            size, wanted = self._blocks[block], self._wanted.get(block)
-            donors = {self.homes[b]: b for b in spare - taken if self._blocks[b] == size}
-            if wanted in self._vacant:
-                self._vacant.remove(wanted)
-                self.homes[block] = wanted
+        new = [y.block for y in task.writes if y.block not in self.buffer_of]
+        for block in sorted(new, key=lambda block: block not in self._preferred):
+            size, preferred = self._blocks[block], self._preferred.get(block)
+            donors = {self.buffer_of[b]: b for b in reusable - taken if self._blocks[b] == size}
+            if preferred in self._vacant:
+                self._vacant.remove(preferred)
+                self.buffer_of[block] = preferred
             elif donors:
-                self.homes[block] = home = wanted if wanted in donors else min(donors)
-                taken.add(donors[home])
+                self.buffer_of[block] = buffer = preferred if preferred in donors else min(donors)
+                taken.add(donors[buffer])
             else:
-                self.homes[block] = self._take(size)
+                self.buffer_of[block] = self._take(size)
         return taken
 
     def _take(self, size: int) -> int:
@@ -109,12 +109,12 @@ class Buffers:
         else:
             bisect.insort(self._free, (self.sizes[buffer], buffer))
 
-    def is_idle(self, task: Task) -> bool:
+    def is_noop(self, task: Task) -> bool:
         """Whether this copies a block onto itself."""
-        if len(task.links) != 1 or task.links[0][0] != OPCODES["copy"]:
+        if len(task.fused) != 1 or task.fused[0][0] != OPCODES["copy"]:
             return False
         (x,), (y,) = task.reads, task.writes
-        return self.homes[x.block] == self.homes[y.block] and x[1:] == y[1:]
+        return self.buffer_of[x.block] == self.buffer_of[y.block] and x[1:] == y[1:]
 
 
 def _touched(stage: Stage) -> list[int]:

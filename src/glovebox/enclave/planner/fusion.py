@@ -1,4 +1,4 @@
-"""Joins elementwise ops into chains, each of which is one pass over memory."""
+"""Fuses elementwise ops into chains, each of which is one pass over memory."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,25 +17,25 @@ _NAMES = [
 OPCODES = {name: code for code, name in enumerate(_NAMES)}
 # These name no op, so an op that is given one of the names must not be taken for the opcode.
 _INTERNAL = ("copy", "nonzero", "not")
-# Other ops, as an opcode and the places of its operands.
-_OF_FLOATS = {
+# Other ops, as an opcode and the indices of its operands.
+_FLOAT_REWRITES = {
     "square": ("multiply", 0, 0),
     "isnan": ("not_equal", 0, 0),
     "greater": ("less", 1, 0),
     "greater_equal": ("less_equal", 1, 0),
 }
-_OF_BOOLEANS = {
+_BOOLEAN_REWRITES = {
     **dict.fromkeys(("logical_and", "bitwise_and"), "multiply"),
     **dict.fromkeys(("logical_or", "bitwise_or"), "maximum"),
     **dict.fromkeys(("logical_xor", "bitwise_xor"), "not_equal"),
     **dict.fromkeys(("logical_not", "invert"), "not"),
 }
-# Ops and operands of one chain. The kernel has 64 registers, and these stay near the processor.
-_LONGEST = 48
+# The most ops and operands of one chain. The kernel has 64 registers, and these stay in the cache.
+_MAX_CHAIN = 48
 
 
 def translate(op: Op, dtypes: Sequence[DType], result: DType) -> tuple[int, Sequence[int]] | None:
-    """The opcode that does an op, and the places of its operands. None if no opcode does."""
+    """The opcode that does an op, and the indices of its operands. None if no opcode does."""
     name, dtype = op.name, dtypes[0]
     places: Sequence[int] = range(len(dtypes))
     if name in _INTERNAL:
@@ -47,11 +47,11 @@ def translate(op: Op, dtypes: Sequence[DType], result: DType) -> tuple[int, Sequ
     elif name in ("mask", "where"):  # These only move bits, so any dtype will do.
         pass
     elif dtype == BOOL:
-        name = _OF_BOOLEANS.get(name, "")
+        name = _BOOLEAN_REWRITES.get(name, "")
     elif dtype.kind != "f":
         return None
-    elif name in _OF_FLOATS:
-        name, *places = _OF_FLOATS[name]
+    elif name in _FLOAT_REWRITES:
+        name, *places = _FLOAT_REWRITES[name]
     code = OPCODES.get(name)
     if code is None or (code >= OPCODES["exp"] and dtype != FLOAT32):
         return None
@@ -76,57 +76,57 @@ class _Chain:
 
 
 class Chains:
-    """Chains that are still growing. One ends when anything else needs one of its values.
+    """Chains that are still open. One ends when anything else needs one of its values.
 
-    A growing chain reads only what has been emitted, so ending them in any order makes no cycle.
+    An open chain reads only what has been emitted, so ending them in any order makes no cycle.
     """
 
     def __init__(self, stages: list[Stage], sizes: list[int]) -> None:
         self._stages, self._sizes = stages, sizes
-        self._growing: dict[int, _Chain] = {}
+        self._open: dict[int, _Chain] = {}
 
     def __contains__(self, block: int) -> bool:
-        return block in self._growing
+        return block in self._open
 
     def extend(self, opcode: int, operands: list[Layout], out: Layout) -> None:
         """Add an op whose operands have been broadcast to the shape of `out`."""
         operands, out = [x.matrices(0, 0) for x in operands], out.matrices(0, 0)
         width = width_of([*operands, out])
         for x in operands:
-            chain = self._growing.get(x.block)
+            chain = self._open.get(x.block)
             if chain and not (chain.width == width and x.fills(self._sizes[x.block])):
                 self.end(x.block)
         while True:
             parents = list(dict.fromkeys(filter(None, map(self._of, operands))))
-            lengths = [len(chain.task.links) + len(chain.task.reads) for chain in parents]
-            if sum(lengths) <= _LONGEST:
+            lengths = [len(chain.task.fused) + len(chain.task.reads) for chain in parents]
+            if sum(lengths) <= _MAX_CHAIN:
                 break
             self.end(parents[lengths.index(max(lengths))].task.writes[0].block)
         chain, *others = parents or [_Chain(width)]
         task = chain.task
         for other in others:
-            task.links += other.task.links
+            task.fused += other.task.fused
             task.writes += other.task.writes
             task.reads += [x for x in other.task.reads if x not in task.reads]
-            self._growing.update({y.block: chain for y in other.task.writes})
+            self._open.update({y.block: chain for y in other.task.writes})
         for x in operands:
-            if x.block not in self._growing and x not in task.reads:
+            if x.block not in self._open and x not in task.reads:
                 task.reads.append(x)
-        task.links.append((opcode, out.block, tuple(operands)))
+        task.fused.append((opcode, out.block, tuple(operands)))
         task.writes.append(out)
-        self._growing[out.block] = chain
+        self._open[out.block] = chain
 
     def _of(self, layout: Layout) -> _Chain | None:
-        return self._growing.get(layout.block)
+        return self._open.get(layout.block)
 
     def end(self, block: int) -> None:
-        if chain := self._growing.get(block):
+        if chain := self._open.get(block):
             for layout in chain.task.writes:
-                del self._growing[layout.block]
+                del self._open[layout.block]
             self._stages.append([chain.task])
 
     def end_all(self) -> None:
-        for block in list(self._growing):
+        for block in list(self._open):
             self.end(block)
 
 
@@ -140,12 +140,12 @@ def drop_unread(stages: Sequence[Stage], outputs: Collection[int]) -> None:
 
 def assemble(task: Task) -> tuple[bytes, bytes]:
     """A map's code, and the register of each of its results."""
-    made = {block for _, block, _ in task.links}
-    kept = [y.block for y in task.writes] if len(task.links) > 1 else list(made)
-    last_use = {x.block: place for place, link in enumerate(task.links) for x in link[2]}
+    made = {block for _, block, _ in task.fused}
+    kept = [y.block for y in task.writes] if len(task.fused) > 1 else list(made)
+    last_use = {x.block: place for place, entry in enumerate(task.fused) for x in entry[2]}
     registers: dict[int, int] = {}
     code, free, count = bytearray(), list[int](), len(task.reads)
-    for place, (opcode, block, operands) in enumerate(task.links):
+    for place, (opcode, block, operands) in enumerate(task.fused):
         sources = [registers[x.block] if x.block in made else task.reads.index(x) for x in operands]
         for used in {x.block for x in operands if x.block in made}:
             if last_use[used] == place and used not in kept:

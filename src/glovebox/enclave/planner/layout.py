@@ -10,7 +10,7 @@ from glovebox.primitives.index import Slice
 from glovebox.primitives.patches import Patches
 from glovebox.primitives.shape import Broadcast, Reshape, Transpose
 
-# (size, stride) pairs, the outermost first, with none of size 1.
+# A strided traversal of memory: (size, stride) pairs, the outermost first, with none of size 1.
 Walk: TypeAlias = tuple[tuple[int, int], ...]
 # The views that cost nothing. Any other runs its kernel, which copies.
 VIEWS = (Broadcast, Patches, Reshape, Slice, Transpose)
@@ -36,7 +36,7 @@ def _length(walk: Walk) -> int:
 
 
 class Layout(NamedTuple):
-    """Each axis is a whole walk, so that reshaping a transpose needs no copy. Counts elements."""
+    """Each axis is a whole walk, so reshaping a transpose needs no copy. Units are elements."""
 
     block: int
     dtype: DType
@@ -116,7 +116,7 @@ class Layout(NamedTuple):
         return self.with_axes(axes, shift)
 
     def pick(self, first: int, places: Shape) -> "Layout":
-        """One place on each of some simple axes, from axis `first` on. Those axes are dropped."""
+        """One index on each of some simple axes, from axis `first` on. Those axes are dropped."""
         chosen = zip(self.axes[first:], places, strict=False)
         shift = sum(walk[0][1] * place for walk, place in chosen if place)
         return self.with_axes(self.axes[:first] + self.axes[first + len(places) :], shift)

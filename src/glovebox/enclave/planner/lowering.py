@@ -9,7 +9,7 @@ from glovebox.core.program import Program
 from glovebox.core.types import BOOL, FLOAT32, TensorType
 from glovebox.enclave.planner.fusion import Chains, single, translate
 from glovebox.enclave.planner.layout import VIEWS, Layout
-from glovebox.enclave.planner.sharing import may_leave
+from glovebox.enclave.planner.sharing import can_offload
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 from glovebox.primitives.index import Gather, ScatterAdd, SliceAdd
 from glovebox.primitives.patches import Patches, PatchesAdd
@@ -19,16 +19,16 @@ from glovebox.primitives.reduce import Sum
 from glovebox.primitives.shape import Concatenate, Reshape
 from glovebox.primitives.squares import Squares
 
-# With fewer channels, one product for each place in a window would be too narrow.
+# With fewer channels, one product for each tap of a window would be too narrow.
 _FEW_CHANNELS = 8
-# Each place in a window is a task, and one instruction must not make very many.
-_MOST_TAPS = 128
+# Each tap of a window is a task, and one instruction must not make very many.
+_MAX_TAPS = 128
 
 
 class Lowering:
     """Every input has a block of its own number. `sizes` gives each block's bytes.
 
-    With `sharing`, each product that may leave is a call of its own, and `products` lists them.
+    With `sharing`, each product that can be offloaded is a call of its own, listed in `products`.
     """
 
     def __init__(
@@ -49,8 +49,8 @@ class Lowering:
             for value, (_, args) in enumerate(program.instructions, len(program.inputs))
             for arg in args
         }
-        # Products that wait for their one user, which may add them to something as they are made.
-        self._waiting: dict[int, Task] = {}
+        # Products deferred until their only user, which may accumulate them as they are computed.
+        self._deferred: dict[int, Task] = {}
 
     def advance(self, count: int) -> None:
         """Emit all that the first `count` instructions need."""
@@ -58,8 +58,8 @@ class Lowering:
         for value in range(len(self._layouts), first + count):
             op, args = self._program.instructions[value - first]
             self._layouts.append(self._lower(value, op, args))
-        for block in list(self._waiting):
-            self._need(block)
+        for block in list(self._deferred):
+            self._materialize(block)
         self._chains.end_all()
 
     def outputs(self) -> list[Layout]:
@@ -77,7 +77,7 @@ class Lowering:
             return found
         usable = self._native and all(self._types[arg].size for arg in args)
         product = None
-        if self._sharing and isinstance(op, Matmul) and self._may_leave(value, operands):
+        if self._sharing and isinstance(op, Matmul) and self._can_offload(value, operands):
             product = len(self.products)
             self.products.append(value)
         elif usable and (found := self._natively(value, op, args, operands)):
@@ -85,10 +85,10 @@ class Lowering:
         operands = [x if x.is_simple else self._dense(x) for x in operands]
         return self._emit(Task(op, operands, [self._new(type)], product=product))
 
-    def _may_leave(self, value: int, operands: list[Layout]) -> bool:
-        """A convolution stays: its patches would have to exist, and are many times its input."""
+    def _can_offload(self, value: int, operands: list[Layout]) -> bool:
+        """Not a convolution: its patches, many times the size of its input, would be built."""
         patches = any(not x.is_simple and x.type.nbytes > self.sizes[x.block] for x in operands)
-        large = may_leave(operands[0].type, operands[1].type)
+        large = can_offload(operands[0].type, operands[1].type)
         return large and not patches and not self._is_added_as_patches(value)
 
     def _natively(
@@ -97,12 +97,12 @@ class Lowering:
         type = self._types[value]
         if op.name == "add" and (found := self._add_product(args, type)):
             return found
-        if link := translate(op, [x.dtype for x in operands], type.dtype):
+        if translated := translate(op, [x.dtype for x in operands], type.dtype):
             for x in operands:
-                if x.block in self._waiting:
-                    self._need(x.block)
-            chosen = [operands[place].broadcast(type.shape) for place in link[1]]
-            self._chains.extend(link[0], chosen, out := self._new(type))
+                if x.block in self._deferred:
+                    self._materialize(x.block)
+            chosen = [operands[place].broadcast(type.shape) for place in translated[1]]
+            self._chains.extend(translated[0], chosen, out := self._new(type))
             return out
         floats = type.dtype.kind == "f"
         match op:
@@ -126,15 +126,15 @@ class Lowering:
                 ids, rows = map(self._dense, operands[1:])
                 reads, out = (
                     [x.matrices(0, len(ids.axes)) for x in (ids, rows)],
-                    self._own(operands),
+                    self._writable_copy(operands),
                 )
                 self._emit(Task(Kind.SCATTER_ADD, reads, [out.matrices(0, 1)]))
                 return out
             case SliceAdd() if floats:
-                out = self._own(operands)
+                out = self._writable_copy(operands)
                 self._add_to(out.slice(op.starts, op.steps, operands[1].shape), operands[1])
                 return out
-            case PatchesAdd() if floats and math.prod(op.window(operands[1].shape)) <= _MOST_TAPS:
+            case PatchesAdd() if floats and math.prod(op.window(operands[1].shape)) <= _MAX_TAPS:
                 return self._add_patches(op, operands)
             case Uniform() if op.name == "uniform" and type.dtype == FLOAT32:
                 seed, out = self._dense(operands[0]), self._new(type)
@@ -146,7 +146,7 @@ class Lowering:
         out, stage, rank = self._new(type), list[Task](), len(type.shape)
         starts = [0] * rank
         for part in parts:
-            self._need(part.block)
+            self._materialize(part.block)
             place = out.slice(tuple(starts), (1,) * rank, part.shape)
             assert place
             stage.append(single("copy", [part], place))
@@ -166,11 +166,11 @@ class Lowering:
     def _multiply(self, value: int, operands: list[Layout], type: TensorType) -> Layout:
         stack, out = type.shape[:-2], self._new(type)
         reads = [x.broadcast(stack + x.shape[-2:]).matrices(-2, -1) for x in operands]
-        self._waiting[out.block] = Task(Kind.PRODUCT, reads, [out.matrices(-2, -1)])
+        self._deferred[out.block] = Task(Kind.PRODUCT, reads, [out.matrices(-2, -1)])
         _, op = self._only_user(value)
         added = op is not None and op.name == "add"
         if not added and not self._is_added_as_patches(value):
-            self._need(out.block)
+            self._materialize(out.block)
         return out
 
     def _is_added_as_patches(self, value: int) -> bool:
@@ -190,12 +190,12 @@ class Lowering:
         for base, term in (args, args[::-1]):
             total, block = self._layouts[base], self._layouts[term].block
             if (
-                block in self._waiting
+                block in self._deferred
                 and self._types[base] == self._types[term]
                 and self._uses[base] == 1
                 and total.block not in self._chains
             ):
-                product, out = self._waiting.pop(block), self._copy(total)
+                product, out = self._deferred.pop(block), self._copy(total)
                 self._emit(Task(Kind.PRODUCT_ADD, product.reads, [out.matrices(-2, -1)]))
                 return out
         return None
@@ -204,16 +204,16 @@ class Lowering:
         """The input gradient of a convolution is added up without ever holding all the patches."""
         patches, rank = operands[1], len(op.strides) + 1
         *window, channels = inner = patches.shape[rank:]
-        product, weights = self._waiting.get(patches.block), None
+        product, weights = self._deferred.get(patches.block), None
         if product and channels >= _FEW_CHANNELS:
             left, right = product.reads
             if right.shape[::2] == (1, math.prod(inner)):
                 weights = right.reshape((1, right.shape[1], *inner))
         if weights and weights.is_simple:
-            del self._waiting[patches.block]
+            del self._deferred[patches.block]
         else:
             weights, operands[1] = None, patches if patches.is_simple else self._dense(patches)
-        out = self._own(operands)
+        out = self._writable_copy(operands)
         places = out.patches(Patches(tuple(window), op.strides, op.dilations))
         assert places
         for tap in itertools.product(*map(range, window)):
@@ -236,14 +236,14 @@ class Lowering:
     def _is_whole(self, x: Layout) -> bool:
         return x.fills(self.sizes[x.block])
 
-    def _need(self, block: int) -> None:
-        if block in self._waiting:
-            self._emit(self._waiting.pop(block))
+    def _materialize(self, block: int) -> None:
+        if block in self._deferred:
+            self._emit(self._deferred.pop(block))
         self._chains.end(block)
 
     def _emit(self, task: Task) -> Layout:
         for x in task.reads:
-            self._need(x.block)
+            self._materialize(x.block)
         self.stages.append([task])
         return task.writes[0]
 
@@ -257,7 +257,7 @@ class Lowering:
             self._emit(Task(Reshape(x.shape), [apart], [out]))
         return out
 
-    def _own(self, operands: list[Layout]) -> Layout:
+    def _writable_copy(self, operands: list[Layout]) -> Layout:
         """A copy of the first operand, to be changed by the others. They may still read it."""
         for x in operands[1:]:
             self._chains.end(x.block)

@@ -1,4 +1,4 @@
-"""Which products are large enough to be worth handing to workers. Only shapes decide that."""
+"""Which products are large enough to be worth offloading to workers. Only shapes decide that."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,18 @@ from glovebox.core.program import Program
 from glovebox.core.types import FLOAT32, Shape, TensorType
 from glovebox.primitives.product import Matmul
 
-# The longest side of what leaves at once. Rounding errors grow with the root of the inner one.
+# The longest side of an offloaded tile. Rounding errors grow with the root of the inner size.
 TILE = 4096
 
-# What sharing costs the enclave, in the units of `Op.cost`: for a tile, and for each element of its
-# secret operands, its plain operand and its result. A plain one is expected to be used again.
+# What secret sharing costs the enclave, in the units of `Op.cost`: for a tile, and for each element
+# of its two operands (a plain one second) and its result. A plain one is expected to be used again.
 _TILE_COST = 1_500_000
-_WITH_TWO = (9, 1, 16)
-_WITH_THREE = (15, 15, 24)
+_COSTS_ONE_SECRET = (9, 1, 16)
+_COSTS_TWO_SECRETS = (15, 15, 24)
 
 
 class Product(NamedTuple):
-    """A product that may leave."""
+    """A matrix product that can be offloaded."""
 
     shapes: tuple[Shape, Shape]
     # For each operand, the values of the program as sent that it stands for.
@@ -31,7 +31,7 @@ class Product(NamedTuple):
 
     @property
     def scratch(self) -> int:
-        """Bytes for a tile: four results and, to find a liar, three copies of each operand."""
+        """Bytes for a tile: four results and, to find a cheater, three copies of each operand."""
         m, k, n = self.tile
         return 4 * (3 * (m * k + k * n) + 4 * m * n)
 
@@ -39,13 +39,13 @@ class Product(NamedTuple):
         """Whether the enclave saves work, if that operand is plain or neither is."""
         m, k, n = self.tile[:: -1 if plain == 0 else 1]
         a, b, out = (TensorType(shape, FLOAT32) for shape in [(m, k), (k, n), (m, n)])
-        each = _WITH_THREE if plain is None else _WITH_TWO
+        each = _COSTS_TWO_SECRETS if plain is None else _COSTS_ONE_SECRET
         shared = _TILE_COST + sum(x.size * c for x, c in zip((a, b, out), each, strict=True))
         return Matmul().cost(out, a, b) > shared
 
 
-def may_leave(a: TensorType, b: TensorType) -> bool:
-    """Shares keep about 11 bits of a product, which is no answer to a request for float64."""
+def can_offload(a: TensorType, b: TensorType) -> bool:
+    """Shares keep about 11 bits of a product, too few for a request for float64."""
     product = Product((a.shape, b.shape), ([], []))
     return a.dtype == FLOAT32 and any(map(product.pays, (0, 1)))
 

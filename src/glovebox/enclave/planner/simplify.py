@@ -1,4 +1,4 @@
-"""Removes dead code and repeated subexpressions, and lifts what is constant out of a loop."""
+"""Removes dead code and repeated subexpressions, and hoists loop invariants."""
 
 from glovebox.core.op import Op
 from glovebox.core.program import Instruction, Program

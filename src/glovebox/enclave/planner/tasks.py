@@ -30,9 +30,9 @@ class Task:
     kernel: Op | Kind
     reads: list[Layout]
     writes: list[Layout]
-    # A map's ops: (opcode, the block that it makes, its operands). See `fusion`.
-    links: list[tuple[int, int, tuple[Layout, ...]]] = field(default_factory=list)
-    # For a product that may leave, its place in `Plan.products`.
+    # A map's fused ops: (opcode, the block that it makes, its operands). See `fusion`.
+    fused: list[tuple[int, int, tuple[Layout, ...]]] = field(default_factory=list)
+    # For a product that can be offloaded, its index in `Plan.products`.
     product: int | None = None
 
 

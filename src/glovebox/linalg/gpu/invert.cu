@@ -51,11 +51,11 @@ struct Determinant {
 
     // A whole warp calls this.
     __device__ void multiply_all(const real* pivots, int n) {
-        Determinant share;
-        for (int k = threadIdx.x % WARP; k < n; k += WARP) share.multiply(pivots[k]);
-        exponent += share.exponent;
-        singular |= share.singular;
-        multiply(share.mantissa);
+        Determinant part;
+        for (int k = threadIdx.x % WARP; k < n; k += WARP) part.multiply(pivots[k]);
+        exponent += part.exponent;
+        singular |= part.singular;
+        multiply(part.mantissa);
         merge(WARP);
     }
 
@@ -359,7 +359,7 @@ __device__ inline bool is_power_of_two(real x) {
     return x != 0 && bid(x) << (64 - (sizeof(real) == 4 ? 23 : 52)) == 0;
 }
 
-// One matrix's share of the two scratch arrays.
+// One matrix's part of the two scratch arrays.
 struct Scratch {
     real *panel, *factors, *above;  // WIDTH x n: the next columns, and each step's column and row.
     real* pivots;

@@ -60,8 +60,8 @@ def source() -> str:
 
 
 @functools.cache
-def plan(n: int, dtype: DType, invert: bool) -> LaunchConfig | None:
-    """None if the matrix is too large. No plan needs over the 48 KiB that every device shares."""
+def launch_config(n: int, dtype: DType, invert: bool) -> LaunchConfig | None:
+    """None if the matrix is too large. Shared memory stays within the 48 KiB of every device."""
     if n <= MAX_IN_WARP:
         return _in_warp(n, dtype, invert)
     if n <= MAX_IN_BLOCK[dtype.itemsize]:
@@ -108,7 +108,7 @@ def eliminate(cupy: Any, a: Any, fields: Collection[str]) -> Inversion | None:
     """Enqueue the named fields for `a`, [..., n, n] and not empty. None if n is too large."""
     shape, dtype = a.shape, a.dtype
     n, batch = shape[-1], shape[:-2]
-    chosen = plan(n, dtype, "inverse" in fields)
+    chosen = launch_config(n, dtype, "inverse" in fields)
     if chosen is None:
         return None
     a, count = cupy.ascontiguousarray(a), a.size // (n * n)
