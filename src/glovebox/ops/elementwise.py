@@ -12,7 +12,6 @@ from glovebox.errors import ShapeError
 from glovebox.ops.operands import convert, is_weak, operand
 from glovebox.ops.select import astype
 from glovebox.primitives import elementwise as primitives
-from glovebox.primitives.families import Elementwise as Elementwise
 
 
 def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:

@@ -12,12 +12,7 @@ from glovebox.core.types import BOOL, INT64, Shape, as_axis, as_int, broadcast_s
 from glovebox.errors import ShapeError
 from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
-from glovebox.primitives.index import Gather as Gather
-from glovebox.primitives.index import ScatterAdd as ScatterAdd
-from glovebox.primitives.index import Slice as Slice
-from glovebox.primitives.index import SliceAdd as SliceAdd
-from glovebox.primitives.index import gather as gather
-from glovebox.primitives.index import scatter_add as scatter_add
+from glovebox.primitives.index import Slice, gather
 
 
 def _indices(value: Any, size: int) -> Secret:

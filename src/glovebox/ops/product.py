@@ -11,8 +11,7 @@ from glovebox.ops.operands import promote
 from glovebox.ops.reduce import reduce_with
 from glovebox.ops.select import astype
 from glovebox.ops.shape import broadcast_to, moveaxis, reshape, squeeze, transpose
-from glovebox.primitives.product import Matmul as Matmul
-from glovebox.primitives.product import multiply_stacks
+from glovebox.primitives.product import Matmul, multiply_stacks
 from glovebox.primitives.reduce import Sum
 
 

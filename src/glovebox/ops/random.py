@@ -8,8 +8,6 @@ import numpy as np
 from glovebox.core.registry import tracing_front_end
 from glovebox.core.secret import Secret, as_secret, constant
 from glovebox.core.types import INT64, as_int
-from glovebox.primitives.random import Normal as Normal
-from glovebox.primitives.random import Uniform as Uniform
 
 
 def draw_seed(seed: Any) -> Secret:

@@ -14,9 +14,7 @@ from glovebox.ops.operands import floating
 from glovebox.ops.select import astype
 from glovebox.ops.shape import concatenate, moveaxis, reshape
 from glovebox.primitives.families import Reduction
-from glovebox.primitives.reduce import Cumsum, Min
-from glovebox.primitives.reduce import Max as Max
-from glovebox.primitives.reduce import Sum as Sum
+from glovebox.primitives.reduce import Cumsum, Max, Min, Sum
 
 
 def _count(shape: Shape, axes: Axes) -> int:

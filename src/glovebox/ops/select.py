@@ -10,12 +10,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL
 from glovebox.errors import ShapeError
 from glovebox.ops.operands import promote
-from glovebox.primitives.select import Bitcast as Bitcast
-from glovebox.primitives.select import Cast as Cast
-from glovebox.primitives.select import Mask as Mask
-from glovebox.primitives.select import Where as Where
-from glovebox.primitives.select import bits as bits
-from glovebox.primitives.select import mask as mask
+from glovebox.primitives.select import Cast, Where
 
 
 @function

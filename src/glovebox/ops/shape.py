@@ -11,10 +11,7 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import Axes, as_axes, as_axis, as_ints, require
 from glovebox.ops.operands import convert, promote
-from glovebox.primitives.shape import Broadcast as Broadcast
-from glovebox.primitives.shape import Concatenate as Concatenate
-from glovebox.primitives.shape import Reshape as Reshape
-from glovebox.primitives.shape import Transpose as Transpose
+from glovebox.primitives.shape import Broadcast, Concatenate, Reshape, Transpose
 from glovebox.primitives.shape import along as along
 
 

@@ -12,8 +12,6 @@ from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.primitives.random import Normal, Uniform
 
-Value = Batched
-
 
 class Batch:
     """A program's `values` for `rows` rows. `given` has its inputs, and may have further values.
