@@ -15,6 +15,7 @@ from glovebox import _native
 from glovebox.core import native
 from glovebox.core.expr import placeholder
 from glovebox.core.lower import lower
+from glovebox.core.op import Batched
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.types import DTYPES, TensorType
 from glovebox.enclave.dp.batching import Batch
