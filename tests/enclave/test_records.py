@@ -142,6 +142,16 @@ def test_only_an_optional_field_may_be_missing(record):
                 record.parse(message)
 
 
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_an_enclave_refuses_each_malformed_field_and_goes_on(box, kind):
+    good = {"type": kind, **example(REQUESTS[kind])}
+    for field in dataclasses.fields(REQUESTS[kind]):
+        for name in sorted(VALUES.keys() - TAKES[field.type]):
+            with pytest.raises(gb.EnclaveError, match=f"^malformed message: {field.name} "):
+                box._session.request(good | {field.name: VALUES[name]})
+    assert box.decrypt(box.encrypt(1) + 1) == 2
+
+
 def test_a_request_has_the_fields_of_the_protocol_and_ignores_others():
     message = {"type": "run", "program": 1, "inputs": (2,), "keep": (None,), "loop": None}
     assert requests.RunRequest(1, (2,), (None,), None).to_message() == message

@@ -24,7 +24,7 @@ import sys, pathlib
 from glovebox.attest import devices
 from glovebox.cli.main import main
 from glovebox.enclave import server
-server.MAX_CONNECTIONS, server.MAX_STRANGERS, server._GREETING_SECONDS = 2, 2, 1.0
+server.MAX_CONNECTIONS, server.MAX_HANDSHAKES, server._GREETING_SECONDS = 2, 2, 1.0
 devices.GRAMINE = devices.TSM = pathlib.Path(sys.argv[1])
 main(["serve", *sys.argv[2:]])
 """

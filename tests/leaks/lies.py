@@ -13,7 +13,7 @@ ENDLESS = 10**9
 _STRAYS = [None, True, -1, 0, 1, 2, ENDLESS, 2**62, 0.5, np.nan, "", "float32", b"", [], [0], {}]
 
 
-def _recipe(request, dtypes, outputs, size=1):
+def _per_example(request, dtypes, outputs, size=1):
     inputs = [(dtype, (1 if place == 1 else size,)) for place, dtype in enumerate(dtypes.split())]
     return {"define": [inputs, [], outputs], "states": 0, "columns": request["columns"][:1]}
 
@@ -60,12 +60,12 @@ WRONG = {
         *({name: []} for name in ("columns", "state")),
         *({"rows": np.array(rows)} for rows in ([0.5], [-1])),
         *({"gradients": 99}, {"epsilon": 1e-9, "delta": 1e-15, "rate": 1.0, "steps": ENDLESS}),
-        _recipe(request, "float32 int64 float32", [1]),
-        _recipe(request, "int32 int64 float32", [0]),
-        _recipe(request, "float32 int64 bool", [0, 2]),
-        _recipe(request, "float32 int32 float32", [2]),
-        _recipe(request, "float32 int64 float32", [0]),
-        _recipe(request, "float32 int64 float32", [2], size=2),
+        _per_example(request, "float32 int64 float32", [1]),
+        _per_example(request, "int32 int64 float32", [0]),
+        _per_example(request, "float32 int64 bool", [0, 2]),
+        _per_example(request, "float32 int32 float32", [2]),
+        _per_example(request, "float32 int64 float32", [0]),
+        _per_example(request, "float32 int64 float32", [2], size=2),
         _SHORT,
     ],
     "private_steps": lambda request: [{"keep": []}, {"state": []}, _SHORT],

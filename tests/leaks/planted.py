@@ -53,7 +53,7 @@ LEAKS = {
         "enclave.shares.routing:routes", "return [r._replace(allowed=None) for r in real(*args)]"
     ),
     "a share without its mask": around(
-        "enclave.shares.arithmetic:Split.rest",
+        "enclave.shares.arithmetic:Split.last_share",
         "seeds, args[0]._seeds = args[0]._seeds, []",
         "yield from real(*args)",
         "args[0]._seeds = seeds",

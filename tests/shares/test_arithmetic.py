@@ -75,7 +75,7 @@ def rounded_product(a, b, parts=2, order="C"):
     exact = (whole(left).astype(float) @ right).astype(np.int64)
     assert np.abs(exact).max() <= HIGHEST
     out, answer = np.empty(exact.shape, np.float32, order), exact.astype(np.int32, order)
-    assert np.array_equal(arithmetic.combine([answer], units, scales, False, out), left.images)
+    assert np.array_equal(arithmetic.combine([answer], units, scales, False, out), left.checksums)
     outliers.add_terms(a, b, kept, out)
     return out
 
@@ -160,15 +160,15 @@ def test_no_worker_holds_all_the_parts_and_no_seed_comes_twice():
     assert len({seed for shares in splits for seed in shares.parts[:-1]}) == 6
 
 
-@pytest.mark.parametrize("maybe_light", [False, True])
-def test_a_workers_product_is_exact_modulo_2_to_the_32(xp, maybe_light):
+@pytest.mark.parametrize("maybe_small", [False, True])
+def test_a_workers_product_is_exact_modulo_2_to_the_32(xp, maybe_small):
     random = np.random.default_rng(0)
     edges = [LOWEST, LOWEST + 1, HIGHEST, -1, 1023, 1024, -1025, 2**20 - 1, 2**20, HIGHEST - 1024]
     a = np.int32([*random.integers(LOWEST, HIGHEST, (30, 4096)), *np.outer(edges, np.ones(4096))])
     light = np.int32([*random.integers(-999, 999, (5, 4096)), np.full(4096, 1023)]).T
     for b in (a.T, light, light * 3):
-        factor = ring.prepare(xp, xp.asarray(b), maybe_light)
-        assert (factor.low is None) == (maybe_light and b is light)
+        factor = ring.prepare(xp, xp.asarray(b), maybe_small)
+        assert (factor.low is None) == (maybe_small and b is light)
         assert np.array_equal(ring.to_host(ring.multiply(xp, xp.asarray(a), factor)), a @ b)
 
 

@@ -12,14 +12,14 @@ import glovebox as gb
 from glovebox.enclave.memory import Memory
 from glovebox.enclave.shares import links
 from glovebox.enclave.shares.exchange import WrongAnswer, exchange
-from glovebox.enclave.shares.weights import Weights
+from glovebox.enclave.shares.weights import WeightCache
 
 X, W = normal(48, 64), normal(64, 40)
 
 
 def attempt(team, weights=None, a=X, b=W):
     out = np.full((len(a), b.shape[1]), 7, np.float32)
-    return exchange(team, weights or Weights(Memory(1 << 20)), a, b, b, False, out), out
+    return exchange(team, weights or WeightCache(Memory(1 << 20)), a, b, b, False, out), out
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def team(workers):
 @pytest.mark.parametrize("mode", ["top bit", "low bit", "replay"])
 def test_a_lie_is_caught_1000_times_in_1000_and_blamed_rightly(workers, team, mode, monkeypatch):
     monkeypatch.setattr(links, "deadline", lambda *_: contextlib.nullcontext())  # Saves threads.
-    weights, a, b, caught = Weights(Memory(1 << 20)), X[:5, :9], W[:9, :6], 0
+    weights, a, b, caught = WeightCache(Memory(1 << 20)), X[:5, :9], W[:9, :6], 0
     for count, liar in [(2, 0), (2, 1), (3, 0), (3, 1), (3, 2)]:
         assert attempt(team[:count], weights, a, b)[0]
         workers[liar].act(mode)
@@ -72,7 +72,7 @@ def test_a_failing_worker_ends_only_its_own_link(workers, team, mode, monkeypatc
     monkeypatch.undo()
     assert not done
     assert (out == 7).all()
-    assert team[0].trouble in ("has stopped answering", "has failed")
+    assert team[0].failure in ("has stopped answering", "has failed")
     done, out = attempt(team[1:])
     assert done
     assert error(out, X @ W) < 2e-4

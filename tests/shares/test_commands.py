@@ -14,7 +14,7 @@ from glovebox.cli.main import main
 from glovebox.enclave.memory import Memory
 from glovebox.enclave.shares.exchange import exchange
 from glovebox.enclave.shares.links import Link
-from glovebox.enclave.shares.weights import Weights
+from glovebox.enclave.shares.weights import WeightCache
 from glovebox.sealed.grant import Policy, open_grant
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.sealed.owner_key import OwnerKey
@@ -56,9 +56,9 @@ def test_the_commands_together(workers, guarded, owner, capsys):
 
 
 def test_only_a_worker_that_takes_the_token_is_linked(guarded, served):
-    assert Link(guarded.address, TOKEN).trouble is None
+    assert Link(guarded.address, TOKEN).failure is None
     for address, token in [(guarded.address, None), (guarded.address, A), (served.address, None)]:
-        assert "refused" in Link(address, token).trouble
+        assert "refused" in Link(address, token).failure
     with pytest.raises(gb.EnclaveError):
         guarded.connect(token=TOKEN)
 
@@ -66,7 +66,7 @@ def test_only_a_worker_that_takes_the_token_is_linked(guarded, served):
 def test_a_worker_short_of_memory_drops_old_weights_then_refuses(workers, guarded):
     team, weights = (
         [Link(w.address, TOKEN) for w in (workers[0], guarded)],
-        Weights(Memory(1 << 24)),
+        WeightCache(Memory(1 << 24)),
     )
     out = np.empty((48, 100), np.float32)
     for seed in [*range(14), 13, 0]:
@@ -76,7 +76,7 @@ def test_a_worker_short_of_memory_drops_old_weights_then_refuses(workers, guarde
     assert ["right" in r for r in workers[0].seen()] == [True] * 14 + [False] * 2
     large = normal(300, 300)
     assert not exchange(team, weights, large, large, None, False, large.copy())
-    assert team[1].trouble == "is out of memory"
+    assert team[1].failure == "is out of memory"
 
 
 def test_a_worker_refuses_malformed_requests_and_goes_on(workers):

@@ -14,14 +14,14 @@ _IDLE_SECONDS = 20.0
 class Client:
     pool: Pool
     in_request: bool = False
-    # When its last request ended that was not refused for memory. Clients that all wait for each
-    # other's memory therefore fall idle, and one of them gives up.
+    # When its last request ended, not counting those refused for memory. So clients that all wait
+    # for each other's memory come to count as idle, and one of them gives up: no deadlock.
     served_at: float = -math.inf
 
     @property
     def is_working(self) -> bool:
         between_requests = time.monotonic() - self.served_at < _IDLE_SECONDS
-        return self.in_request or (between_requests and bool(self.pool.floors))
+        return self.in_request or (between_requests and bool(self.pool.reservations))
 
 
 class Clients:

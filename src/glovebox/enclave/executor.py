@@ -13,8 +13,8 @@ from glovebox.enclave.stopping import Stop
 
 _CACHE_LINE = 64
 
-# Stands in for a product's kernel. It takes both operands; for each, the input that never changes
-# and of which it is a view, or None; and the output.
+# Replaces the kernel of a product that goes to workers. It takes both operands; for each, the
+# loop-invariant input of which it is a view, or None; and the output.
 Multiply: TypeAlias = Callable[[Array, Array, Sequence[Array | None], Array], None]
 
 
@@ -44,7 +44,7 @@ class Frame:
     """The memory of one run, with every kernel bound to its operands.
 
     The inputs are never written, so a run that fails or is abandoned changes nothing. Only the
-    plan's products that `shared` names can leave the enclave. Once `stop` is set, work ends with
+    plan's products in `offloaded` can leave the enclave. Once `stop` is set, work ends with
     Stopped before the next kernel.
     """
 
@@ -52,12 +52,12 @@ class Frame:
         self,
         plan: Plan,
         inputs: Sequence[Array],
-        shared: Mapping[int, Multiply] | None = None,
+        offloaded: Mapping[int, Multiply] | None = None,
         stop: Stop | None = None,
     ) -> None:
         self._stop = stop or Stop()
-        self._plan, self._inputs, self._shared = plan, inputs, shared or {}
-        fixed = [_plain_memory(array) for array in inputs[plan.owned :]]
+        self._plan, self._inputs, self._offloaded = plan, inputs, offloaded or {}
+        fixed = [_contiguous(array) for array in inputs[plan.owned :]]
         self._buffers = [
             *map(allocate, plan.sizes[: plan.owned]),
             *fixed,
@@ -68,16 +68,16 @@ class Frame:
         self.slots = [np.ndarray(*plan.types[i], self._buffers[i]) for i in range(plan.owned)]
         self._moves: list[tuple[Array, Array, bool]] = []
         self.outputs = [
-            np.ndarray(*plan.types[output], self._buffers[home])
-            for output, home in zip(plan.program.outputs, plan.outputs, strict=True)
+            np.ndarray(*plan.types[output], self._buffers[buffer])
+            for output, buffer in zip(plan.program.outputs, plan.outputs, strict=True)
         ]
 
     def run(self) -> list[Array]:
         self._call(self._setup + self._body)
         # An output must hold on to no more memory than its own.
         return [
-            array if self._plan.sizes[home] <= array.nbytes else array.copy()
-            for array, home in zip(self.outputs, self._plan.outputs, strict=True)
+            array if self._plan.sizes[buffer] <= array.nbytes else array.copy()
+            for array, buffer in zip(self.outputs, self._plan.outputs, strict=True)
         ]
 
     def run_loop(self, loop: LoopSpec) -> list[Array]:
@@ -99,9 +99,9 @@ class Frame:
             self.slots[slot][...] = self._inputs[slot]
         self._moves = [
             # New state that sits in another state's buffer must be read before that is written.
-            (self.slots[slot], self.outputs[slot], home < self._plan.owned)
-            for slot, home in enumerate(self._plan.outputs[:carried])
-            if home != slot
+            (self.slots[slot], self.outputs[slot], buffer < self._plan.owned)
+            for slot, buffer in enumerate(self._plan.outputs[:carried])
+            if buffer != slot
         ]
         self._call(self._setup)
 
@@ -115,7 +115,7 @@ class Frame:
             old[...] = new
 
     def _call(self, calls: Sequence[Callable[[], None]]) -> None:
-        # After each call, as one of the core's may have stopped halfway. A step may have no calls.
+        # First, as there may be no calls; and after each, as a C++ routine may have stopped midway.
         self._stop.check()
         with np.errstate(all="ignore"):
             for call in calls:
@@ -126,10 +126,10 @@ class Frame:
         if isinstance(work, range):
             return functools.partial(self._native.run, work.start, work.stop, self._stop.flag)
         operands = map(self._array, work.operands)
-        if work.product is not None and (multiply := self._shared.get(work.product)):
+        if work.product is not None and (multiply := self._offloaded.get(work.product)):
             fixed, (a, b) = range(self._plan.owned, len(self._inputs)), operands
-            homes = [self._buffers[x.buffer] if x.buffer in fixed else None for x in work.operands]
-            return functools.partial(multiply, a, b, homes, self._array(work.out))
+            bases = [self._buffers[x.buffer] if x.buffer in fixed else None for x in work.operands]
+            return functools.partial(multiply, a, b, bases, self._array(work.out))
         return functools.partial(work.op.kernel, *operands, out=self._array(work.out))
 
     def _array(self, place: Place) -> Array:
@@ -139,6 +139,6 @@ class Frame:
         return np.ndarray(shape, dtype, self._buffers[buffer], offset, strides)
 
 
-def _plain_memory(array: Array) -> Array:
+def _contiguous(array: Array) -> Array:
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()

@@ -17,7 +17,7 @@ def default_limit() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep what a run frees for the next, as a fresh page costs more than its use."""
+    """Have glibc keep freed memory for the next run: a page fault costs more than a page's use."""
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
         tune(arena_max, 1)
@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
 
 
 def probe(size: int) -> None:
-    """Raise MemoryError if the system would. Later, that would waste a budget or void a grant."""
+    """Raise MemoryError now if allocating would. Later, it would waste budget or void a grant."""
     if size >= _SMALLEST_PROBE:
         np.empty(size, np.uint8)
 
@@ -74,18 +74,18 @@ class Pool(Memory):
         super().__init__(parent.limit)
         self.parent, self.lock = parent, parent.lock
         self.claim = 0
-        # The use up to which each live reservation guarantees leases.
-        self.floors: list[int] = []
+        # For each live reservation, the level of `used` up to which leases are sure to succeed.
+        self.reservations: list[int] = []
 
     @property
     def free(self) -> int:
         return self.claim - self.used + self.parent.free
 
     def charge(self, size: int) -> None:
-        floor = max(self.floors, default=0)
-        # No call until the pool is settled, as the garbage collector could end a lease in one.
+        reserved = max(self.reservations, default=0)
+        # No calls until the counts agree again: the garbage collector could end a lease in one.
         self.used += size
-        claim = self.used if self.used > floor else floor
+        claim = self.used if self.used > reserved else reserved
         change, self.claim = claim - self.claim, claim
         self.parent.charge(change)
 
@@ -109,15 +109,15 @@ class Reservation:
     """While this object lives, the pool can have `size` bytes more than it uses now."""
 
     def __init__(self, pool: Pool, size: int) -> None:
-        self._pool, self._floor = pool, -1
+        self._pool, self._level = pool, -1
         with pool.lock:
             pool.require(size)
-            self._floor = pool.used + size
-            pool.floors.append(self._floor)
+            self._level = pool.used + size
+            pool.reservations.append(self._level)
             pool.charge(0)
 
     def __del__(self) -> None:
-        if self._floor >= 0:
+        if self._level >= 0:
             with self._pool.lock:
-                self._pool.floors.remove(self._floor)
+                self._pool.reservations.remove(self._level)
                 self._pool.charge(0)

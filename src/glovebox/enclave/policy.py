@@ -1,4 +1,4 @@
-"""Labels, and the one function that decides what may go back to the host."""
+"""Labels and budgets: the one module that decides what may go back to the host."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ from glovebox.errors import EnclaveError, IntegrityError, PolicyError
 from glovebox.sealed.grant import Grant
 
 INTERNAL_ERROR = "the enclave hit an internal error. Any grant that the request used is now void"
-# By what part of itself a request may exceed the rest of a budget, and be cut down to fit it.
+# The relative tolerance: a request that exceeds what is left by no more is trimmed to fit.
 _ROUNDING = Fraction(1, 10**9)
 
 
@@ -31,7 +31,7 @@ class Account:
 
     def __init__(self, grant: Grant, serial: int) -> None:
         self.grant = grant
-        # Orders the grants of a label. A set's own order follows addresses, and so all past work.
+        # Orders the grants of a label. A set's order follows addresses, which tell of past work.
         self.serial = serial
         self.void = False
         self.bytes_left = grant.policy.reveal_bytes
@@ -42,7 +42,7 @@ class Account:
 Label: TypeAlias = frozenset[Account]
 PUBLIC: Label = frozenset()
 # Connections run on threads of their own, and may share a grant.
-_debiting = threading.Lock()
+_debit_lock = threading.Lock()
 
 
 class Accounts:
@@ -67,7 +67,7 @@ def join(labels: Iterable[Label]) -> Label:
 def propagate(program: Program, inputs: Sequence[Label], carried: int) -> list[Label]:
     """The label of each output, from the program as the host sent it.
 
-    In a loop the first `carried` outputs feed the first inputs, so labels spread until they settle.
+    In a loop the first `carried` outputs feed the first inputs, so this iterates to a fixed point.
     """
     values = [*inputs, *[PUBLIC] * len(program.instructions)]
     users: list[list[int]] = [[] for _ in values]
@@ -101,7 +101,7 @@ def void(label: Label) -> None:
 
 @contextmanager
 def void_grants_on_error(label: Label) -> Iterator[None]:
-    """Around all work on plaintext. That it failed at all may tell something, so it can't recur."""
+    """Wraps all work on plaintext. A failure may leak a bit, so the host gets only one."""
     require_live(label)
     try:
         yield
@@ -129,8 +129,8 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
         for account in label:
             if not account.grant.policy.open:
                 debits[account] = debits.get(account, 0) + size
-    with _debiting:
-        for account in sorted(debits, key=_tightness):
+    with _debit_lock:
+        for account in sorted(debits, key=_tightest_first):
             if account.grant.policy.epsilon and not account.grant.policy.reveal_bytes:
                 raise PolicyError(
                     "this value depends on a sealed table whose grant lets back only models that "
@@ -155,16 +155,16 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
 def affordable(label: Label, epsilon: float, delta: float) -> tuple[float, float]:
     """What a private run that asks for these is to spend, or PolicyError. Nothing is debited.
 
-    Equal parts of a budget, as floats, may add up to a hair more than it. The last part then gets
+    Equal parts of a budget, as floats, may add up to slightly more than it. The last part then gets
     what is left, and the noise that goes with that.
     """
     (account,) = label
-    epsilon, delta = map(_trimmed, (epsilon, delta), account.privacy_left)
+    epsilon, delta = map(_trim_to_budget, (epsilon, delta), account.privacy_left)
     authorize_private(label, epsilon, delta, debit=False)
     return epsilon, delta
 
 
-def _trimmed(asked: float, left: Fraction) -> float:
+def _trim_to_budget(asked: float, left: Fraction) -> float:
     if not _decimal(asked) * (1 - _ROUNDING) <= left < _decimal(asked):
         return asked
     nearest = float(left)
@@ -174,7 +174,7 @@ def _trimmed(asked: float, left: Fraction) -> float:
 def authorize_private(label: Label, epsilon: float, delta: float, debit: bool) -> None:
     """Allow the noisy sums of one private run to lose their label, or raise PolicyError.
 
-    That is the only other way out of the enclave. Runs add up, and nothing is refunded.
+    This and `authorize` are the only releases. Runs compose by addition, and nothing is refunded.
     """
     require_live(label)
     (account,) = label
@@ -185,7 +185,7 @@ def authorize_private(label: Label, epsilon: float, delta: float, debit: bool) -
             "this table's grant has no privacy budget. Ask the owner for one, made with "
             "`glovebox grant --epsilon E --delta D`"
         )
-    with _debiting:
+    with _debit_lock:
         have = account.privacy_left
         left = have[0] - _decimal(epsilon), have[1] - _decimal(delta)
         if min(left) < 0:
@@ -195,11 +195,11 @@ def authorize_private(label: Label, epsilon: float, delta: float, debit: bool) -
                 "both: ask for less, or ask the owner for a new grant"
             )
         if debit:
-            account.privacy_left = _dusted(left[0], epsilon), _dusted(left[1], delta)
+            account.privacy_left = _drop_residue(left[0], epsilon), _drop_residue(left[1], delta)
 
 
-def _dusted(left: Fraction, spent: float) -> Fraction:
-    """Equal parts may also add up to a hair less than the budget, which is then spent too."""
+def _drop_residue(left: Fraction, spent: float) -> Fraction:
+    """Equal parts may also add up to slightly less than the budget. That residue is spent too."""
     return left if left > _decimal(spent) * _ROUNDING else Fraction(0)
 
 
@@ -219,11 +219,11 @@ def bytes_left(label: Label) -> tuple[int | None, str]:
         return None, "open"
     if any(account.void for account in limited):
         return 0, "void"
-    tightest = min(limited, key=_tightness)
+    tightest = min(limited, key=_tightest_first)
     policy = tightest.grant.policy
     kind = "bytes" if policy.reveal_bytes else "private" if policy.epsilon else "default"
     return tightest.bytes_left, kind
 
 
-def _tightness(account: Account) -> tuple[int, int]:
+def _tightest_first(account: Account) -> tuple[int, int]:
     return account.bytes_left, account.serial

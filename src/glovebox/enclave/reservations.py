@@ -7,7 +7,7 @@ from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Stream
 from glovebox.wire import requests as wire
 
-_MAX_RESERVATIONS = 64
+_MAX_COUNT = 64  # For one connection.
 
 
 class HostReservation(Stream):
@@ -26,7 +26,7 @@ def memory(state: SessionState, request: wire.MemoryRequest) -> wire.MemoryReply
 def reserve(state: SessionState, request: wire.ReserveRequest) -> wire.ReserveReply:
     pool = state.store.pool
     require(request.bytes >= 0, "a reservation cannot be negative")
-    require(len(pool.floors) < _MAX_RESERVATIONS, "this connection has too many reservations")
+    require(len(pool.reservations) < _MAX_COUNT, "this connection has too many reservations")
     size = min(request.bytes, pool.limit - pool.used)
     state.store.put_stream(request.id, HostReservation(pool, size))
     with pool.lock:

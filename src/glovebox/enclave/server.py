@@ -20,17 +20,16 @@ from glovebox.errors import EnclaveError, Error
 from glovebox.wire import codec, handshake, tls
 from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
-from glovebox.wire.deadline import deadline
 from glovebox.wire.records import Record
 
 MAX_CONNECTIONS = 32
-# Peers that have not shown the token yet. They are counted apart, and so displace no client.
-MAX_STRANGERS = 32
+# Peers that have not authenticated yet. They are counted apart, and so displace no client.
+MAX_STRANGERS = MAX_HANDSHAKES = 32
 _GREETING_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.25
 
 
-class Answerer(Protocol):
+class RequestHandler(Protocol):
     def admit(self, size: int) -> bool: ...
 
     def answer(self, message: Message) -> Message | None: ...
@@ -70,31 +69,31 @@ class Listener:
             ) from None
         self.address = tls.format_address(*self._listener.getsockname()[:2])
         self._clients = threading.Semaphore(MAX_CONNECTIONS)
-        self._strangers = threading.Semaphore(MAX_STRANGERS)
+        self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
 
     def welcome(self) -> Record:
-        """The reply to a peer that is let in."""
+        """The reply to a peer that has authenticated."""
         raise NotImplementedError
 
     def evidence(self, nonce: bytes) -> handshake.ChallengeReply:
         raise EnclaveError(f"this is a {self.role}, which has no evidence to give")
 
-    def session(self) -> Answerer:
+    def session(self) -> RequestHandler:
         raise NotImplementedError
 
     def serve(self) -> NoReturn:
         keep_freed_memory()
         print(f"listening on {self.address} key {self.fingerprint}", flush=True)
         while True:
-            self._strangers.acquire()  # Meanwhile, newcomers wait in the listener's backlog.
+            self._handshakes.acquire()  # Meanwhile, newcomers wait in the listener's backlog.
             try:
                 connection, _ = self._listener.accept()
-                threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
-            except (OSError, RuntimeError):  # Out of files or threads: live grants outlast that.
-                self._strangers.release()
+                threading.Thread(target=self._handle, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # Out of files or threads. Exiting would void grants.
+                self._handshakes.release()
                 time.sleep(0.1)
 
-    def _attend(self, connection: socket.socket) -> None:
+    def _handle(self, connection: socket.socket) -> None:
         # Nothing is logged: a traceback could hold plaintext.
         with contextlib.suppress(Exception), contextlib.ExitStack() as cleanup:
             try:
@@ -106,17 +105,17 @@ class Listener:
                 )
                 channel = Channel(cleanup.enter_context(secure))
                 admitted = False
-                with deadline(secure, _GREETING_SECONDS), _reporting(channel):
+                with tls.deadline(secure, _GREETING_SECONDS), _sending_refusal(channel):
                     secure.do_handshake()
                     admitted = self._greet(channel, cleanup)
             finally:
-                self._strangers.release()
+                self._handshakes.release()
             if admitted:
-                with _reporting(channel), contextlib.closing(self.session()) as session:
-                    _converse(channel, session)
+                with _sending_refusal(channel), contextlib.closing(self.session()) as session:
+                    _serve_requests(channel, session)
 
     def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
-        """Answer the first message. True if the peer now has a place, which `cleanup` frees."""
+        """Answer the first message. True if the peer now has a slot, which `cleanup` frees."""
         hello = channel.receive(codec.GREETING_CAPS) or {}
         if handshake.Greeting.parse(hello).protocol != codec.PROTOCOL:
             raise EnclaveError(
@@ -171,7 +170,7 @@ class Server(Listener):
 
 
 def _forbid_core_dumps() -> None:
-    """As far as the system allows. Gramine has no such file, and its memory is encrypted."""
+    """Best effort. Gramine has no `coredump_filter`, but its memory is encrypted."""
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Linux ignores that limit when it pipes dumps to a program. This leaves the memory out of them.
@@ -180,21 +179,21 @@ def _forbid_core_dumps() -> None:
 
 
 @contextlib.contextmanager
-def _reporting(channel: Channel) -> Iterator[None]:
-    """Tell the peer of a refusal that ends the block."""
+def _sending_refusal(channel: Channel) -> Iterator[None]:
+    """Send the peer any Error that ends the block."""
     try:
         yield
     except Error as error:
         channel.send(codec.encode(codec.encode_error(error)))
 
 
-def _converse(channel: Channel, session: Answerer) -> None:
+def _serve_requests(channel: Channel, session: RequestHandler) -> None:
     """Answer requests. While one takes long, heartbeats tell the host that we are still alive.
 
     A host that hangs up or sends anything meanwhile has given up on it, so it is stopped.
     """
     lock, ended, busy = threading.Lock(), threading.Event(), False
-    if native.module():  # For this thread, and for those that it shares work with.
+    if native.module():  # For this thread, and for the threads that it hands work to.
         native.module().flush_denormals()
 
     def beat() -> None:

@@ -45,7 +45,7 @@ class EnclaveSession:
         self._clients, self._client = enclave.clients, enclave.clients.add()
         self._state = SessionState(enclave, Store(self._client.pool))
         self._incoming: Lease | Message | None = None
-        self._starved = False
+        self._refused_for_memory = False
 
     def admit(self, size: int) -> bool:
         """Whether there is room for the arrays of the next request, until it is answered."""
@@ -78,9 +78,9 @@ class EnclaveSession:
 
     def end_request(self) -> None:
         self._state.store.end_request()
-        if not self._starved:
+        if not self._refused_for_memory:
             self._client.served_at = time.monotonic()
-        self._incoming, self._starved, self._client.in_request = None, False, False
+        self._incoming, self._refused_for_memory, self._client.in_request = None, False, False
 
     def close(self) -> None:
         """Give all memory back now, whatever still refers to this object."""
@@ -92,6 +92,6 @@ class EnclaveSession:
         self._clients.remove(self._client)
 
     def _no_room(self, refusal: NoRoomError) -> Message:
-        self._starved = True
+        self._refused_for_memory = True
         refusal.may_pass = refusal.shortfall <= self._clients.held_by_others_at_work(self._client)
         return codec.encode_error(refusal)

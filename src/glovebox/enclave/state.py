@@ -1,23 +1,20 @@
 """What the handlers of requests work on: the state of the enclave, and of one connection."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from glovebox.enclave.activity import Clients
 from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner import Plan
-from glovebox.enclave.policy import Account, Accounts, Label
+from glovebox.enclave.policy import Account, Accounts
 from glovebox.enclave.shares.links import Workers
 from glovebox.enclave.shares.routing import Router
 from glovebox.enclave.store import Store
 from glovebox.sealed.keys import TableKey
 
-
-class Upload(Protocol):
-    def feed(self, data: memoryview) -> None: ...
-
-    def finish(self) -> list[Label]: ...
+if TYPE_CHECKING:
+    from glovebox.enclave.uploads import CheckpointUpload, TableUpload
 
 
 class EnclaveState:
@@ -32,6 +29,6 @@ class SessionState:
         self.enclave, self.store = enclave, store
         self.router = Router(enclave.workers, store.pool, store.stop)
         self.plans: dict[int, tuple[Plan, Lease]] = {}
-        self.upload: Upload | None = None
+        self.upload: TableUpload | CheckpointUpload | None = None
         # The grant that this connection last loaded each table under.
         self.tables: dict[TableKey, Account] = {}

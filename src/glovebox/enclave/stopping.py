@@ -8,7 +8,7 @@ class Stopped(EnclaveError):
 
 
 class Stop:
-    """Set by one thread, and looked at between kernels by another and by the C++ core."""
+    """Set by one thread, and polled between kernels by another and by the C++ core."""
 
     def __init__(self) -> None:
         self.flag = bytearray(1)

@@ -9,7 +9,7 @@ from glovebox.enclave.policy import PUBLIC, Label
 from glovebox.enclave.stopping import Stop
 from glovebox.errors import EnclaveError
 
-# What a value costs beside its elements, so that empty ones cannot pile up unseen.
+# What a value costs beside its elements, so that empty ones count against the limit too.
 OVERHEAD = 512
 
 
@@ -22,7 +22,7 @@ class Value(NamedTuple):
 
 
 class Stream:
-    """Work on sealed rows that spans requests. Nothing gets out of it under a smaller label."""
+    """State that spans requests. Whatever is computed from it has at least its label."""
 
     noun: ClassVar[str]  # What refusals call it.
     label: Label
@@ -44,7 +44,7 @@ class Store:
         return Lease(self.pool, size + OVERHEAD)
 
     def borrow(self, size: int) -> None:
-        """Count so many bytes until the reply to this request has been sent."""
+        """Lease so many bytes until the reply to this request has been sent."""
         self.hold(self.lease(size))
         probe(size)
 
@@ -78,7 +78,7 @@ class Store:
         self._streams[id] = stream
 
     def label(self, id: int) -> Label:
-        """That of a stream, or else of a value."""
+        """The label of the stream with this id, or else of the value."""
         return self._streams[id].label if id in self._streams else self.get(id).label
 
     def drop(self, id: int) -> None:

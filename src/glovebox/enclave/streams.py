@@ -1,4 +1,4 @@
-"""Rows that do not fit here: fetched from sealed blocks, spooled to the host, or exported in parts.
+"""Out-of-core rows: fetched from sealed blocks, spooled to the host, or exported in parts.
 
 The host keeps the blocks and chooses the rows, both of which are public. Whatever it can get wrong
 is refused before `void_grants_on_error`, so that a bad block or request voids no grant.

@@ -12,12 +12,12 @@ from glovebox.wire import codec
 from glovebox.wire.codec import CAPS, Caps, Message
 
 _WRITE_SIZE = 1 << 16
-# Waking an idle processor takes about as long as a small request, so a wait begins awake.
+# Waking an idle processor takes about as long as a small request, so a wait spins first.
 _SPIN_SECONDS = 0.0004
 
 
 class MessageDropped(MemoryError):
-    """There was no memory for a message's arrays. They were skipped, so the channel lives on."""
+    """There was no memory for a message's arrays. They were skipped, so the stream is intact."""
 
 
 class Channel:
@@ -30,7 +30,7 @@ class Channel:
         self.socket = socket
 
     def send(self, pieces: Iterable[bytes | memoryview]) -> None:
-        """Write the pieces of one or more frames, with small ones joined."""
+        """Write the pieces of one or more frames, joining small ones into one write."""
         small = bytearray()
         for piece in pieces:
             if len(piece) < _WRITE_SIZE:

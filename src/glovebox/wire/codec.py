@@ -17,7 +17,7 @@ from glovebox.errors import EnclaveError, ShapeError
 
 Message: TypeAlias = dict[str, Any]
 
-# Raise it to shut out enclaves that must not be trusted, even if no message has changed.
+# Raise it to lock out enclaves that must not be trusted, even if no message has changed.
 PROTOCOL = 2
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
@@ -30,7 +30,7 @@ _MAX_MAPS = 16
 class NoRoomError(EnclaveError):
     """The enclave lacks the memory. It refused from shapes alone, and the request did nothing.
 
-    `may_pass` says that other connections hold enough, for work that is still going on.
+    `may_pass` says that a retry may succeed: other connections' running work holds enough.
     """
 
     def __init__(self, text: str, shortfall: int = 0, may_pass: bool = False) -> None:
@@ -46,7 +46,7 @@ class Caps(NamedTuple):
 
 
 CAPS = Caps(16 << 20, 4 << 30)
-# Before a peer has shown its token.
+# The caps for a peer that has not yet authenticated.
 GREETING_CAPS = Caps(4096, 0)
 
 
@@ -90,7 +90,7 @@ def check_size(map_bytes: int, array_bytes: int, caps: Caps) -> None:
 def decode(packed: bytes | bytearray, caps: Caps) -> tuple[Message, list[np.ndarray]]:
     """A frame's message, and its arrays, which are still to be filled from the frame's rest.
 
-    An array for which there is no memory is a read-only stand-in, so that its size is known.
+    An array for which there is no memory becomes a read-only dummy, so that its size is known.
     """
     arrays: list[np.ndarray] = []
     total = maps = 0

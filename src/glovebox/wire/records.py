@@ -46,17 +46,25 @@ class Record:
 def _compile_check(annotation: Any) -> Callable[[Any], bool]:
     """Types must match exactly, so a bool is no int. `Annotated` gives an array's dtype."""
     origin, args = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is None:
-        return lambda x: type(x) is annotation or annotation is Any
+    if annotation is Any:
+        return lambda x: True
+    if classes := _classes(annotation):
+        return lambda x: type(x) in classes
+    if origin is Sequence and (classes := _classes(args[0])):  # Most fields: no call for each item.
+        return lambda x: type(x) is tuple and classes.issuperset(map(type, x))
     if origin is Annotated:
         return lambda x: type(x) is args[0] and x.dtype == args[1]
-    checks = list(map(_compile_check, args))
+    checks, size = list(map(_compile_check, args)), len(args)
     if origin is Sequence:
         return lambda x: type(x) is tuple and all(map(checks[0], x))
     if origin is tuple:
-        size = len(checks)
         return lambda x: type(x) is tuple and len(x) == size and all(map(operator.call, checks, x))
-    if origin in (Union, UnionType) and len(checks) == 2:
-        first, second = checks
-        return lambda x: first(x) or second(x)
+    if origin in (Union, UnionType) and size == 2:
+        return lambda x: checks[0](x) or checks[1](x)
     raise TypeError(f"a record cannot have a field of type {annotation}")
+
+
+def _classes(annotation: Any) -> set[type]:
+    """The classes that it allows, if it is a plain class or a union of such. Otherwise none."""
+    found = set(annotation.__args__) if isinstance(annotation, UnionType) else {annotation}
+    return found if all(type(item) is type for item in found) else set()

@@ -1,7 +1,7 @@
 """Every request that a host can make of an enclave, and its reply.
 
-The host chooses the ids of values, streams and programs. `free` in a reply says, for each result,
-whether its grants let it back to the host without limit.
+The host chooses the ids of values, streams and programs. `free` in a reply says whether the grants
+of a result let it back to the host without limit.
 """
 
 from collections.abc import Sequence
@@ -70,8 +70,15 @@ class ReserveRequest(Request[ReserveReply], kind="reserve"):
     bytes: int
 
 
-class RunReply(Record):
+class ReadReply(Record):
     values: Sequence[np.ndarray]
+
+
+class ReadRequest(Request[ReadReply], kind="read"):
+    ids: Sequence[int]
+
+
+class RunReply(ReadReply):
     free: Sequence[bool]
     news: Sequence[str]  # Warnings about workers.
 
@@ -97,14 +104,6 @@ class RoutesRequest(Request[RoutesReply], kind="routes"):
     inputs: Sequence[int | None]
     loop: tuple[int, int, int] | None
     define: Sequence[Any] | None = None
-
-
-class ReadReply(Record):
-    values: Sequence[np.ndarray]
-
-
-class ReadRequest(Request[ReadReply], kind="read"):
-    ids: Sequence[int]
 
 
 class FreeRequest(Request[None], kind="free"):

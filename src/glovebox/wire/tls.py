@@ -1,5 +1,6 @@
 """TLS 1.3, bound to a key that the server makes at start-up and a client pins by fingerprint."""
 
+import contextlib
 import datetime
 import hashlib
 import ipaddress
@@ -8,6 +9,8 @@ import re
 import socket
 import ssl
 import tempfile
+import threading
+from collections.abc import Iterator
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
@@ -54,6 +57,24 @@ def connect(address: str, timeout: float) -> tuple[ssl.SSLSocket, str]:
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         secure = context.wrap_socket(plain)
     return secure, fingerprint(secure.getpeercert(binary_form=True) or b"")
+
+
+@contextlib.contextmanager
+def deadline(secure: ssl.SSLSocket, seconds: float) -> Iterator[None]:
+    """Hang up if the block lasts longer. A socket's timeout would start again with each byte."""
+
+    def hang_up() -> None:
+        with contextlib.suppress(OSError):
+            # SSLSocket.shutdown would also drop the TLS layer, under the thread that is using it.
+            socket.socket.shutdown(secure, socket.SHUT_RDWR)
+
+    timer = threading.Timer(seconds, hang_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def parse_address(address: str) -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """Exact matrix products modulo 2^32, through float64 BLAS. `xp` is NumPy or CuPy.
 
-A float64 holds every integer up to 2^53, so a sum of products whose sizes add up to no more than
-that is exact in any order. The inner size is at most 2^12.
+A float64 holds every integer up to 2^53, so a sum of products whose magnitudes add up to no more
+than that is exact in any order. The inner size is at most 2^12.
 """
 
 import importlib
@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The low 11 bits of one side times all 32 of the other stay within 2^(10 + 31 + 12). Its other 21
-# bits meet only the low 21 of the other side, which stays within 2^(20 + 20 + 12).
+# The low 11 bits of one operand times all 32 of the other stay within 2^(10 + 31 + 12). Its other
+# 21 bits need only the low 21 of the other operand, which stays within 2^(20 + 20 + 12).
 _LOW = 11
-# A column whose sizes add up to no more than this can meet all 32 bits at once.
-_LIGHT = 2**22
+# A column with an L1 norm up to this can be multiplied by all 32 bits at once.
+_SMALL_NORM = 2**22
 
 
 class Factor(NamedTuple):
-    """A right side, ready for any number of products."""
+    """A right operand, ready for any number of products."""
 
     whole: Any
-    low: Any | None  # None if `whole` is light, as every weight is that an enclave has scaled.
+    low: Any | None  # None if all columns are within `_SMALL_NORM`, as an enclave's weights are.
 
     @property
     def nbytes(self) -> int:
@@ -39,9 +39,9 @@ def find_device() -> ModuleType:
     return cupy
 
 
-def prepare(xp: ModuleType, b: Any, maybe_light: bool = False) -> Factor:
+def prepare(xp: ModuleType, b: Any, maybe_small: bool = False) -> Factor:
     whole = b.astype(xp.float64)
-    if maybe_light and xp.abs(whole).sum(0).max() <= _LIGHT:
+    if maybe_small and xp.abs(whole).sum(0).max() <= _SMALL_NORM:
         return Factor(whole, None)
     return Factor(whole, _signed(b, 32 - _LOW).astype(xp.float64))
 

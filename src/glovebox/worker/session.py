@@ -3,11 +3,11 @@
 from types import ModuleType
 from typing import Any
 
-from glovebox.core.types import INT32, require
+from glovebox.core.types import INT32, Shape, require
 from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.planner.sharing import TILE
 from glovebox.enclave.shares.arithmetic import SEED_SIZE, Shares
-from glovebox.enclave.shares.weights import MOST_WEIGHTS
+from glovebox.enclave.shares.weights import MAX_WEIGHTS
 from glovebox.errors import EnclaveError, Error, ShapeError
 from glovebox.wire import codec
 from glovebox.wire.codec import Message, NoRoomError
@@ -20,7 +20,7 @@ _NAME_SIZE = 32
 
 
 class WorkerSession:
-    """Plain weights are kept by name. Each reply lists them, so the enclave knows what to send."""
+    """Plain weights are cached by name. Each reply lists them, so the enclave can skip them."""
 
     def __init__(self, xp: ModuleType, memory: Memory) -> None:
         self._xp, self._memory = xp, memory
@@ -63,16 +63,16 @@ class WorkerSession:
     def _multiply(self, request: ProductRequest) -> Any:
         xp, name, left = self._xp, request.name, _shares(request.left)
         require(len(name or "") <= _NAME_SIZE, "malformed name")
-        kept = self._weights.pop(name, None) if name else None
-        if name and not kept and not request.right:
+        cached = self._weights.pop(name, None) if name else None
+        if name and not cached and not request.right:
             raise EnclaveError("this connection holds no such weight")
-        right = None if kept else _shares(request.right)
-        size = kept[0].whole.shape if kept else right and right.size
+        right = None if cached else _shares(request.right)
+        size = cached[0].whole.shape if cached else right and _matrix_shape(right)
         assert size
-        (m, k), (inner, n), parts = left.size, size, 1 if name else 2
+        (m, k), (inner, n), parts = _matrix_shape(left), size, 1 if name else 2
         require(k == inner, "the shapes do not match")
         require(all(len(x.parts) == parts for x in (left, right) if x), "malformed shares")
-        scratch = self._reserve(_BYTES_PER_ELEMENT * (m * k + m * n + (0 if kept else k * n)))
+        scratch = self._reserve(_BYTES_PER_ELEMENT * (m * k + m * n + (0 if cached else k * n)))
 
         a = [xp.asarray(left.expand(i)) for i in range(parts)]
         b = [xp.asarray(right.expand(i)) for i in range(parts)] if right else []
@@ -80,13 +80,13 @@ class WorkerSession:
             # Over three workers, these are all nine products of a left part and a right one.
             first = ring.multiply(xp, a[0], ring.prepare(xp, b[0] + b[1]))
             return first + ring.multiply(xp, a[1], ring.prepare(xp, b[0]))
-        factor = kept[0] if kept else ring.prepare(xp, b[0], maybe_light=True)
+        factor = cached[0] if cached else ring.prepare(xp, b[0], maybe_small=True)
         product = ring.multiply(xp, a[0], factor)
         del scratch
-        self._weights[name] = kept or (factor, self._reserve(factor.nbytes))
+        self._weights[name] = cached or (factor, self._reserve(factor.nbytes))
         # Weights take at most half of the memory, so that the next request finds room.
         while self._weights and (
-            len(self._weights) > MOST_WEIGHTS
+            len(self._weights) > MAX_WEIGHTS
             or sum(f.nbytes for f, _ in self._weights.values()) > self._memory.limit // 2
         ):
             self._drop_oldest()
@@ -99,6 +99,10 @@ class WorkerSession:
 
     def _drop_oldest(self) -> None:
         del self._weights[next(iter(self._weights))]
+
+
+def _matrix_shape(shares: Shares) -> Shape:
+    return shares.shape[::-1] if shares.transposed else shares.shape
 
 
 def _shares(operand: Operand | None) -> Shares:

@@ -38,14 +38,14 @@ def train_privately(host, held):
         gradient = shaped(dice, values[-1], weights) * dice.choice([state, 1])
     gradient = gb.erf(gradient) if cheat == "fail" else gradient
     new = state - (gradient if cheat == "state" else mean)
-    figure = shaped(dice, dice.choice(values), TensorType((), FLOAT32))
+    metric = shaped(dice, dice.choice(values), TensorType((), FLOAT32))
     inputs = [state, mean, place, *row, *others]
-    define, constants = encoded([new, gradient, figure], inputs, cheat == "fail")
+    define, constants = encoded([new, gradient, metric], inputs, cheat == "fail")
 
     stored = next(iter(table.values())).shape[0]
     rows = dice.choice([None, np.arange(stored)[:: dice.choice([-1, 2])].copy()])
-    terms = [(0.2, 0.5, 3), (0.5, 1.0, 1), (0.5, 0.1, 3), (1.5, 1.0, 1), (1 + 1e-12, 1.0, 1)]
-    epsilon, rate, steps = dice.choice(terms)
+    params = [(0.2, 0.5, 3), (0.5, 1.0, 1), (0.5, 0.1, 3), (1.5, 1.0, 1), (1 + 1e-12, 1.0, 1)]
+    epsilon, rate, steps = dice.choice(params)
     steps = ENDLESS if dice.random() < 0.05 else steps
     (id,), now = host.new_ids(1), [plain(dice, weights)]
     started = host.ask(
@@ -63,5 +63,5 @@ def train_privately(host, held):
         yield
         keep = host.new_ids(2)
         if host.ask(held, "private_steps", id=id, steps=count, state=now, keep=keep) is not None:
-            keep_values(held, keep, [weights, figure._node.type])
+            keep_values(held, keep, [weights, metric._node.type])
             host.ask(held, "read", ids=(now := keep[:1]))

@@ -12,19 +12,19 @@ import numpy as np
 from glovebox.core.types import Array
 from glovebox.errors import PolicyError
 
-# Orders of a band share one grid, which must reach as far as the greatest of them.
+# Renyi orders. Each band has one integration grid, which must be wide enough for its top order.
 _BANDS = (1 + np.arange(1, 100) / 10, np.arange(11.0, 64), 2.0 ** np.arange(7, 11))
 _ORDERS = np.concatenate(_BANDS)
-# Noise is given in multiples of the clipping norm. A run that could do with less gets this much.
-_LEAST_NOISE, _MOST_NOISE = 0.2, 2.0**24
-# The noise ends at so many deviations. A sum that a row takes past that would give the row away.
-_REACH = 9.4
+# Noise multipliers: deviation over clipping norm. A run that could do with less gets the minimum.
+_MIN_NOISE, _MAX_NOISE = 0.2, 2.0**24
+# Sampled noise ends at this many deviations. An output past that reveals a row: delta pays for it.
+_TRUNCATION = 9.4
 
 
 def _log_moments(orders: Array, noise: float, rate: float) -> Array:
     """log E[(1 - rate + rate * likelihood ratio) ** order], over the noise without the row.
 
-    The integrand is smooth and dies out at both ends, so equal steps are exact to rounding.
+    The integrand is smooth and dies out at both ends, so the trapezoid rule is exact to rounding.
     """
     step = min(noise, 1) / 2
     z = np.arange(-12, orders[-1] / noise + 12, step)
@@ -39,7 +39,7 @@ def _log_moments(orders: Array, noise: float, rate: float) -> Array:
 
 def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
     """What `steps` noisy sums spend, when each takes each row with probability `rate`."""
-    delta -= steps * rate * math.exp(-(max(0, _REACH - 1 / noise) ** 2) / 2)
+    delta -= steps * rate * math.exp(-(max(0, _TRUNCATION - 1 / noise) ** 2) / 2)
     if delta <= 0:
         return math.inf
     moments = np.concatenate([_log_moments(band, noise, rate) for band in _BANDS])
@@ -50,8 +50,8 @@ def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
 
 @functools.lru_cache(256)
 def calibrate(target: float, rate: float, steps: int, delta: float) -> float:
-    """The least noise, to a thousandth, for which `epsilon` is at most `target`."""
-    low, high = _LEAST_NOISE, _MOST_NOISE
+    """The least noise multiplier, within 0.1%, for which `epsilon` is at most `target`."""
+    low, high = _MIN_NOISE, _MAX_NOISE
     if (least := epsilon(high, rate, steps, delta)) > target:
         raise PolicyError(
             f"no amount of noise is known to give epsilon {target:g} at delta {delta:g}. "

@@ -33,7 +33,7 @@ class PerExampleProgram:
 
     @cached_property
     def features(self) -> list[int]:
-        """The values of a row that are the same in every step, and that the rest of it needs."""
+        """The values that depend on the row, are the same in every step, and feed the rest."""
         first, instructions = len(self.program.inputs), self.program.instructions
         drawn = [v for v, (op, _) in enumerate(instructions, first) if isinstance(op, Uniform)]
         changing = self.dependents([*range(self.row.start), *drawn])

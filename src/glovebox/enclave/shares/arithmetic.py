@@ -1,6 +1,6 @@
-"""A float32 product as one of integers, those as random shares, and Freivalds' test of the result.
+"""Quantises a float32 product, splits it into additive shares, and checks it by Freivalds' test.
 
-Every row of the left side and every column of the right is scaled to the same norm, so by
+Every row of the left operand and every column of the right is scaled to the same norm, so by
 Cauchy-Schwarz each element of the product fits an int32, and shares can wrap modulo 2^32. A zero
 row gets the unit 0, and one that is not finite a unit that makes its results NaN. Both are rounded
 to zeros, by the same instructions as any other. Callers silence NumPy's floating-point warnings.
@@ -21,25 +21,20 @@ from glovebox.enclave.shares import outliers, passes
 SEED_SIZE = 32
 # Rounding adds at most 1/2 to each of TILE elements.
 _NORM = math.isqrt(2**31 - 1) - math.sqrt(TILE) / 2 - 1
-# A wrong element is off by less than 2^32. Times the 2^32 values that its entry of a vector can
-# take, that gives as many different integers, which also differ modulo 2^64. At most one of them
-# makes its row's sums agree, so each vector misses with a chance of at most 2^-32.
+# Freivalds' random vectors. A wrong element is off by less than 2^32. Times the 2^32 values that
+# its entry of a vector can take, that gives 2^32 integers that differ modulo 2^64. At most one
+# makes its row's checksums agree, so each vector misses with a probability of at most 2^-32.
 _VECTORS = 2
 # The elements of a share that are sent at once. With fewer, waking its worker would cost more.
 _BATCH = 1 << 20
 
 
 class Shares(NamedTuple):
-    """An int32 matrix, or its transpose, as a sum of `parts`. A seed stands for a random part."""
+    """An int32 matrix, or its transpose, as a sum of `parts`. A random one is given by its seed."""
 
     parts: Sequence[bytes | Array]
     shape: Shape
     transposed: bool
-
-    @property
-    def size(self) -> Shape:
-        """The rows and columns of the matrix. `shape` is that of the parts."""
-        return self.shape[::-1] if self.transposed else self.shape
 
     def expand(self, index: int) -> Array:
         part = self.parts[index]
@@ -48,7 +43,7 @@ class Shares(NamedTuple):
         return part.T if self.transposed else part
 
     def held_by(self, worker: int, workers: int) -> "Shares":
-        """A plain matrix whole, one part of two, or two of three: never all the parts of many."""
+        """A worker's view: a plain matrix, one share of two, or two of three. Never a secret."""
         count = len(self.parts)
         assert count in (1, workers)
         return self._replace(
@@ -57,97 +52,98 @@ class Shares(NamedTuple):
 
 
 class Split:
-    """`x` scaled, rounded and split: fresh seeds, and a rest that is made as it is sent.
+    """`x` quantised and split into shares: fresh seeds, and a last one that is made as it is sent.
 
-    A pass through `rest` also fills `images`, with the rounded matrix times each of the `vectors`.
+    Making the last share also fills `checksums`: the quantised matrix times each of the `vectors`.
     """
 
     def __init__(self, x: Array, rows: Array, columns: Array, vectors: Array, parts: int) -> None:
-        self.images = np.zeros((len(vectors), len(x)), np.int64)
-        self._vectors, self._down = vectors, is_transposed(x)
-        self._x, self._scales = (x.T, (columns, rows)) if self._down else (x, (rows, columns))
+        self.checksums = np.zeros((len(vectors), len(x)), np.int64)
+        self._vectors, self._transposed = vectors, is_transposed(x)
+        self._x, self._scales = (x.T, (columns, rows)) if self._transposed else (x, (rows, columns))
         self._seeds = [
             Generator().integers(SEED_SIZE, np.uint8).tobytes() for _ in range(parts - 1)
         ]
 
-    def rest(self) -> Iterator[Array]:
-        """The last part, a batch of rows at a time."""
+    def last_share(self) -> Iterator[Array]:
+        """A batch of rows at a time."""
         masks, (rows, columns) = list(map(Generator, self._seeds)), self._scales
-        self.images[...] = 0
+        self.checksums[...] = 0
         for batch in passes.blocks(self._x, _BATCH):
-            rest = np.empty(self._x[batch].shape, np.int32)
-            for block in passes.blocks(rest):
-                part, start = rest[block], batch.start + block.start
-                place = slice(start, start + len(part))
-                passes.to_integers(self._x[place], rows[place], columns, part)
-                _add_images(part, place, self._down, self._vectors, self.images)
+            share = np.empty(self._x[batch].shape, np.int32)
+            for block in passes.blocks(share):
+                part, start = share[block], batch.start + block.start
+                span = slice(start, start + len(part))
+                passes.to_integers(self._x[span], rows[span], columns, part)
+                _add_checksums(part, span, self._transposed, self._vectors, self.checksums)
                 for mask in masks:
                     part -= mask.integers(part.size, np.int32).reshape(part.shape)
-            yield rest
+            yield share
 
     def outline(self) -> Shares:
-        """The shares, with zeros that take no memory in place of the rest."""
+        """The shares, with zeros that take no memory in place of the last one."""
         shape = self._x.shape
-        return Shares([*self._seeds, np.broadcast_to(np.int32(0), shape)], shape, self._down)
+        return Shares([*self._seeds, np.broadcast_to(np.int32(0), shape)], shape, self._transposed)
 
     def whole(self) -> Shares:
-        return self.outline()._replace(parts=[*self._seeds, np.concatenate(list(self.rest()))])
+        last = np.concatenate(list(self.last_share()))
+        return Shares([*self._seeds, last], self._x.shape, self._transposed)
 
 
 class Scales(NamedTuple):
-    """What the enclave keeps of a right side. None of it ever leaves."""
+    """What the enclave keeps of a right operand. None of it ever leaves."""
 
-    balance: Array  # Its rows were divided by these, so the left side's columns are multiplied.
-    units: Array  # What an integer 1 is worth in each column.
+    balance: Array  # Its rows were divided by these, so the left's columns are multiplied by them.
+    units: Array  # The quantisation step of each column.
     vectors: Array
-    images: Array  # Those of its Split, which must have been gone through.
-    kept: Array | None  # The rows that were left out.
+    checksums: Array  # Those of its Split, valid once that has made its last share.
+    local: Array | None  # The rows that were left out, to be multiplied in the enclave.
 
 
 def split_right(b: Array, parts: int, a: Array | None = None) -> tuple[Split, Scales]:
-    """Rows are first brought to one size, or large inputs with small weights would drown the rest.
+    """Rows are first equilibrated, or large inputs with small weights would swamp the other terms.
 
-    That size is taken with all columns made alike, so that no single column decides it. If `b` is
-    to meet only `a`, the rows that stay at home are left out of it too.
+    Their norms are taken over normalised columns, so that no single column decides them. If `b` is
+    multiplied only by `a`, the rows that are computed locally are left out of it too.
     """
     balance = _norms(b, 1 / _norms(b.T, np.ones(len(b))), skip_nan=True)
-    evening, kept = np.where(balance > 0, 1 / balance, 0), None
+    factors, local = np.where(balance > 0, 1 / balance, 0), None
     if a is not None:
-        evening[kept := _staying(a, balance)] = 0
-    units = _norms(b.T, evening) / _NORM
+        factors[local := _local_terms(a, balance)] = 0
+    units = _norms(b.T, factors) / _NORM
     vectors = Generator().integers(_VECTORS * len(units), np.int32).reshape(_VECTORS, -1)
-    split = Split(b, evening, 1 / units, vectors, parts)
-    return split, Scales(balance, units, vectors, split.images, kept)
+    split = Split(b, factors, 1 / units, vectors, parts)
+    return split, Scales(balance, units, vectors, split.checksums, local)
 
 
 def split_left(a: Array, right: Scales, parts: int) -> tuple[Split, Array, Array]:
     """Also gives the units of its rows, and the columns that are left out: see `outliers`.
 
-    Its images are what the product's must be.
+    The product's checksums must equal those of the Split.
     """
     weights = right.balance.copy()
-    kept = _staying(a, weights) if right.kept is None else right.kept
-    weights[kept] = 0
+    local = _local_terms(a, weights) if right.local is None else right.local
+    weights[local] = 0
     units = _norms(a, weights) / _NORM
-    return Split(a, 1 / units, weights, right.images, parts), units, kept
+    return Split(a, 1 / units, weights, right.checksums, parts), units, local
 
 
 def combine(answers: Sequence[Array], units: Array, right: Scales, add: bool, out: Array) -> Array:
-    """Write the sum of the answers to `out` as floats, and return it times the vectors."""
+    """Write the sum of the answers to `out` as floats, and return its checksums."""
     found = np.zeros((_VECTORS, len(units)), np.int64)
     rows, columns = units, right.units
-    if down := is_transposed(out):
+    if transposed := is_transposed(out):
         answers, out, rows, columns = [x.T for x in answers], out.T, columns, rows
     for block in passes.blocks(out):
         total = functools.reduce(np.add, [answer[block] for answer in answers])
-        _add_images(total, block, down, right.vectors, found)
+        _add_checksums(total, block, transposed, right.vectors, found)
         passes.to_floats(total, rows[block], columns, add, out[block])
     return found
 
 
-def due_row(left: Shares, right: Shares, row: int) -> Array:
+def expected_row(left: Shares, right: Shares, row: int) -> Array:
     """One row of what a worker that holds these shares should answer."""
-    total = np.zeros(right.size[1], np.int32)
+    total = np.zeros(right.shape[0 if right.transposed else 1], np.int32)
     for i, j in [(0, 0), (0, 1), (1, 0)][: 2 * len(left.parts) - 1]:
         total += np.einsum("k,kn->n", left.expand(i)[row].copy(), right.expand(j))
     return total
@@ -158,23 +154,23 @@ def is_transposed(x: Array) -> bool:
 
 
 def in_order(x: Array) -> Array:
-    """The same matrix, with its rows or else its columns contiguous. All above need that."""
+    """The same matrix, with its rows or else its columns contiguous. This module needs that."""
     return x if x.itemsize in x.strides else x.copy()
 
 
-def _staying(a: Array, balance: Array) -> Array:
+def _local_terms(a: Array, balance: Array) -> Array:
     return outliers.largest(_norms(a.T, 1 / _norms(a, balance), skip_nan=True) * balance)
 
 
 def _norms(x: Array, weights: Array, skip_nan: bool = False) -> Array:
-    sums, down = np.zeros(len(x)), is_transposed(x)
-    passes.add_squares(x.T if down else x, down, skip_nan, weights, sums)
+    sums, transposed = np.zeros(len(x)), is_transposed(x)
+    passes.add_squares(x.T if transposed else x, transposed, skip_nan, weights, sums)
     return np.sqrt(sums)
 
 
-def _add_images(part: Array, block: slice, down: bool, vectors: Array, images: Array) -> None:
-    for vector, image in zip(vectors, images, strict=True):
-        if down:
-            passes.add_products(part, True, vector[block], image)
+def _add_checksums(part: Array, block: slice, transposed: bool, vectors: Array, out: Array) -> None:
+    for vector, checksum in zip(vectors, out, strict=True):
+        if transposed:
+            passes.add_products(part, True, vector[block], checksum)
         else:
-            passes.add_products(part, False, vector, image[block])
+            passes.add_products(part, False, vector, checksum[block])

@@ -8,7 +8,7 @@ from glovebox.core.types import INT32, Array
 from glovebox.enclave.shares import arithmetic, outliers
 from glovebox.enclave.shares.arithmetic import Split
 from glovebox.enclave.shares.links import Link
-from glovebox.enclave.shares.weights import Weights
+from glovebox.enclave.shares.weights import WeightCache
 from glovebox.wire import codec
 from glovebox.wire.products import ProductRequest
 
@@ -25,7 +25,7 @@ class WrongAnswer(Exception):
 
 def exchange(
     links: Sequence[Link],
-    weights: Weights,
+    weights: WeightCache,
     a: Array,
     b: Array,
     source: Array | None,
@@ -42,50 +42,50 @@ def exchange(
     right, scales = None, weights.find(name) if name else None
     if not scales or not all(name in link.held for link in links):
         right, scales = arithmetic.split_right(ordered, 1 if name else count, None if name else a)
-    left, units, kept = arithmetic.split_left(a, scales, count)
+    left, units, local = arithmetic.split_left(a, scales, count)
     flipped = arithmetic.is_transposed(out)  # Workers answer in the order that `out` has in memory.
     _send(links, left, right, name, flipped)
     if name and right:
         weights.keep(name, scales)
     replies = [link.receive(out.nbytes) for link in links]
-    if any(link.trouble for link in links):
+    if any(link.failure for link in links):
         return False
-    answers, due = [], (INT32, out.T.shape if flipped else out.shape)
+    answers, expected = [], (INT32, out.T.shape if flipped else out.shape)
     for link, reply in zip(links, replies, strict=True):
-        if not isinstance(reply, np.ndarray) or (reply.dtype, reply.shape) != due:
+        if not isinstance(reply, np.ndarray) or (reply.dtype, reply.shape) != expected:
             raise WrongAnswer([link])
         answers.append(reply.T if flipped else reply)
 
-    wrong = (arithmetic.combine(answers, units, scales, add, out) != left.images).any(0)
+    wrong = (arithmetic.combine(answers, units, scales, add, out) != left.checksums).any(0)
     if not wrong.any():
-        outliers.add_terms(a, ordered, kept, out)
+        outliers.add_terms(a, ordered, local, out)
         return True
-    weights.forget()  # Vectors that have shown a verdict are not used again.
+    weights.forget()  # A failed check tells workers about the vectors, so none is used again.
     row = int(wrong.argmax())
     sides = left.whole(), (right or arithmetic.split_right(ordered, 1)[0]).whole()
-    liars = []
-    for place, (link, answer) in enumerate(zip(links, answers, strict=True)):
-        held = [side.held_by(place, count) for side in sides]
-        if not np.array_equal(answer[row], arithmetic.due_row(held[0], held[1], row)):
-            liars.append(link)
-    if not liars:  # Then the fault is our own, and may depend on a secret.
+    guilty = []
+    for worker, (link, answer) in enumerate(zip(links, answers, strict=True)):
+        held = [side.held_by(worker, count) for side in sides]
+        if not np.array_equal(answer[row], arithmetic.expected_row(held[0], held[1], row)):
+            guilty.append(link)
+    if not guilty:  # Then the fault is our own, and may depend on a secret.
         raise ArithmeticError
-    raise WrongAnswer(liars)
+    raise WrongAnswer(guilty)
 
 
 def _send(
     links: Sequence[Link], left: Split, right: Split | None, name: bytes | None, flipped: bool
 ) -> None:
-    """A rest never exists whole: each batch of it goes to its holders as soon as it is made."""
-    # The right side comes first, as the left side's images are made from its own.
+    """The last share never exists whole: each batch goes to its holders as soon as it is made."""
+    # The right operand comes first, as the left one's checksums are made from its own.
     sides = {"right": right, "left": left} if right else {"left": left}
     holders: dict[str, list[Link]] = {side: [] for side in sides}
     seeded = []
-    for place, link in enumerate(links):
+    for worker, link in enumerate(links):
         operands = {}
         for side, split in sides.items():
             if side == "left" or name not in link.held:
-                operands[side] = shares = split.outline().held_by(place, len(links))
+                operands[side] = shares = split.outline().held_by(worker, len(links))
                 if any(isinstance(part, np.ndarray) for part in shares.parts):
                     holders[side].append(link)
         request = ProductRequest(name=name, flipped=flipped, **operands)
@@ -94,9 +94,9 @@ def _send(
         else:
             seeded.append((link, request))
     for side, split in sides.items():
-        for batch in split.rest():
+        for batch in split.last_share():
             for link in holders[side]:
                 link.send([codec.raw(batch)])
-    # Last, as it would end no sooner than the others, and may share a machine with the enclave.
+    # Seeds-only workers start last: they end no later for it, and may share the enclave's machine.
     for link, request in seeded:
         link.begin(request)

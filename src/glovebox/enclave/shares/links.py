@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
-from glovebox.wire.deadline import deadline
 from glovebox.wire.handshake import Hello, WorkerWelcome
 from glovebox.wire.products import ProductReply, ProductRequest
 
@@ -19,6 +18,7 @@ _TILE_SECONDS = 300.0
 _RETRY_SECONDS = 60.0
 # Enough for the names of all the weights that a worker holds.
 _REPLY_BYTES = 1 << 14
+_SILENT = "has stopped answering"
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class Workers:
 
 
 class Link:
-    """Raises nothing. After a failure, `trouble` says what it was, in words of our own."""
+    """Raises nothing. `failure` says what went wrong, in our own words and never the worker's."""
 
     def __init__(self, address: str, token: str | None) -> None:
         self.address, self.fingerprint = address, ""
-        self.trouble: str | None = None
+        self.failure: str | None = None
         self.failed_at = 0.0
-        # The plain operands that the worker says it has.
+        # The names of the plain operands that the worker says it has cached.
         self.held: Collection[bytes] = ()
         self._channel: Channel | None = None
-        self._patience = _TILE_SECONDS
+        self._seconds_left = _TILE_SECONDS
         with self._failing("cannot be reached"):
             secure, self.fingerprint = tls.connect(address, _CONNECT_SECONDS)
             self._channel = Channel(secure)
-            with deadline(secure, _CONNECT_SECONDS):
+            with tls.deadline(secure, _CONNECT_SECONDS):
                 self._channel.send(codec.encode(Hello(codec.PROTOCOL, token or "").to_message()))
                 welcome = WorkerWelcome.parse(self._channel.receive(codec.GREETING_CAPS) or {})
             secure.settimeout(_SILENCE_SECONDS)
@@ -53,28 +53,28 @@ class Link:
                 self.fail("refused the enclave (check its token and version) or is no worker")
 
     def begin(self, request: ProductRequest) -> None:
-        """Send a request, but for the bytes of its arrays."""
-        self._patience = _TILE_SECONDS
+        """Send a request without the bytes of its arrays, which must follow."""
+        self._seconds_left = _TILE_SECONDS
         self.send(codec.encode_head(request.to_message())[0])
 
     def send(self, pieces: Iterable[bytes | memoryview]) -> None:
         if channel := self._channel:
-            with self._failing("has stopped answering"):
+            with self._failing(_SILENT):
                 start = time.monotonic()
-                # Whole segments while these go, as each one wakes the worker. Then the remainder.
+                # Nagle's algorithm is on meanwhile, as each segment wakes the worker. Then flush.
                 channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
                 channel.send(pieces)
                 channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                # Links take turns, so each is charged only for its own.
-                self._patience -= time.monotonic() - start
-                if self._patience < 0:
+                # Links take turns, so each is charged only for its own time.
+                self._seconds_left -= time.monotonic() - start
+                if self._seconds_left < 0:
                     raise TimeoutError
 
     def receive(self, size: int) -> object:
-        """What the worker offers as a product of `size` bytes. Look at `trouble` first."""
+        """What the worker offers as a product of `size` bytes. Look at `failure` first."""
         reply = None
         if channel := self._channel:
-            with self._failing("has stopped answering"), deadline(channel.socket, _TILE_SECONDS):
+            with self._failing(_SILENT), tls.deadline(channel.socket, _TILE_SECONDS):
                 while reply is None:
                     reply = channel.receive(codec.Caps(_REPLY_BYTES, size))
                 if "error" in reply:
@@ -84,8 +84,8 @@ class Link:
                     return answer.product
         return None
 
-    def fail(self, trouble: str) -> None:
-        self.trouble, self.failed_at = self.trouble or trouble, time.monotonic()
+    def fail(self, failure: str) -> None:
+        self.failure, self.failed_at = self.failure or failure, time.monotonic()
         channel, self._channel = self._channel, None
         if channel:
             with contextlib.suppress(OSError):
@@ -95,11 +95,11 @@ class Link:
         self.fail("is closed")
 
     @contextlib.contextmanager
-    def _failing(self, trouble: str) -> Iterator[None]:
+    def _failing(self, failure: str) -> Iterator[None]:
         try:
             yield
         except Exception:  # Only shares pass through here, so no failure tells of a secret.
-            self.fail(trouble)
+            self.fail(failure)
 
 
 class Links:
@@ -108,30 +108,31 @@ class Links:
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
         self._links: dict[str, Link] = {}
-        self._told: dict[str, str | None] = {}
+        self._reported: dict[str, str | None] = {}
 
     def connect(self) -> None:
         """Open the links that are missing, and those that failed a while ago."""
         for address in self.workers.addresses:
             link = self._links.get(address)
-            if not link or (link.trouble and time.monotonic() - link.failed_at >= _RETRY_SECONDS):
+            if not link or (link.failure and time.monotonic() - link.failed_at >= _RETRY_SECONDS):
                 self._links[address] = Link(address, self.workers.token)
 
     def usable(self, allowed: Collection[str] | None) -> list[Link]:
-        """The links that are up to the `allowed` keys, or to any. No two lead to the same key."""
+        """The live links to the `allowed` keys, or to any if None. No two have the same key."""
         found: dict[str, Link] = {}
         for link in self._links.values():
             if link.fingerprint in self.workers.banned:
                 link.fail("is banned for a wrong answer")
-            if not link.trouble and (allowed is None or link.fingerprint in allowed):
+            if not link.failure and (allowed is None or link.fingerprint in allowed):
                 found.setdefault(link.fingerprint, link)
         return list(found.values())
 
     def warnings(self) -> list[str]:
-        """The troubles that the host has not been told of yet."""
-        told, self._told = self._told, {a: link.trouble for a, link in self._links.items()}
+        """The failures that the host has not been told of yet."""
+        reported = self._reported
+        self._reported = {address: link.failure for address, link in self._links.items()}
         return [
-            f"the worker at {address} {trouble}"
-            for address, trouble in self._told.items()
-            if trouble and trouble != told.get(address)
+            f"the worker at {address} {failure}"
+            for address, failure in self._reported.items()
+            if failure and failure != reported.get(address)
         ]

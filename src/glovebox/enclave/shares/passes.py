@@ -10,7 +10,7 @@ import numpy as np
 from glovebox.core import native
 from glovebox.core.types import Array
 
-# So many elements stay near the processor from one pass to the next.
+# So many elements stay in the cache from one pass to the next.
 _BLOCK = 1 << 16
 
 

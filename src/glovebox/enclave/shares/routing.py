@@ -16,7 +16,7 @@ from glovebox.enclave.planner.sharing import Product, tiles
 from glovebox.enclave.policy import Label
 from glovebox.enclave.shares.exchange import WrongAnswer, exchange
 from glovebox.enclave.shares.links import Link, Links, Workers
-from glovebox.enclave.shares.weights import Weights
+from glovebox.enclave.shares.weights import WeightCache
 from glovebox.enclave.stopping import Stop
 from glovebox.wire.codec import NoRoomError
 
@@ -33,8 +33,8 @@ class Route(NamedTuple):
         return 3 if self.plain is None else 2
 
     @property
-    def obstacle(self) -> str | None:
-        """What keeps it at home, whichever workers are up."""
+    def reason_to_stay(self) -> str | None:
+        """Why it must be computed in the enclave, whichever workers are up."""
         if not self.product.pays(self.plain):
             return f"it is too small to pay with {self.workers} workers"
         if self.allowed is not None and len(self.allowed) < self.workers:
@@ -43,10 +43,10 @@ class Route(NamedTuple):
 
 
 def routes(plan: Plan, inputs: Sequence[Label], carried: int) -> list[Route]:
-    """Labels come from the program as sent. In a loop they are those that it settles on."""
+    """Labels come from the program as sent. In a loop they are its fixed point."""
     sides = [side for product in plan.products for side in product.origins]
-    watched = plan.program._replace(outputs=(*plan.program.outputs, *itertools.chain(*sides)))
-    labels = iter(policy.propagate(watched, inputs, carried)[len(plan.program.outputs) :])
+    probed = plan.program._replace(outputs=(*plan.program.outputs, *itertools.chain(*sides)))
+    labels = iter(policy.propagate(probed, inputs, carried)[len(plan.program.outputs) :])
     found = []
     for product in plan.products:
         left, right = (policy.join([next(labels) for _ in side]) for side in product.origins)
@@ -62,24 +62,24 @@ class Router:
     def __init__(self, workers: Workers, memory: Memory, stop: Stop) -> None:
         self._memory, self._stop = memory, stop
         self._links = Links(workers)
-        self._weights = Weights(memory)
-        self._cramped = self._told_cramped = False
+        self._weights = WeightCache(memory)
+        self._short_of_memory = self._warned = False
 
     def explain(self, plan: Plan, inputs: Sequence[Label], carried: int) -> list[str]:
         """A line for each product that is large enough to leave."""
         lines = []
         for route in self._routes(plan, inputs, carried):
             links = self._links.usable(route.allowed)[: route.workers]
-            fate = "leaves for " + ", ".join(link.address for link in links)
-            if route.obstacle:
-                fate = f"stays: {route.obstacle}"
+            where = "leaves for " + ", ".join(link.address for link in links)
+            if route.reason_to_stay:
+                where = f"stays: {route.reason_to_stay}"
             elif len(links) < route.workers:
-                fate = f"stays: it needs {route.workers} allowed workers, and has {len(links)} up"
+                where = f"stays: it needs {route.workers} allowed workers, and has {len(links)} up"
             left, right = (
                 f"{'plain' if side == route.plain else 'secret'} {list(shape)}"
                 for side, shape in enumerate(route.product.shapes)
             )
-            lines.append(f"{left} @ {right} {fate}")
+            lines.append(f"{left} @ {right} {where}")
         return lines
 
     def bind(self, plan: Plan, inputs: Sequence[Label], carried: int) -> dict[int, Multiply]:
@@ -87,20 +87,20 @@ class Router:
         return {
             index: functools.partial(self._multiply, route)
             for index, route in enumerate(self._routes(plan, inputs, carried))
-            if not route.obstacle
+            if not route.reason_to_stay
         }
 
     def warnings(self) -> list[str]:
         """What the host should be warned of, each thing once."""
-        cramped, self._told_cramped = self._cramped and not self._told_cramped, self._cramped
-        return self._links.warnings() + ["the enclave lacks the memory for shares"] * cramped
+        warn, self._warned = self._short_of_memory and not self._warned, self._short_of_memory
+        return self._links.warnings() + ["the enclave lacks the memory for shares"] * warn
 
     def close(self) -> None:
         self._weights.forget()
 
     def _routes(self, plan: Plan, inputs: Sequence[Label], carried: int) -> list[Route]:
         found = routes(plan, inputs, carried) if plan.products else []
-        if not all(route.obstacle for route in found):
+        if not all(route.reason_to_stay for route in found):
             self._links.connect()
         return found
 
@@ -108,11 +108,11 @@ class Router:
         self, route: Route, a: Array, b: Array, sources: Sequence[Array | None], out: Array
     ) -> None:
         lease = None
-        if self._team(route):
+        if self._choose_links(route):
             try:
                 lease = Lease(self._memory, route.product.scratch)
             except NoRoomError:
-                self._cramped = True
+                self._short_of_memory = True
         if not lease:
             np.matmul(a, b, out=out)
             return
@@ -130,8 +130,8 @@ class Router:
         self, route: Route, a: Array, b: Array, source: Array | None, add: bool, out: Array
     ) -> None:
         try:
-            team = self._team(route)
-            if not team or not exchange(team, self._weights, a, b, source, add, out):
+            links = self._choose_links(route)
+            if not links or not exchange(links, self._weights, a, b, source, add, out):
                 out[...] = out + a @ b if add else a @ b
         except WrongAnswer as wrong:
             self._links.workers.banned.update(link.fingerprint for link in wrong.links)
@@ -141,7 +141,7 @@ class Router:
                 "key again. No result was kept and the grants still hold, so repeat the call"
             ) from None
 
-    def _team(self, route: Route) -> list[Link]:
+    def _choose_links(self, route: Route) -> list[Link]:
         """Enough distinct workers that all the grants name, or none."""
         links = self._links.usable(route.allowed)
         return links[: route.workers] if len(links) >= route.workers else []

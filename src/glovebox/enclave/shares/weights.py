@@ -1,4 +1,4 @@
-"""Remembers the plain operands of one connection, so that none is prepared or sent twice.
+"""An LRU cache of the plain operands of one connection: none is prepared or sent twice.
 
 Only values without a label come here, so whether one is found says nothing about any table.
 """
@@ -6,7 +6,7 @@ Only values without a label come here, so whether one is found says nothing abou
 import contextlib
 import hashlib
 import weakref
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,10 @@ from glovebox.enclave.memory import Lease, Memory
 from glovebox.enclave.shares.arithmetic import Scales, is_transposed
 from glovebox.wire.codec import NoRoomError
 
-MOST_WEIGHTS = 256
-
-K = TypeVar("K")
-V = TypeVar("V")
+MAX_WEIGHTS = 256
 
 
-class Weights:
+class WeightCache:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._names: dict[object, tuple[weakref.ref[Array], bytes]] = {}
@@ -29,13 +26,13 @@ class Weights:
 
     def name(self, x: Array, source: Array | None) -> bytes:
         """A hash of `x`. A view of a `source` that never changes is hashed only once."""
-        place = x.ctypes.data, x.shape, x.strides
-        if source is not None and place in self._names and self._names[place][0]() is source:
-            return self._names[place][1]
+        view = x.ctypes.data, x.shape, x.strides
+        if source is not None and view in self._names and self._names[view][0]() is source:
+            return self._names[view][1]
         digest = hashlib.sha256(repr((x.shape, is_transposed(x))).encode())
         digest.update(np.ascontiguousarray(x.T if is_transposed(x) else x).data)
         if source is not None:
-            _put(self._names, place, (weakref.ref(source), digest.digest()))
+            _put(self._names, view, (weakref.ref(source), digest.digest()))
         return digest.digest()
 
     def find(self, name: bytes) -> Scales | None:
@@ -53,8 +50,8 @@ class Weights:
         self._scales.clear()
 
 
-def _put(recent: dict[K, V], key: K, value: V) -> None:
-    recent.pop(key, None)
-    recent[key] = value
-    if len(recent) > MOST_WEIGHTS:
-        del recent[next(iter(recent))]
+def _put(cache: dict[Any, Any], key: object, value: object) -> None:
+    cache.pop(key, None)
+    cache[key] = value
+    if len(cache) > MAX_WEIGHTS:
+        del cache[next(iter(cache))]
