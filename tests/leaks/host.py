@@ -171,9 +171,14 @@ class Host:
 
     def _exchange(self, held, request):
         kind = request["type"]
-        held.line.send(*codec.encode(request))
-        if _is_endless(request):
+        if not _is_endless(request):
+            held.line.send(*codec.encode(request))
+        elif self.may_fail:  # A heartbeat would race with a kernel that fails.
+            held.line.send(*codec.encode(request | {"stopped": True}))
+        else:
+            held.line.send(*codec.encode(request))
             held.line.send(codec.HEARTBEAT)
+            self.tally["heartbeats"] += 1
         if kind != "free":
             reply = self.note(kind, held.line.receive())
             if reply.get("text") == INTERNAL_ERROR and not self.may_fail:

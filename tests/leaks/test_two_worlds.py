@@ -74,6 +74,7 @@ def test_the_sessions_meet_every_kind_of_refusal_and_news(tally):
     assert not [words for words in SAYINGS if not any(words in text for text in said)]
     assert tally["shares"]
     assert tally["pooled"]
+    assert tally["heartbeats"]
     assert tally["may pass"]
     assert tally["evidence"]
 

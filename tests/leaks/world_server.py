@@ -113,8 +113,13 @@ EnclaveSession.close = close_and_pardon
 
 
 def answer_or_break(session, message, answer=EnclaveSession.answer):
-    """A request's field `breaks` makes it fail: "at once", "for memory" or "on plaintext"."""
+    """A request's field `breaks` makes it fail: "at once", "for memory" or "on plaintext".
+
+    Its field `stopped` has it stopped before its first kernel, as the fastest heartbeat would.
+    """
     mine.breaks = message.get("breaks")
+    if message.get("stopped"):
+        session.stop()
     return answer(session, message)
 
 
