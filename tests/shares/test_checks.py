@@ -31,7 +31,9 @@ def team(workers):
 
 @pytest.mark.parametrize("mode", ["top bit", "low bit", "replay"])
 def test_a_lie_is_caught_1000_times_in_1000_and_blamed_rightly(workers, team, mode, monkeypatch):
-    monkeypatch.setattr(links, "deadline", lambda *_: contextlib.nullcontext())  # Saves threads.
+    monkeypatch.setattr(
+        links.tls, "deadline", lambda *_: contextlib.nullcontext()
+    )  # Saves threads.
     weights, a, b, caught = WeightCache(Memory(1 << 20)), X[:5, :9], W[:9, :6], 0
     for count, liar in [(2, 0), (2, 1), (3, 0), (3, 1), (3, 2)]:
         assert attempt(team[:count], weights, a, b)[0]

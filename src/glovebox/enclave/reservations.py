@@ -20,7 +20,7 @@ class HostReservation(Stream):
 
 
 def memory(state: SessionState, request: wire.MemoryRequest) -> wire.MemoryReply:
-    return wire.MemoryReply(state.enclave.memory.limit, bool(state.enclave.workers.addresses))
+    return wire.MemoryReply(state.enclave.memory.limit, sharing=state.router is not None)
 
 
 def reserve(state: SessionState, request: wire.ReserveRequest) -> wire.ReserveReply:

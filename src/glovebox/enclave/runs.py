@@ -35,7 +35,7 @@ def run(state: SessionState, request: wire.RunRequest) -> wire.RunReply:
     labels = policy.propagate(planned.program, given, carried)
     policy.require_live(policy.join(given))
     policy.authorize([(labels[index], types[index].nbytes) for index in returned])
-    offloaded = state.router.bind(planned, given, carried)
+    offloaded = state.router.bind(planned, given, carried) if state.router else {}
     with policy.void_grants_on_error(policy.join(given)):
         frame = Frame(planned, [value.array for value in inputs], offloaded, store.stop)
         arrays = frame.run_loop(loop) if loop else frame.run()
@@ -44,17 +44,17 @@ def run(state: SessionState, request: wire.RunRequest) -> wire.RunReply:
             store.hold(lease)
         else:
             store.put(id, Value(array, label, lease))
-    free = list(map(policy.is_free, labels))
-    return wire.RunReply([arrays[index] for index in returned], free, state.router.warnings())
+    free, news = list(map(policy.is_free, labels)), state.router.warnings() if state.router else []
+    return wire.RunReply([arrays[index] for index in returned], free, news)
 
 
 def routes(state: SessionState, request: wire.RoutesRequest) -> wire.RoutesReply:
     planned, loop = _plan(state, request)
-    require(
-        len(request.inputs) == len(planned.program.inputs), "these are not the program's inputs"
-    )
+    fits = len(request.inputs) == len(planned.program.inputs)
+    require(fits, "these are not the program's inputs")
     given = [policy.PUBLIC if id is None else state.store.get(id).label for id in request.inputs]
-    return wire.RoutesReply(state.router.explain(planned, given, loop.carried if loop else 0))
+    carried = loop.carried if loop else 0
+    return wire.RoutesReply(state.router.explain(planned, given, carried) if state.router else [])
 
 
 def _plan(
@@ -68,7 +68,7 @@ def _plan(
         types = programs.check(program)
         require(owned <= len(program.inputs), "the loop names more inputs than there are")
         lease = state.store.lease(_BYTES_PER_VALUE * len(types))
-        state.plans[id] = plan(program, types, owned, bool(state.enclave.workers.addresses)), lease
+        state.plans[id] = plan(program, types, owned, state.router is not None), lease
     if id not in state.plans or state.plans[id][0].owned != owned:
         raise EnclaveError(f"this connection has no program {id} for such a run")
     return state.plans[id][0], loop

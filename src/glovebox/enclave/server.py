@@ -7,20 +7,22 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
 from glovebox.core import native
 from glovebox.enclave.memory import Memory, default_limit, keep_freed_memory, out_of_memory
 from glovebox.enclave.session import EnclaveSession
-from glovebox.enclave.shares.links import Workers
 from glovebox.enclave.state import EnclaveState
 from glovebox.errors import EnclaveError, Error
 from glovebox.wire import codec, handshake, tls
 from glovebox.wire.channel import Channel, MessageDropped
 from glovebox.wire.codec import Message
 from glovebox.wire.records import Record
+
+if TYPE_CHECKING:
+    from glovebox.enclave.shares.links import Workers
 
 MAX_CONNECTIONS = 32
 # Peers that have not authenticated yet. They are counted apart, and so displace no client.
@@ -152,10 +154,10 @@ class Server(Listener):
         address: str,
         token: str | None = None,
         memory: int | None = None,
-        workers: Workers | None = None,
+        workers: "Workers | None" = None,
     ) -> None:
         super().__init__(address, token)
-        self._state = EnclaveState(Memory(memory or default_limit()), workers or Workers())
+        self._state = EnclaveState(Memory(memory or default_limit()), workers)
 
     def welcome(self) -> handshake.EnclaveWelcome:
         return handshake.EnclaveWelcome(self._state.grant_key.public_key().public_bytes_raw())

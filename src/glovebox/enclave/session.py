@@ -87,7 +87,8 @@ class EnclaveSession:
         self.end_request()
         self._state.store.clear()
         self._state.plans.clear()
-        self._state.router.close()
+        if self._state.router:
+            self._state.router.close()
         self._state.upload = None
         self._clients.remove(self._client)
 

@@ -25,7 +25,7 @@ _SILENT = "has stopped answering"
 class Workers:
     """Where an enclave's operator says that workers are. Only grants say which may be trusted."""
 
-    addresses: Sequence[str] = ()
+    addresses: Sequence[str]
     token: str | None = None
     # The fingerprints of those that have answered wrongly, on any connection.
     banned: set[str] = field(default_factory=set)
