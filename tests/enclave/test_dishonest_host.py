@@ -14,6 +14,8 @@ from glovebox.core import program as programs
 from glovebox.core.lower import lower
 from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed.files import read_header
+from glovebox.sealed.keys import TableKey
+from glovebox.sealed.owner_key import OwnerKey
 from glovebox.training.checkpoint import Checkpoint
 from glovebox.wire import codec
 from glovebox.wire.requests import ExportRequest
@@ -133,8 +135,8 @@ def test_a_grant_that_copies_the_tables_id_restores_nothing(
     table = remote.load(sealed, grant=owner.grant(sealed, served))
     save(remote._session, {"age": table["age"]._node.handle()}, saved := owner.path())
     (copied,) = read_header(io.BytesIO(sealed.read_bytes())).tables
-    derive = gb.sealed.OwnerKey.table_key
-    monkeypatch.setattr(gb.sealed.OwnerKey, "table_key", lambda key, id: derive(key, copied))
+    derive = OwnerKey.table_key
+    monkeypatch.setattr(OwnerKey, "table_key", lambda key, id: derive(key, copied))
     with served.connect() as other:
         Owner(tmp_path / "host").lend(people(), other, served, open=True)
         with pytest.raises(gb.IntegrityError):
@@ -148,8 +150,8 @@ def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(
     grant = owner.grant(sealed, served)
     (copied,) = read_header(io.BytesIO(sealed.read_bytes())).tables
     for guess in bytes(32), b"\xff" * 32:  # One is below the owner's key, and the other above.
-        key = gb.sealed.TableKey(copied, guess)
-        monkeypatch.setattr(gb.sealed.OwnerKey, "table_key", lambda *_, key=key: key)
+        key = TableKey(copied, guess)
+        monkeypatch.setattr(OwnerKey, "table_key", lambda *_, key=key: key)
         with served.connect() as box:
             tables = box.load(sealed, grant=grant), host.lend(people(), box, served, open=True)
             handles = dict(zip("ab", box._runtime.handles([t["age"] for t in tables]), strict=True))
