@@ -101,7 +101,7 @@ def fill(box):
     return held
 
 
-def count_crossings(box, monkeypatch):
+def record_requests(box, monkeypatch):
     """A list that gains each request that `box` sends from now on."""
     requests, connection = [], box._session.connection
     send = connection.request

@@ -6,14 +6,14 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from support import count_crossings, eventually
+from support import record_requests, eventually
 
 import glovebox as gb
 
 
-def test_operators_only_record_and_a_result_is_one_crossing(box, monkeypatch):
+def test_operators_only_record_and_a_result_is_one_round_trip(box, monkeypatch):
     x = box.encrypt(np.ones((2, 2)))
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     y = gb.tanh(x @ x + 1).sum()
     results = {"y": y, "more": (gb.grad(y, x), "as it is", None)}
     assert requests == []
@@ -25,7 +25,7 @@ def test_operators_only_record_and_a_result_is_one_crossing(box, monkeypatch):
 
 def test_a_program_is_sent_once_whatever_its_plain_operands(box, monkeypatch):
     x = box.encrypt(np.ones(17))
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     assert [box.decrypt(gb.sum(x * scale)) for scale in (2.0, 3.0)] == [34, 51]
     assert ["define" in request for request in requests] == [True, False]
 
@@ -80,7 +80,7 @@ def test_gradients_flow_through_compute_even_after_its_values_are_dropped(box):
 
 def test_a_computed_value_is_not_computed_again(box, monkeypatch):
     y = box.compute(gb.exp(box.encrypt(np.zeros(19))))
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     assert box.decrypt(-y).sum() == -19
     assert [name for name, *_ in requests[0]["define"][1]] == ["negative"]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import count_crossings
+from support import record_requests
 from twins import assert_close, rows
 
 import glovebox as gb
@@ -331,7 +331,7 @@ def test_training_mode_updates_statistics_and_seeds_as_keras_does(box, graph):
 
 def test_advancing_a_seed_takes_no_round_trip(box, monkeypatch):
     dropout, x = gb.tensorflow.function(layers.Dropout(0.5)), box.encrypt(np.ones(99, np.float32))
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     first, second = dropout(x, training=True), dropout(x, training=True)
     assert requests == []
     assert box.decrypt(gb.any(first != second))

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import count_crossings, people
+from support import record_requests, people
 from twins import assert_close, compiled, rows
 
 import glovebox as gb
@@ -74,7 +74,7 @@ def test_one_round_trip_forward_and_one_backward(box, mode, monkeypatch):
             parts = box.decrypt({"y": y, "top": gb.argmax(y), "unused": y * 2})
         return tape.gradient(parts["y"], w), parts["top"]
 
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     for _ in range(3):
         step(X)
     assert len(requests) == 6
@@ -120,7 +120,7 @@ def test_no_gradient_where_tensorflow_has_none(box):
 def test_eagerly_only_watched_tensors_have_their_gradients_released(box, monkeypatch):
     with tf.GradientTape() as tape:
         y = box.decrypt(box.encrypt(X) @ (w := tf.Variable(W)))
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     tape.gradient(y, w)
     assert [len(request["keep"]) for request in requests] == [1]
 
@@ -128,7 +128,7 @@ def test_eagerly_only_watched_tensors_have_their_gradients_released(box, monkeyp
 def test_a_graph_decrypts_each_time_it_runs(box, monkeypatch):
     secret = box.encrypt(np.float32(3))
     graph = tf.function(lambda: box.decrypt(secret * 2))
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     assert [float(graph()), float(graph()), len(requests)] == [6, 6, 2]
 
 

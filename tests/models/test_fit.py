@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support import count_crossings
+from support import record_requests
 from twins import assert_close, classes, compiled, mlp, rows, train_both
 
 import glovebox as gb
@@ -181,7 +181,7 @@ def test_training_goes_on_across_calls_and_the_weights_stay_in_the_enclave(box, 
     plain.fit(X, Y, batch_size=2, epochs=2, shuffle=False, verbose=0)
     net, data = gb.keras.SecretModel(model, box), (box.encrypt(X), box.encrypt(Y))
     net.fit(*data, batch_size=2, shuffle=False, verbose=0)
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     net.fit(*data, batch_size=2, shuffle=False, verbose=0)
     runs = [request for request in requests if request["type"] not in ("reserve", "read")]
     assert [r["loop"][0] for r in runs if r["loop"] and r["loop"][0] > 1] == [12]

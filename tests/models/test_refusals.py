@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import callbacks, layers
-from support import count_crossings
+from support import record_requests
 from twins import assert_close, classes, compiled, mlp, rows, train_both
 
 import glovebox as gb
@@ -88,7 +88,7 @@ def test_everything_unsupported_is_listed_by_name_before_the_first_step(box, mon
     loss = lambda truth, x: tf.math.bessel_i0e(x - truth)  # noqa: E731
     net = gb.keras.SecretModel(compiled(build, loss=loss, metrics=[Ranked(name="ranked")]), box)
     data = box.encrypt(X), box.encrypt(Y)
-    requests = count_crossings(box, monkeypatch)
+    requests = record_requests(box, monkeypatch)
     with pytest.raises(gb.UnsupportedError) as caught:
         net.fit(*data)
     lines = dict(line.strip().split(": ", 1) for line in str(caught.value).splitlines()[1:-1])

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from streamed import CLASSES, COLUMNS, LABEL, MEMORY, ROWS, TOWN, WIDTH, X, split_rows
-from support import count_crossings
+from support import record_requests
 
 import glovebox as gb
 from glovebox.keras import steps
@@ -140,7 +140,7 @@ def test_other_rows_need_no_new_trace_or_step(table, small, monkeypatch):
     net.fit(X[:1000], LABEL[:1000], **QUIET)
     net.predict(X[:1077], **QUIET)
     monkeypatch.setattr(steps, "Trace", None)
-    requests = count_crossings(small, monkeypatch)
+    requests = record_requests(small, monkeypatch)
     net.fit(table["x"], table["label"], **QUIET)
     net.fit(table["x"][:1500] * 2, table["label"][:1500], **QUIET)
     net.to_keras()

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from privately import Sums, without
-from support import Served, count_crossings
+from support import Served, record_requests
 from twins import classes, compiled, rows
 
 import glovebox as gb
@@ -134,7 +134,7 @@ def test_the_clipped_sum_is_that_of_a_loop_over_the_rows(noiseless, owner, name,
     expected = np.minimum(1, clip / norms) @ gradients / ROWS
 
     table = owner.lend({"x": x, "y": y}, box, served, epsilon=1, delta=1e-5)
-    net, requests = gb.keras.SecretModel(model, box), count_crossings(box, monkeypatch)
+    net, requests = gb.keras.SecretModel(model, box), record_requests(box, monkeypatch)
     net.fit(table["x"], table["y"], ROWS, verbose=0, privacy=gb.Privacy(1, 1e-5, clip))
     np.testing.assert_allclose(before - flat(net.to_keras()), expected, atol=2e-5 * clip)
     assert np.abs(expected - gradients.mean(0)).max() > 1e-2 * clip, "clipping changed too little"

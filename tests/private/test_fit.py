@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras.callbacks import ModelCheckpoint
-from support import Served, count_crossings, people
+from support import Served, record_requests, people
 from twins import assert_close, compiled, mlp
 
 import glovebox as gb
@@ -242,7 +242,7 @@ def test_callbacks_steer_a_run_and_stopping_early_refunds_nothing(table, remote,
         keras.callbacks.LearningRateScheduler(lambda epoch: 0.0 if epoch else 0.1),
         keras.callbacks.LambdaCallback(on_train_batch_end=stop),
     ]
-    net, requests = gb.keras.SecretModel(model, remote), count_crossings(remote, monkeypatch)
+    net, requests = gb.keras.SecretModel(model, remote), record_requests(remote, monkeypatch)
     fit(net, table, epochs=9, initial_epoch=0, steps_per_epoch=3, callbacks=callbacks)
     assert seen == [(batch, {}) for batch in (0, 1, 2, 0, 1)]
     (request,) = [request for request in requests if request["type"] == "private"]

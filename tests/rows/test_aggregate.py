@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from streamed import CLASSES, LABEL, X, split_rows
-from support import count_crossings
+from support import record_requests
 
 import glovebox as gb
 from glovebox.host import runtime_of
@@ -37,7 +37,7 @@ def spread(values):
 
 def test_several_aggregates_take_one_pass(cramped, small, monkeypatch):
     table = cramped.load(small, open=True)
-    requests = count_crossings(small, monkeypatch)
+    requests = record_requests(small, monkeypatch)
     both = [mean_by_group(table["x"] * 2, table["label"]), spread(table["x"][:, 3])]
     means, width = small.decrypt(aggregate(runtime_of(small), both))
     expected = [2 * X[group == LABEL].mean(0, dtype=float) for group in range(CLASSES)]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from streamed import COLUMNS, LABEL, ROWS, TOWN, X, split_rows
-from support import Served, count_crossings, people
+from support import Served, record_requests, people
 
 import glovebox as gb
 from glovebox.client.session import Handle
@@ -41,7 +41,7 @@ def test_columns_that_fit_come_in_whole_and_make_way_when_memory_is_short(
     table, small, monkeypatch
 ):
     same(small.decrypt(gb.sort(-table["row"])), np.arange(1 - ROWS, 1))
-    requests = count_crossings(small, monkeypatch)
+    requests = record_requests(small, monkeypatch)
     same(small.decrypt(table["row"].cumsum()), np.arange(ROWS).cumsum())
     assert [request["type"] for request in requests] == ["run"]
     (handle,) = table._source.resident([list(table).index("label")])
