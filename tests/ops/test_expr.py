@@ -6,6 +6,7 @@ import pytest
 import glovebox as gb
 from glovebox.core.expr import Expr, constant, placeholder
 from glovebox.core.lower import interpret, lower
+from glovebox.core.program import program_of
 from glovebox.core.secret import as_secret
 from glovebox.core.types import FLOAT32, FLOAT64, INT32, TensorType
 from glovebox.primitives.factorizations import logdet_inverse, solve
@@ -28,11 +29,18 @@ EXPRESSIONS = [
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_operators_agree_with_numpy(expression):
     result = expression(x := placeholder(TensorType(X.shape, X.dtype)))
-    program, (_, *constants) = lower([result], [x])
+    program, constants = program_of([result], [x])
     assert type(result) is Expr
     np.testing.assert_array_equal(
         interpret(program, [X, *constants])[0], expression(X), strict=True
     )
+
+
+def test_a_program_takes_all_its_placeholders_and_each_constant_once():
+    x, unused = (placeholder(TensorType((2,), dtype)) for dtype in (FLOAT32, INT32))
+    program, constants = program_of([x * 0 + 0, x.astype(INT32) + 0, x], [unused, x])
+    assert [c.dtype for c in constants] == [FLOAT32, INT32]  # Equal bytes, in different types.
+    assert (len(program.inputs), program.outputs[2]) == (4, 1)
 
 
 def test_nothing_is_promoted_or_truncated():

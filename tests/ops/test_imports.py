@@ -12,7 +12,7 @@ CHECKS = {
 import glovebox.primitives
 from glovebox import errors
 assert {LOADED} == {{"core", "errors", "primitives"}}
-host = "autodiff function pending registry secret tree".split()
+host = "autodiff function graph lower pending registry secret tree".split()
 assert not [name for name in host if "glovebox.core." + name in sys.modules]
 """,
     "star": """

@@ -9,9 +9,9 @@ from op_cases import CASES
 from op_draws import Draw
 
 from glovebox.core.expr import placeholder
-from glovebox.core.lower import interpret, lower
+from glovebox.core.lower import interpret
 from glovebox.core.op import OPS, Batched, Op
-from glovebox.core.program import Instruction, Program, check
+from glovebox.core.program import Instruction, Program, check, program_of
 from glovebox.core.types import FLOAT32, INT64, TensorType
 from glovebox.enclave.dp.batching import Batch
 from glovebox.errors import UnsupportedError
@@ -25,8 +25,8 @@ def batched(program, inputs, by_row):
     """The outputs, if `inputs` have a further axis where `by_row` says so."""
     given = [placeholder(TensorType(x.shape, x.dtype)) for x in inputs]  # As in the enclave.
     batch = Batch(program, check(program), ROWS, dict(enumerate(map(Batched, given, by_row))), None)
-    whole, sources = lower(list(map(batch.each, program.outputs)), given)
-    return planning.run(whole, list(map(planning.fenced_copy, [*inputs, *sources[len(given) :]])))
+    whole, constants = program_of(list(map(batch.each, program.outputs)), given)
+    return planning.run(whole, list(map(planning.fenced_copy, [*inputs, *constants])))
 
 
 def varied(x, random):

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from glovebox.core.graph import Constant, Node, Placeholder
+from glovebox.core.node import Constant, ExprNode
 from glovebox.core.types import INT64, DType, Shape, TensorType, require
 
 E = TypeVar("E", bound="Expr")
@@ -30,12 +30,14 @@ def _reflected(name: str) -> Callable[[Any, Any], "Expr"]:
 class Expr:
     """No dtype is promoted: operands have the same one, and a Python number takes it too."""
 
-    __slots__ = ("_keeps", "_node")
+    __slots__ = ("_node",)
 
-    def __init__(self, node: Node, keeps: object = None) -> None:
+    def __init__(self, node: ExprNode) -> None:
         self._node = node
-        # On the host: owns, through nested lists, the enclave values that this one starts from.
-        self._keeps = keeps
+
+    @classmethod
+    def _record(cls, op: object, inputs: tuple[Any, ...], type: TensorType) -> Self:
+        return cls(ExprNode(op, tuple([value._node for value in inputs]), type))
 
     @property
     def shape(self) -> Shape:
@@ -125,7 +127,7 @@ class Expr:
         return result
 
 
-def node_of(value: Expr) -> Node:
+def node_of(value: Expr) -> ExprNode:
     return value._node
 
 
@@ -135,12 +137,11 @@ def type_of(value: Expr) -> TensorType:
 
 def record_as(kind: type[E], op: object, inputs: tuple[Expr, ...], type: TensorType) -> E:
     """Add a node to the graph. Nothing is checked."""
-    node = Node(op, tuple([value._node for value in inputs]), type)
-    return kind(node, [value._keeps for value in inputs if value._keeps] or None)
+    return kind._record(op, inputs, type)
 
 
 def placeholder(type: TensorType) -> Expr:
-    return record_as(Expr, Placeholder(), (), type)
+    return record_as(Expr, None, (), type)
 
 
 def constant(value: Any, like: E, dtype: DType | None = None) -> E:

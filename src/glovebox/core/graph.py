@@ -1,22 +1,15 @@
-"""The graph behind Exprs and Secrets. A graph is never sent: only programs reach the enclave."""
+"""The graph behind Secrets: what the host adds to the nodes of `node.py`, and their sources."""
 
-import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from glovebox.core.types import Array, TensorType
+from glovebox.core.node import Constant, ExprNode, ancestors, serials
+from glovebox.core.types import TensorType
 from glovebox.errors import EnclaveError
 
-_serials = itertools.count()
-
-
-@dataclass(eq=False, slots=True)
-class Constant:
-    """A plain value, sent along with the program."""
-
-    value: Array
+__all__ = ["Alias", "Constant", "Foreign", "Node", "Placeholder", "Stored", "Streamed", "ancestors"]
 
 
 @dataclass(eq=False, slots=True)
@@ -62,32 +55,24 @@ class Alias:
     gradient: Callable[..., Any] | None
 
 
-class Node:
-    """An op, or one of the sources above, applied to earlier nodes.
+class Node(ExprNode):
+    """An op, a Constant or one of the sources above, applied to earlier nodes.
 
     `cache` refers weakly to this value in the enclave. Secrets own those values, so that a history
     kept for gradients pins no enclave memory: what was dropped is computed again if it is needed.
     """
 
-    __slots__ = (
-        "cache",
-        "foreign",
-        "inputs",
-        "op",
-        "pending",
-        "runtime",
-        "serial",
-        "streamed",
-        "type",
-    )
+    __slots__ = ("cache", "foreign", "pending", "runtime", "streamed")
+
+    inputs: tuple["Node", ...]
 
     def __init__(
         self, op: Any, inputs: tuple["Node", ...], type: TensorType, runtime: Any = None
     ) -> None:
-        self.op = op
+        self.op = op  # As in ExprNode, without the cost of a call.
         self.inputs = inputs
         self.type = type
-        self.serial = next(_serials)
+        self.serial = next(serials)
         self.cache: weakref.ref[Any] | None = None
         self.foreign: bool = isinstance(op, Foreign)
         self.pending: bool = None in type.shape or (self.foreign and op.is_size)
@@ -109,15 +94,3 @@ class Node:
         if isinstance(self.op, Stored):
             return self.op.handle
         return None if self.cache is None else self.cache()
-
-
-def ancestors(roots: Iterable[Node], follow: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """`roots` and all that `follow` reaches from them, oldest first, so inputs precede users."""
-    seen = set(roots)
-    stack = list(seen)
-    while stack:
-        for node in follow(stack.pop()):
-            if node not in seen:
-                seen.add(node)
-                stack.append(node)
-    return sorted(seen, key=lambda node: node.serial)

@@ -1,4 +1,4 @@
-"""From expressions to the program that computes them."""
+"""From Secrets to the program that computes them, given what is in the enclave already."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 
 from glovebox.core.expr import Expr, node_of
 from glovebox.core.graph import Alias, Constant, Node, Streamed, ancestors
+from glovebox.core.node import ExprNode
 from glovebox.core.op import Op
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.types import Array
@@ -23,10 +24,10 @@ class Lowered(NamedTuple):
 
 def lower(outputs: Sequence[Expr], first: Sequence[Expr] = ()) -> Lowered:
     """The program for `outputs`. Its inputs start with the placeholders `first`, used or not."""
-    handles: dict[Node, Any] = {}
+    handles: dict[ExprNode, Any] = {}
 
-    def needs(node: Node) -> tuple[Node, ...]:
-        if (handle := node.handle()) is not None:
+    def needs(node: ExprNode) -> tuple[ExprNode, ...]:
+        if isinstance(node, Node) and (handle := node.handle()) is not None:
             handles[node] = handle
             return ()
         return node.inputs[:1] if isinstance(node.op, Alias) else node.inputs

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
 
 from glovebox.core import expr
 from glovebox.core.expr import E, Expr, record_as, type_of
-from glovebox.core.graph import Node
+from glovebox.core.node import ExprNode
 from glovebox.core.types import Array, Shape, TensorType, check_shape
 from glovebox.errors import UnsupportedError
 
@@ -125,7 +125,7 @@ class Op:
         """
         return None
 
-    def row_selection(self, axis: int, *inputs: Node) -> range | Array | None:
+    def row_selection(self, axis: int, *inputs: ExprNode) -> range | Array | None:
         """Which entries of its first input it takes along `axis`, if the host knows them."""
         return None
 

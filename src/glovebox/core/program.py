@@ -2,10 +2,13 @@
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from glovebox.core.expr import Expr, node_of
+from glovebox.core.node import Constant, ancestors
 from glovebox.core.op import OPS, Op
-from glovebox.core.types import TensorType, check_shape, named_dtype, require
+from glovebox.core.types import Array, TensorType, check_shape, named_dtype, require
 from glovebox.errors import ShapeError, UnsupportedError
 
 MAX_VALUES = 2_000_000
@@ -28,6 +31,28 @@ class Program(NamedTuple):
         for index, (op, args) in enumerate(self.instructions, len(self.inputs)):
             lines.append(f"%{index} = {op!r} " + " ".join(f"%{arg}" for arg in args))
         return "\n".join([*lines, "return " + " ".join(f"%{out}" for out in self.outputs)])
+
+
+def program_of(outputs: Sequence[Expr], inputs: Sequence[Expr]) -> tuple[Program, list[Array]]:
+    """A program whose inputs are these placeholders and then its constants, and those constants.
+
+    Equal constants become one, so that the planner merges equal expressions of them. For Secrets,
+    see `lower`.
+    """
+    nodes = ancestors(map(node_of, outputs), lambda node: node.inputs)
+    sources = list(map(node_of, inputs))
+    numbers = {node: number for number, node in enumerate(sources)}
+    known: dict[object, int] = {}
+    for node in (node for node in nodes if isinstance(node.op, Constant)):
+        numbers[node] = known.setdefault((node.type, node.op.value.tobytes()), len(sources))
+        if numbers[node] == len(sources):
+            sources.append(node)
+    steps = [node for node in nodes if node.inputs]
+    numbers |= {node: number for number, node in enumerate(steps, len(sources))}
+    instructions = tuple(Instruction(y.op, tuple([numbers[x] for x in y.inputs])) for y in steps)
+    results = tuple(numbers[node_of(y)] for y in outputs)
+    program = Program(tuple(node.type for node in sources), instructions, results)
+    return program, [node.op.value for node in sources[len(inputs) :]]
 
 
 def check(program: Program) -> list[TensorType]:

@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from glovebox.core.expr import Expr, record_as
-from glovebox.core.expr import node_of as node_of
-from glovebox.core.expr import type_of as type_of
+from glovebox.core.expr import Expr
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
 from glovebox.core.registry import find_function, front_end_of, opaque
 from glovebox.core.types import MAX_RANK, Array, DType, Shape, TensorType, widen
@@ -60,13 +58,20 @@ class Secret(Expr):
     Make one with `Enclave.encrypt` or from a table, and get its value with `Enclave.decrypt`.
     """
 
-    __slots__ = ("__weakref__", "_mask")
+    __slots__ = ("__weakref__", "_keeps", "_mask")
     __array_priority__ = 1000
 
     def __init__(self, node: Node, keeps: object = None) -> None:
-        self._node, self._keeps = node, keeps  # As in Expr, without the cost of a call.
+        self._node: Node = node
+        # Owns, through nested lists, the enclave values that this expression starts from.
+        self._keeps = keeps
         # A Keras mask. As on a tensor, layers pass it on and other ops drop it.
         self._mask: Secret | None = None
+
+    @classmethod
+    def _record(cls, op: object, inputs: tuple["Secret", ...], type: TensorType) -> Self:
+        node = Node(op, tuple([secret._node for secret in inputs]), type)
+        return cls(node, [secret._keeps for secret in inputs if secret._keeps] or None)
 
     @property
     def size(self) -> int:
@@ -208,6 +213,14 @@ class Secret(Expr):
 # where users would take it for a public name.
 
 
+def node_of(secret: Secret) -> Node:
+    return secret._node
+
+
+def type_of(secret: Secret) -> TensorType:
+    return secret._node.type
+
+
 def keeps_of(secret: Secret) -> object:
     """What keeps its enclave values alive. Another Secret of the same graph can hold it too."""
     return secret._keeps
@@ -231,7 +244,7 @@ def _check_rank(shape: Shape) -> None:
 
 def record(op: object, inputs: tuple[Secret, ...], type: TensorType) -> Secret:
     _check_rank(type.shape)
-    return record_as(Secret, op, inputs, type)
+    return Secret._record(op, inputs, type)
 
 
 def placeholder(type: TensorType, categories: tuple[int, int] = (0, 0)) -> Secret:

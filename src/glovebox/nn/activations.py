@@ -5,8 +5,8 @@ from typing import Any
 
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import as_axis
 from glovebox.ops import reduce
+from glovebox.ops.axes import as_axis
 from glovebox.ops.elementwise import exp, expm1, log, minimum, square, tanh
 from glovebox.ops.operands import floating
 from glovebox.ops.select import where

@@ -9,8 +9,9 @@ from typing import Any, ParamSpec
 from glovebox.core.function import function
 from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import FLOAT32, Axes, Shape, as_ints, broadcast_shapes, require
+from glovebox.core.types import FLOAT32, Shape, broadcast_shapes, require
 from glovebox.ops import reduce
+from glovebox.ops.axes import Axes, as_ints
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.elementwise import log, sqrt, square
 from glovebox.ops.operands import convert, floating, is_weak, promote

@@ -15,7 +15,8 @@ import numpy as np
 from glovebox.core.autodiff import full, vjp
 from glovebox.core.function import function
 from glovebox.core.secret import Secret
-from glovebox.core.types import Shape, TensorType, as_ints, require
+from glovebox.core.types import Shape, TensorType, require
+from glovebox.ops.axes import as_ints
 from glovebox.ops.elementwise import add, maximum
 from glovebox.ops.operands import floating, promote
 from glovebox.ops.shape import concatenate, pad, reshape, split

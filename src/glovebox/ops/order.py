@@ -4,7 +4,7 @@ from typing import Any
 
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import as_axis
+from glovebox.ops.axes import as_axis
 from glovebox.ops.index import take_along_axis
 from glovebox.ops.shape import reshape, squeeze
 from glovebox.primitives.order import Argmax, Argmin, Argsort

@@ -8,7 +8,8 @@ import numpy as np
 from glovebox.core.autodiff import full
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import BOOL, INT64, Axes, Shape, TensorType, as_axes, as_axis
+from glovebox.core.types import BOOL, INT64, Shape, TensorType
+from glovebox.ops.axes import Axes, as_axes, as_axis
 from glovebox.ops.elementwise import sqrt, square
 from glovebox.ops.operands import floating
 from glovebox.ops.select import astype

@@ -9,7 +9,8 @@ import numpy as np
 
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret, with_gradient
-from glovebox.core.types import Axes, as_axes, as_axis, as_ints, require
+from glovebox.core.types import require
+from glovebox.ops.axes import Axes, as_axes, as_axis, as_ints
 from glovebox.ops.operands import convert, promote
 from glovebox.primitives.shape import Broadcast, Concatenate, Reshape, Transpose
 from glovebox.primitives.shape import along as along

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from glovebox.core.expr import E, Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
-from glovebox.core.types import BOOL, Shape, TensorType, as_axes, broadcast_shapes, require
+from glovebox.core.types import BOOL, Shape, TensorType, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.primitives.tiles import tile_bytes
 
@@ -84,7 +84,8 @@ class Reduction(Op):
     associative: ClassVar[bool] = False
 
     def infer(self, x: TensorType) -> TensorType:
-        require(as_axes(self.axes, len(x.shape)) == self.axes, "axes cannot be negative")
+        valid = set(self.axes).intersection(range(len(x.shape)))
+        require(len(valid) == len(self.axes), f"the axes must be distinct axes of {x.shape}")
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
 

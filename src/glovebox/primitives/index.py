@@ -5,7 +5,7 @@ from typing import final
 import numpy as np
 
 from glovebox.core.expr import E, Expr, constant
-from glovebox.core.graph import Constant, Node
+from glovebox.core.node import Constant, ExprNode
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
 from glovebox.core.types import INT64, Array, Shape, TensorType, require
 from glovebox.primitives.select import bits, where
@@ -61,7 +61,7 @@ class Slice(View, name="slice"):
     def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
         return _window_rows(axis, self.starts, self.steps, out, *inputs)
 
-    def row_selection(self, axis: int, *inputs: Node) -> range:
+    def row_selection(self, axis: int, *inputs: ExprNode) -> range:
         start, step = self.starts[axis], self.steps[axis]
         return range(start, start + step * self.shape[axis], step)
 
@@ -155,7 +155,7 @@ class Gather(Op, name="gather"):
         rank = len(inputs[1])
         return [None, axis] if axis < rank else [axis - rank + 1, None]
 
-    def row_selection(self, axis: int, *inputs: Node) -> Array | None:
+    def row_selection(self, axis: int, *inputs: ExprNode) -> Array | None:
         table, ids = inputs
         if axis or not isinstance(ids.op, Constant) or ids.op.value.ndim != 1:
             return None

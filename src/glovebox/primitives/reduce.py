@@ -6,7 +6,7 @@ import numpy as np
 
 from glovebox.core.expr import Expr
 from glovebox.core.op import InputGrads
-from glovebox.core.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, as_axes, require
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, require
 from glovebox.primitives.families import AlongAxis, Reduction
 from glovebox.primitives.select import mask
 from glovebox.primitives.shape import along, broadcast_to
@@ -52,7 +52,7 @@ class Max(Reduction, name="max"):
     associative = True
 
     def infer(self, x: TensorType) -> TensorType:
-        sizes = [x.shape[axis] for axis in as_axes(self.axes, len(x.shape))]
+        sizes = [size for axis, size in enumerate(x.shape) if axis in self.axes]
         require(all(sizes), "an empty axis has no largest or smallest value")
         return super().infer(x)
 

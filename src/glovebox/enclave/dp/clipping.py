@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from glovebox.core.expr import Expr, constant, node_of
-from glovebox.core.graph import Node
+from glovebox.core.node import ExprNode
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType
 from glovebox.enclave.dp.batching import Batch
 from glovebox.primitives.elementwise import isfinite, maximum, minimum, sqrt
@@ -46,7 +46,7 @@ def _flat(x: Expr) -> Expr:
     return type(x)(node).reshape(shape).astype(FLOAT32)
 
 
-def _keeps_order(transpose: Node) -> bool:
+def _keeps_order(transpose: ExprNode) -> bool:
     moved = [a for a, size in zip(transpose.op.axes, transpose.type.shape, strict=True) if size > 1]
     return moved == sorted(moved)
 
