@@ -55,6 +55,12 @@ def enclave_key(monkeypatch):
     return key
 
 
+def test_a_step_that_is_run_twice_says_what_that_means(run):
+    assert "needs a new grant" in run("seal t.csv --key owner.key -o t.sealed")
+    assert "needs a new grant" not in run("seal t.csv --key owner.key -o other.sealed")
+    assert "One key serves for all your tables" in run("keygen -o owner.key", status=1)
+
+
 def test_seal_prints_the_schema_and_open_gives_the_table_back(run):
     out = run("seal t.csv --key owner.key -o t.sealed")
     assert "3 rows and 2 columns" in out

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from support import record_requests, eventually
+from support import eventually, record_requests
 
 import glovebox as gb
 

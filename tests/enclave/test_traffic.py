@@ -81,6 +81,8 @@ def test_inside_the_connection_the_host_sees_rows_only_if_the_grant_is_open(
 def test_another_key_is_refused_before_anything_is_sent(served):
     with pytest.raises(gb.AttestationError, match="key that you trust"):
         gb.Enclave.connect(served.address, trust_key="0" * 64)
+    with pytest.raises(gb.AttestationError, match="has 64 characters, not 60"):
+        gb.Enclave.connect(served.address, trust_key=served.fingerprint[:60])
 
 
 def test_tls_1_2_is_refused(served):

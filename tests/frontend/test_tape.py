@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import record_requests, people
+from support import people, record_requests
 from twins import assert_close, compiled, rows
 
 import glovebox as gb

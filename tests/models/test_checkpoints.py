@@ -176,3 +176,13 @@ def test_a_checkpoint_moves_a_model_to_a_newer_grant(owner, remote, served):
     net.save(saved := owner.path())
     net.restore(saved)
     assert len(net.evaluate(table["x"], table["y"], verbose=0)) == 2
+
+
+def test_a_name_in_the_style_of_keras_is_warned_of(owner, box, tmp_path):
+    table, model = owner.lend({"x": X}, box), keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    net = gb.keras.SecretModel(model, box)
+    net.fit(table["x"], table["x"][:, :1], verbose=0)
+    with pytest.warns(UserWarning, match=r"call to_keras\(\)\.save"):
+        net.save(tmp_path / "net.keras")
+    net.restore(tmp_path / "net.keras")

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras.callbacks import ModelCheckpoint
-from support import Served, record_requests, people
+from support import Served, people, record_requests
 from twins import assert_close, compiled, mlp
 
 import glovebox as gb

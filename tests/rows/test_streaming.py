@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from streamed import COLUMNS, LABEL, ROWS, TOWN, X, split_rows
-from support import Served, record_requests, people
+from support import Served, people, record_requests
 
 import glovebox as gb
 from glovebox.client.session import Handle

@@ -2,6 +2,8 @@
 
 import argparse
 
+from glovebox.errors import Error
+
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "make the owner's secret key"
@@ -13,5 +15,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     from glovebox.owner import keygen
 
-    keygen(args.output)
+    try:
+        keygen(args.output)
+    except FileExistsError as error:
+        advice = "One key serves for all your tables. If you do want another, choose a new path"
+        raise Error(f"{args.output}: {error.strerror}. {advice} with -o.") from None
     print(f"Wrote {args.output}. Keep it secret, and keep a copy: nothing else opens your results.")

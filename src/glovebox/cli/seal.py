@@ -1,6 +1,7 @@
 """`glovebox seal`."""
 
 import argparse
+import os
 
 from glovebox.cli.display import counted, format_schema, printable, progress_line
 from glovebox.cli.reading import add_reading_options, reading_options
@@ -30,6 +31,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     from glovebox.owner import progress, seal
 
+    replaces = os.path.exists(args.output)
     with progress_line() as show, progress.reporting_to(show):
         report = seal(
             args.table,
@@ -40,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
             **reading_options(args),
         )
     size = f"{counted(report.rows, 'row')} and {counted(len(report.schema), 'column')}"
-    print(f"Sealed {size} into {args.output}. Anyone who has that file can read this much:")
+    again = " It replaces an earlier file, and needs a new grant." if replaces else ""
+    print(f"Sealed {size} into {args.output}.{again} Anyone who has that file can read this much:")
     print(format_schema(report.schema))
     for note in report.notes:
         print(f"Note: {printable(note)}")

@@ -40,10 +40,13 @@ class Connection:
         self._unanswered = 0
         self._channel, found = _open(address, timeout)
         try:
-            if found != str(trust_key).strip().lower():
+            if found != (trusted := str(trust_key).strip().lower()):
+                cause = "An enclave makes a new key at each start"
+                if len(trusted) != len(found):
+                    cause = f"A key's fingerprint has {len(found)} characters, not {len(trusted)}"
                 raise AttestationError(
-                    f"the enclave at {address} does not have the key that you trust. An enclave "
-                    "makes a new key at each start: get its fingerprint from its operator"
+                    f"the enclave at {address} does not have the key that you trust. {cause}: get "
+                    "its fingerprint from its operator"
                 )
             try:
                 hello = self.request(Hello(codec.PROTOCOL, (token or "").strip()).to_message())

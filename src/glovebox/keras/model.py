@@ -1,6 +1,7 @@
 """SecretModel: Keras's fit, evaluate and predict, run by the enclave."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
@@ -238,6 +239,12 @@ class SecretModel:
     def save(self, path: StrPath) -> None:
         """Write the weights, seeds and optimizer state, sealed under their tables' keys."""
         require(self._model.built, "the model is not built yet, so there is nothing to save")
+        if os.fspath(path).endswith((".keras", ".h5")):
+            warnings.warn(
+                "SecretModel.save writes a sealed checkpoint, which SecretModel.restore reads and "
+                "Keras cannot. For a file in Keras's format, call to_keras().save(path).",
+                stacklevel=2,
+            )
         named = named_variables(self._model)
         push(self._state, self._model)
         checkpoint.save(self._state, named, path)
@@ -335,9 +342,9 @@ def _metrics_refused(cost: int, left: int, grant: str, fitting: bool) -> PolicyE
     instead = "Ask for fewer epochs' logs" if left else "Leave out reveal_logs"
     return PolicyError(
         f"{cause}. {f'{instead}, or seal' if fitting else 'Seal'} the figures for the owner: pass "
-        "decrypt=False and return_dict=True to evaluate, and the result to box.export. A model "
-        "stays under the grant that it was trained with; to move it to a newer one, load that, "
-        "then save and restore"
+        "decrypt=False and return_dict=True to evaluate, and the result to box.export. If you have "
+        "since got a wider grant, the model is still under the one that it was trained with: load "
+        "the table with the new grant, then save and restore the model"
     )
 
 

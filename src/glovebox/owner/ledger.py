@@ -64,7 +64,7 @@ def _require_consent(new: Entry, exposure: Exposure, again: bool, void_guarantee
         _require_guarantees(new, exposure)
     if exposure.has_earlier_budget and not again:
         raise PolicyError(
-            f"Budgets add up, and this table's come to {exposure.before} so far, used or not. "
+            f"Budgets add up, and this table's total is {exposure.before} so far, used or not. "
             f"Pass --again to bring the total to {str(exposure.total).removesuffix(' bytes')}."
             f"{_copies_note(exposure)}"
         )
