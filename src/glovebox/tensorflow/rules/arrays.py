@@ -9,13 +9,11 @@ import numpy as np
 from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret, as_secret, type_of
 from glovebox.core.types import TensorType
-from glovebox.errors import UnsupportedError
 from glovebox.ops import shape as s
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import gather_along, gather_nd, one_hot
 from glovebox.ops.select import astype, where
 from glovebox.primitives.index import scatter_add
-from glovebox.primitives.select import mask
 from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
 
@@ -187,32 +185,3 @@ def _bincount(context: RuleContext, ids: Any, size: Any, weights: Any) -> Secret
     hits = one_hot(ids, static(size), dtype=context.dtype)
     counts = (hits * s.expand_dims(weights, -1) if weights.size else hits).sum(-2)
     return astype(counts, bool) if context.attr("binary_output") else counts
-
-
-@rule("MatrixBandPart")
-def _band(context: RuleContext, x: Secret, below: Any, above: Any) -> Secret:
-    offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
-    low, high = (math.inf if static(count) < 0 else static(count) for count in (below, above))
-    return mask(x, as_secret((-low <= offsets) & (offsets <= high)))
-
-
-def _require_main_diagonal(offset: Any) -> None:
-    if np.any(static(offset)):
-        raise UnsupportedError("a diagonal other than the main one")
-
-
-@rule("MatrixDiagPartV3")
-def _diagonal(context: RuleContext, x: Secret, offset: Any, fill: Any) -> Secret:
-    _require_main_diagonal(offset)
-    positions = np.arange(min(x.shape[-2:]))
-    return x[..., positions, positions]
-
-
-@rule("MatrixDiagV3")
-def _diagonal_matrix(
-    context: RuleContext, x: Any, offset: Any, rows: Any, cols: Any, fill: Any
-) -> Any:
-    _require_main_diagonal(offset)
-    if not {static(rows), static(cols)} <= {-1, x.shape[-1]}:
-        raise UnsupportedError("a matrix that is not square")
-    return where(np.eye(x.shape[-1], dtype=bool), s.expand_dims(x, -1), fill)
