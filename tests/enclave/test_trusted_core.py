@@ -19,7 +19,7 @@ from glovebox.training.checkpoint import Checkpoint
 from glovebox.wire import requests as wire
 
 # By the number of workers. Only an enclave that has some loads the code for shares.
-LIMITS = {0: 9000, 2: 9400}
+LIMITS = {0: 9000, 2: 9200}
 # `python -m glovebox serve` as shipped, which also lists our modules when it is sent a signal.
 LISTING = """
 import json, runpy, signal, sys
@@ -36,6 +36,7 @@ runpy.run_module("glovebox", run_name="__main__", alter_sys=True)
 ABSENT = {
     "autodiff": "core.autodiff",
     "tracing": "core.function core.pending core.registry core.secret core.tree keras tensorflow",
+    "the host's graph": "core.graph core.lower",
     "the host's functions": "api host linalg nn ops",
     "the host's engine": "client frame rows training wire.replies",
     "the owner's side of the formats": (

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from glovebox.core.expr import Expr, node_of, placeholder
-from glovebox.core.graph import ancestors
-from glovebox.core.lower import lower
+from glovebox.core.node import ancestors
 from glovebox.core.op import Batched
-from glovebox.core.program import check
+from glovebox.core.program import check, program_of
 from glovebox.core.types import INT64, Array, TensorType
 from glovebox.enclave.dp.batching import Batch
 from glovebox.enclave.dp.clipping import Clipped
@@ -24,13 +23,10 @@ from glovebox.primitives.select import mask
 class PlannedStep:
     """The body of a loop. Its caller fills the `slots` for each step; `fixed` inputs stay."""
 
-    def __init__(
-        self, outputs: Sequence[Expr], slots: Sequence[Expr], fixed: Sequence[Expr]
-    ) -> None:
-        program, sources = lower(outputs, [*slots, *fixed])
+    def __init__(self, outputs: list[Expr], slots: list[Expr], fixed: list[Expr]) -> None:
+        program, self._own_constants = program_of(outputs, [*slots, *fixed])
         self.plan = plan(program, check(program), len(slots))
         self.bytes = sum(self.plan.sizes) + self.plan.scratch
-        self._own_constants = sources[len(slots) + len(fixed) :]
 
     def begin(self, stop: Stop, fixed: Sequence[Array], state: Sequence[Array] = ()) -> Frame:
         unset = [np.empty(0)] * (self.plan.owned - len(state))
