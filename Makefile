@@ -26,13 +26,14 @@ QUICK_TESTS := \
 	tests/enclave/test_planner.py::test_a_planned_run_equals_an_unplanned_one \
 	tests/enclave/test_policy.py \
 	tests/enclave/test_records.py \
+	tests/enclave/test_trusted_core.py \
 	tests/frame \
 	tests/private/test_enforcement.py \
 	tests/rows/test_aggregate.py \
 	tests/rows/test_rowwise.py \
 	tests/sealed \
 	tests/test_manual.py \
-	$(wildcard tests/test_structure.py) \
+	tests/test_structure.py \
 	tests/training
 
 quick-tests: $(VENV)/dev.installed

@@ -59,6 +59,34 @@ def test_the_secrets_example_of_the_analysts_guide_runs(box):
     np.testing.assert_allclose(box.decrypt(names["dx"]), np.full((4, 3), 2 * y * y * (1 - y)))
 
 
+def test_the_checkpoint_examples_of_the_keras_guide_give_back_the_model(box, tmp_path, monkeypatch):
+    def make_model():
+        layers = [
+            keras.layers.Dense(4),
+            keras.layers.Dropout(0.1),
+            keras.layers.BatchNormalization(),
+        ]
+        model = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1)])
+        model.compile("adam", "mse", metrics=["mae"])
+        return model
+
+    monkeypatch.chdir(tmp_path)
+    x = np.random.default_rng(0).normal(size=(32, 3)).astype("f4")
+    gb.owner.keygen("owner.key")
+    gb.owner.seal({"x": x, "y": x.sum(1)}, "owner.key", "table.sealed")
+    table = box.load("table.sealed", key="owner.key")
+    net = gb.keras.SecretModel(make_model(), box)
+    net.fit(table["x"], table["y"], epochs=3, verbose=0)
+    trained = net.to_keras()(x)
+
+    names = {"box": box, "gb": gb, "make_model": make_model, "net": net}
+    restoring, opening = [code for code in examples("docs/keras.md") if "net.sealed" in code]
+    exec(restoring + opening, names)
+    assert names["net"] is not net
+    np.testing.assert_array_equal(names["net"].to_keras()(x), trained)
+    np.testing.assert_array_equal(names["model"](x), trained)
+
+
 def test_the_examples_of_the_linear_algebra_page_run():
     names = {"gb": gb, "np": np}
     for example in examples("docs/linalg.md"):

@@ -1,12 +1,14 @@
 """A reader who follows docs/tutorial.md sees what the page shows, and gets good scores.
 
 The page's code blocks are run in order. A `python` block is saved where the sentence before it
-says, an `sh` block is typed into a shell, and a `text` block is that shell's output.
+says, an `sh` block is typed into a shell, and a `text` block is that shell's output. The example
+in docs/private-training.md continues the tutorial, and is followed in the same way.
 """
 
 import csv
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -14,10 +16,12 @@ import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT
 
 PAGE = (ROOT / "docs" / "tutorial.md").read_text()
+SEQUEL = (ROOT / "docs" / "private-training.md").read_text()
 BLOCK = re.compile(r"([^\n]*)\n\n```(\w+)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 LISTENING = re.compile(r"listening on (127\.0\.0\.1:\d+) key ([0-9a-f]{64})\n")
 # These need the network. The environment that runs the tests stands in for the one they make.
@@ -37,8 +41,8 @@ class Reader:
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("GLOVEBOX_")}
         self.environment["HOME"] = str(home)
 
-    def follow(self):
-        for sentence, language, code, shown in BLOCK.findall(PAGE):
+    def follow(self, page):
+        for sentence, language, code, shown in BLOCK.findall(page):
             for theirs, ours in self.replacements.items():
                 code = code.replace(theirs, ours)
             if language == "python":
@@ -67,7 +71,7 @@ class Reader:
         )
         assert done.returncode == 0, f"{commands}{done.stderr}"
         # The page warns that TensorFlow prints lines of its own.
-        errors = "" if "train.py" in commands else done.stderr
+        errors = "" if re.search("python (train|predict)", commands) else done.stderr
         self.outputs.append((commands, shown, done.stdout + errors))
 
     def serve(self, commands, shown):
@@ -98,7 +102,8 @@ class Reader:
 def reader(tmp_path_factory):
     with ExitStack() as cleanup:
         reader = Reader(tmp_path_factory.mktemp("home"), cleanup)
-        reader.follow()
+        reader.follow(PAGE)
+        reader.follow(SEQUEL)
         yield reader
 
 
@@ -109,8 +114,9 @@ def steady(commands, output):
     return re.sub(r"(?<=Table id: )[0-9a-f]{64}\b", "RANDOM", output)
 
 
-def test_every_block_of_the_page_is_followed():
-    assert sum(2 if shown else 1 for *_, shown in BLOCK.findall(PAGE)) * 2 == PAGE.count("```")
+@pytest.mark.parametrize("page", [PAGE, SEQUEL], ids=["tutorial", "private training"])
+def test_every_block_of_the_page_is_followed(page):
+    assert sum(2 if shown else 1 for *_, shown in BLOCK.findall(page)) * 2 == page.count("```")
 
 
 def test_the_page_installs_what_its_scripts_import():
@@ -136,10 +142,26 @@ def test_the_opened_scores_tell_malignant_from_benign(reader):
     assert float(metrics["accuracy"]) == pytest.approx(accuracy)
 
 
+def test_the_private_model_learns(reader):
+    # The noise has no seed. In 200 runs the accuracy lay between 0.87 and 0.97.
+    (metrics,) = reader.rows("private_metrics.csv")
+    assert float(metrics["accuracy"]) > 0.75
+
+
+def test_plain_rows_are_scaled_as_the_enclave_scales_sealed_ones(reader, owner, box):
+    page = runpy.run_path(reader.home / "glovebox-tutorial" / "analyst" / "scaling.py")
+    ranges = page["RANGES"]
+    rows = np.array([[float(row[name]) for name in ranges] for row in reader.rows("biopsies.csv")])
+    rows[:3] = [[np.nan], [-1e6], [1e6]]
+    table = owner.lend(dict(zip(ranges, rows.T, strict=True)), box)
+    features = box.decrypt(table.features(list(ranges), ranges=ranges))
+    np.testing.assert_allclose(page["scale"](rows), features, atol=1e-6)
+
+
 def test_the_analyst_ends_with_no_key_and_no_plain_data(reader):
     files = {path.name for path in (reader.home / "glovebox-tutorial" / "analyst").iterdir()}
-    sealed = {"biopsies.sealed", "metrics.sealed", "scores.sealed"}
-    assert files == {*sealed, "biopsies.grant", "look.py", "train.py"}
+    others = {name for name in files if not name.endswith((".sealed", ".grant", ".py"))}
+    assert others - {"__pycache__"} == {"model.keras"}
 
 
 def test_ctrl_c_stops_the_enclave_quietly(reader):
