@@ -13,8 +13,9 @@ OP, CASE, USE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def appended(module, code):
-    """Code that acts as if `code` stood at the end of a module."""
-    return f"import {module}\nexec({code!r}, vars({module}))\n"
+    """Code that acts as if `code` stood at the end of a module, unless it is there already."""
+    absent = f"""'"cube"' not in inspect.getsource({module})"""
+    return f"import inspect, {module}\nif {absent}: exec({code!r}, vars({module}))\n"
 
 
 @pytest.fixture
