@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
 def _manifest(
     installation: Installation, listen: str, memory: int, threads: int, workers: list[str]
 ) -> str:
-    from glovebox.enclave.server import MAX_CONNECTIONS, MAX_STRANGERS
+    from glovebox.enclave.server import MAX_CONNECTIONS, MAX_HANDSHAKES
 
     python = os.path.realpath(sys.executable)
     argv = [
@@ -109,7 +109,7 @@ def _manifest(
     argv += [word for address in workers for word in ("--worker", address)]
     tokens = [TOKEN_VARIABLE, WORKER_TOKEN_VARIABLE] if workers else [TOKEN_VARIABLE]
     # A client has a thread for its requests and one for heartbeats, and times a worker on a third.
-    max_threads = 2 * (MAX_CONNECTIONS + MAX_STRANGERS + threads) + _SPARE_THREADS
+    max_threads = 2 * (MAX_CONNECTIONS + MAX_HANDSHAKES + threads) + _SPARE_THREADS
     max_threads += MAX_CONNECTIONS if workers else 0
     environment = {
         "LD_LIBRARY_PATH": ":".join(["/lib", *installation.library_folders]),

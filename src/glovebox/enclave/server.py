@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 32
 # Peers that have not authenticated yet. They are counted apart, and so displace no client.
-MAX_STRANGERS = MAX_HANDSHAKES = 32
+MAX_HANDSHAKES = 32
 _GREETING_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.25
 
