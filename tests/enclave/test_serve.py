@@ -172,6 +172,20 @@ def test_a_signal_stops_it_cleanly(stop, monkeypatch):
             box.encrypt(1.0)
 
 
+def test_a_signal_that_another_thread_receives_stops_it_too():
+    script = """
+import signal, threading
+from glovebox.cli.main import main
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+main(["serve"])
+"""
+    with Served(command=("-c", script)) as server, server.connect():
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        server.stop()
+
+
 def test_a_port_in_use_is_an_error(cramped):
     command = [sys.executable, "-m", "glovebox", "serve", "--listen", cramped.address]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)

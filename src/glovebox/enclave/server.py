@@ -86,11 +86,15 @@ class Listener:
     def serve(self) -> NoReturn:
         keep_freed_memory()
         print(f"listening on {self.address} key {self.fingerprint}", flush=True)
+        # A signal that reaches another thread is handled only once this one wakes.
+        self._listener.settimeout(1)
         while True:
             self._handshakes.acquire()  # Meanwhile, newcomers wait in the listener's backlog.
             try:
                 connection, _ = self._listener.accept()
                 threading.Thread(target=self._handle, args=(connection,), daemon=True).start()
+            except TimeoutError:
+                self._handshakes.release()
             except (OSError, RuntimeError):  # Out of files or threads. Exiting would void grants.
                 self._handshakes.release()
                 time.sleep(0.1)
