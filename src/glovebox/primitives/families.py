@@ -85,7 +85,7 @@ class Reduction(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         valid = set(self.axes).intersection(range(len(x.shape)))
-        require(len(valid) == len(self.axes), f"the axes must be distinct axes of {x.shape}")
+        require(len(valid) == len(self.axes), f"an axis is repeated or out of range for {x.shape}")
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
 
