@@ -10,8 +10,7 @@ import pytest
 from support import Owner, people
 
 import glovebox as gb
-from glovebox.core import program as programs
-from glovebox.core.lower import lower
+from glovebox.core.lower import encode, lower
 from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed.files import read_header
 from glovebox.sealed.keys import TableKey
@@ -70,7 +69,7 @@ def transcript(owner, served, columns, seed):
             program, sources = lower([values[-1], dice.choice(values)])
             inputs = [getattr(source, "id", source) for source in sources]
             run = {"type": "run", "program": number, "inputs": inputs}
-            run["define"], kept = programs.encode(program), [number + 1, number + 2]
+            run["define"], kept = encode(program), [number + 1, number + 2]
             for keep in ([None, None], [kept[0], None], kept):
                 replies.append(exchange(box, {**run, "keep": keep}))
             replies.append(exchange(box, {"type": "budget", "ids": kept}))
@@ -216,7 +215,7 @@ def valid_requests(box):
         inputs = [
             source if isinstance(source, np.ndarray) else np.arange(16.0) for source in sources
         ]
-        define = programs.encode(program)
+        define = encode(program)
         yield {"type": "run", "program": -1, "define": define, "inputs": inputs, "keep": [-2]}
 
 

@@ -6,9 +6,8 @@ import numpy as np
 from kernel_cases import calls, ordinary, wild
 
 import glovebox as gb
-from glovebox.core import program as programs
 from glovebox.core.autodiff import full
-from glovebox.core.lower import lower
+from glovebox.core.lower import encode, lower
 from glovebox.core.op import OPS
 from glovebox.core.secret import constant
 from glovebox.core.types import INT64, TensorType
@@ -81,7 +80,7 @@ def layer_gradient(dice, weights, values):
 def encoded(outputs, inputs, failing=False):
     """The program as it is sent, and its constants. If `failing`, `erf` is an op that fails."""
     program, sources = lower(outputs, inputs)
-    define = programs.encode(program)
+    define = encode(program)
     for instruction in define[1]:
         if failing and instruction[0] == "erf":
             instruction[0] = "fail"

@@ -6,8 +6,7 @@ from privately import Sums
 from support import Served
 
 import glovebox as gb
-from glovebox.core import program as programs
-from glovebox.core.lower import lower
+from glovebox.core.lower import encode, lower
 from glovebox.core.secret import constant, placeholder
 from glovebox.core.types import FLOAT32, INT64, TensorType
 from glovebox.enclave.dp import accountant
@@ -19,7 +18,7 @@ ROW, ZEROS = TensorType((1, 3), FLOAT32), np.zeros((1, 3), "f4")
 
 def define(step=lambda state, mean, row: [state + mean, row], row=ROW):
     first = list(map(placeholder, [ROW, ROW, TensorType((1,), INT64), row]))
-    return programs.encode(lower(step(*first[:2], first[3]), first).program)
+    return encode(lower(step(*first[:2], first[3]), first).program)
 
 
 @pytest.fixture
@@ -49,7 +48,7 @@ def advance(table, **changes):
 def with_constant(table):
     first = list(map(placeholder, [ROW, ROW, TensorType((1,), INT64), ROW, ROW]))
     program = lower([first[0] + first[1] * first[4], first[3]], first).program
-    return {"define": programs.encode(program), "constants": [held(table["x"][:1])]}
+    return {"define": encode(program), "constants": [held(table["x"][:1])]}
 
 
 CHEATS = {

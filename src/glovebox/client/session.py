@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from glovebox.client import interrupts
 from glovebox.client.connection import Connection
-from glovebox.core import program as programs
 from glovebox.core.graph import Streamed
+from glovebox.core.lower import encode
 from glovebox.core.program import Program
 from glovebox.core.types import BOOL, Array, TensorType
 from glovebox.wire import requests as wire
@@ -184,7 +184,7 @@ class Session:
             # It leaves the cache until the run succeeds, so after a failure it is sent again.
             id, define = self._programs.pop(key, None), None
             if id is None:
-                id, define = next(self.ids), programs.encode(program)
+                id, define = next(self.ids), encode(program)
             try:
                 if self._sharing and _log.isEnabledFor(logging.INFO):
                     ids = [item if isinstance(item, int) else None for item in given]

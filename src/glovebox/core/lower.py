@@ -67,6 +67,15 @@ def lower(outputs: Sequence[Expr], first: Sequence[Expr] = ()) -> Lowered:
     return Lowered(Program(tuple(types), tuple(instructions), results), sources)
 
 
+def encode(program: Program) -> list[Any]:
+    """The form in which a program is sent, and which `glovebox.core.program.decode` parses."""
+    return [
+        [[type.dtype.name, type.shape] for type in program.inputs],
+        [[op.name, tuple(vars(op).values()), args] for op, args in program.instructions],
+        program.outputs,
+    ]
+
+
 def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
     """Run a program on plain values in this process, one op at a time, with no planning."""
     types = check(program)

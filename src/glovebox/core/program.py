@@ -26,12 +26,6 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
-    def __str__(self) -> str:
-        lines = [f"%{index} = input {type}" for index, type in enumerate(self.inputs)]
-        for index, (op, args) in enumerate(self.instructions, len(self.inputs)):
-            lines.append(f"%{index} = {op!r} " + " ".join(f"%{arg}" for arg in args))
-        return "\n".join([*lines, "return " + " ".join(f"%{out}" for out in self.outputs)])
-
 
 def program_of(outputs: Sequence[Expr], inputs: Sequence[Expr]) -> tuple[Program, list[Array]]:
     """A program whose inputs are these placeholders and then its constants, and those constants.
@@ -81,14 +75,6 @@ def _check_arity(op: Op, args: tuple[int, ...]) -> None:
         inspect.signature(op.infer).bind(*args)
     except TypeError:
         raise ShapeError(f"it does not take {len(args)} inputs") from None
-
-
-def encode(program: Program) -> list[Any]:
-    return [
-        [[type.dtype.name, type.shape] for type in program.inputs],
-        [[op.name, tuple(vars(op).values()), args] for op, args in program.instructions],
-        program.outputs,
-    ]
 
 
 def decode(data: Any) -> Program:

@@ -1,7 +1,6 @@
 """The public part of a tensor: its shape and dtype."""
 
 import math
-import operator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -66,14 +65,6 @@ def named_dtype(name: str) -> DType:
     if name not in DTYPES:
         raise ShapeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
     return DTYPES[name]
-
-
-def as_int(value: Any, what: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        kind = type(value).__name__
-        raise ShapeError(f"{what} must be a plain integer, not {kind}") from None
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -9,9 +9,10 @@ import numpy as np
 
 from glovebox.core import tree
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import as_int, require
+from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
 from glovebox.frame.table import Table
+from glovebox.ops.axes import as_int
 from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to

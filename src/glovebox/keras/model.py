@@ -11,7 +11,7 @@ import keras
 from glovebox.client.workspace import working
 from glovebox.core import tree
 from glovebox.core.secret import Secret, node_of, with_gradient
-from glovebox.core.types import as_int, require
+from glovebox.core.types import require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
 from glovebox.keras import internals
@@ -21,6 +21,7 @@ from glovebox.keras.data import as_batches, as_secrets, split_off
 from glovebox.keras.requirements import overrides
 from glovebox.keras.state import as_variables, push
 from glovebox.keras.steps import Steps
+from glovebox.ops.axes import as_int
 from glovebox.rows.one_row import OneRow
 from glovebox.training import checkpoint
 from glovebox.training.batches import Batches, Dataset

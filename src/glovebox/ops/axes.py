@@ -1,12 +1,20 @@
 """Sizes and axes as callers give them, checked and made plain. Primitives take only that form."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, TypeAlias
 
-from glovebox.core.types import as_int
 from glovebox.errors import ShapeError
 
 Axes: TypeAlias = int | Iterable[int] | None
+
+
+def as_int(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        kind = type(value).__name__
+        raise ShapeError(f"{what} must be a plain integer, not {kind}") from None
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:

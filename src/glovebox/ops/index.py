@@ -8,9 +8,9 @@ import numpy as np
 from glovebox.core.function import function
 from glovebox.core.graph import Constant
 from glovebox.core.secret import Secret, as_secret, constant, node_of
-from glovebox.core.types import BOOL, INT64, Shape, as_int, broadcast_shapes, require
+from glovebox.core.types import BOOL, INT64, Shape, broadcast_shapes, require
 from glovebox.errors import ShapeError
-from glovebox.ops.axes import as_axis
+from glovebox.ops.axes import as_axis, as_int
 from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
 from glovebox.primitives.index import Slice, gather

@@ -7,7 +7,8 @@ import numpy as np
 
 from glovebox.core.registry import tracing_front_end
 from glovebox.core.secret import Secret, as_secret, constant
-from glovebox.core.types import INT64, as_int
+from glovebox.core.types import INT64
+from glovebox.ops.axes import as_int
 
 
 def draw_seed(seed: Any) -> Secret:

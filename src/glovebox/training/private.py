@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.client.session import Handle, Session
-from glovebox.core import program as programs
-from glovebox.core.lower import lower
+from glovebox.core.lower import encode, lower
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import require
 from glovebox.rows.one_row import OneRow
@@ -65,7 +64,7 @@ class PrivateRun:
         self.steps_per_round_trip = steps_per_round_trip(program, rate * row.rows / 4)
         request = PrivateRequest(
             id=self._handle.id,
-            define=programs.encode(program),
+            define=encode(program),
             states=len(states),
             gradients=len(gradients),
             columns=[handle.id for handle in row.columns],
