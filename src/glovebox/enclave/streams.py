@@ -59,9 +59,7 @@ class Fetch(Stream):
     def __init__(self, source: BlockSource, wanted: Sequence[int], rows: int, store: Store) -> None:
         self.source, self.wanted, self.label = source, wanted, source.label
         columns = [source.header.columns[index] for index in wanted]
-        types = [TensorType((rows, *c.shape), named_dtype(c.dtype)) for c in columns]
-        for type in types:
-            check_shape(type.shape)
+        types = _types([(c.dtype, (rows, *c.shape)) for c in columns])
         self._block = store.lease(2 * source.header.record_size(1))
         self.leases = [store.lease(type.nbytes) for type in types]
         self.arrays = [np.empty(*type) for type in types]

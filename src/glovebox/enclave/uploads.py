@@ -12,7 +12,7 @@ from glovebox.enclave.streams import BlockSource
 from glovebox.errors import EnclaveError, PolicyError
 from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.grant import open_grant
-from glovebox.sealed.header import Header, parse_header
+from glovebox.sealed.header import Header, byte_size, parse_header
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.table import TableReader
 from glovebox.wire import codec
@@ -83,9 +83,7 @@ class CheckpointUpload:
         self._reader = CheckpointReader(header, list(self._accounts))
         if len(ids) != len(header.arrays):
             raise EnclaveError(f"malformed message: this checkpoint needs {len(header.arrays)} ids")
-        sizes = [
-            TensorType(array.shape, named_dtype(array.dtype)).nbytes for array in header.arrays
-        ]
+        sizes = list(map(byte_size, header.arrays))
         self._leases = list(map(store.lease, sizes))
         self._scratch = store.lease(max(sizes))
         self._ids, self._store, self._names = ids, store, [array.name for array in header.arrays]

@@ -13,53 +13,52 @@ from glovebox.primitives.shape import merge_rows
 from glovebox.primitives.tiles import tile_bytes, tiles
 
 
-def _check_window(whole: Shape, starts: Shape, steps: Shape, shape: Shape) -> None:
-    require(len(whole) == len(starts) == len(steps) == len(shape), "each axis needs one range")
-    for size, start, step, count in zip(whole, starts, steps, shape, strict=True):
-        inside = 0 <= start < size and 0 <= start + step * (count - 1) < size
-        require(0 < abs(step) <= size + 1 and (inside or not count), "a range leaves its axis")
-
-
-def _window(x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
-    slices = []
-    for start, step, count in zip(starts, steps, shape, strict=True):
-        stop = start + step * count
-        slices.append(slice(start, stop if stop >= 0 else None, step) if count else slice(0))
-    return x[(*slices, ...)]
-
-
-def _window_rows(
-    axis: int, starts: Shape, steps: Shape, out: Shape, *inputs: Shape
-) -> RowAxes | None:
-    """A window keeps rows apart along an axis that it takes whole."""
-    whole = (starts[axis], steps[axis]) == (0, 1) and all(x[axis] == out[axis] for x in inputs)
-    return [axis] * len(inputs) if whole else None
-
-
-@final
-class Slice(View, name="slice"):
-    """Evenly spaced elements along each axis."""
+class _Windowed(Op):
+    """Works on a window: along each axis, elements from its start on, a step apart."""
 
     starts: tuple[int, ...]
     steps: tuple[int, ...]
+
+    def check_window(self, whole: Shape, shape: Shape) -> None:
+        starts, steps = self.starts, self.steps
+        require(len(whole) == len(starts) == len(steps) == len(shape), "each axis needs one range")
+        for size, start, step, count in zip(whole, starts, steps, shape, strict=True):
+            inside = 0 <= start < size and 0 <= start + step * (count - 1) < size
+            require(0 < abs(step) <= size + 1 and (inside or not count), "a range leaves its axis")
+
+    def window(self, x: Array, shape: Shape) -> Array:
+        slices = []
+        for start, step, count in zip(self.starts, self.steps, shape, strict=True):
+            stop = start + step * count
+            slices.append(slice(start, stop if stop >= 0 else None, step) if count else slice(0))
+        return x[(*slices, ...)]
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        """A window keeps rows apart along an axis that it takes whole."""
+        in_order = (self.starts[axis], self.steps[axis]) == (0, 1)
+        whole = in_order and all(x[axis] == out[axis] for x in inputs)
+        return [axis] * len(inputs) if whole else None
+
+
+@final
+class Slice(_Windowed, View, name="slice"):
+    """Evenly spaced elements along each axis."""
+
     shape: tuple[int, ...]
     rearranges = True
 
     def infer(self, x: TensorType) -> TensorType:
-        _check_window(x.shape, self.starts, self.steps, self.shape)
+        self.check_window(x.shape, self.shape)
         return TensorType(self.shape, x.dtype)
 
     def view(self, x: Array) -> Array:
-        return _window(x, self.starts, self.steps, self.shape)
+        return self.window(x, self.shape)
 
     def gradient(self, g: Expr, y: Expr, x: Expr) -> InputGrads:
         return [lambda total: SliceAdd(self.starts, self.steps)(total, g)]
 
     def batch(self, shape: Shape, x: Batched) -> Expr:
         return Slice((0, *self.starts), (1, *self.steps), shape)(x.value)
-
-    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
-        return _window_rows(axis, self.starts, self.steps, out, *inputs)
 
     def row_selection(self, axis: int, *inputs: ExprNode) -> range:
         start, step = self.starts[axis], self.steps[axis]
@@ -72,16 +71,14 @@ class Slice(View, name="slice"):
 
 
 @final
-class SliceAdd(Op, name="slice_add"):
+class SliceAdd(_Windowed, name="slice_add"):
     """The first input, with the second added to a slice of it."""
 
-    starts: tuple[int, ...]
-    steps: tuple[int, ...]
     in_place = (0,)
 
     def infer(self, base: TensorType, update: TensorType) -> TensorType:
         require(base.dtype == update.dtype, "the inputs must have one dtype")
-        _check_window(base.shape, self.starts, self.steps, update.shape)
+        self.check_window(base.shape, update.shape)
         return base
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
@@ -89,7 +86,7 @@ class SliceAdd(Op, name="slice_add"):
 
     def kernel(self, base: Array, update: Array, out: Array) -> None:
         out[...] = base  # Free when they are the same memory.
-        window = _window(out, self.starts, self.steps, update.shape)
+        window = self.window(out, update.shape)
         window += update
 
     def gradient(self, g: Expr, y: Expr, base: Expr, update: Expr) -> InputGrads:
@@ -98,9 +95,6 @@ class SliceAdd(Op, name="slice_add"):
     def batch(self, shape: Shape, *inputs: Batched) -> Expr:
         shifted = SliceAdd((0, *self.starts), (1, *self.steps))
         return shifted(*[x.spread(shape[0]) for x in inputs])
-
-    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
-        return _window_rows(axis, self.starts, self.steps, out, *inputs)
 
 
 def _rows(table: TensorType, ids: TensorType) -> TensorType:
