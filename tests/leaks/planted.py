@@ -60,7 +60,7 @@ LEAKS = {
     ),
     "a salt that is used twice": "arrays.os = SimpleNamespace(urandom=bytes)",
     "a spool that is not encrypted": around(
-        "sealed.table:TableWriter._seal",
+        "sealed.table:TableWriter.seal_next",
         "return [bytes(args[1]).ljust(len(b''.join(real(*args))), b'1')]",
     ),
     "a key in place of a file's last tag": around(

@@ -267,10 +267,9 @@ def test_the_enclaves_writer_and_reader_agree_with_the_owners():
     key, columns = TableKey.generate(), [Column("x", "number", "float32", (2,))]
     x, statistics = np.arange(20, dtype=np.float32).reshape(10, 2), np.array([[9.5, 2.0]])
     writers = TableWriter(key, columns, 10, 32), OwnerTableWriter(key, columns, 10, (None,), 32)
-    enclaves, owners = (
-        b"".join([*w.start(), *w.write([x]), *w.finish(statistics)]) for w in writers
-    )
+    enclaves, owners = (b"".join([*w.start(), *w.write([x])]) for w in writers)
     assert enclaves == owners
+    owners += b"".join(writers[1].finish(statistics))
     reader, blocks = TableReader(header := writers[0].header, key), []
     reader.visit(owners[len(header.raw) :], blocks.extend)
     reader.finish()

@@ -1,6 +1,6 @@
 """Sealed tables with their category names, which only the owner encodes and decodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
 import numpy as np
@@ -9,6 +9,7 @@ from glovebox.errors import UnsupportedError
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column
 from glovebox.sealed.keys import TableKey
+from glovebox.sealed.records import encode_array
 from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, TableWriter
 
 # For each column: its category names in the order of their codes, or None for a number column.
@@ -42,6 +43,12 @@ class OwnerTableWriter(TableWriter):
         block_size: int = BLOCK_SIZE,
     ) -> None:
         super().__init__(table_key, columns, rows, block_size, _encode_names(category_names))
+
+    def finish(self, statistics: np.ndarray) -> Iterator[bytes]:
+        """The last record. A spool is read only by block, and has none."""
+        if self.rows_left:
+            raise ValueError("the header promises more rows")
+        yield from self.seal_next(encode_array(statistics.astype(np.float64)))
 
 
 def _encode_names(category_names: CategoryNames) -> bytes:

@@ -103,7 +103,7 @@ class TableWriter:
 
     def start(self) -> Iterator[bytes]:
         yield self.header.raw
-        yield from self._seal(self._names)
+        yield from self.seal_next(self._names)
 
     def write(self, batch: Sequence[np.ndarray]) -> Iterator[bytes]:
         """Add any number of rows: one array per column, of that column's dtype."""
@@ -131,15 +131,10 @@ class TableWriter:
             self.rows_left -= taken
             self._filled = (self._filled + taken) % full
             if not self._filled:
-                yield from self._seal(block)
+                yield from self.seal_next(block)
 
-    def finish(self, statistics: np.ndarray) -> Iterator[bytes]:
-        """The last record. A spool is read only by block, and has none."""
-        if self.rows_left:
-            raise ValueError("the header promises more rows")
-        yield from self._seal(encode_array(statistics.astype(np.float64)))
-
-    def _seal(self, plain: bytes | memoryview) -> Iterator[bytes]:
+    def seal_next(self, plain: bytes | memoryview) -> Iterator[bytes]:
+        """Seal the file's next record. No index is used twice."""
         self._next += 1
         return self._cipher.seal(self._next - 1, plain)
 
