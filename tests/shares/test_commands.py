@@ -19,6 +19,7 @@ from glovebox.sealed.grant import Policy, open_grant
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.wire import codec, tls
+from glovebox.wire.bulk import BulkSocket
 from glovebox.wire.channel import Channel
 
 TOKEN = "0123456789abcdef"
@@ -106,6 +107,7 @@ def test_a_worker_refuses_malformed_requests_and_goes_on(workers):
             return reply
 
         ask({"protocol": codec.PROTOCOL, "token": ""})
+        channel.socket = BulkSocket(channel.socket, channel.receive()["key"], is_worker=False)
         assert all("error" in ask(good | change) for change in changes)
         assert (ask(good)["product"] == 2).all()
 

@@ -113,14 +113,14 @@ class Listener:
                 admitted = False
                 with tls.deadline(secure, _GREETING_SECONDS), _sending_refusal(channel):
                     secure.do_handshake()
-                    admitted = self._greet(channel, cleanup)
+                    admitted = self.greet(channel, cleanup)
             finally:
                 self._handshakes.release()
             if admitted:
                 with _sending_refusal(channel), contextlib.closing(self.session()) as session:
                     _serve_requests(channel, session)
 
-    def _greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
+    def greet(self, channel: Channel, cleanup: contextlib.ExitStack) -> bool:
         """Answer the first message. True if the peer now has a slot, which `cleanup` frees."""
         hello = channel.receive(codec.GREETING_CAPS) or {}
         if handshake.Greeting.parse(hello).protocol != codec.PROTOCOL:

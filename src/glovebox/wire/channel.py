@@ -2,9 +2,9 @@
 
 import os
 import select
-import ssl
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +26,8 @@ class Channel:
     After either, the position in the stream is lost and the channel can only be closed.
     """
 
-    def __init__(self, socket: ssl.SSLSocket) -> None:
-        self.socket = socket
+    def __init__(self, socket: Any) -> None:
+        self.socket = socket  # An SSLSocket, or a BulkSocket.
 
     def send(self, pieces: Iterable[bytes | memoryview]) -> None:
         """Write the pieces of one or more frames, joining small ones into one write."""

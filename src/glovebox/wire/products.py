@@ -1,4 +1,4 @@
-"""The one request that an enclave makes of a worker, and its reply."""
+"""What follows a worker's welcome: the link's key, and one kind of request and reply."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -10,6 +10,10 @@ from glovebox.wire.records import Record
 
 # Some shares of a matrix, each a seed or an array; their shape; and whether they are transposed.
 Operand: TypeAlias = tuple[Sequence[bytes | np.ndarray], Sequence[int], bool]
+
+
+class LinkKey(Record):
+    key: bytes  # For `bulk.py`. A weak one gives away only what its worker could give away.
 
 
 class ProductRequest(Record):

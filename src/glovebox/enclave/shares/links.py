@@ -1,15 +1,15 @@
 """Connections to workers. A worker may send any bytes, or none, and that only ends its link."""
 
 import contextlib
-import socket
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from glovebox.wire import codec, tls
+from glovebox.wire.bulk import BulkSocket
 from glovebox.wire.channel import Channel
 from glovebox.wire.handshake import Hello, WorkerWelcome
-from glovebox.wire.products import ProductReply, ProductRequest
+from glovebox.wire.products import LinkKey, ProductReply, ProductRequest
 
 _CONNECT_SECONDS = 5.0
 _SILENCE_SECONDS = 20.0
@@ -48,9 +48,12 @@ class Link:
             with tls.deadline(secure, _CONNECT_SECONDS):
                 self._channel.send(codec.encode(Hello(codec.PROTOCOL, token or "").to_message()))
                 welcome = WorkerWelcome.parse(self._channel.receive(codec.GREETING_CAPS) or {})
+                if not welcome.worker:
+                    self.fail("refused the enclave (check its token and version) or is no worker")
+                    return
+                key = LinkKey.parse(self._channel.receive(codec.GREETING_CAPS) or {}).key
             secure.settimeout(_SILENCE_SECONDS)
-            if not welcome.worker:
-                self.fail("refused the enclave (check its token and version) or is no worker")
+            self._channel = Channel(BulkSocket(secure, key, is_worker=False))
 
     def begin(self, request: ProductRequest) -> None:
         """Send a request without the bytes of its arrays, which must follow."""
@@ -61,10 +64,7 @@ class Link:
         if channel := self._channel:
             with self._failing(_SILENT):
                 start = time.monotonic()
-                # Nagle's algorithm is on meanwhile, as each segment wakes the worker. Then flush.
-                channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
                 channel.send(pieces)
-                channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 # Links take turns, so each is charged only for its own time.
                 self._seconds_left -= time.monotonic() - start
                 if self._seconds_left < 0:
