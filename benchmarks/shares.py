@@ -86,13 +86,14 @@ def products(home: Side, away: Side, shape: tuple[int, int, int], rounds: int) -
     x, w = (random.standard_normal(size, np.float32) for size in [(m, k), (k, n)])
     rows, plain, secret = away.lend(x), away.box.encrypt(w), away.lend(w)
     own, fresh = (home.lend(x), home.box.encrypt(w)), itertools.count(2)
-    sides: dict[str, tuple[Side, Callable[[], tuple[gb.Secret, gb.Secret]]]] = {
+    sides: dict[str, tuple[Side, Callable[[], tuple[gb.Secret, Any]]]] = {
         "in the enclave": (home, lambda: own),
         "2 workers": (away, lambda: (rows, plain)),
         "3 workers": (away, lambda: (rows, secret)),
     }
     if shape == HEADLINE:
         sides["2 workers, new weight"] = away, lambda: (rows, away.box.encrypt(w * next(fresh)))
+        sides["2 workers, same NumPy weight again"] = away, lambda: (rows, w)
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     errors, exact = {}, x.astype(float) @ w
     for _ in range(rounds + 1):

@@ -6,6 +6,8 @@ import pickle
 import numpy as np
 from support import ROOT, Served
 
+from glovebox.enclave.shares import arithmetic, outliers, passes
+
 EAGER = """
 import sys
 from glovebox.cli.main import main
@@ -53,3 +55,23 @@ def normal(*shape, seed=0):
 
 def error(found, exact):
     return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+def whole(split):
+    shares = split.whole()
+    return sum(shares.expand(i) for i in range(len(shares.parts)))
+
+
+def rounded_product(a, b, parts=2, order="C"):
+    """One tile as the enclave makes it, with the workers' part done here."""
+    a, b = map(arithmetic.in_order, (a, b))
+    right, scales = arithmetic.split_right(b, *([1] if parts == 2 else [3, a]))
+    left, bounds, kept = arithmetic.split_left(a, scales, parts)
+    right = whole(right)
+    exact = (whole(left).astype(float) @ right).astype(np.int64)
+    assert np.abs(exact).max() < 2**31
+    out, answer = np.empty(exact.shape, np.float32, order), exact.astype(np.int32, order)
+    local = outliers.product(a, b, kept, passes.is_transposed(out))
+    found = arithmetic.combine([answer], bounds, scales, local, False, out)
+    assert np.array_equal(found, left.checksums)
+    return out

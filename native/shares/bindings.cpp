@@ -24,6 +24,12 @@ Rows<T> rows_of(const Matrix<T>& x) {
     return {x.data(), Size(x.shape(0)), Size(x.shape(1)), Size(x.stride(0))};
 }
 
+template <class T>
+Rows<T> shaped(const Matrix<T>& x, std::size_t rows, std::size_t columns) {
+    require(x.shape(0) == rows && x.shape(1) == columns);
+    return rows_of(x);
+}
+
 // The data of a list that must have one element for each row of x or, unless `row`, each column.
 template <class T, class M>
 T* one_each(const List<T>& list, const M& x, bool row) {
@@ -31,15 +37,25 @@ T* one_each(const List<T>& list, const M& x, bool row) {
     return list.data();
 }
 
+// The elements of each vector that go with the rows of x from `start` on, or else with its columns.
+template <class T, class M>
+Rows<T> part_for(const Matrix<T>& vectors, const M& x, std::size_t start, bool row) {
+    if (!row) return shaped(vectors, kVectors, x.shape(1));
+    require(start <= vectors.shape(1) && x.shape(0) <= vectors.shape(1) - start);
+    const Rows<T> all = shaped(vectors, kVectors, vectors.shape(1));
+    return {all.data + start, all.rows, Size(x.shape(0)), all.stride};
+}
+
 template <class T>
-void bind_products(nb::module_& module, AddProducts<T> kernel) {
+void bind_checksums(nb::module_& module, AddChecksums<T> kernel) {
     const auto exact = nb::arg().noconvert();
-    module.def("add_products", [kernel](Matrix<const std::int32_t> x, bool down,
-                                        List<const T> weights, List<std::int64_t> sums) {
+    module.def("add_checksums", [kernel](Matrix<const std::int32_t> x, std::size_t start, bool down,
+                                         Matrix<const T> vectors, Matrix<std::int64_t> sums) {
         nb::gil_scoped_release released;
-        kernel(rows_of(x), down, one_each(weights, x, down),
-               reinterpret_cast<std::uint64_t*>(one_each(sums, x, !down)));
-    }, exact, exact, exact, exact);
+        const Rows<std::int64_t> to = part_for(sums, x, start, !down);
+        kernel(rows_of(x), down, part_for(vectors, x, start, down),
+               {reinterpret_cast<std::uint64_t*>(to.data), to.rows, to.columns, to.stride});
+    }, exact, exact, exact, exact, exact);
 }
 
 }  // namespace
@@ -49,28 +65,34 @@ void bind_passes(nb::module_& module, const Passes& passes) {
     using Integers = Matrix<const std::int32_t>;
     using Scales = List<const double>;
     const auto exact = nb::arg().noconvert();
-    module.def("add_squares", [&passes](Floats x, bool down, bool skip_nan, Scales weights,
-                                        List<double> sums) {
+    module.def("add_powers", [&passes](Floats x, bool down, bool squared, bool skip_nan,
+                                       Scales weights, List<double> sums) {
         nb::gil_scoped_release released;
-        passes.add_squares(rows_of(x), down, skip_nan, one_each(weights, x, down),
-                           one_each(sums, x, !down));
-    }, exact, exact, exact, exact, exact);
-    bind_products(module, passes.add_narrow_products);
-    bind_products(module, passes.add_wide_products);
+        passes.add_powers(rows_of(x), down, squared, skip_nan, one_each(weights, x, down),
+                          one_each(sums, x, !down));
+    }, exact, exact, exact, exact, exact, exact);
+    module.def("bound", [&passes](Floats x, bool down, Scales weights, Scales units, Scales norms,
+                                  Size missing, Matrix<double> out) {
+        nb::gil_scoped_release released;
+        return passes.bound(rows_of(x), down, one_each(weights, x, down), one_each(units, x, !down),
+                            one_each(norms, x, !down), missing, shaped(out, kBounds, units.shape(0)));
+    }, exact, exact, exact, exact, exact, exact, exact);
+    bind_checksums(module, passes.add_narrow_checksums);
+    bind_checksums(module, passes.add_wide_checksums);
     module.def("to_integers", [&passes](Floats x, Scales rows, Scales columns,
                                         Matrix<std::int32_t> out) {
-        require(x.shape(0) == out.shape(0) && x.shape(1) == out.shape(1));
         nb::gil_scoped_release released;
         passes.to_integers(rows_of(x), one_each(rows, x, true), one_each(columns, x, false),
-                           rows_of(out));
+                           shaped(out, x.shape(0), x.shape(1)));
     }, exact, exact, exact, exact);
-    module.def("to_floats", [&passes](Integers x, Scales rows, Scales columns, bool add,
+    module.def("to_floats", [&passes](Integers x, Matrix<const double> rows,
+                                      Matrix<const double> columns, Floats local, bool add,
                                       Matrix<float> out) {
-        require(x.shape(0) == out.shape(0) && x.shape(1) == out.shape(1));
+        const std::size_t m = x.shape(0), n = x.shape(1);
         nb::gil_scoped_release released;
-        passes.to_floats(rows_of(x), one_each(rows, x, true), one_each(columns, x, false), add,
-                         rows_of(out));
-    }, exact, exact, exact, exact, exact);
+        passes.to_floats(rows_of(x), shaped(rows, kBounds, m), shaped(columns, kBounds, n),
+                         shaped(local, m, n), add, shaped(out, m, n));
+    }, exact, exact, exact, exact, exact, exact);
 }
 
 }  // namespace glovebox

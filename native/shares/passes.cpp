@@ -29,84 +29,246 @@ ALWAYS_INLINE void narrow(T* to, From values, Size count) {
     __builtin_memcpy(to, &few, count * sizeof(T));
 }
 
-template <class Visit>
+template <Size Width = kWidth, class Visit>
 ALWAYS_INLINE void along(Size size, Visit visit) {
     Size at = 0;
-    for (; at + kWidth <= size; at += kWidth) visit(at, kWidth);
+    for (; at + Width <= size; at += Width) visit(at, Width);
     if (at < size) visit(at, size - at);
 }
 
-template <bool SkipNaN>
-void squares(Rows<const float> x, bool down, const double* weights, double* sums) {
-    const auto square = [](Doubles value) LAMBDA_INLINE {
-        if constexpr (SkipNaN) value = (Doubles)((Mask<double>)value & (value == value));
-        return value * value;
-    };
-    for (Size i = 0; i < x.rows; ++i) {
-        const float* row = x.data + i * x.stride;
-        if (down) {
-            const Doubles weight = splat(weights[i]);
-            along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
-                narrow(sums + j, widen(sums + j, n) + square(widen(row + j, n) * weight), n);
-            });
-            continue;
-        }
-        Doubles a = {}, b = {}, c = {};  // Three accumulators in rotation hide addition latency.
-        along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
-            const Doubles sum = a + square(widen(row + j, n) * widen(weights + j, n));
-            a = b, b = c, c = sum;
-        });
-        sums[i] += fold<double>(a + b + c, [](Doubles p, Doubles q) { return p + q; })[0];
-    }
+// Sums down columns take this many rows at a time, and so are loaded and stored less often.
+constexpr Size kRows = 4;
+
+// Calls `visit` with the first row of each band of kRows rows, and then with each row left over.
+template <class Visit>
+ALWAYS_INLINE void in_bands(Size rows, Visit visit) {
+    Size at = 0;
+    for (; at + kRows <= rows; at += kRows) visit(at, kRows);
+    for (; at < rows; ++at) visit(at, 1);
 }
 
-void add_squares(Rows<const float> x, bool down, bool skip_nan, const double* weights, double* sums) {
-    (skip_nan ? squares<true> : squares<false>)(x, down, weights, sums);
+template <class T>
+ALWAYS_INLINE Vector<T> only_where(Mask<T> mask, Vector<T> x) {
+    return (Vector<T>)((Mask<T>)x & mask);
+}
+
+template <class T>
+ALWAYS_INLINE T total(Vector<T> x) {
+    return fold<T>(x, [](Vector<T> p, Vector<T> q) { return p + q; })[0];
+}
+
+ALWAYS_INLINE Doubles larger(Doubles a, Doubles b) { return a > b ? a : b; }
+
+// To the nearest integer, by adding a number so large that the fraction is lost.
+ALWAYS_INLINE Doubles rounded(Doubles x) { return x + 0x1.8p52 - 0x1.8p52; }
+
+// What is too large for an int32, or NaN, becomes 0.
+ALWAYS_INLINE Doubles in_range(Doubles x) {
+    return only_where<double>(magnitude<double>(x) < 0x1p30, x);
+}
+
+template <bool Squared, bool SkipNaN>
+void powers(Rows<const float> x, bool down, const double* weights, double* sums) {
+    const auto power = [](Doubles value) LAMBDA_INLINE {
+        if constexpr (SkipNaN) value = only_where<double>(value == value, value);
+        return Squared ? value * value : magnitude<double>(value);
+    };
+    in_bands(x.rows, [&](Size i, Size count) LAMBDA_INLINE {
+        const float* band = x.data + i * x.stride;
+        if (down) {
+            along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
+                Doubles sum = widen(sums + j, n);
+                UNROLL for (Size r = 0; r < count; ++r)
+                    sum += power(widen(band + r * x.stride + j, n) * weights[i + r]);
+                narrow(sums + j, sum, n);
+            });
+            return;
+        }
+        Doubles sum[kRows] = {};
+        along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
+            UNROLL for (Size r = 0; r < count; ++r)
+                sum[r] += power(widen(band + r * x.stride + j, n) * widen(weights + j, n));
+        });
+        UNROLL for (Size r = 0; r < count; ++r) sums[i + r] += total<double>(sum[r]);
+    });
+}
+
+void add_powers(Rows<const float> x, bool down, bool squared, bool skip_nan, const double* weights,
+                double* sums) {
+    if (squared) (skip_nan ? powers<true, true> : powers<true, false>)(x, down, weights, sums);
+    else (skip_nan ? powers<false, true> : powers<false, false>)(x, down, weights, sums);
+}
+
+// On [0, 1], log2(1 + f) is within 0.008 of f + kBend f (1 - f), and 2^f as near to 1 + f less that
+// term. A typical size takes three logarithms and two powers, so kMargin keeps it from being high.
+constexpr float kBend = 0.3466f;
+constexpr double kMargin = 0.05;
+
+// 2^x, for |x| < 1000.
+ALWAYS_INLINE Doubles power_of_two(Doubles x) {
+    const Doubles whole = rounded(x - 0.5), f = x - whole;
+    const auto scale = (Doubles)((VectorOf<std::uint64_t>::Type)(whole + (0x1p52 + 1023)) << 52);
+    return scale * (1 + f - kBend * f * (1 - f));
+}
+
+// The typical size of x[i, j] is rows[i] * columns[j].
+void typical_sizes(Rows<const float> x, double* rows, double* columns) {
+    using Floats = Vector<float>;
+    const Size padded = round_up(x.columns, kLanes<float>);
+    Scratch<float> logs(padded), counts(padded);
+    double all_logs = 0, all_counts = 0;
+    in_bands(x.rows, [&](Size i, Size count) LAMBDA_INLINE {
+        Floats row_logs[kRows] = {}, row_counts[kRows] = {};
+        along<kLanes<float>>(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
+            Floats column_logs = load<float>(logs + j), column_counts = load<float>(counts + j);
+            UNROLL for (Size r = 0; r < count; ++r) {
+                Mask<float> bits = {};
+                __builtin_memcpy(&bits, x.data + (i + r) * x.stride + j, n * sizeof(float));
+                bits &= 0x7fffffff;
+                const Mask<float> normal = (VectorOf<std::uint32_t>::Type)(bits) - 0x800000 < 0x7f000000;
+                const Floats f = (Floats)((bits & 0x7fffff) | 0x3f800000) - 1;
+                const Floats line = __builtin_convertvector(bits - 0x3f800000, Floats) * 0x1p-23f;
+                const Floats log = only_where<float>(normal, line + f * (kBend - kBend * f));
+                const Floats one = only_where<float>(normal, splat(1.0f));
+                row_logs[r] += log, row_counts[r] += one, column_logs += log, column_counts += one;
+            }
+            store<float>(logs + j, column_logs), store<float>(counts + j, column_counts);
+        });
+        UNROLL for (Size r = 0; r < count; ++r) {
+            const double sum = total<float>(row_logs[r]), number = total<float>(row_counts[r]);
+            rows[i + r] = power_of_two(splat(sum / (number + 1e-9)))[0];
+            all_logs += sum, all_counts += number;
+        }
+    });
+    const double overall = all_logs / (all_counts + 1e-9) + kMargin;
+    along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
+        const Doubles mean = widen<float>(logs + j, n) / (widen<float>(counts + j, n) + 1e-9);
+        narrow(columns + j, power_of_two(mean - overall), n);
+    });
+}
+
+constexpr double kCoarse = 50, kTolerance = 1.0 / 120, kLevel = 0.4;
+
+// The rows of sums that `audit` adds to: the squared errors of coarse entries, the magnitudes, and
+// the squared deficits. It returns the largest magnitude.
+enum Finding { kErrors, kSizes, kDeficits, kFindings };
+
+double audit(Rows<const float> x, bool down, const double* weights, const double* scales,
+             double level, Rows<double> findings) {
+    const double *rows = down ? weights : scales, *columns = down ? scales : weights;
+    Scratch<double> row_floors(x.rows), column_floors(x.columns), levels(down ? x.rows : x.columns);
+    typical_sizes(x, row_floors, column_floors);
+    for (Size i = 0; i < x.rows; ++i) row_floors[i] *= rows[i];
+    for (Size j = 0; j < x.columns; ++j) column_floors[j] *= columns[j];
+    along(down ? x.rows : x.columns, [&](Size k, Size n) LAMBDA_INLINE {
+        narrow<double>(levels + k, only_where<double>(widen(weights + k, n) != 0, splat(level)), n);
+    });
+
+    Doubles peak = {};
+    const auto add = [&](Size i, Size j, Size n, Doubles at_least, Doubles* sums) LAMBDA_INLINE {
+        const Doubles value = widen(x.data + i * x.stride + j, n) * rows[i] * widen(columns + j, n);
+        const Doubles size = magnitude<double>(in_range(value));
+        const Doubles floor = row_floors[i] * widen<double>(column_floors + j, n);
+        const Doubles raised = only_where<double>(size > 0, larger(floor, size));
+        const Doubles error = only_where<double>(raised < kCoarse, size - rounded(size));
+        const Doubles deficit = larger(at_least - raised, Doubles{});
+        sums[kErrors] += error * error, sums[kSizes] += size, sums[kDeficits] += deficit * deficit;
+        return size;
+    };
+    const auto found = [&](Size f) LAMBDA_INLINE { return findings.data + f * findings.stride; };
+    in_bands(x.rows, [&](Size i, Size count) LAMBDA_INLINE {
+        if (down) {
+            along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
+                Doubles sums[kFindings];
+                UNROLL for (Size f = 0; f < kFindings; ++f) sums[f] = widen(found(f) + j, n);
+                UNROLL for (Size r = 0; r < count; ++r)
+                    peak = larger(peak, add(i + r, j, n, splat(levels[i + r]), sums));
+                UNROLL for (Size f = 0; f < kFindings; ++f) narrow(found(f) + j, sums[f], n);
+            });
+            return;
+        }
+        Doubles sums[kRows][kFindings] = {};
+        along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
+            UNROLL for (Size r = 0; r < count; ++r)
+                peak = larger(peak, add(i + r, j, n, widen<double>(levels + j, n), sums[r]));
+        });
+        UNROLL for (Size r = 0; r < count; ++r)
+            UNROLL for (Size f = 0; f < kFindings; ++f) found(f)[i + r] += total<double>(sums[r][f]);
+    });
+    return fold<double>(peak, larger)[0];
+}
+
+double bound(Rows<const float> x, bool down, const double* weights, const double* units,
+             const double* norms, Size missing, Rows<double> out) {
+    const Size count = out.columns;
+    const double inner = down ? x.rows : x.columns, level = kLevel * root(0x1p31 / inner);
+    Scratch<double> scales(count), sums(kFindings * count);
+    for (Size i = 0; i < count; ++i) scales[i] = 1 / units[i];
+    const double peak = audit(x, down, weights, scales, level, {sums, kFindings, count, count});
+    for (Size i = 0; i < count; ++i) {
+        const auto to = [&](Bound row) LAMBDA_INLINE { return out.data + row * out.stride + i; };
+        *to(kUnit) = units[i];
+        *to(kNoise) = root(sums[kErrors * count + i]) / kTolerance;
+        *to(kNorm) = in_range(splat(norms[i] * scales[i]))[0] + root(inner) / 2;
+        *to(kMass) = level * sums[kSizes * count + i];
+        *to(kGap) = root(sums[kDeficits * count + i] + missing * level * level);
+    }
+    return peak + 0.5;
 }
 
 ALWAYS_INLINE std::uint64_t times(std::int32_t a, std::int32_t b) { return std::int64_t(a) * b; }
 ALWAYS_INLINE std::uint64_t times(std::int32_t a, std::int64_t b) { return std::uint64_t(a) * b; }
 
 template <class T>
-void add_products(Rows<const std::int32_t> x, bool down, const T* __restrict weights,
-                  std::uint64_t* __restrict sums) {
+void add_checksums(Rows<const std::int32_t> x, bool down, Rows<const T> weights,
+                   Rows<std::uint64_t> sums) {
+    static_assert(kVectors == 2);
+    const T *__restrict u = weights.data, *__restrict v = u + weights.stride;
+    std::uint64_t *__restrict first = sums.data, *__restrict second = first + sums.stride;
     for (Size i = 0; i < x.rows; ++i) {
         const std::int32_t* row = x.data + i * x.stride;
         if (down) {
-            for (Size j = 0; j < x.columns; ++j) sums[j] += times(row[j], weights[i]);
+            const T p = u[i], q = v[i];
+            for (Size j = 0; j < x.columns; ++j)
+                first[j] += times(row[j], p), second[j] += times(row[j], q);
         } else {
-            std::uint64_t sum = 0;
-            for (Size j = 0; j < x.columns; ++j) sum += times(row[j], weights[j]);
-            sums[i] += sum;
+            std::uint64_t p = 0, q = 0;
+            for (Size j = 0; j < x.columns; ++j) p += times(row[j], u[j]), q += times(row[j], v[j]);
+            first[i] += p, second[i] += q;
         }
     }
 }
 
 void to_integers(Rows<const float> x, const double* rows, const double* columns,
                  Rows<std::int32_t> out) {
-    // Adding this, and taking it away again, rounds to the nearest integer.
-    constexpr double kRounder = 0x1.8p52;
-    for (Size i = 0; i < x.rows; ++i) {
-        const Doubles scale = splat(rows[i]);
-        const float* from = x.data + i * x.stride;
-        std::int32_t* to = out.data + i * out.stride;
+    in_bands(x.rows, [&](Size i, Size count) LAMBDA_INLINE {
         along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
-            const Doubles value = widen(from + j, n) * scale * widen(columns + j, n);
-            const auto kept = (Doubles)((Mask<double>)value & (magnitude<double>(value) < 0x1p30));
-            narrow(to + j, kept + kRounder - kRounder, n);
+            const Doubles scale = widen(columns + j, n);
+            UNROLL for (Size r = 0; r < count; ++r) {
+                const Doubles value = widen(x.data + (i + r) * x.stride + j, n) * rows[i + r] * scale;
+                narrow(out.data + (i + r) * out.stride + j, rounded(in_range(value)), n);
+            }
         });
-    }
+    });
 }
 
-void to_floats(Rows<const std::int32_t> x, const double* rows, const double* columns, bool add,
-               Rows<float> out) {
+void to_floats(Rows<const std::int32_t> x, Rows<const double> rows, Rows<const double> columns,
+               Rows<const float> local, bool add, Rows<float> out) {
     for (Size i = 0; i < x.rows; ++i) {
-        const Doubles scale = splat(rows[i]);
-        const std::int32_t* from = x.data + i * x.stride;
+        Doubles a[kBounds], b[kBounds];
+        UNROLL for (Size f = 0; f < kBounds; ++f) a[f] = splat(rows.data[f * rows.stride + i]);
         float* to = out.data + i * out.stride;
         along(x.columns, [&](Size j, Size n) LAMBDA_INLINE {
-            const Doubles value = widen(from + j, n) * scale * widen(columns + j, n);
-            narrow(to + j, add ? value + widen(to + j, n) : value, n);
+            UNROLL for (Size f = 0; f < kBounds; ++f)
+                b[f] = widen(columns.data + f * columns.stride + j, n);
+            const Doubles unit = a[kUnit] * b[kUnit];
+            const Doubles value = widen(x.data + i * x.stride + j, n) * unit +
+                                  widen(local.data + i * local.stride + j, n);
+            const Doubles noise = a[kNoise] * b[kNorm] + b[kNoise] * a[kNorm];
+            const Doubles terms = larger(a[kMass] - b[kGap] * a[kNorm], b[kMass] - a[kGap] * b[kNorm]);
+            const auto drowned = (noise > terms) & (noise * unit > magnitude<double>(value));
+            const Doubles kept = value + only_where<double>(drowned, splat(kNaN<double>));
+            narrow(to + j, add ? kept + widen(to + j, n) : kept, n);
         });
     }
 }
@@ -114,6 +276,7 @@ void to_floats(Rows<const std::int32_t> x, const double* rows, const double* col
 }  // namespace
 
 const Passes passes::TARGET = {
-    add_squares, add_products<std::int32_t>, add_products<std::int64_t>, to_integers, to_floats};
+    add_powers, bound, add_checksums<std::int32_t>, add_checksums<std::int64_t>,
+    to_integers, to_floats};
 
 }  // namespace glovebox

@@ -73,7 +73,7 @@ WRONG = {
         _program(("add", (), (0,))),
         _program(("add", (), (0, 5))),
         _program(("later", (), (0,))),
-        _program(("matmul", (), (0,))),
+        _program(("matmul", (0,), (0,))),
         _program(("cast", (7,), (0,))),
         _program(("broadcast", ((1 << 50,),), (0,))),
         _program(("broadcast", ((1 << 31,),), (0,)), outputs=[1]) | _ONE_BACK,

@@ -30,6 +30,7 @@ SAYINGS = [
     "cannot be reached",
     "is banned",
     "lacks the memory for shares",
+    "too uneven for shares",
     "too small to pay",
     "its grants allow",
     "allowed workers, and has",

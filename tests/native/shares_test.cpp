@@ -4,16 +4,20 @@
 #include "driver.h"
 #include "shares/passes.cpp"
 
+using namespace glovebox;
 using std::int32_t, std::int64_t, std::uint64_t;
 
 template <class T>
-bool adds_products(glovebox::AddProducts<T> pass, glovebox::Rows<const int32_t> x, bool down) {
-    const auto weights = values<T>(down ? x.rows : x.columns, 2);
-    std::vector<uint64_t> sums(down ? x.columns : x.rows, 7), expected = sums;
-    pass(x, down, weights.data(), sums.data());
-    for (Size i = 0; i < x.rows; ++i)
-        for (Size j = 0; j < x.columns; ++j)
-            expected[down ? j : i] += uint64_t(x.data[i * x.stride + j]) * weights[down ? i : j];
+bool adds_checksums(AddChecksums<T> pass, Rows<const int32_t> x, bool down) {
+    const Size inner = down ? x.rows : x.columns, outer = down ? x.columns : x.rows;
+    const auto weights = values<T>(2 * inner, 2);
+    std::vector<uint64_t> sums(2 * outer, 7), expected = sums;
+    pass(x, down, {weights.data(), 2, inner, inner}, {sums.data(), 2, outer, outer});
+    for (Size v = 0; v < 2; ++v)
+        for (Size i = 0; i < x.rows; ++i)
+            for (Size j = 0; j < x.columns; ++j)
+                expected[v * outer + (down ? j : i)] +=
+                    uint64_t(x.data[i * x.stride + j]) * weights[v * inner + (down ? i : j)];
     return sums == expected;
 }
 
@@ -23,27 +27,45 @@ bool close(double found, double expected) {
 }
 
 void test(Size rows, Size columns, Size stride, unsigned rarity) {
-    const glovebox::Passes& passes = glovebox::passes::TARGET;
+    const Passes& passes = passes::TARGET;
     const Size size = (rows - 1) * stride + columns;
     const auto floats = values<float>(size, rarity);
     const auto integers = values<int32_t>(size, rarity);
     const auto by_row = values<double>(rows, rarity), by_column = values<double>(columns, rarity);
-    const glovebox::Rows<const float> x = {floats.data(), rows, columns, stride};
-    const glovebox::Rows<const int32_t> whole = {integers.data(), rows, columns, stride};
+    const Rows<const float> x = {floats.data(), rows, columns, stride};
+    const Rows<const int32_t> whole = {integers.data(), rows, columns, stride};
 
     for (const bool down : {false, true}) {
-        expect(adds_products(passes.add_narrow_products, whole, down), "narrow products", columns);
-        expect(adds_products(passes.add_wide_products, whole, down), "wide products", columns);
-        for (const bool skip_nan : {false, true}) {
-            std::vector<double> sums(down ? columns : rows, 7), expected = sums;
-            passes.add_squares(x, down, skip_nan, (down ? by_row : by_column).data(), sums.data());
+        expect(adds_checksums(passes.add_narrow_checksums, whole, down), "narrow checksums", columns);
+        expect(adds_checksums(passes.add_wide_checksums, whole, down), "wide checksums", columns);
+        const auto &weights = down ? by_row : by_column, &units = down ? by_column : by_row;
+        const Size count = units.size();
+        for (const int options : {0, 1, 2, 3}) {
+            const bool squared = options & 1, skip_nan = options & 2;
+            std::vector<double> sums(count, 7), expected = sums;
+            passes.add_powers(x, down, squared, skip_nan, weights.data(), sums.data());
             for (Size i = 0; i < rows; ++i)
                 for (Size j = 0; j < columns; ++j) {
-                    const double term = floats[i * stride + j] * (down ? by_row[i] : by_column[j]);
-                    if (!skip_nan || !std::isnan(term)) expected[down ? j : i] += term * term;
+                    const double term = std::abs(floats[i * stride + j] * weights[down ? i : j]);
+                    if (!skip_nan || !std::isnan(term)) expected[down ? j : i] += squared ? term * term : term;
                 }
-            expect(std::equal(sums.begin(), sums.end(), expected.begin(), close), "squares", columns);
+            expect(std::equal(sums.begin(), sums.end(), expected.begin(), close), "powers", columns);
         }
+
+        // tests/shares/ compares the bounds with NumPy's. The peak is what rules out an overflow.
+        std::vector<double> bounds(kBounds * count);
+        double peak = 0;
+        for (Size i = 0; i < rows; ++i)
+            for (Size j = 0; j < columns; ++j) {
+                const double row = down ? weights[i] : 1 / units[i], column = down ? 1 / units[j] : weights[j];
+                const double size = std::abs(floats[i * stride + j] * row * column);
+                if (size < 0x1p30) peak = std::max(peak, size);
+            }
+        const double found = passes.bound(x, down, weights.data(), units.data(), units.data(), 3,
+                                          {bounds.data(), kBounds, count, count});
+        expect(close(found, peak + 0.5), "peak", columns);
+        const auto finite = [](double value) { return std::isfinite(value); };
+        expect(std::all_of(bounds.begin() + count, bounds.end(), finite), "bounds", columns);
     }
 
     // What lies between the rows must stay.
@@ -55,12 +77,23 @@ void test(Size rows, Size columns, Size stride, unsigned rarity) {
             expected[i * stride + j] = std::abs(value) < 0x1p30 ? std::nearbyint(value) : 0;
         }
     expect(rounded == expected, "to_integers", columns);
+
+    // The odd rows have more noise than any result, but the even columns' terms outweigh it.
+    std::vector<double> left(kBounds * rows), right(kBounds * columns);
+    for (Size i = 0; i < rows; ++i) left[i] = by_row[i], left[kNoise * rows + i] = i % 2 * 1e60;
+    for (Size j = 0; j < columns; ++j)
+        right[j] = by_column[j], right[kNorm * columns + j] = 1, right[kMass * columns + j] = j % 2 ? 0 : 1e70;
+    const std::vector<float> local(size, 0);
     for (const bool add : {false, true}) {
         std::vector<float> out(size, 7), scaled = out;
-        passes.to_floats(whole, by_row.data(), by_column.data(), add, {out.data(), rows, columns, stride});
+        passes.to_floats(whole, {left.data(), kBounds, rows, rows}, {right.data(), kBounds, columns, columns},
+                         {local.data(), rows, columns, stride}, add, {out.data(), rows, columns, stride});
         for (Size i = 0; i < rows; ++i)
-            for (Size j = 0; j < columns; ++j)
-                scaled[i * stride + j] = integers[i * stride + j] * by_row[i] * by_column[j] + 7 * add;
+            for (Size j = 0; j < columns; ++j) {
+                const double unit = by_row[i] * by_column[j], value = integers[i * stride + j] * unit;
+                const bool drowned = i % 2 && j % 2 && 1e60 * unit > std::abs(value);
+                scaled[i * stride + j] = drowned ? NAN : value + 7 * add;
+            }
         expect(std::equal(out.begin(), out.end(), scaled.begin(), close), "to_floats", columns);
     }
 }
@@ -68,6 +101,6 @@ void test(Size rows, Size columns, Size stride, unsigned rarity) {
 int main() {
     flush_denormals();
     for (Size columns = 1; columns <= 35; ++columns)
-        for (const unsigned rarity : {0, 20, 1}) test(1 + columns % 4, columns, columns + columns % 3, rarity);
+        for (const unsigned rarity : {0, 20, 1}) test(1 + columns % 10, columns, columns + columns % 3, rarity);
     return report();
 }

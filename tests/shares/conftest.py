@@ -1,7 +1,19 @@
 import contextlib
 
+import numpy as np
 import pytest
 from crew import Spy, keys, serving
+from planning import TARGETS, machine
+
+from glovebox.enclave.shares import numpy_passes, passes
+
+
+@pytest.fixture(params=[*TARGETS, "numpy"])
+def target(request, monkeypatch):
+    """Shares made in this process use one instruction set's passes, or those without the core."""
+    monkeypatch.setattr(passes, "kernels", TARGETS.get(request.param, numpy_passes))
+    with machine(TARGETS.get(request.param)), np.errstate(all="ignore"):
+        yield
 
 
 @pytest.fixture(scope="package")

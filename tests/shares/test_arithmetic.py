@@ -5,24 +5,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from crew import error, normal
-from planning import TARGETS, fenced_copy, machine, record
+from crew import error, normal, rounded_product, whole
+from planning import fenced_copy, record
 
 import glovebox as gb
 from glovebox.core.program import check
 from glovebox.enclave import planner
 from glovebox.enclave.memory import Memory
-from glovebox.enclave.shares import arithmetic, outliers
+from glovebox.enclave.shares import arithmetic
 from glovebox.worker import ring
 from glovebox.worker.session import WorkerSession
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
-
-
-@pytest.fixture(params=[*TARGETS, "numpy"])
-def target(request):
-    with machine(TARGETS.get(request.param)), np.errstate(all="ignore"):
-        yield
 
 
 class OnDevice(np.lib.mixins.NDArrayOperatorsMixin):
@@ -60,24 +54,6 @@ def xp(request):
     if request.param == "cupy" and ring.find_device() is np:
         pytest.skip("needs CuPy and a GPU")
     return {"numpy": np, "stand-in": STAND_IN}.get(request.param) or ring.find_device()
-
-
-def whole(split):
-    shares = split.whole()
-    return sum(shares.expand(i) for i in range(len(shares.parts)))
-
-
-def rounded_product(a, b, parts=2, order="C"):
-    a, b = map(arithmetic.in_order, (a, b))
-    right, scales = arithmetic.split_right(b, *([1] if parts == 2 else [3, a]))
-    left, units, kept = arithmetic.split_left(a, scales, parts)
-    right = whole(right)
-    exact = (whole(left).astype(float) @ right).astype(np.int64)
-    assert np.abs(exact).max() <= HIGHEST
-    out, answer = np.empty(exact.shape, np.float32, order), exact.astype(np.int32, order)
-    assert np.array_equal(arithmetic.combine([answer], units, scales, False, out), left.checksums)
-    outliers.add_terms(a, b, kept, out)
-    return out
 
 
 @pytest.mark.usefixtures("target")

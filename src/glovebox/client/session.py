@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from glovebox.client import interrupts
 from glovebox.client.connection import Connection
+from glovebox.client.resident import ResidentOperands
 from glovebox.core.graph import Streamed
 from glovebox.core.lower import encode
 from glovebox.core.program import Program
@@ -108,6 +109,8 @@ class Session:
         self._logged_routes: set[object] = set()
         # A cache of streamed columns that were needed whole, by source. Low memory empties it.
         self.column_cache = weakref.WeakKeyDictionary[Any, list[Handle]]()
+        # Low memory empties this too.
+        self._operands = ResidentOperands(memory.limit)
 
     def call(self, request: wire.Request[R]) -> R:
         """As `Connection.call`, but frees what was dropped first, and waits for memory."""
@@ -145,8 +148,11 @@ class Session:
         try:
             return self.connection.request(message)
         except NoRoomError:
-            if not self.column_cache:
+            if not self.column_cache and not self._operands.entries:
                 raise
+        if self._operands.entries:
+            with self.lock:
+                self._operands.entries.clear()
         self.column_cache.clear()
         return self._request(message)
 
@@ -176,6 +182,9 @@ class Session:
         if any(isinstance(item, Streamed) for item in inputs):
             with needing_whole_columns():
                 return self.run(program, made_resident(inputs), keep, loop, key)
+        if self._sharing:
+            with self.lock:
+                inputs = self._operands.substitute(program, inputs, lambda x: self.upload([x])[0])
         handles = [None if type is None else Handle(self, type) for type in keep]
         given: list[Any] = [item.id if isinstance(item, Handle) else item for item in inputs]
         kept = [None if handle is None else handle.id for handle in handles]

@@ -56,6 +56,9 @@ def _multiply_in_blocks(a: Array, b: Array, out: Array) -> None:
 class Matmul(Op, name="matmul"):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 
+    # Set in gradients and in a model's steps, where a negligible element need not be accurate.
+    normwise: int = 0
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(a.dtype == b.dtype != BOOL, "the inputs must be numbers of one dtype")
         require(min(len(a.shape), len(b.shape)) >= 2, "the inputs need at least 2 axes")
@@ -86,7 +89,8 @@ class Matmul(Op, name="matmul"):
             np.matmul(a, b, out=out)
 
     def gradient(self, g: Expr, y: Expr, a: Expr, b: Expr) -> InputGrads:
-        return [unbroadcast(self(g, b.mT), a.shape), unbroadcast(self(a.mT, g), b.shape)]
+        times = Matmul(normwise=1)
+        return [unbroadcast(times(g, b.mT), a.shape), unbroadcast(times(a.mT, g), b.shape)]
 
     def batch(self, shape: Shape, a: Batched, b: Batched) -> Expr:
         return multiply_stacks(a.aligned(len(shape)), b.aligned(len(shape)))

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from glovebox.client.session import Handle, Session
 from glovebox.core.lower import lower
-from glovebox.core.program import Program, check
+from glovebox.core.program import Instruction, Program, check
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType
+from glovebox.primitives.product import Matmul
 
 # In the units of `Op.cost`: the overhead of a kernel call, and the target for one round trip.
 _CALL_COST = 1000
@@ -41,6 +42,15 @@ def footprint(program: Program) -> int:
     return peak + 2 * outputs + _BYTES_PER_VALUE * (len(types) + len(program.outputs) + 1)
 
 
+def _with_normwise_products(program: Program) -> Program:
+    """Weight decay leaves units whose results are negligible. As NaN, they would ruin a model."""
+    instructions = [
+        Instruction(Matmul(normwise=1) if isinstance(op, Matmul) else op, args)
+        for op, args in program.instructions
+    ]
+    return program._replace(instructions=tuple(instructions))
+
+
 class Loop:
     """A compiled step over placeholders.
 
@@ -60,7 +70,8 @@ class Loop:
         self._key = object()
         self._carried, self._scanned = len(carried), len(scanned)
         first = [*(old for old, _ in carried), *scanned, *fixed]
-        self.program, sources = lower([*(new for _, new in carried), *collected], first)
+        program, sources = lower([*(new for _, new in carried), *collected], first)
+        self.program = _with_normwise_products(program)
         self._constants = [
             source
             if isinstance(source, Handle) or source.nbytes < _RESIDENT_BYTES

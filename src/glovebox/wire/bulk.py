@@ -27,18 +27,23 @@ class BulkSocket(socket.socket):
         self.settimeout(secure.gettimeout())
         self._cipher, self._unread = AESGCM(key), memoryview(b"")
         self._sent, self._received = (itertools.count(odd, 2) for odd in (is_worker, not is_worker))
+        self._outgoing, self._incoming, self._plain = (
+            memoryview(bytearray(RECORD_SIZE + _TAG_SIZE)) for _ in range(3)
+        )
 
     def sendall(self, data: Any, flags: int = 0) -> None:
         for start in range(0, len(data), RECORD_SIZE):
             part = data[start : start + RECORD_SIZE]
+            record = self._outgoing[: len(part) + _TAG_SIZE]
+            self._cipher.encrypt_into(next(self._sent).to_bytes(12), part, None, record)
             super().sendall(LENGTH.pack(len(part)), socket.MSG_MORE)
-            super().sendall(self._cipher.encrypt(next(self._sent).to_bytes(12), part, None))
+            super().sendall(record)
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
         if not self._unread:
             (size,) = LENGTH.unpack(self._read(LENGTH.size))
-            record, nonce = self._read(min(size, RECORD_SIZE) + _TAG_SIZE), next(self._received)
-            self._unread = memoryview(self._cipher.decrypt(nonce.to_bytes(12), record, None))
+            record, self._unread = self._read(size + _TAG_SIZE), self._plain[:size]
+            self._cipher.decrypt_into(next(self._received).to_bytes(12), record, None, self._unread)
         part, self._unread = self._unread[:nbytes], self._unread[nbytes:]
         buffer[: len(part)] = part
         return len(part)
@@ -47,7 +52,7 @@ class BulkSocket(socket.socket):
         return len(self._unread)
 
     def _read(self, size: int) -> memoryview:
-        rest = data = memoryview(bytearray(size))
+        rest = data = self._incoming[:size]
         while rest:
             if not (count := super().recv_into(rest)):
                 raise ConnectionResetError

@@ -6,15 +6,16 @@ from leaks.moves.values import run
 from leaks.programs import plain, shaped
 from leaks.worlds import MEMORY
 
-import glovebox as gb
+from glovebox.core.secret import as_secret
 from glovebox.core.types import FLOAT32, TensorType
+from glovebox.primitives.product import Matmul
 
 _LIES = ["top bit", "low bit", "wrong shape", "too large", "no list"]
 _FAULTS = [*_LIES, "refuse", "full", "hang up"]
 
 
 @move(3)
-def multiply(host, held, mode=None, cramped=False):
+def multiply(host, held, mode=None, cramped=False, uneven=False):
     """A product for the workers, of whom one may misbehave."""
     dice = host.dice
     ids, inputs = some_inputs(host, held, 2, first_table(held) if dice.random() < 0.7 else None)
@@ -22,13 +23,17 @@ def multiply(host, held, mode=None, cramped=False):
     types = TensorType((rows, inner), FLOAT32), TensorType((inner, columns), FLOAT32)
     a, b = (shaped(dice, dice.choice(inputs), type) for type in types)
     a, b = dice.choice([(a, b), (plain(dice, types[0]), b), (a, plain(dice, types[1]))])
+    if uneven:  # Too much so to be rounded.
+        b = np.ones(types[1].shape, FLOAT32)
+        b[::2, ::2] = 1e-9
     worker = host.world.workers[0] if mode else dice.choice(host.world.workers)
     mode = mode or dice.choice(["record", "record", dice.choice(_FAULTS)])
     host.note_workers()
     worker.act(mode)
     cramped |= dice.random() < 0.1
     rival = _crowd_out(host, dice.randint(50_000, 120_000)) if cramped else None
-    run(host, held, ids, inputs, [gb.matmul(a, b)])
+    times = Matmul(normwise=int(inner == 40))
+    run(host, held, ids, inputs, [times(as_secret(a), as_secret(b))])
     if rival and rival.is_open:
         host.hang_up(rival)
     worker.act("record")
@@ -42,6 +47,8 @@ def multiply(host, held, mode=None, cramped=False):
 def meet_each_trouble(host, held):
     """On new lines, as only those greet the workers, and as a failed link stays down."""
     host.lying = 0
+    multiply(host, line := host.connect(), "record", uneven=True)
+    host.hang_up(line)
     for mode in "no worker", "refuse", "full", "hang up", *["record"] * 4, "low bit":
         multiply(host, line := host.connect(), mode, cramped=mode == "record")
         host.hang_up(line)

@@ -22,6 +22,7 @@ class Product(NamedTuple):
     shapes: tuple[Shape, Shape]
     # For each operand, the values of the program as sent that it stands for.
     origins: tuple[list[int], list[int]]
+    normwise: bool = False  # See `Matmul`.
 
     @property
     def tile(self) -> Shape:
@@ -54,12 +55,15 @@ def trace_back(
     program: Program, types: list[TensorType], numbers: dict[int, int], values: list[int]
 ) -> list[Product]:
     """The products that `simplify` numbered `values`. It may have made one out of several."""
-    found: dict[int, list[tuple[int, ...]]] = {value: [] for value in values}
+    sides: dict[int, tuple[list[int], list[int]]] = {value: ([], []) for value in values}
+    products = {}
     for old, new in numbers.items():
-        if new in found:
-            found[new].append(program.instructions[old - len(program.inputs)].args)
-    sides = [([a for a, _ in pairs], [b for _, b in pairs]) for pairs in found.values()]
-    return [Product((types[a[0]].shape, types[b[0]].shape), (a, b)) for a, b in sides]
+        if new in sides:
+            op, (a, b) = program.instructions[old - len(program.inputs)]
+            sides[new][0].append(a)
+            sides[new][1].append(b)
+            products[new] = Product((types[a].shape, types[b].shape), sides[new], op != Matmul())
+    return [products[value] for value in values]
 
 
 def tiles(size: int) -> list[slice]:

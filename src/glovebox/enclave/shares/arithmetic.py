@@ -8,6 +8,7 @@ to zeros, by the same instructions as any other. Callers silence NumPy's floatin
 
 import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from glovebox.core.types import Array, Shape
 from glovebox.enclave.planner.sharing import TILE
 from glovebox.enclave.randomness import Generator
 from glovebox.enclave.shares import outliers, passes
+from glovebox.enclave.shares.passes import is_transposed, norms
 
 SEED_SIZE = 32
 # Rounding adds at most 1/2 to each of TILE elements.
@@ -25,8 +27,8 @@ _NORM = math.isqrt(2**31 - 1) - math.sqrt(TILE) / 2 - 1
 # its entry of a vector can take, that gives 2^32 integers that differ modulo 2^64. At most one
 # makes its row's checksums agree, so each vector misses with a probability of at most 2^-32.
 _VECTORS = 2
-# The elements of a share that are sent at once. With fewer, waking its worker would cost more.
-_BATCH = 1 << 20
+# So many elements stay in the cache from one pass to the next.
+_BLOCK = 1 << 16
 
 
 class Shares(NamedTuple):
@@ -59,25 +61,22 @@ class Split:
 
     def __init__(self, x: Array, rows: Array, columns: Array, vectors: Array, parts: int) -> None:
         self.checksums = np.zeros((len(vectors), len(x)), np.int64)
-        self._vectors, self._transposed = vectors, is_transposed(x)
-        self._x, self._scales = (x.T, (columns, rows)) if self._transposed else (x, (rows, columns))
-        self._seeds = [
-            Generator().integers(SEED_SIZE, np.uint8).tobytes() for _ in range(parts - 1)
-        ]
+        self._vectors, (self._x, self._transposed) = vectors, passes.as_stored(x)
+        self._scales = (columns, rows) if self._transposed else (rows, columns)
+        self._seeds = [os.urandom(SEED_SIZE) for _ in range(parts - 1)]
 
     def last_share(self) -> Iterator[Array]:
-        """A batch of rows at a time."""
+        """A block of rows at a time."""
         masks, (rows, columns) = list(map(Generator, self._seeds)), self._scales
         self.checksums[...] = 0
-        for batch in passes.blocks(self._x, _BATCH):
-            share = np.empty(self._x[batch].shape, np.int32)
-            for block in passes.blocks(share):
-                part, start = share[block], batch.start + block.start
-                span = slice(start, start + len(part))
-                passes.to_integers(self._x[span], rows[span], columns, part)
-                _add_checksums(part, span, self._transposed, self._vectors, self.checksums)
-                for mask in masks:
-                    part -= mask.integers(part.size, np.int32).reshape(part.shape)
+        for block in _blocks(self._x):
+            share = np.empty(self._x[block].shape, np.int32)
+            passes.kernels.to_integers(self._x[block], rows[block], columns, share)
+            passes.kernels.add_checksums(
+                share, block.start, self._transposed, self._vectors, self.checksums
+            )
+            for mask in masks:
+                share -= mask.integers(share.size, np.int32).reshape(share.shape)
             yield share
 
     def outline(self) -> Shares:
@@ -94,10 +93,15 @@ class Scales(NamedTuple):
     """What the enclave keeps of a right operand. None of it ever leaves."""
 
     balance: Array  # Its rows were divided by these, so the left's columns are multiplied by them.
-    units: Array  # The quantisation step of each column.
+    bounds: Array  # For each column: see `passes.bounds`.
+    peak: float  # No rounded entry is larger.
     vectors: Array
     checksums: Array  # Those of its Split, valid once that has made its last share.
     local: Array | None  # The rows that were left out, to be multiplied in the enclave.
+
+    @property
+    def is_noisy(self) -> bool:
+        return bool(self.bounds[passes.NOISE].any())
 
 
 def split_right(b: Array, parts: int, a: Array | None = None) -> tuple[Split, Scales]:
@@ -106,38 +110,43 @@ def split_right(b: Array, parts: int, a: Array | None = None) -> tuple[Split, Sc
     Their norms are taken over normalised columns, so that no single column decides them. If `b` is
     multiplied only by `a`, the rows that are computed locally are left out of it too.
     """
-    balance = _norms(b, 1 / _norms(b.T, np.ones(len(b))), skip_nan=True)
+    balance = norms(b, 1 / norms(b.T, np.ones(len(b))), skip_nan=True)
     factors, local = np.where(balance > 0, 1 / balance, 0), None
     if a is not None:
-        factors[local := _local_terms(a, balance)] = 0
-    units = _norms(b.T, factors) / _NORM
+        factors[local := outliers.choose(a, balance)] = 0
+    units = (lengths := norms(b.T, factors)) / _NORM
+    bounds, peak = passes.bounds(b.T, factors, units, lengths, 0)
     vectors = Generator().integers(_VECTORS * len(units), np.int32).reshape(_VECTORS, -1)
     split = Split(b, factors, 1 / units, vectors, parts)
-    return split, Scales(balance, units, vectors, split.checksums, local)
+    return split, Scales(balance, bounds, peak, vectors, split.checksums, local)
 
 
 def split_left(a: Array, right: Scales, parts: int) -> tuple[Split, Array, Array]:
-    """Also gives the units of its rows, and the columns that are left out: see `outliers`.
+    """Also gives the bounds of its rows, and the columns that are left out: see `outliers`.
 
     The product's checksums must equal those of the Split.
     """
     weights = right.balance.copy()
-    local = _local_terms(a, weights) if right.local is None else right.local
+    local = outliers.choose(a, weights) if right.local is None else right.local
     weights[local] = 0
-    units = _norms(a, weights) / _NORM
-    return Split(a, 1 / units, weights, right.checksums, parts), units, local
+    # A row with a few large entries can have finer steps, as its L1 norm also bounds its results.
+    lengths, most = norms(a, weights), (2**31 - 1) / right.peak - TILE / 2 - 1
+    units = np.minimum(lengths / _NORM, norms(a, weights, 1) / most)
+    bounds, _ = passes.bounds(a, weights, units, lengths, len(local) * (right.local is None))
+    return Split(a, 1 / units, weights, right.checksums, parts), bounds, local
 
 
-def combine(answers: Sequence[Array], units: Array, right: Scales, add: bool, out: Array) -> Array:
-    """Write the sum of the answers to `out` as floats, and return its checksums."""
-    found = np.zeros((_VECTORS, len(units)), np.int64)
-    rows, columns = units, right.units
+def combine(
+    answers: Sequence[Array], rows: Array, right: Scales, local: Array, add: bool, out: Array
+) -> Array:
+    """Write the sum of the answers and `local` to `out`, and return the answers' checksums."""
+    found, columns = np.zeros((_VECTORS, len(out)), np.int64), right.bounds
     if transposed := is_transposed(out):
-        answers, out, rows, columns = [x.T for x in answers], out.T, columns, rows
-    for block in passes.blocks(out):
+        answers, local, out, rows, columns = [x.T for x in answers], local.T, out.T, columns, rows
+    for block in _blocks(out):
         total = functools.reduce(np.add, [answer[block] for answer in answers])
-        _add_checksums(total, block, transposed, right.vectors, found)
-        passes.to_floats(total, rows[block], columns, add, out[block])
+        passes.kernels.add_checksums(total, block.start, transposed, right.vectors, found)
+        passes.kernels.to_floats(total, rows[:, block], columns, local[block], add, out[block])
     return found
 
 
@@ -149,28 +158,11 @@ def expected_row(left: Shares, right: Shares, row: int) -> Array:
     return total
 
 
-def is_transposed(x: Array) -> bool:
-    return x.strides[1] != x.itemsize
-
-
 def in_order(x: Array) -> Array:
     """The same matrix, with its rows or else its columns contiguous. This module needs that."""
     return x if x.itemsize in x.strides else x.copy()
 
 
-def _local_terms(a: Array, balance: Array) -> Array:
-    return outliers.largest(_norms(a.T, 1 / _norms(a, balance), skip_nan=True) * balance)
-
-
-def _norms(x: Array, weights: Array, skip_nan: bool = False) -> Array:
-    sums, transposed = np.zeros(len(x)), is_transposed(x)
-    passes.add_squares(x.T if transposed else x, transposed, skip_nan, weights, sums)
-    return np.sqrt(sums)
-
-
-def _add_checksums(part: Array, block: slice, transposed: bool, vectors: Array, out: Array) -> None:
-    for vector, checksum in zip(vectors, out, strict=True):
-        if transposed:
-            passes.add_products(part, True, vector[block], checksum)
-        else:
-            passes.add_products(part, False, vector, checksum[block])
+def _blocks(x: Array) -> Iterator[slice]:
+    rows = max(1, _BLOCK // x.shape[1])
+    return (slice(start, start + rows) for start in range(0, len(x), rows))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from glovebox.core.types import INT32, Array
-from glovebox.enclave.shares import arithmetic, outliers
+from glovebox.enclave.shares import arithmetic, outliers, passes
 from glovebox.enclave.shares.arithmetic import Split
 from glovebox.enclave.shares.links import Link
 from glovebox.enclave.shares.weights import WeightCache
@@ -31,19 +31,26 @@ def exchange(
     source: Array | None,
     add: bool,
     out: Array,
+    normwise: bool = False,
 ) -> bool:
     """Write `a @ b` to `out`, or `add` it. Two workers see `b` itself; three see only shares.
 
     `source` is an array that never changes and of which `b` is a view, if there is one. Returns
-    False, with `out` untouched, if a link failed. After WrongAnswer, `out` must not be used.
+    False, with `out` untouched, if a link failed or a plain `b` is too uneven to be rounded. After
+    WrongAnswer, `out` must not be used. Only three workers take `normwise`, which makes no NaN.
     """
     count, a, ordered = len(links), arithmetic.in_order(a), arithmetic.in_order(b)
     name = weights.name(ordered, source if ordered is b else None) if count == 2 else None
     right, scales = None, weights.find(name) if name else None
-    if not scales or not all(name in link.held for link in links):
+    if not scales or not (scales.is_noisy or all(name in link.held for link in links)):
         right, scales = arithmetic.split_right(ordered, 1 if name else count, None if name else a)
-    left, units, local = arithmetic.split_left(a, scales, count)
-    flipped = arithmetic.is_transposed(out)  # Workers answer in the order that `out` has in memory.
+    if name and scales.is_noisy:  # Only a plain operand decides this.
+        weights.keep(name, scales)
+        return False
+    left, bounds, local = arithmetic.split_left(a, scales, count)
+    if normwise:
+        bounds[passes.NOISE] = scales.bounds[passes.NOISE] = 0
+    flipped = passes.is_transposed(out)  # Workers answer in the order that `out` has in memory.
     _send(links, left, right, name, flipped)
     if name and right:
         weights.keep(name, scales)
@@ -56,9 +63,9 @@ def exchange(
             raise WrongAnswer([link])
         answers.append(reply.T if flipped else reply)
 
-    wrong = (arithmetic.combine(answers, units, scales, add, out) != left.checksums).any(0)
+    terms = outliers.product(a, ordered, local, flipped)
+    wrong = (arithmetic.combine(answers, bounds, scales, terms, add, out) != left.checksums).any(0)
     if not wrong.any():
-        outliers.add_terms(a, ordered, local, out)
         return True
     weights.forget()  # A failed check tells workers about the vectors, so none is used again.
     row = int(wrong.argmax())
@@ -76,7 +83,7 @@ def exchange(
 def _send(
     links: Sequence[Link], left: Split, right: Split | None, name: bytes | None, flipped: bool
 ) -> None:
-    """The last share never exists whole: each batch goes to its holders as soon as it is made."""
+    """The last share never exists whole: each block goes to its holders as soon as it is made."""
     # The right operand comes first, as the left one's checksums are made from its own.
     sides = {"right": right, "left": left} if right else {"left": left}
     holders: dict[str, list[Link]] = {side: [] for side in sides}
@@ -94,9 +101,9 @@ def _send(
         else:
             seeded.append((link, request))
     for side, split in sides.items():
-        for batch in split.last_share():
+        for block in split.last_share():
             for link in holders[side]:
-                link.send([codec.raw(batch)])
+                link.send([codec.raw(block)])
     # Seeds-only workers start last: they end no later for it, and may share the enclave's machine.
     for link, request in seeded:
         link.begin(request)

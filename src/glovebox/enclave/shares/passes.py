@@ -1,57 +1,38 @@
-"""The four passes over a matrix that sharing takes: in the C++ core, or else in NumPy.
+"""The passes over a matrix that sharing takes: in the C++ core, or else in NumPy."""
 
-Each takes a matrix whose rows are contiguous. None raises, whatever the elements are.
-"""
-
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from glovebox.core import native
 from glovebox.core.types import Array
 
-# So many elements stay in the cache from one pass to the next.
-_BLOCK = 1 << 16
+# An enclave that has the core does not load their NumPy twins, which say what each one computes.
+kernels: Any = native.kernels()
+if kernels is None:
+    from glovebox.enclave.shares import numpy_passes
+
+    kernels = numpy_passes
+# The row of `bounds` without which no result becomes NaN.
+NOISE = 1
 
 
-def blocks(x: Array, size: int = _BLOCK) -> Iterator[slice]:
-    """All the rows, about `size` elements at a time."""
-    rows = max(1, size // x.shape[1])
-    return (slice(start, start + rows) for start in range(0, len(x), rows))
+def is_transposed(x: Array) -> bool:
+    return x.strides[1] != x.itemsize
 
 
-def add_squares(x: Array, down: bool, skip_nan: bool, weights: Array, sums: Array) -> None:
-    """Add the float64 squares of `x * weights` along each row, or `down` each column."""
-    if kernels := native.kernels():
-        kernels.add_squares(x, down, skip_nan, weights, sums)
-        return
-    for rows in blocks(x):
-        terms = np.square(x[rows] * (weights[rows, None] if down else weights))
-        if skip_nan:
-            np.fmax(terms, 0, out=terms)
-        sums[slice(None) if down else rows] += terms.sum(0 if down else 1)
+def as_stored(x: Array) -> tuple[Array, bool]:
+    """`x` or its transpose, whichever has contiguous rows, and whether it is the transpose."""
+    return (x.T, True) if is_transposed(x) else (x, False)
 
 
-def add_products(x: Array, down: bool, weights: Array, sums: Array) -> None:
-    """Add `x @ weights`, or `weights @ x` if `down`. `x` is int32, and the int64 sums wrap."""
-    if kernels := native.kernels():
-        kernels.add_products(x, down, weights, sums)
-    else:
-        sums += np.einsum("ij,i->j" if down else "ij,j->i", x, weights, dtype=np.int64)
+def norms(x: Array, weights: Array, order: int = 2, skip_nan: bool = False) -> Array:
+    """The L1 or L2 norm of each row of `x * weights`."""
+    kernels.add_powers(*as_stored(x), order == 2, skip_nan, weights, sums := np.zeros(len(x)))
+    return sums ** (1 / order)
 
 
-def to_integers(x: Array, rows: Array, columns: Array, out: Array) -> None:
-    """Scale the rows and the columns, and round. What is not finite then becomes 0."""
-    if kernels := native.kernels():
-        kernels.to_integers(x, rows, columns, out)
-    else:
-        scaled = x * rows[:, None] * columns
-        out[...] = np.rint(np.where(np.abs(scaled) < 2**30, scaled, 0))
-
-
-def to_floats(x: Array, rows: Array, columns: Array, add: bool, out: Array) -> None:
-    """Scale the rows and the columns, and write the result to `out` or `add` it."""
-    if kernels := native.kernels():
-        kernels.to_floats(x, rows, columns, add, out)
-    else:
-        out[...] = x * rows[:, None] * columns + (out if add else 0)
+def bounds(x: Array, weights: Array, units: Array, norms: Array, lost: int) -> tuple[Array, float]:
+    """What decides which results are NaN, and the largest entry: see `numpy_passes.bound`."""
+    found = np.empty((5, len(x)))
+    return found, kernels.bound(*as_stored(x), weights, units, norms, lost, found)

@@ -33,6 +33,10 @@ class Route(NamedTuple):
         return 3 if self.plain is None else 2
 
     @property
+    def normwise(self) -> bool:
+        return self.product.normwise and self.plain is None
+
+    @property
     def reason_to_stay(self) -> str | None:
         """Why it must be computed in the enclave, whichever workers are up."""
         if not self.product.pays(self.plain):
@@ -63,7 +67,7 @@ class Router:
         self._memory, self._stop = memory, stop
         self._links = Links(workers)
         self._weights = WeightCache(memory)
-        self._short_of_memory = self._warned = False
+        self._troubles: dict[str, bool] = {}  # For each, whether the host has been told.
 
     def explain(self, plan: Plan, inputs: Sequence[Label], carried: int) -> list[str]:
         """A line for each product that is large enough to leave."""
@@ -92,8 +96,8 @@ class Router:
 
     def warnings(self) -> list[str]:
         """What the host should be warned of, each thing once."""
-        warn, self._warned = self._short_of_memory and not self._warned, self._short_of_memory
-        return self._links.warnings() + ["the enclave lacks the memory for shares"] * warn
+        troubles, self._troubles = self._troubles, dict.fromkeys(self._troubles, True)
+        return self._links.warnings() + [text for text, told in troubles.items() if not told]
 
     def close(self) -> None:
         self._weights.forget()
@@ -112,13 +116,15 @@ class Router:
             try:
                 lease = Lease(self._memory, route.product.scratch)
             except NoRoomError:
-                self._short_of_memory = True
+                self._troubles.setdefault("the enclave lacks the memory for shares", False)
         if not lease:
             np.matmul(a, b, out=out)
             return
         source = None if route.plain is None else sources[route.plain]
         a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
-        if route.plain == 0:
+        # Errors are small beside a row's terms, over all columns. Swapped, a model's are small
+        # beside each output's terms over the batch, whatever the scales of its inputs.
+        if route.plain == 0 or route.normwise:
             a, b, out = b.mT, a.mT, out.mT
         for matrix in np.ndindex(out.shape[:-2]):
             for rows, inner, columns in itertools.product(*map(tiles, a.shape[-2:] + b.shape[-1:])):
@@ -130,9 +136,11 @@ class Router:
         self, route: Route, a: Array, b: Array, source: Array | None, add: bool, out: Array
     ) -> None:
         try:
-            links = self._choose_links(route)
-            if not links or not exchange(links, self._weights, a, b, source, add, out):
+            links, normwise = self._choose_links(route), route.normwise
+            if not links or not exchange(links, self._weights, a, b, source, add, out, normwise):
                 out[...] = out + a @ b if add else a @ b
+                if links and not any(link.failure for link in links):
+                    self._troubles.setdefault("a plain operand is too uneven for shares", False)
         except WrongAnswer as wrong:
             self._links.workers.banned.update(link.fingerprint for link in wrong.links)
             names = " and ".join(f"{link.address} (key {link.fingerprint})" for link in wrong.links)

@@ -12,7 +12,8 @@ import numpy as np
 
 from glovebox.core.types import Array
 from glovebox.enclave.memory import Lease, Memory
-from glovebox.enclave.shares.arithmetic import Scales, is_transposed
+from glovebox.enclave.shares.arithmetic import Scales
+from glovebox.enclave.shares.passes import is_transposed
 from glovebox.wire.codec import NoRoomError
 
 MAX_WEIGHTS = 256
@@ -43,7 +44,7 @@ class WeightCache:
 
     def keep(self, name: bytes, scales: Scales) -> None:
         with contextlib.suppress(NoRoomError):
-            lease = Lease(self._memory, sum(array.nbytes for array in scales if array is not None))
+            lease = Lease(self._memory, sum(x.nbytes for x in scales if isinstance(x, np.ndarray)))
             _put(self._scales, name, (scales, lease))
 
     def forget(self) -> None:
