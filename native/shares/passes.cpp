@@ -64,13 +64,13 @@ ALWAYS_INLINE Doubles rounded(Doubles x) { return x + 0x1.8p52 - 0x1.8p52; }
 
 // What is too large for an int32, or NaN, becomes 0.
 ALWAYS_INLINE Doubles in_range(Doubles x) {
-    return only_where<double>(magnitude<double>(x) < 0x1p30, x);
+    return magnitude<double>(x) < 0x1p30 ? x : Doubles{};
 }
 
 template <bool Squared, bool SkipNaN>
 void powers(Rows<const float> x, bool down, const double* weights, double* sums) {
     const auto power = [](Doubles value) LAMBDA_INLINE {
-        if constexpr (SkipNaN) value = only_where<double>(value == value, value);
+        if constexpr (SkipNaN) value = value == value ? value : Doubles{};
         return Squared ? value * value : magnitude<double>(value);
     };
     in_bands(x.rows, [&](Size i, Size count) LAMBDA_INLINE {
@@ -167,10 +167,10 @@ double audit(Rows<const float> x, bool down, const double* weights, const double
     Doubles peak = {};
     const auto add = [&](Size i, Size j, Size n, Doubles at_least, Doubles* sums) LAMBDA_INLINE {
         const Doubles value = widen(x.data + i * x.stride + j, n) * rows[i] * widen(columns + j, n);
-        const Doubles size = magnitude<double>(in_range(value));
+        const Doubles size = in_range(magnitude<double>(value));
         const Doubles floor = row_floors[i] * widen<double>(column_floors + j, n);
-        const Doubles raised = only_where<double>(size > 0, larger(floor, size));
-        const Doubles error = only_where<double>(raised < kCoarse, size - rounded(size));
+        const Doubles raised = size > 0 ? larger(floor, size) : Doubles{};
+        const Doubles error = raised < kCoarse ? size - rounded(size) : Doubles{};
         const Doubles deficit = larger(at_least - raised, Doubles{});
         sums[kErrors] += error * error, sums[kSizes] += size, sums[kDeficits] += deficit * deficit;
         return size;

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from glovebox.core.types import Array
 
-_ZEROS = memoryview(bytes(1 << 16))
+_ZEROS = memoryview(bytes(1 << 20))
 # Some versions of the library want room for a block more than they write.
 _SPARE = 16
 

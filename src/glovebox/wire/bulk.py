@@ -1,6 +1,6 @@
 """Carries a link to a worker in AES-256-GCM records, under a key that was sent through TLS.
 
-TLS's own records hold 16 KiB, and `ssl` makes system calls for each. These cost a third as much.
+TLS's own records hold 16 KiB, and the system calls for each would be most of a product's cost.
 """
 
 import itertools
@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from glovebox.wire.codec import LENGTH
 
-RECORD_SIZE, _TAG_SIZE = 1 << 18, 16
+RECORD_SIZE, _TAG_SIZE = 1 << 20, 16
+_LONGEST = LENGTH.size + RECORD_SIZE + _TAG_SIZE
 
 
 class BulkSocket(socket.socket):
@@ -27,23 +28,23 @@ class BulkSocket(socket.socket):
         self.settimeout(secure.gettimeout())
         self._cipher, self._unread = AESGCM(key), memoryview(b"")
         self._sent, self._received = (itertools.count(odd, 2) for odd in (is_worker, not is_worker))
-        self._outgoing, self._incoming, self._plain = (
-            memoryview(bytearray(RECORD_SIZE + _TAG_SIZE)) for _ in range(3)
-        )
+        self._outgoing, self._incoming = (memoryview(bytearray(_LONGEST)) for _ in range(2))
 
     def sendall(self, data: Any, flags: int = 0) -> None:
         for start in range(0, len(data), RECORD_SIZE):
-            part = data[start : start + RECORD_SIZE]
-            record = self._outgoing[: len(part) + _TAG_SIZE]
-            self._cipher.encrypt_into(next(self._sent).to_bytes(12), part, None, record)
-            super().sendall(LENGTH.pack(len(part)), socket.MSG_MORE)
+            part, nonce = data[start : start + RECORD_SIZE], next(self._sent).to_bytes(12)
+            record = self._outgoing[: LENGTH.size + len(part) + _TAG_SIZE]
+            LENGTH.pack_into(record, 0, len(part))
+            self._cipher.encrypt_into(nonce, part, None, record[LENGTH.size :])
             super().sendall(record)
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
         if not self._unread:
             (size,) = LENGTH.unpack(self._read(LENGTH.size))
-            record, self._unread = self._read(size + _TAG_SIZE), self._plain[:size]
-            self._cipher.decrypt_into(next(self._received).to_bytes(12), record, None, self._unread)
+            record, nonce = self._read(size + _TAG_SIZE), next(self._received).to_bytes(12)
+            if size <= nbytes:
+                return self._cipher.decrypt_into(nonce, record, None, buffer[:size])
+            self._unread = memoryview(self._cipher.decrypt(nonce, record, None))
         part, self._unread = self._unread[:nbytes], self._unread[nbytes:]
         buffer[: len(part)] = part
         return len(part)

@@ -108,7 +108,7 @@ class Channel:
 
     def _fill(self, view: memoryview) -> None:
         while view:
-            count = self.socket.recv_into(view, min(len(view), _WRITE_SIZE))
+            count = self.socket.recv_into(view, min(len(view), 16 * _WRITE_SIZE))
             if not count:
                 raise ConnectionResetError
             view = view[count:]

@@ -27,8 +27,8 @@ _NORM = math.isqrt(2**31 - 1) - math.sqrt(TILE) / 2 - 1
 # its entry of a vector can take, that gives 2^32 integers that differ modulo 2^64. At most one
 # makes its row's checksums agree, so each vector misses with a probability of at most 2^-32.
 _VECTORS = 2
-# So many elements stay in the cache from one pass to the next.
-_BLOCK = 1 << 16
+# So many elements stay in the cache from one pass to the next, and fill one record of a link.
+_BLOCK = 1 << 18
 
 
 class Shares(NamedTuple):
