@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import glovebox as gb
 from glovebox.core.secret import as_secret
-from glovebox.core.types import DTYPES, widen
+from glovebox.core.types import DTYPES
+from glovebox.core.widening import widen
 
 
 @pytest.fixture(params=["float32", "float64"])

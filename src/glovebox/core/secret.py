@@ -9,7 +9,8 @@ import numpy as np
 from glovebox.core.expr import Expr
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
 from glovebox.core.registry import find_function, front_end_of, opaque
-from glovebox.core.types import MAX_RANK, Array, DType, Shape, TensorType, widen
+from glovebox.core.types import MAX_RANK, Array, DType, Shape, TensorType
+from glovebox.core.widening import widen
 from glovebox.errors import ShapeError, UnsupportedError
 
 

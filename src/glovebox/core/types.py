@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from glovebox.errors import ShapeError
 
@@ -16,13 +16,6 @@ BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ["?", "i4", "i8", "f4", "f8
 DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (BOOL, INT32, INT64, FLOAT32, FLOAT64)}
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
-
-_WIDENED: dict[DType, DType] = {
-    **{dtype: dtype for dtype in DTYPES.values()},
-    **dict.fromkeys(map(np.dtype, ("i1", "u1", "i2", "u2")), INT32),
-    np.dtype("u4"): INT64,
-    np.dtype("f2"): FLOAT32,
-}
 
 
 class TensorType(NamedTuple):
@@ -51,14 +44,6 @@ def check_shape(shape: Shape) -> None:
         raise ShapeError(f"sizes cannot be negative, got {shape}")
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise ShapeError(f"shape {shape} is too large")
-
-
-def widen(dtype: DTypeLike) -> DType:
-    """The smallest supported dtype that holds every value of `dtype`."""
-    found = np.dtype(dtype)
-    if (wide := _WIDENED.get(found if found.isnative else found.newbyteorder())) is None:
-        raise ShapeError(f"dtype {found} is not supported; convert to one of {', '.join(DTYPES)}")
-    return wide
 
 
 def named_dtype(name: str) -> DType:

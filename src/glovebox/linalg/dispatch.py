@@ -19,9 +19,12 @@ from glovebox.core.secret import (
     type_of,
     with_gradient,
 )
-from glovebox.core.types import Array
+from glovebox.core.types import FLOAT32, FLOAT64, Array
 from glovebox.errors import UnsupportedError
 from glovebox.primitives.matrix import MatrixPrimitive, unpack
+
+# An array of another dtype is converted first.
+_FLOATS = FLOAT32, FLOAT64
 
 
 def call(op: MatrixPrimitive, *inputs: Any) -> Any:
@@ -38,7 +41,7 @@ def call(op: MatrixPrimitive, *inputs: Any) -> Any:
 
 @opaque
 def _on_arrays(op: MatrixPrimitive, *inputs: Any) -> list[Array]:
-    arrays = [x if type(x) is np.ndarray and x.dtype.kind == "f" else snapshot(x) for x in inputs]
+    arrays = [x if type(x) is np.ndarray and x.dtype in _FLOATS else snapshot(x) for x in inputs]
     batch, types = op.output_types(arrays)
     outputs = [np.empty(*type) for type in types]
     op.run(batch, arrays, outputs)

@@ -7,7 +7,8 @@ import numpy as np
 
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import BOOL, widen
+from glovebox.core.types import BOOL
+from glovebox.core.widening import widen
 from glovebox.errors import ShapeError
 from glovebox.ops.operands import convert, is_weak, operand
 from glovebox.ops.select import astype

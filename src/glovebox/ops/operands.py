@@ -6,7 +6,8 @@ import numpy as np
 
 from glovebox.core.registry import find_function
 from glovebox.core.secret import Secret, as_secret, constant
-from glovebox.core.types import FLOAT64, DType, widen
+from glovebox.core.types import FLOAT64, DType
+from glovebox.core.widening import widen
 
 
 def is_weak(value: object) -> bool:

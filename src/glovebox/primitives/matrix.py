@@ -10,16 +10,7 @@ import numpy as np
 from glovebox.core.expr import Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
 from glovebox.core.threads import shard, thread_count
-from glovebox.core.types import (
-    FLOAT64,
-    Array,
-    DType,
-    Shape,
-    TensorType,
-    broadcast_shapes,
-    require,
-    widen,
-)
+from glovebox.core.types import FLOAT64, Array, DType, Shape, TensorType, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.primitives.families import broadcast_axes, unbroadcast
 from glovebox.primitives.shape import concatenate
@@ -200,5 +191,5 @@ def unpack(packed: Any, types: Sequence[TensorType]) -> list[Any]:
 
 
 def _float_dtype(inputs: Sequence[Any]) -> DType:
-    dtype = widen(np.result_type(*[x.dtype for x in inputs]))
+    dtype = np.result_type(*[x.dtype for x in inputs])
     return dtype if dtype.kind == "f" else FLOAT64

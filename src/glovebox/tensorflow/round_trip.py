@@ -15,7 +15,8 @@ from glovebox.client.runtime import Runtime
 from glovebox.core.autodiff import full, vjp
 from glovebox.core.lower import interpret, lower
 from glovebox.core.secret import Secret, placeholder, type_of
-from glovebox.core.types import Array, Shape, TensorType, widen
+from glovebox.core.types import Array, Shape, TensorType
+from glovebox.core.widening import widen
 from glovebox.errors import UnsupportedError
 from glovebox.tensorflow import internals
 

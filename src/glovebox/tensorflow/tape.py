@@ -21,7 +21,8 @@ from glovebox.core.secret import (
     set_keras_mask,
     type_of,
 )
-from glovebox.core.types import INT64, Array, TensorType, widen
+from glovebox.core.types import INT64, Array, TensorType
+from glovebox.core.widening import widen
 from glovebox.errors import ShapeError, UnsupportedError
 from glovebox.tensorflow import internals
 from glovebox.tensorflow.round_trip import (
