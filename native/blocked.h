@@ -1,19 +1,14 @@
-// Blocked factorizations of medium matrices, one at a time. A panel of a few columns is eliminated
+// Pivoted elimination of medium matrices, one at a time. A panel of a few columns is eliminated
 // together, so that the rest of the matrix is updated by a matrix product.
 #pragma once
 
-#include <type_traits>
-
 #include "determinant.h"
 #include "matrix.h"
+#include "triangular.h"
 
 namespace glovebox {
 namespace {
 namespace blocked {
-
-// The columns of one block: at least 8, and whole vectors.
-template <class T>
-constexpr Size kBlock = kLanes<T> > 8 ? kLanes<T> : 8;
 
 // A block of columns, stored as rows, so that finding a pivot and eliminating run along vectors.
 template <class T>
@@ -21,7 +16,7 @@ struct Panel {
     using V = Vector<T>;
     static constexpr Size W = kLanes<T>, B = kBlock<T>;
 
-    using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+    using Integer = glovebox::Integer<T>;
 
     Matrix<T> columns;
     Integer low_bits = 1;  // A mask wide enough for a row index.
@@ -203,24 +198,33 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
     }
 }
 
-// Forward or back substitution: overwrites b with the solution for one triangle of a.
+// LU, applied to the right-hand side as it goes. L is not kept: below the diagonal, `a` is garbage.
+// A zero pivot has multipliers of zero.
 template <class T>
-void substitute(Strided<T> a, Matrix<T>& b, bool lower) {
-    const Size n = b.rows;
-    for (Size done = 0; done < n; done += kBlock<T>) {
-        const Size depth = smaller(kBlock<T>, n - done), first = lower ? done : n - done - depth;
-        const Size last = first + depth;
-        for (Size step = 0; step < depth; ++step) {
-            const Size k = lower ? first + step : last - 1 - step, known = lower ? first : k + 1;
-            if (step) b.subtract_product(k, k + 1, a.from(k, known), step, b[known]);
-            b.divide_row(k, a(k, k));
+void eliminate(Matrix<T>& a, Matrix<T>& b, Panel<T>& panel) {
+    const Size n = a.rows;
+    for (Size first = 0; first < n; first += kBlock<T>) {
+        const Size depth = smaller(kBlock<T>, n - first), last = first + depth;
+        panel.read(a, first, first);
+        // The multipliers of the block's own rows: later steps overwrite them in the panel.
+        T triangle[kBlock<T>][kBlock<T>];
+        for (Size c = 0; c < depth; ++c) {
+            const T pivot = panel.pivot(c, first + c);
+            panel.eliminate(c, pivot == 0 ? 1 : pivot, c + 1, first + c);
+            for (Size j = 0; j < c; ++j) triangle[c][j] = panel.top[j];
         }
-        const Size top = lower ? last : 0, bottom = lower ? n : first;
-        if (top < bottom) b.subtract_product(top, bottom, a.from(top, first), depth, b[first]);
+        const auto apply = [&](Matrix<T>& rows, Size from, Size rest) {
+            for (Size k = first; k < last; ++k) rows.swap_rows(k, panel.swaps[k], from);
+            for (Size c = 1; c < depth; ++c)
+                rows.subtract_product(first + c, first + c + 1, {triangle[c], 0, 1}, c, rows[first], from);
+            const Strided<T> multipliers = panel.columns.transposed().from(last, 0);
+            rows.subtract_product(last, n, multipliers, depth, rows[first], rest);
+        };
+        apply(a, first, last);
+        if (b.columns) apply(b, 0, 0);
     }
 }
 
-// LU, applied to the right-hand side as it goes. L is not kept: below the diagonal, `a` is garbage.
 template <class T>
 void solve(Size count, Size n, Size m, const T* left, const T* right, T* x,
            Determinants<T> determinants) {
@@ -229,105 +233,9 @@ void solve(Size count, Size n, Size m, const T* left, const T* right, T* x,
     for (Size index = 0; index < count; ++index) {
         const bool finite = a.read(left + index * n * n);
         b.read(right + index * n * m);
-        for (Size first = 0; first < n; first += kBlock<T>) {
-            const Size depth = smaller(kBlock<T>, n - first), last = first + depth;
-            panel.read(a, first, first);
-            // The multipliers of the block's own rows: later steps overwrite them in the panel.
-            T triangle[kBlock<T>][kBlock<T>];
-            for (Size c = 0; c < depth; ++c) {
-                panel.eliminate(c, panel.pivot(c, first + c), c + 1, first + c);
-                for (Size j = 0; j < c; ++j) triangle[c][j] = panel.top[j];
-            }
-            const auto apply = [&](Matrix<T>& rows, Size from, Size rest) {
-                for (Size k = first; k < last; ++k) rows.swap_rows(k, panel.swaps[k], from);
-                for (Size c = 1; c < depth; ++c)
-                    rows.subtract_product(first + c, first + c + 1, {triangle[c], 0, 1}, c, rows[first], from);
-                const Strided<T> multipliers = panel.columns.transposed().from(last, 0);
-                rows.subtract_product(last, n, multipliers, depth, rows[first], rest);
-            };
-            apply(a, first, last);
-            if (m) apply(b, 0, 0);
-        }
+        eliminate(a, b, panel);
         const bool failed = panel.finish(finite, determinants, index);
         if (m) substitute(a.strided(), b, false);
-        b.write(x + index * n * m, failed);
-    }
-}
-
-// Works on the transpose, whose rows are the factor's columns.
-template <class T>
-void cholesky(Size count, Size n, const T* input, T* output) {
-    Matrix<T> u(n, n);
-    for (Size index = 0; index < count; ++index, input += n * n, output += n * n) {
-        for (Size i = 0; i < n; ++i) {
-            for (Size j = u.aligned(i); j < u.width; j += kLanes<T>) store(u[i] + j, Vector<T>{});
-            for (Size j = i; j < n; ++j) u[i][j] = input[j * n + i];
-        }
-        bool failed = false;
-        for (Size first = 0; first < n; first += kBlock<T>) {
-            const Size last = smaller(first + kBlock<T>, n);
-            u.subtract_product(first, last, u.transposed().from(first, 0), first, u[0], first);
-            for (Size k = first; k < last; ++k) {
-                u.subtract_product(k, k + 1, u.transposed().from(k, first), k - first, u[first], k);
-                // A non-finite entry anywhere in a column propagates to its diagonal entry.
-                const T square = u[k][k];
-                failed |= !(square > 0 && square - square == 0);
-                u.divide_row(k, root(square), k);
-                u[k][k] = root(square);
-            }
-        }
-        for (Size i = 0; i < n; ++i) {
-            for (Size j = 0; j <= i; ++j) output[i * n + j] = u[j][i];
-            for (Size j = i + 1; j < n; ++j) output[i * n + j] = 0;
-        }
-        if (failed) u.write(output, true);
-    }
-}
-
-// A single right-hand side would use only one lane, so each unknown is a dot product along a row.
-template <class T>
-void solve_triangular_vector(Size n, bool lower, const T* a, const T* b, T* x) {
-    constexpr Size W = kLanes<T>;
-    Vector<T> check = {};  // Stays 0 while every entry is finite and no diagonal one is 0.
-    for (Size step = 0; step < n; ++step) {
-        const Size i = lower ? step : n - 1 - step, whole = step / W * W;
-        const T* const row = a + i * n;
-        Vector<T> sums = {};
-        // The latest unknowns are read as scalars: a vector load would stall on their stores.
-        for (Size j = lower ? 0 : n - whole, end = j + whole; j < end; j += W) {
-            sums += load(row + j) * load(x + j);
-            check += load(row + j) * 0;
-        }
-        T rest = b[i] - fold<T>(sums, [](Vector<T> p, Vector<T> q) { return p + q; })[0];
-        T spoilt = row[i] == 0 ? kNaN<T> : row[i] * 0;
-        for (Size found = whole; found < step; ++found) {
-            const Size j = lower ? found : n - 1 - found;
-            rest -= row[j] * x[j];
-            spoilt += row[j] * 0;
-        }
-        check += spoilt;
-        x[i] = rest / row[i];
-    }
-    if (fold<T>(check, [](Vector<T> p, Vector<T> q) { return p + q; })[0] != 0)
-        for (Size i = 0; i < n; ++i) x[i] = kNaN<T>;
-}
-
-template <class T>
-void solve_triangular(Size count, Size n, Size m, bool lower, const T* left, const T* right, T* x) {
-    Matrix<T> b(n, m);
-    for (Size index = 0; index < count; ++index, left += n * n) {
-        if (m == 1) {
-            solve_triangular_vector(n, lower, left, right + index * n, x + index * n);
-            continue;
-        }
-        int failed = 0;
-        for (Size i = 0; i < n; ++i) {
-            const T* const row = left + i * n;
-            failed |= row[i] == 0;
-            for (Size j = lower ? 0 : i; j < (lower ? i + 1 : n); ++j) failed |= row[j] - row[j] != 0;
-        }
-        b.read(right + index * n * m);
-        substitute<T>({left, n, 1}, b, lower);
         b.write(x + index * n * m, failed);
     }
 }

@@ -19,7 +19,7 @@ struct PivotProduct {
     ALWAYS_INLINE void multiply(V pivot) {
         constexpr T kSmallest = std::numeric_limits<T>::min();
         constexpr T kLargest = std::numeric_limits<T>::max();
-        // `spoilt` means not finite. Pivots after a zero one are 0/0, and are ignored.
+        // `spoilt` means not finite. Pivots after a zero one may be 0/0, and are ignored.
         spoilt |= ~(magnitude<T>(pivot) <= kLargest) & ~singular;
         singular |= (pivot == 0) & ~spoilt;
         const M subnormal = magnitude<T>(pivot) < kSmallest;
@@ -28,6 +28,19 @@ struct PivotProduct {
     }
 
     ALWAYS_INLINE M failed() const { return singular | spoilt; }
+
+    // x times the product, which may itself be out of range. Three powers of two span twice the range.
+    ALWAYS_INLINE V times(V x) const {
+        constexpr Integer<T> kBias = std::numeric_limits<T>::max_exponent - 1, kMost = kBias - 1;
+        x *= fraction;
+        M rest = exponent;
+        UNROLL for (int part = 0; part < 3; ++part) {
+            const M power = rest > kMost ? M{} + kMost : rest < -kMost ? M{} - kMost : rest;
+            x *= (V)((power + kBias) << (std::numeric_limits<T>::digits - 1));
+            rest -= power;
+        }
+        return x;
+    }
 
     ALWAYS_INLINE void write(Determinants<T> out, Size first, Size count) const {
         constexpr T kInfinity = std::numeric_limits<T>::infinity();

@@ -1,22 +1,45 @@
 // Picks a kernel by size. Compiled once for each TARGET, with that target's VECTOR_BYTES.
 //
 // The choice never depends on the batch, so a matrix gives the same bits at any place in any batch.
+#include "adjugate.h"
 #include "blocked.h"
+#include "cholesky.h"
+#include "columns.h"
 #include "lanes.h"
+#include "triangular.h"
 
 namespace glovebox {
 namespace {
 
-// Up to this size a group of matrices fits in the L1 cache, and one matrix per lane is faster.
+// Up to this size, one matrix per lane is faster than blocks.
 template <class T>
 constexpr Size kLaneSize = smaller(4 * kLanes<T>, 24);
+// Whole columns are faster than both, from past the first of these sizes and up to the second.
+template <class T>
+constexpr Size kBeforeColumns = VECTOR_BYTES == 64   ? (sizeof(T) == 4 ? 24 : 17)
+                                : VECTOR_BYTES == 32 ? (sizeof(T) == 4 ? 11 : 6)
+                                                     : kLaneSize<T>;
+template <class T>
+constexpr Size kColumnSize = columns::kLongest * kLanes<T>;
 
 template <class T, Size Known = 8>
-void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {
-    if (n > kLaneSize<T>) return blocked::invert(count, n, a, inverse, determinants);
+void invert_in_lanes(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {
     if constexpr (Known > 0)
-        if (n != Known) return invert<T, Known - 1>(count, n, a, inverse, determinants);
+        if (n != Known) return invert_in_lanes<T, Known - 1>(count, n, a, inverse, determinants);
     lanes::invert<T, Known>(count, n, a, inverse, determinants);
+}
+
+template <class T>
+void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {
+    if (n <= kBeforeColumns<T>) return invert_in_lanes(count, n, a, inverse, determinants);
+    if constexpr (columns::kLongest > 0)
+        if (n <= kColumnSize<T>) return columns::invert(count, n, a, inverse, determinants);
+    blocked::invert(count, n, a, inverse, determinants);
+}
+
+template <class T>
+void adjugate(Size count, Size n, const T* a, T* result) {
+    (n <= kLaneSize<T> ? lanes::adjugate<T> : blocked::adjugate<T>)(count, n, a, result);
 }
 
 // A wide right-hand side fills vectors by itself, so it goes to the blocked kernels.
@@ -27,7 +50,13 @@ bool suits_lanes(Size n, Size m) {
 
 template <class T>
 void solve(Size count, Size n, Size m, const T* a, const T* b, T* x, Determinants<T> determinants) {
-    (suits_lanes<T>(n, m) ? lanes::solve<T> : blocked::solve<T>)(count, n, m, a, b, x, determinants);
+    // Each column of the right-hand side costs less in lanes.
+    const bool in_lanes = suits_lanes<T>(n, m) && n <= kBeforeColumns<T> + 2 * m;
+    if (in_lanes) return lanes::solve(count, n, m, a, b, x, determinants);
+    if constexpr (columns::kLongest > 0)
+        if (n <= kColumnSize<T> && m <= columns::kWidest)
+            return columns::solve(count, n, m, a, b, x, determinants);
+    blocked::solve(count, n, m, a, b, x, determinants);
 }
 
 template <class T>
@@ -42,7 +71,7 @@ void solve_triangular(Size count, Size n, Size m, bool lower, const T* a, const 
 }
 
 template <class T>
-constexpr Kernels<T> kKernels = {invert<T>, solve<T>, cholesky<T>, solve_triangular<T>};
+constexpr Kernels<T> kKernels = {invert<T>, adjugate<T>, solve<T>, cholesky<T>, solve_triangular<T>};
 
 }  // namespace
 

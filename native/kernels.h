@@ -21,6 +21,8 @@ struct Determinants {
 template <class T>
 struct Kernels {
     void (*invert)(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants);
+    // The determinant times the inverse, or its limit: only a matrix that is not finite gives NaN.
+    void (*adjugate)(Size count, Size n, const T* a, T* adjugate);
     // With m = 0, only the determinants.
     void (*solve)(Size count, Size n, Size m, const T* a, const T* b, T* x, Determinants<T>);
     // These two read one triangle of `a`.

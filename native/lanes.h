@@ -64,38 +64,6 @@ ALWAYS_INLINE Mask<T> not_finite(const Vector<T>* values, Size count) {
     return (Vector<T>)found != 0;
 }
 
-// For each lane: the first row from k on whose entry in column k is largest.
-template <class T>
-ALWAYS_INLINE Vector<T> pivot_row(const Vector<T>* a, Size n, Size k) {
-    Vector<T> row = splat<T>(k), best = magnitude<T>(a[k * n + k]);
-    for (Size i = k + 1; i < n; ++i) {
-        const Vector<T> size = magnitude<T>(a[i * n + k]);
-        row = size > best ? splat<T>(i) : row;
-        best = size > best ? size : best;
-    }
-    return row;
-}
-
-// Swaps the first `length` entries of row k with those of row `other`, which differs by lane.
-template <class T>
-ALWAYS_INLINE void swap_rows(Vector<T>* a, Size n, Size stride, Size k, Vector<T> other,
-                             Size length) {
-    for (Size i = k + 1; i < n; ++i) {
-        const Mask<T> chosen = other == T(i);
-        for (Size j = 0; j < length; ++j) {
-            const Vector<T> x = a[k * stride + j], y = a[i * stride + j];
-            a[k * stride + j] = chosen ? y : x;
-            a[i * stride + j] = chosen ? x : y;
-        }
-    }
-}
-
-template <class T>
-ALWAYS_INLINE void subtract_multiple(Vector<T>* row, Vector<T> factor, const Vector<T>* source,
-                                     Size length) {
-    for (Size j = 0; j < length; ++j) row[j] -= factor * source[j];
-}
-
 // Calls step(0) to step(count - 1). Unrolled if `Known`, which then equals count.
 template <Size Known, class Step>
 ALWAYS_INLINE void repeat(Size count, Step step) {
@@ -107,15 +75,141 @@ ALWAYS_INLINE void repeat(Size count, Step step) {
 }
 
 // Calls visit(start, width) over [0, n) in chunks, each narrow enough to be kept in registers.
-template <class Visit>
+template <Size Widest = 4, class Visit>
 ALWAYS_INLINE void in_chunks(Size n, Visit visit) {
     Size start = 0;
-    for (; start + 4 <= n; start += 4) visit(start, std::integral_constant<Size, 4>());
-    if (n & 2) visit(start, std::integral_constant<Size, 2>());
+    for (; start + Widest <= n; start += Widest) visit(start, std::integral_constant<Size, Widest>());
+    if constexpr (Widest > 2)
+        if (n & 2) visit(start, std::integral_constant<Size, 2>());
     if (n & 1) visit(n - 1, std::integral_constant<Size, 1>());
 }
 
-// Gauss-Jordan elimination in place. Rows below a pivot change exactly as in LU.
+// One step of LU with row pivoting, which can then be applied to any columns.
+template <class T>
+struct Step {
+    using V = Vector<T>;
+
+    const V* const a;
+    const Size n, k;
+    V chosen_row = splat<T>(k), signed_pivot;
+
+    // The pivot is the first of the largest entries of column k, from row k on. It is left on the
+    // diagonal, with the multipliers below it. Below a zero pivot they are zeros.
+    ALWAYS_INLINE Step(V* a, Size n, Size k) : a(a), n(n), k(k) {
+        const V own = a[k * n + k];
+        V pivot = own;
+        for (Size i = k + 1; i < n; ++i) {
+            const Mask<T> larger = magnitude<T>(a[i * n + k]) > magnitude<T>(pivot);
+            chosen_row = larger ? splat<T>(i) : chosen_row;
+            pivot = larger ? a[i * n + k] : pivot;
+        }
+        signed_pivot = chosen_row == T(k) ? pivot : -pivot;
+        a[k * n + k] = pivot;
+        const V divisor = pivot == 0 ? splat<T>(1) : pivot;
+        for (Size i = k + 1; i < n; ++i)
+            a[i * n + k] = (chosen_row == T(i) ? own : a[i * n + k]) / divisor;
+    }
+
+    // Swaps the pivot's row into row k, in `count` columns whose rows are `stride` apart.
+    ALWAYS_INLINE void swap(V* columns, Size stride, Size count) const {
+        in_chunks(count, [&](Size start, auto chunk) LAMBDA_INLINE {
+            constexpr Size width = decltype(chunk)::value;
+            V* const rows = columns + start;
+            V own[width], top[width];
+            UNROLL for (Size j = 0; j < width; ++j) own[j] = top[j] = rows[k * stride + j];
+            for (Size i = k + 1; i < n; ++i) {
+                const Mask<T> here = chosen_row == T(i);
+                UNROLL for (Size j = 0; j < width; ++j) {
+                    const V entry = rows[i * stride + j];
+                    rows[i * stride + j] = here ? own[j] : entry;
+                    top[j] = here ? entry : top[j];
+                }
+            }
+            UNROLL for (Size j = 0; j < width; ++j) rows[k * stride + j] = top[j];
+        });
+    }
+
+    // As `swap`, and eliminates below row k. Stores are the bottleneck, so one pass stores both.
+    ALWAYS_INLINE void eliminate(V* columns, Size stride, Size count) const {
+        in_chunks(count, [&](Size start, auto chunk) LAMBDA_INLINE {
+            constexpr Size width = decltype(chunk)::value;
+            V* const rows = columns + start;
+            V own[width], top[width];
+            UNROLL for (Size j = 0; j < width; ++j) own[j] = top[j] = rows[k * stride + j];
+            for (Size i = k + 1; i < n; ++i) {
+                const Mask<T> here = chosen_row == T(i);
+                UNROLL for (Size j = 0; j < width; ++j) top[j] = here ? rows[i * stride + j] : top[j];
+            }
+            UNROLL for (Size j = 0; j < width; ++j) rows[k * stride + j] = top[j];
+            for (Size i = k + 1; i < n; ++i) {
+                const Mask<T> here = chosen_row == T(i);
+                const V factor = a[i * n + k];
+                UNROLL for (Size j = 0; j < width; ++j)
+                    rows[i * stride + j] = (here ? own[j] : rows[i * stride + j]) - factor * top[j];
+            }
+        });
+    }
+
+    // Keeps both factors in `lu`, which is `a`, and in `origins` the row that each row came from.
+    ALWAYS_INLINE void apply_to_factors(V* lu, V* origins) const {
+        eliminate(lu + k + 1, n, n - k - 1);
+        swap(lu, n, k);
+        swap(origins, 1, 1);
+    }
+};
+
+// Forward or back substitution, in tiles that stay in registers: fills x [n, m] with the solution
+// for one triangle of a. right(i, j) is the right-hand side, and scale(value, i) divides by a[i, i].
+template <class T, bool Lower, class Right, class Scale>
+ALWAYS_INLINE void substitute(const Vector<T>* a, Vector<T>* x, Size n, Size m, Right right,
+                              Scale scale) {
+    using V = Vector<T>;
+    const auto row = [n](Size step) LAMBDA_INLINE { return Lower ? step : n - 1 - step; };
+    in_chunks<2>(n, [&](Size done, auto rows) LAMBDA_INLINE {
+        in_chunks(m, [&](Size start, auto columns) LAMBDA_INLINE {
+            constexpr Size height = decltype(rows)::value, width = decltype(columns)::value;
+            V rest[height][width];
+            UNROLL for (Size r = 0; r < height; ++r)
+                UNROLL for (Size j = 0; j < width; ++j) rest[r][j] = right(row(done + r), start + j);
+            for (Size step = 0; step < done; ++step) {
+                V known[width];
+                UNROLL for (Size j = 0; j < width; ++j)
+                    known[j] = in_register<T>(x[row(step) * m + start + j]);
+                UNROLL for (Size r = 0; r < height; ++r) {
+                    const V factor = in_register<T>(a[row(done + r) * n + row(step)]);
+                    UNROLL for (Size j = 0; j < width; ++j) rest[r][j] -= factor * known[j];
+                }
+            }
+            UNROLL for (Size r = 0; r < height; ++r) {
+                const Size i = row(done + r);
+                UNROLL for (Size j = 0; j < width; ++j) {
+                    UNROLL for (Size e = 0; e < r; ++e)
+                        rest[r][j] -= a[i * n + row(done + e)] * rest[e][j];
+                    x[i * m + start + j] = rest[r][j] = scale(rest[r][j], i);
+                }
+            }
+        });
+    });
+}
+
+// The same in place.
+template <class T, bool Lower>
+ALWAYS_INLINE void substitute(const Vector<T>* a, Vector<T>* b, Size n, Size m) {
+    substitute<T, Lower>(a, b, n, m, [&](Size i, Size j) LAMBDA_INLINE { return b[i * m + j]; },
+                         [&](Vector<T> value, Size i) LAMBDA_INLINE { return value / a[i * n + i]; });
+}
+
+// x = L^-1 P, for the unit lower triangle L of `a` and the row swaps P that gave `origins`.
+template <class T>
+ALWAYS_INLINE void invert_lower(const Vector<T>* a, const Vector<T>* origins, Vector<T>* x, Size n) {
+    const auto swapped_identity = [&](Size i, Size j) LAMBDA_INLINE {
+        return origins[i] == T(j) ? splat<T>(1) : Vector<T>{};
+    };
+    const auto unscaled = [](Vector<T> value, Size) LAMBDA_INLINE { return value; };
+    substitute<T, true>(a, x, n, n, swapped_identity, unscaled);
+}
+
+// LU, and then both substitutions for the identity with its rows swapped.
 // `Known` is n, to unroll by, or 0 if n is known only at run time.
 template <class T, Size Known>
 void invert(Size count, Size size, const T* input, T* output, Determinants<T> determinants) {
@@ -124,89 +218,32 @@ void invert(Size count, Size size, const T* input, T* output, Determinants<T> de
     const Size n = Known ? Known : size;
     // The smallest matrices are unrolled completely, and stay in registers.
     constexpr bool kTiny = Known && Known <= 4;
-    V local[kTiny ? Known * Known : 1] = {};
-    Scratch<V> scratch(n * n);
+    V local[kTiny ? 2 * Known * Known : 1] = {};
+    Scratch<V> scratch(2 * n * n);
     V* const __restrict a = kTiny ? local : scratch;
-    V swaps[kRoom], factors[kRoom];
-    Mask<T> chosen[kRoom];
+    V* const __restrict x = a + n * n;
+    V origins[kRoom], reciprocals[kRoom];
     for (Size first = 0; first < count; first += kLanes<T>) {
         const Group<T> group(first, count);
         group.gather(input, n * n, a);
         PivotProduct<T> product;
         product.spoilt = not_finite<T>(a, n * n);
+        for (Size i = 0; i < n; ++i) origins[i] = splat<T>(i);
         repeat<kTiny ? Known : 0>(n, [&](Size k) LAMBDA_INLINE {
             if (first + 2 * kLanes<T> <= count)
                 prefetch(input + (first + kLanes<T>) * n * n, output + first * n * n,
                          k * n * kLanes<T>, n * kLanes<T>);
-            swaps[k] = pivot_row<T>(a, n, k);
-            V pivot = a[k * n + k];
-            for (Size i = k + 1; i < n; ++i) {
-                chosen[i] = swaps[k] == T(i);
-                pivot = choose<T>(chosen[i], a[i * n + k], pivot);
-            }
-            product.multiply(swaps[k] == T(k) ? pivot : -pivot);
-            for (Size i = 0; i < k; ++i) factors[i] = a[i * n + k] / pivot;
-            for (Size i = k + 1; i < n; ++i)
-                factors[i] = choose<T>(chosen[i], a[k * n + k], a[i * n + k]) / pivot;
-            const V reciprocal = 1 / pivot;
-            // Stores are the bottleneck, so the swap is made in the pass that eliminates.
-            in_chunks(n, [&](Size start, auto chunk) LAMBDA_INLINE {
-                constexpr Size width = decltype(chunk)::value;
-                V own[width], top[width];
-                V* row = a + start;
-                UNROLL for (Size j = 0; j < width; ++j) own[j] = top[j] = row[k * n + j];
-                for (Size i = k + 1; i < n; ++i)
-                    UNROLL for (Size j = 0; j < width; ++j)
-                        top[j] = choose<T>(chosen[i], row[i * n + j], top[j]);
-                for (Size i = 0; i < k; ++i, row += n) {
-                    const V factor = factors[i];
-                    UNROLL for (Size j = 0; j < width; ++j) row[j] -= factor * top[j];
-                }
-                UNROLL for (Size j = 0; j < width; ++j) row[j] = top[j] * reciprocal;
-                for (Size i = k + 1; i < n; ++i) {
-                    const V factor = factors[i];
-                    const Mask<T> swapped = chosen[i];
-                    row += n;
-                    UNROLL for (Size j = 0; j < width; ++j)
-                        row[j] = choose<T>(swapped, own[j], row[j]) - factor * top[j];
-                }
-            });
-            factors[k] = -reciprocal;
-            for (Size i = 0; i < n; ++i) a[i * n + k] = -factors[i];
+            const Step<T> step(a, n, k);
+            product.multiply(step.signed_pivot);
+            reciprocals[k] = 1 / a[k * n + k];
+            step.apply_to_factors(a, origins);
         });
-        // That was the inverse of the matrix with its rows swapped: swap the columns back.
-        repeat<kTiny ? Known - 1 : 0>(n - 1, [&](Size step) LAMBDA_INLINE {
-            const Size k = n - 2 - step;
-            for (Size j = k + 1; j < n; ++j) chosen[j] = swaps[k] == T(j);
-            in_chunks(n, [&](Size start, auto chunk) LAMBDA_INLINE {
-                constexpr Size height = decltype(chunk)::value;
-                V own[height], found[height];
-                V* const rows = a + start * n;
-                UNROLL for (Size i = 0; i < height; ++i) own[i] = found[i] = rows[i * n + k];
-                for (Size j = k + 1; j < n; ++j) {
-                    const Mask<T> swapped = chosen[j];
-                    UNROLL for (Size i = 0; i < height; ++i) {
-                        const V other = rows[i * n + j];
-                        rows[i * n + j] = choose<T>(swapped, own[i], other);
-                        found[i] = choose<T>(swapped, other, found[i]);
-                    }
-                }
-                UNROLL for (Size i = 0; i < height; ++i) rows[i * n + k] = found[i];
-            });
-        });
-        group.scatter(a, n * n, product.failed(), output);
+        invert_lower<T>(a, origins, x, n);
+        substitute<T, false>(
+            a, x, n, n, [&](Size i, Size j) LAMBDA_INLINE { return x[i * n + j]; },
+            [&](V value, Size i) LAMBDA_INLINE { return value * reciprocals[i]; });
+        group.scatter(x, n * n, product.failed(), output);
         product.write(determinants, first, group.count);
-    }
-}
-
-// Forward or back substitution: overwrites b [n, m] with the solution for one triangle of a.
-template <class T>
-ALWAYS_INLINE void substitute(const Vector<T>* a, Vector<T>* b, Size n, Size m, bool lower) {
-    for (Size step = 0; step < n; ++step) {
-        const Size k = lower ? step : n - 1 - step;
-        for (Size j = 0; j < m; ++j) b[k * m + j] /= a[k * n + k];
-        for (Size i = lower ? k + 1 : 0; i < (lower ? n : k); ++i)
-            subtract_multiple<T>(b + i * m, a[i * n + k], b + k * m, m);
     }
 }
 
@@ -222,18 +259,14 @@ void solve(Size count, Size n, Size m, const T* left, const T* right, T* x,
         PivotProduct<T> product;
         product.spoilt = not_finite<T>(a, n * n);
         for (Size k = 0; k < n; ++k) {
-            const V swap = pivot_row<T>(a, n, k);
-            swap_rows<T>(a + k, n, n, k, swap, n - k);
-            swap_rows<T>(b, n, m, k, swap, m);
-            const V pivot = a[k * n + k];
-            product.multiply(swap == T(k) ? pivot : -pivot);
-            for (Size i = k + 1; i < n; ++i) {
-                const V factor = a[i * n + k] / pivot;
-                subtract_multiple<T>(a + i * n + k + 1, factor, a + k * n + k + 1, n - k - 1);
-                subtract_multiple<T>(b + i * m, factor, b + k * m, m);
-            }
+            if (first + 2 * kLanes<T> <= count)
+                prefetch(left + (first + kLanes<T>) * n * n, k * n * kLanes<T>, n * kLanes<T>);
+            const Step<T> step(a, n, k);
+            product.multiply(step.signed_pivot);
+            step.eliminate(a + k + 1, n, n - k - 1);
+            step.eliminate(b, m, m);
         }
-        substitute<T>(a, b, n, m, false);
+        substitute<T, false>(a, b, n, m);
         group.scatter(b, n * m, product.failed(), x);
         product.write(determinants, first, group.count);
     }
@@ -279,7 +312,7 @@ void solve_triangular(Size count, Size n, Size m, bool lower, const T* left, con
             failed |= a[i * n + i] == 0;
             failed |= not_finite<T>(a + i * n + (lower ? 0 : i), lower ? i + 1 : n - i);
         }
-        substitute<T>(a, b, n, m, lower);
+        lower ? substitute<T, true>(a, b, n, m) : substitute<T, false>(a, b, n, m);
         group.scatter(b, n * m, failed, x);
     }
 }

@@ -18,9 +18,15 @@ struct Strided {
     }
 };
 
+// The columns of one block of a factorization: at least 8, and whole vectors.
+template <class T>
+constexpr Size kBlock = kLanes<T> > 8 ? kLanes<T> : 8;
+
 template <class T>
 struct Matrix {
     static constexpr Size W = kLanes<T>;
+    // A tile's sums, one row of `source` and a factor fill the 16 registers of AVX2.
+    static constexpr Size kTileRows = 4, kTileVectors = 3;
     const Size rows, columns, width, stride;
     Scratch<T> data;
 
@@ -99,9 +105,6 @@ struct Matrix {
     }
 
   private:
-    // A tile's sums, one row of `source` and a factor fill the 16 registers of AVX2.
-    static constexpr Size kTileRows = 4, kTileVectors = 3;
-
     template <Size Rows>
     ALWAYS_INLINE void strip(Size i, Strided<T> factors, Size depth, const T* source, Size first) {
         Size j = aligned(first);

@@ -71,6 +71,12 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
         nb::gil_scoped_release released;
         kernels.invert(size.count, size.n, a.data(), inverse.data(), determinants);
     }, exact, exact, exact);
+    module.def("adjugate", [&kernels](In a, Out adjugate) {
+        const Squares size(a);
+        require_shape(adjugate, {size.count, size.n, size.n});
+        nb::gil_scoped_release released;
+        kernels.adjugate(size.count, size.n, a.data(), adjugate.data());
+    }, exact, exact);
     module.def("solve", [&kernels](In a, In b, Out x, Each sign, Each log, Each value) {
         const Squares size(a);
         const Size m = size.columns(b, x);

@@ -7,7 +7,12 @@
 #include <cstdint>
 #include <limits>
 #include <new>
+#include <type_traits>
 #include <utility>
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
 
 #include "kernels.h"
 
@@ -30,14 +35,17 @@ using Vector = typename VectorOf<T>::Type;
 // A comparison's result: integers of the same width, with all bits set where it holds.
 template <class T>
 using Mask = decltype(Vector<T>{} < Vector<T>{});
+// The integer as wide as a float.
+template <class T>
+using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
 template <class T>
 constexpr Size kLanes = VECTOR_BYTES / sizeof(T);
 template <class T>
 constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 // Whether one instruction compares vectors of these integers. Else a difference's sign is faster.
-template <class Integer>
+template <class Whole>
 #if defined(__SSE2__) && !defined(__SSE4_2__)
-constexpr bool kCompares = sizeof(Integer) < 8;
+constexpr bool kCompares = sizeof(Whole) < 8;
 #else
 constexpr bool kCompares = true;
 #endif
@@ -50,6 +58,14 @@ ALWAYS_INLINE Vector<T> splat(T value) {
     return value - Vector<T>{};
 }
 
+// first, first + 1, ...
+template <class T>
+ALWAYS_INLINE Vector<Integer<T>> lane_numbers(Size first) {
+    Vector<Integer<T>> numbers = {};
+    UNROLL for (Size w = 0; w < kLanes<T>; ++w) numbers[w] = w;
+    return numbers + Integer<T>(first);
+}
+
 template <class T>
 ALWAYS_INLINE Vector<T> load(const T* from) {
     Vector<T> vector;
@@ -60,6 +76,27 @@ ALWAYS_INLINE Vector<T> load(const T* from) {
 template <class T>
 ALWAYS_INLINE void store(T* to, Vector<T> vector) {
     __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// These two touch only the first `count` elements in memory. The other lanes are loaded as zeros.
+template <class T>
+ALWAYS_INLINE Vector<T> load_first(const T* from, Size count) {
+#if defined(__AVX512F__) && VECTOR_BYTES == 64
+    return (Vector<T>)_mm512_maskz_loadu_epi32((1u << count * sizeof(T) / 4) - 1, from);
+#else
+    Vector<T> vector = {};
+    __builtin_memcpy(&vector, from, count * sizeof(T));
+    return vector;
+#endif
+}
+
+template <class T>
+ALWAYS_INLINE void store_first(T* to, Vector<T> vector, Size count) {
+#if defined(__AVX512F__) && VECTOR_BYTES == 64
+    _mm512_mask_storeu_epi32(to, (1u << count * sizeof(T) / 4) - 1, (__m512i)vector);
+#else
+    __builtin_memcpy(to, &vector, count * sizeof(T));
+#endif
 }
 
 template <class T>
@@ -82,6 +119,12 @@ ALWAYS_INLINE Vector<T> in_register(Vector<T> x) {
     return x;
 }
 
+// A splat straight from memory. GCC would compute on the scalar, and splat that with a shuffle.
+template <class T>
+ALWAYS_INLINE Vector<T> broadcast(const T& value) {
+    return in_register<T>(splat(value));
+}
+
 // Each step prefetches a small range, so that memory traffic overlaps the arithmetic.
 template <class T>
 ALWAYS_INLINE void prefetch(const T* input, T* output, Size first, Size count) {
@@ -89,6 +132,11 @@ ALWAYS_INLINE void prefetch(const T* input, T* output, Size first, Size count) {
         __builtin_prefetch(input + e, 0, 2);
         __builtin_prefetch(output + e, 1, 2);
     }
+}
+
+template <class T>
+ALWAYS_INLINE void prefetch(const T* input, Size first, Size count) {
+    for (Size e = first; e < first + count; e += 64 / sizeof(T)) __builtin_prefetch(input + e, 0, 2);
 }
 
 ALWAYS_INLINE float root(float x) { return __builtin_sqrtf(x); }
@@ -131,6 +179,11 @@ ALWAYS_INLINE Vector<T> fold_from(Vector<T> x, Combine combine,
 template <class T, class Combine>
 ALWAYS_INLINE Vector<T> fold(Vector<T> x, Combine combine) {
     return fold_from<T, kLanes<T> / 2>(x, combine, std::make_integer_sequence<int, kLanes<T>>());
+}
+
+template <class T>
+ALWAYS_INLINE T lane_sum(Vector<T> x) {
+    return fold<T>(x, [](Vector<T> a, Vector<T> b) { return a + b; })[0];
 }
 
 // Scratch memory, aligned for vectors and zeroed.

@@ -572,6 +572,16 @@ def _(draw, name):
     return Call([matrices(draw, draw.shape(0, 2))], getattr(gb.linalg, name), *functions)
 
 
+@case("adjugate")
+def _(draw, name):
+    from glovebox.primitives.factorizations import adjugate
+
+    functions = (
+        lambda a, m=m: m.det(a)[..., None, None] * m.inv(a) for m in (np.linalg, tf.linalg)
+    )
+    return Call([matrices(draw, draw.shape(0, 2))], adjugate, *functions)
+
+
 @case("cholesky", "linalg.cholesky")
 def _(draw, name):
     # Through a product, so that finite differences keep the matrix symmetric.

@@ -22,9 +22,11 @@ from glovebox.primitives.select import mask
 # Less than a group of vectors; exactly one tile of a fused step; tiles and a part of one; and
 # enough for several threads, and for several tiles of a NumPy kernel.
 GRIDS = (4, 9), (16, 32), (37, 41), (130, 263)
-# Inverses are unrolled up to 4 and 8. Lanes end at 8, 16, 24 or 32, by the op and the vectors'
-# width. Larger matrices go in blocks of 8 or 16 columns, and rows of 128 get extra padding.
-SIDES = 1, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 48, 128, 129, 160
+# Inverses are unrolled up to 4 and 8. Lanes end at 6 to 32, by the op, the dtype and the vectors'
+# width. Whole columns, with a kernel for each number of vectors, end at 24, 48, 64 or 128. Larger
+# matrices go in blocks of 8 or 16 columns, and rows of 128 get extra padding.
+SIDES = [1, *range(4, 10), 11, 12, 16, 17, 18, 24, 25, 32, 33, 48, 49, 64, 65, 81, 97]
+SIDES += [128, 129, 160]
 # Rows, terms and columns. One row or column is a product with a vector. The others go in tiles of
 # 6 rows, and in blocks of 48 rows, 288 terms and 128 or 256 columns.
 PRODUCTS = [
@@ -64,9 +66,11 @@ def of_op(name, sampler=None) -> Iterator[Case]:
     A `sampler` picks two of the op's dtypes and forms at each size. Matrix ops keep them all.
     """
     if name in MATRIX_OPS:
-        # 19 matrices fill the widest vector and start another. Lanes take up to 32 right sides.
+        # 19 matrices fill the widest vector and start another. Lanes take up to 32 right sides,
+        # and whole columns 8.
         stacks = [((19 if n <= 33 else len(_DAMAGES),), n, (3, 1)[n % 2]) for n in SIDES]
-        stacks += [((19,), 8, 32), ((19,), 8, 33), ((), 48, 17), ((2,), 0, 1), ((2,), 5, 0)]
+        stacks += [((19,), 8, 32), ((19,), 8, 33), ((2,), 0, 1), ((2,), 5, 0)]
+        stacks += [((), 48, 8), ((), 48, 9), ((), 48, 17)]
         for op, types, _ in kernel_cases.calls(name, *GRIDS[0], stacks):
             yield _case(name, op, *types)
         return

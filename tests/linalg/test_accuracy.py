@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from glovebox import _native, linalg
+from glovebox.linalg import dispatch
 from glovebox.primitives import factorizations, lapack
 
 BACKENDS = {target.__name__.split(".")[-1]: target for target in _native.targets} | {
@@ -136,7 +137,7 @@ def test_large_matrices(n, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("n", [1, 2, 5, 12, 27, 40])
+@pytest.mark.parametrize("n", [1, 2, 5, 12, 27, 40, 70, 130])
 def test_a_bad_matrix_changes_no_bit_of_its_neighbours(backend, dtype, n):
     random = np.random.default_rng(0)
     good = conditioned(random, 21, n, 10, symmetric=True).astype(dtype)
@@ -161,7 +162,7 @@ def test_a_bad_matrix_changes_no_bit_of_its_neighbours(backend, dtype, n):
     assert np.isnan(linalg.cholesky(-good)).all()
 
 
-@pytest.mark.parametrize("n", [3, 17, 40])
+@pytest.mark.parametrize("n", [3, 17, 40, 69, 132])
 @pytest.mark.parametrize("target", _native.targets, ids=lambda target: target.__name__)
 def test_extreme_pivots_and_repeated_rows(target, n, monkeypatch):
     monkeypatch.setattr(factorizations, "_kernels", lambda a: target)
@@ -173,6 +174,74 @@ def test_extreme_pivots_and_repeated_rows(target, n, monkeypatch):
         a[:, -1] = a[:, 0]
         assert_array_equal(function(a), -np.inf)
     assert linalg.det(np.diag(np.resize(np.float32([2, -0.5]), n))) in (-2, 2, 1, -1)
+
+
+def adjugate(a):
+    return dispatch.call(factorizations.adjugate, a)
+
+
+def adjugate_by_svd(a):
+    u, s, vh = np.linalg.svd(a.astype(float))
+    others = np.where(np.eye(a.shape[-1]), 1, s[:, None]).prod(-1)
+    return np.linalg.det(u @ vh)[:, None, None] * (vh.mT * others[:, None]) @ u.mT
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [1, 2, 3, 5, 8, 16, 17, 24, 25, 40, 70])
+def test_the_adjugate_at_every_rank(backend, dtype, n):
+    random = np.random.default_rng(n)
+    a = np.linalg.qr(random.normal(size=(45, n, n)))[0]
+    for matrix, (i, j, k, m) in zip(a[5:], random.integers(n, size=(40, 4)), strict=True):
+        for kind in random.integers(5, size=random.integers(1, 3)):
+            if kind < 2:
+                (matrix if kind else matrix.T)[i] = 0
+            elif kind < 4:
+                (matrix if kind % 2 else matrix.T)[j] = (matrix if kind % 2 else matrix.T)[k]
+            else:  # Singular only up to rounding.
+                matrix[m] = matrix[i] / 3 - matrix[j] / 7
+    # Rank n - 1, with up to n zero pivots.
+    a[:3] = np.eye(n, k=1), np.eye(n, k=1)[::-1], np.eye(n, k=1) + np.triu(a[2], 2) / n
+    a = a.astype(dtype)
+    expected = adjugate_by_svd(a)
+    assert (np.abs(expected).max((1, 2)) > 1e-3).sum() > 15
+    assert_allclose(adjugate(a), expected, 0, 20 * n * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("n", [3, 30])
+def test_the_adjugate_where_the_determinant_is_out_of_range(backend, n):
+    diagonals = np.ones((5, n), np.float32)
+    diagonals[:, :3] = [[1e-18] * 3, [1e18] * 3, [1e30, 0, 1e-30], [0, np.nan, 1], [1, 0, np.inf]]
+    a = np.where(np.eye(n, dtype=bool), diagonals[:, None], 0)
+    found = adjugate(a)
+    assert_allclose(found[:3].diagonal(0, 1, 2)[:, :3], [[1e-36] * 3, [1e36] * 3, [0, 1, 0]], 1e-6)
+    assert not found[:3, ~np.eye(n, dtype=bool)].any()
+    assert np.isnan(found[3:]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [7, 12, 18, 25, 40, 64, 70, 128, 131])
+def test_a_matrix_gives_the_same_bits_anywhere_in_any_batch(backend, dtype, n):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=(19, n, m)).astype(dtype) for m in (n, 2))
+    for function in (
+        lambda a, b: linalg.logdet_inverse(a),
+        lambda a, b: (*linalg.slogdet(a), linalg.solve(a, b)),
+    ):
+        whole = function(a, b)
+        for part in (slice(1), slice(5, 8), slice(1, None)):
+            for found, expected in zip(function(a[part], b[part]), whole, strict=True):
+                assert_array_equal(found, expected[part])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [12, 30, 70, 131])
+def test_a_zero_never_beats_the_smallest_number_as_a_pivot(dtype, n, monkeypatch):
+    diagonal = np.append(np.finfo(dtype).smallest_subnormal, np.ones(n - 1, dtype))
+    for target in _native.targets:
+        monkeypatch.setattr(factorizations, "_kernels", lambda a, target=target: target)
+        sign, log = linalg.slogdet(np.diag(diagonal)[::-1])
+        assert sign == (-1) ** (n // 2)
+        assert_allclose(log, np.log(float(diagonal[0])), 1e-6)
 
 
 def test_without_the_native_core_lapack_serves_every_size(monkeypatch):

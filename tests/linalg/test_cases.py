@@ -70,6 +70,13 @@ def test_the_gradient_of_the_log_is_the_inverse_transposed(gradient, index):
     assert_allclose(gradient(function, [[2, 1], [4, 3]]), [[1.5, -2], [-0.5, 1]])
 
 
+def test_the_gradient_of_det_at_a_singular_matrix_is_its_cofactors(gradient):
+    assert_array_equal(gradient(lambda m, a: linalg.det(a), [[1, 2], [2, 4]]), [[4, -2], [-2, 1]])
+    stack = [[[0, 1], [0, 0]], [[0, 0], [0, 0]], [[2, 1], [4, 3]]]
+    found = gradient(lambda m, a: m.sum(linalg.det(a) * np.array([1.0, 2, 3])), stack)
+    assert_allclose(found, [[[0, 0], [-1, 0]], [[0, 0], [0, 0]], [[9, -12], [-3, 6]]])
+
+
 def test_a_determinant_far_outside_the_range_of_float32(on):
     a = np.float32([0.001, 1000])[:, None, None] * np.eye(200, dtype=np.float32)
     sign, log = on(linalg.slogdet, a)

@@ -48,6 +48,12 @@ void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
     expect(solves(entries(general, n), out, n, [](Size, Size i, Size j) { return i == j; }), "invert", n);
     expect(std::isnan(value[0]) && sign[1] == 0, "the failed determinants", n);
     const double first = log.back();
+    if (n <= 16) {  // Beyond, the determinant is out of range.
+        kernels.adjugate(count, n, general.data(), out.data());
+        for (Size e = 0; e < count * n * n; ++e) out[e] /= value[e / (n * n)];
+        if (n == 1) out[1] = std::numeric_limits<T>::quiet_NaN();  // It was 1 / 0.
+        expect(solves(entries(general, n), out, n, [](Size, Size i, Size j) { return i == j; }), "adjugate", n);
+    }
     for (const Size columns : {Size(0), m}) {
         kernels.solve(count, n, columns, general.data(), b.data(), x.data(), determinants);
         expect(std::abs(log.back() - first) < 1e-3, "the determinant", n);
@@ -89,9 +95,10 @@ void test_awkward(const glovebox::Kernels<T>& kernels, Size n, Size m) {
         const Size k = count - first;
         const Values left(a.begin() + first * n * n, a.end()), right(b.begin() + first * n * m, b.end());
         std::vector<Values> out;
-        for (const Size size : {n * n, n * n, n * m, n * m, n * m, Size(1), Size(1), Size(1), Size(1)})
+        for (const Size size : {n * n, n * n, n * m, n * m, n * m, Size(1), Size(1), Size(1), Size(1), n * n})
             out.emplace_back(k * size, stale);
         kernels.invert(k, n, left.data(), out[0].data(), {nullptr, out[5].data(), nullptr});
+        kernels.adjugate(k, n, left.data(), out[9].data());
         kernels.cholesky(k, n, left.data(), out[1].data());
         kernels.solve(k, n, m, left.data(), right.data(), out[2].data(),
                       {out[6].data(), out[7].data(), out[8].data()});
@@ -106,6 +113,9 @@ void test_awkward(const glovebox::Kernels<T>& kernels, Size n, Size m) {
         expect(same_bits(tail, last[i]), "leaving neighbours alone", n);
     }
     expect(all[8][1] == 0, "the determinant with a last pivot of zero", n);
+    Values corner(n * n);
+    corner.back() = 1;
+    expect(Values(&all[9][n * n], &all[9][2 * n * n]) == corner, "the adjugate with a last pivot of zero", n);
 }
 
 // Arrays are computed in the caller's own mode, and Secrets with denormals flushed.
@@ -113,7 +123,7 @@ int main() {
     const glovebox::Target& target = glovebox::TARGET;
     for (const bool flushed : {false, true}) {
         if (flushed) flush_denormals();
-        for (const Size n : {1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 48, 65}) {
+        for (const Size n : {1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 48, 65, 129}) {
             test_awkward(target.float32, n, n % 3 ? n % 4 + 1 : 33);
             test_awkward(target.float64, n, n % 3 ? n % 4 + 1 : 33);
         }

@@ -82,7 +82,7 @@ def as_text(kind, width, reads, writes, code, results):
 
 @each_target
 def test_linear_algebra(target, tmp_path):
-    assert run_driver("linalg", target, tmp_path) == "1877 checks, 0 wrong\n"
+    assert run_driver("linalg", target, tmp_path) == "2177 checks, 0 wrong\n"
 
 
 @each_target

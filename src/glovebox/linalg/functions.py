@@ -66,7 +66,7 @@ def slogdet(a: Any) -> SlogdetResult:
 
 @_public
 def det(a: Any) -> Any:
-    """The determinant. At a singular matrix it is 0, and its gradient is NaN."""
+    """The determinant. Its gradient is the matrix of cofactors, at a singular matrix too."""
     return _apply(ops.determinant, gpu.det, a)
 
 

@@ -22,6 +22,8 @@ _ELEMENT_COST = 30
 _VECTOR_BYTES = 64
 # Up to this size the core may put one matrix in each lane of a vector.
 _LANE_SIZE = 32
+# Up to this size it may work on four matrices at once.
+_TEAM_SIZE = 48
 # Beside a larger matrix it holds a panel of columns, the pivots' rows and some lists of numbers.
 _PANEL_ROWS = 40
 
@@ -77,12 +79,12 @@ class _Square(MatrixPrimitive):
         n, m = a[0], b[1]
         if _uses_lapack(n):
             return lapack.workspace(itemsize, n, m)
-        # As in native/lanes.h and native/matrix.h, for the widest vectors.
+        # As in native/lanes.h, columns.h and matrix.h, for the widest vectors.
         lanes = _VECTOR_BYTES // itemsize
-        in_lanes = n * (n + m) * lanes if max(n, m) <= _LANE_SIZE else 0
+        in_lanes = n * (n + max(n, m) + 2) * lanes if max(n, m) <= _LANE_SIZE else 0
         rows = n + -n % lanes
-        in_blocks = (rows + _PANEL_ROWS) * (n + 2 * lanes) + rows * (m + 2 * lanes)
-        return max(in_lanes, in_blocks) * itemsize
+        matrices = (rows + _PANEL_ROWS) * (n + 2 * lanes) * (4 if n <= _TEAM_SIZE else 1)
+        return max(in_lanes, matrices + rows * (m + 2 * lanes)) * itemsize
 
 
 def _invert(a: Array, inverse: Array, log: Array | None = None) -> None:
@@ -149,7 +151,7 @@ class Slogdet(_Square, name="slogdet"):
 
 
 class Determinant(Slogdet, name="det"):
-    """The determinant. Its gradient is NaN at a singular matrix."""
+    """The determinant. Its gradient is the matrix of cofactors."""
 
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
         return super().output_shapes(a)[:1]
@@ -158,7 +160,22 @@ class Determinant(Slogdet, name="det"):
         _eliminate(a, value=out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
-        return super().partials([None, cotangents[0] * outputs[0]], outputs, inputs)
+        return [cotangents[0][..., None, None] * adjugate(inputs[0]).mT]
+
+
+class Adjugate(_Square, name="adjugate"):
+    """The transposed cofactors, of a singular matrix too. There its own gradient is NaN."""
+
+    def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
+        return super().workspace(itemsize, a, a)
+
+    def compute(self, a: Array, out: Sequence[Array]) -> None:
+        _kernels(a).adjugate(a, out[0])
+
+    def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
+        g, turned = cotangents[0], inverse(inputs[0]).mT
+        trace = (g * outputs[0]).sum((g.ndim - 2, g.ndim - 1))
+        return [trace[..., None, None] * turned - turned @ g @ outputs[0].mT]
 
 
 class Solve(_Square, name="solve"):
@@ -224,6 +241,7 @@ inverse = Inverse()
 logdet_inverse = LogdetInverse()
 slogdet = Slogdet()
 determinant = Determinant()
+adjugate = Adjugate()
 solve = Solve()
 solve_lower = SolveLower()
 solve_upper = SolveUpper()

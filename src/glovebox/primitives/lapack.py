@@ -27,7 +27,7 @@ _SPELLINGS = (
     ("scipy_{}_", np.int32),
     ("{}_", np.int32),
 )
-_ROUTINES = ("getrf", "getri", "getrs", "potrf", "trtrs")
+_ROUTINES = ("getrf", "getri", "getrs", "laswp", "potrf", "trtrs")
 _WORK_COLUMNS = 64
 # OpenBLAS uses threads for a factorization at this many times fewer operations than for a product.
 _THREADED_EARLIER = 8
@@ -89,6 +89,17 @@ def _set_identity(x: Array) -> None:
     np.einsum("ii->i", x).fill(1)
 
 
+def _determinant(diagonal: Array, pivots: Array) -> tuple[float, int]:
+    """As fraction * 2**exponent, which cannot overflow."""
+    swaps = int(np.count_nonzero(pivots != np.arange(1, len(pivots) + 1)))
+    fraction, exponent = -1.0 if swaps % 2 else 1.0, 0
+    for pivot in diagonal.tolist():
+        own, power = math.frexp(pivot)
+        fraction, carry = math.frexp(fraction * own)
+        exponent += power + carry
+    return fraction, exponent
+
+
 def _factor(a: Array, lu: Array, pivots: Array) -> tuple[bool, float, int]:
     """Fill `lu` and `pivots`. Whether that succeeded, and det(a) as fraction * 2**exponent."""
     n, lu[...] = len(a), a
@@ -98,12 +109,7 @@ def _factor(a: Array, lu: Array, pivots: Array) -> tuple[bool, float, int]:
     finite &= singular | _is_finite(lu.diagonal())
     if not (regular := _is_regular(lu) & finite & (not singular)):
         _set_identity(lu)
-    swaps = int(np.count_nonzero(pivots != np.arange(1, n + 1)))
-    fraction, exponent = -1.0 if swaps % 2 else 1.0, 0
-    for pivot in lu.diagonal().tolist():
-        own, power = math.frexp(pivot)
-        fraction, carry = math.frexp(fraction * own)
-        exponent += power + carry
+    fraction, exponent = _determinant(lu.diagonal(), pivots)
     return (True, fraction, exponent) if regular else (False, 0.0 if finite else math.nan, 0)
 
 
@@ -123,6 +129,33 @@ def invert(a: Array, inverse: Array, log: Array) -> None:
         log[index : index + 1] = _logarithm(fraction, exponent)
         _call("getri", matrix, n, lu, n, pivots, work, len(work))
         inverse[index] = lu if regular else np.nan
+
+
+def adjugate(a: Array, result: Array) -> None:
+    """By the method of native/adjugate.h."""
+    n = a.shape[-1]
+    lu, x = np.empty((n, n), a.dtype, "F"), np.empty((n, n), a.dtype, "F")
+    pivots = _integers(np.zeros(n))
+    for index, matrix in enumerate(a):
+        lu[...] = matrix
+        if not (finite := _is_finite(lu)):
+            _set_identity(lu)
+        _call("getrf", lu, n, n, lu, n, pivots)
+        finite &= _is_finite(lu.diagonal())
+        zeros_through = (zero := lu.diagonal() == 0).cumsum()
+        zeros_before = zeros_through - zero
+        np.einsum("ii->i", lu)[...] += zero
+        _set_identity(x)
+        _call("laswp", x, n, x, n, 1, n, pivots, 1)
+        _call("trtrs", x, b"L", b"N", b"U", n, n, lu, n, x, n)
+        np.copyto(lu, 0, where=zeros_before > zeros_through[:, None])
+        np.copyto(x, 0, where=zeros_through[:, None] < zeros_through[-1])
+        _call("trtrs", x, b"U", b"N", b"N", n, n, lu, n, x, n)
+        np.copyto(x, 0, where=zeros_before[:, None] > 0)
+        fraction, exponent = _determinant(lu.diagonal(), pivots)
+        with np.errstate(all="ignore"):
+            x *= fraction if finite else np.nan
+            np.ldexp(x, exponent, out=result[index])
 
 
 def solve(a: Array, b: Array, x: Array, sign: Array, log: Array, value: Array) -> None:
