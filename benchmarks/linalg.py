@@ -1,6 +1,7 @@
 """gb.linalg beside NumPy, TensorFlow and PyTorch, each on its own tensors and with all its threads.
 
-Needs `pip install torch matplotlib`. `--plot FILE` draws float32 logdet_inverse over more sizes.
+Needs `pip install torch matplotlib`. The part `every` times float32 logdet_inverse at every n
+from 4 to 100, and `--plot FILE` draws it over a wider range.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import glovebox as gb
 from glovebox import _native
 
 SIZES = {4: 100_000, 8: 40_000, 16: 10_000, 32: 4_000, 100: 777, 512: 8}
+MIDDLE = {24: 5_000, 28: 5_000, 48: 1_800, 64: 1_000}
 PLOTTED = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 100, 150, 256, 512, 1024)
 # Operations over n^3, or over n^2 for the triangle.
 FLOPS = {"logdet_inverse": 2, "inv": 2, "slogdet": 2 / 3, "solve": 2 / 3, "cholesky": 1 / 3}
@@ -62,7 +64,7 @@ def matmul_rate(dtype: str) -> float:
 def headline(dtype: str, rounds: int) -> None:
     peak = matmul_rate(dtype)
     print(f"\n{dtype} logdet_inverse, in ms. NumPy's matmul runs at {peak:.0f} GFLOP/s.\n")
-    for place, (n, count) in enumerate(SIZES.items()):
+    for place, (n, count) in enumerate(sorted((SIZES | MIDDLE).items())):
         times = in_turn(sides("logdet_inverse", count, n, dtype), rounds, pause=0.12)
         if not place:
             print(f"| Batch x n | {' | '.join(times)} | Times faster | GFLOP/s | Of matmul |")
@@ -86,6 +88,16 @@ def others(rounds: int) -> None:
                 flops = FLOPS[name] * n**3 if name in FLOPS else n**2
                 cells.append(f"{min(peers) / ours:.1f} ({flops * count / ours / 1e9:.1f})")
             print(f"| `{name}`, {dtype} | {' | '.join(cells)} |", flush=True)
+
+
+def every(rounds: int) -> None:
+    print("\nfloat32 logdet_inverse.\n\n| n | Times faster | Of matmul |\n|---|---|---|")
+    peak = matmul_rate("float32")
+    for n in range(4, 101):
+        count = min(100_000, 2_560_000 // n**2)
+        ours, *peers = in_turn(sides("logdet_inverse", count, n, "float32"), rounds, 0.03).values()
+        share = FLOPS["logdet_inverse"] * n**3 * count / ours / 1e9 / peak
+        print(f"| {n} | {min(peers) / ours:.1f} | {share:.0%} |", flush=True)
 
 
 def plot(path: str, rounds: int) -> None:
@@ -121,7 +133,8 @@ def main() -> None:
     versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (np, tf, torch))
     print(f"{machine()}; {_native.targets[0].__name__}; {versions}")
     for part in args.parts:
-        others(args.rounds) if part == "others" else headline(part, args.rounds)
+        parts = {"others": others, "every": every}
+        parts.get(part, functools.partial(headline, part))(args.rounds)
     if args.plot:
         plot(args.plot, args.rounds)
 

@@ -17,8 +17,9 @@ HELD, PEAK, REQUESTED = (
     ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in ("held", "peak", "requested")
 )
 # Sizes on both sides of each switch between kernels. LAPACK takes small matrices too slowly.
-SMALL = [((40000,), 1, 1), ((60, 70), 3, 2), ((300,), 24, 32), ((50,), 33, 1)]
-LARGE = [((9,), 3, 2), ((), 2, 30000), ((3,), 130, 70), ((), 300, 3), ((), 768, 9)]
+SMALL = [((40000,), 1, 1), ((60, 70), 3, 2), ((300,), 24, 32), ((50,), 33, 1), ((9,), 48, 8)]
+LARGE = [((9,), 3, 2), ((), 2, 30000), ((3,), 128, 8), ((3,), 130, 70)]
+LARGE += [((), 300, 3), ((), 768, 9)]
 LAYOUTS = {
     "dense": lambda x: x,
     "transposed": np.asfortranarray,
