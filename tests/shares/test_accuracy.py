@@ -254,18 +254,20 @@ def test_a_plain_operand_that_cannot_be_rounded_stays(away, lend, workers, caplo
     assert not any(worker.seen() for worker in workers)
 
 
-def test_a_dense_layer_with_sealed_weights_is_right_whatever_its_inputs_scales(away, lend, workers):
+@pytest.mark.parametrize("paying", [64, 6, 1])
+def test_a_dense_layer_with_sealed_weights_is_right_at_any_scales(away, lend, workers, paying):
     a, b = normal(64, 256), normal(256, 64)
     a[:, :100], b[:100, 32:] = 50_000 + 5000 * a[:, :100], 0
+    a[paying:, :100] = 0
     model = keras.Sequential([keras.Input([256]), keras.layers.Dense(64, use_bias=False)])
     model.set_weights([b])
     model.compile(keras.optimizers.SGD(0.0), "mse")
     net, x = gb.keras.SecretModel(model, away), lend(a)
-    assert np.isnan(away.decrypt(net.predict(x, batch_size=64, verbose=0))[:, 32:]).all()
+    assert np.isnan(away.decrypt(net.predict(x, batch_size=64, verbose=0))[:paying, 32:]).all()
     net.fit(lend(normal(8, 256)), normal(8, 64), verbose=0)  # The same weights, now with a label.
     found = away.decrypt(net.predict(x, batch_size=64, verbose=0))
-    assert workers[2].seen()
-    assert all(error(found[:, j], np.float64(a) @ b[:, j]) < 2e-3 for j in range(32, 64))
+    assert not workers[2].seen()
+    np.testing.assert_allclose(found[:, 32:], np.float64(a) @ b[:, 32:], 0, 1e-4)
 
 
 def test_only_a_gradient_through_three_workers_is_spared_nan(away, lend):

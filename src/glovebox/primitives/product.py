@@ -17,6 +17,7 @@ from glovebox.primitives.tiles import tiles
 _BLAS_SPEEDUP = 32
 # NumPy copies a matrix whose strides BLAS cannot take. A large one goes in blocks of this side.
 _BLOCK = 256
+GRADIENT, LAYER = 1, 2  # Values of `Matmul.role`.
 
 
 def blas_scratch(flops: int) -> int:
@@ -56,8 +57,8 @@ def _multiply_in_blocks(a: Array, b: Array, out: Array) -> None:
 class Matmul(Op, name="matmul"):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 
-    # Set in gradients and in a model's steps, where a negligible element need not be accurate.
-    normwise: int = 0
+    # For workers. If both operands are secret, a GRADIENT gets no NaN, and a LAYER is not shared.
+    role: int = 0
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(a.dtype == b.dtype != BOOL, "the inputs must be numbers of one dtype")
@@ -89,7 +90,7 @@ class Matmul(Op, name="matmul"):
             np.matmul(a, b, out=out)
 
     def gradient(self, g: Expr, y: Expr, a: Expr, b: Expr) -> InputGrads:
-        times = Matmul(normwise=1)
+        times = Matmul(GRADIENT)
         return [unbroadcast(times(g, b.mT), a.shape), unbroadcast(times(a.mT, g), b.shape)]
 
     def batch(self, shape: Shape, a: Batched, b: Batched) -> Expr:

@@ -7,7 +7,7 @@ from glovebox.core.lower import lower
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType
-from glovebox.primitives.product import Matmul
+from glovebox.primitives.product import LAYER, Matmul
 
 # In the units of `Op.cost`: the overhead of a kernel call, and the target for one round trip.
 _CALL_COST = 1000
@@ -42,10 +42,10 @@ def footprint(program: Program) -> int:
     return peak + 2 * outputs + _BYTES_PER_VALUE * (len(types) + len(program.outputs) + 1)
 
 
-def _with_normwise_products(program: Program) -> Program:
-    """Weight decay leaves units whose results are negligible. As NaN, they would ruin a model."""
+def _with_layer_products(program: Program) -> Program:
+    """Shared, the negligible results that weight decay leaves would be NaN, and ruin a model."""
     instructions = [
-        Instruction(Matmul(normwise=1) if isinstance(op, Matmul) else op, args)
+        Instruction(Matmul(LAYER) if op == Matmul() else op, args)
         for op, args in program.instructions
     ]
     return program._replace(instructions=tuple(instructions))
@@ -71,7 +71,7 @@ class Loop:
         self._carried, self._scanned = len(carried), len(scanned)
         first = [*(old for old, _ in carried), *scanned, *fixed]
         program, sources = lower([*(new for _, new in carried), *collected], first)
-        self.program = _with_normwise_products(program)
+        self.program = _with_layer_products(program)
         self._constants = [
             source
             if isinstance(source, Handle) or source.nbytes < _RESIDENT_BYTES

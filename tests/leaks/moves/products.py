@@ -8,7 +8,7 @@ from leaks.worlds import MEMORY
 
 from glovebox.core.secret import as_secret
 from glovebox.core.types import FLOAT32, TensorType
-from glovebox.primitives.product import Matmul
+from glovebox.primitives.product import GRADIENT, LAYER, Matmul
 
 _LIES = ["top bit", "low bit", "wrong shape", "too large", "no list"]
 _FAULTS = [*_LIES, "refuse", "full", "hang up"]
@@ -32,7 +32,7 @@ def multiply(host, held, mode=None, cramped=False, uneven=False):
     worker.act(mode)
     cramped |= dice.random() < 0.1
     rival = _crowd_out(host, dice.randint(50_000, 120_000)) if cramped else None
-    times = Matmul(normwise=int(inner == 40))
+    times = Matmul(GRADIENT if inner == 40 else LAYER if (rows, inner) == (70, 70) else 0)
     run(host, held, ids, inputs, [times(as_secret(a), as_secret(b))])
     if rival and rival.is_open:
         host.hang_up(rival)

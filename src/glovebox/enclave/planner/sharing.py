@@ -22,7 +22,7 @@ class Product(NamedTuple):
     shapes: tuple[Shape, Shape]
     # For each operand, the values of the program as sent that it stands for.
     origins: tuple[list[int], list[int]]
-    normwise: bool = False  # See `Matmul`.
+    role: int = 0  # See `Matmul`.
 
     @property
     def tile(self) -> Shape:
@@ -62,7 +62,8 @@ def trace_back(
             op, (a, b) = program.instructions[old - len(program.inputs)]
             sides[new][0].append(a)
             sides[new][1].append(b)
-            products[new] = Product((types[a].shape, types[b].shape), sides[new], op != Matmul())
+            role = op.role if isinstance(op, Matmul) else 0
+            products[new] = Product((types[a].shape, types[b].shape), sides[new], role)
     return [products[value] for value in values]
 
 

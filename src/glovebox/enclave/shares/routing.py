@@ -18,6 +18,7 @@ from glovebox.enclave.shares.exchange import WrongAnswer, exchange
 from glovebox.enclave.shares.links import Link, Links, Workers
 from glovebox.enclave.shares.weights import WeightCache
 from glovebox.enclave.stopping import Stop
+from glovebox.primitives.product import GRADIENT, LAYER
 from glovebox.wire.codec import NoRoomError
 
 
@@ -34,13 +35,15 @@ class Route(NamedTuple):
 
     @property
     def normwise(self) -> bool:
-        return self.product.normwise and self.plain is None
+        return self.product.role == GRADIENT and self.plain is None
 
     @property
     def reason_to_stay(self) -> str | None:
         """Why it must be computed in the enclave, whichever workers are up."""
         if not self.product.pays(self.plain):
             return f"it is too small to pay with {self.workers} workers"
+        if self.product.role == LAYER and self.plain is None:
+            return "a model's layer with secret weights must be right, and never NaN"
         if self.allowed is not None and len(self.allowed) < self.workers:
             return f"it needs {self.workers} workers, and its grants allow {len(self.allowed)}"
         return None
@@ -122,8 +125,7 @@ class Router:
             return
         source = None if route.plain is None else sources[route.plain]
         a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
-        # Errors are small beside a row's terms, over all columns. Swapped, a model's are small
-        # beside each output's terms over the batch, whatever the scales of its inputs.
+        # The right operand's rows are evened out. Swapped, a gradient's left columns are instead.
         if route.plain == 0 or route.normwise:
             a, b, out = b.mT, a.mT, out.mT
         for matrix in np.ndindex(out.shape[:-2]):
