@@ -198,6 +198,20 @@ def seal_many_chunks(host, held):
 
 
 @rare
+def fail_while_exporting(host, held):
+    host.lying = 0
+    yield from load(host, held := host.connect(), host.tables[0])
+    if not (columns := first_table(held)):
+        return
+    column, type, (export,) = columns[0], held.values[columns[0]], host.new_ids(1)
+    start = {"names": ["v"], "types": described([type]), "under": [column]}
+    if host.ask(held, "export_start", True, id=export, **start):
+        host.may_fail = True
+        part = {"array": 0, "value": column, "start": 0, "stop": type.size}
+        host.ask(held, "export_data", True, id=export, breaks="on plaintext", **part)
+
+
+@rare
 def load_under_a_later_policy(host, held):
     table = host.tables[0]
     with mock.patch("glovebox.sealed.owner_grant.encode_policy", return_value={"later": True}):

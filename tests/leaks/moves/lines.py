@@ -10,6 +10,9 @@ from leaks.worlds import HELLO, MEMORY
 from glovebox.enclave.server import MAX_CONNECTIONS
 from glovebox.wire import codec
 
+_BAD_FRAMES = [b"\x01\0\0\0\xc1", b"\x01\0\0\0\x07", b"\xff" * 4]
+_BAD_FRAMES += [b"".join(codec.encode({"x": x})) for x in ([{}] * 20, msgpack.ExtType(1, b"0"))]
+
 
 @move(2)
 def connect(host, held):
@@ -29,12 +32,10 @@ def greet_badly(host, held, every_way=False):
 @move(0.5)
 def hang_up(host, held):
     """Perhaps in the middle of a frame, or after one that is no message."""
-    frames = [b"\x01\0\0\0\xc1", b"\x01\0\0\0\x07", b"\xff" * 4]
-    frames += [b"".join(codec.encode({"x": x})) for x in ([{}] * 20, msgpack.ExtType(1, b"0"))]
     fresh = host.dice.random() < 0.3
     line = Line(host.world.address) if fresh else held.line
     if host.dice.random() < 0.7:
-        line.send(host.dice.choice(frames))
+        line.send(host.dice.choice(_BAD_FRAMES))
         host.note("a bad frame", line.receive())
     else:
         line.send(b"".join(codec.encode({"type": "memory"}))[:-1])
@@ -54,6 +55,15 @@ def reserve(host, held):
 @rare
 def greet_in_every_way(host, held):
     greet_badly(host, held, every_way=True)
+
+
+@rare
+def send_each_bad_frame(host, held):
+    for frame in _BAD_FRAMES:
+        if other := host.connect():
+            other.line.send(frame)
+            host.note("a bad frame", other.line.receive())
+            host.hang_up(other)
 
 
 @rare
