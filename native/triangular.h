@@ -29,7 +29,7 @@ void substitute(Strided<T> a, Matrix<T>& b, bool lower) {
 template <class T, bool Lower>
 void solve_vector(Size n, const T* a, const T* b, T* x) {
     using V = Vector<T>;
-    constexpr Size W = kLanes<T>;
+    constexpr Size W = kLanes<T>, kRows = smaller(W, 4);
     V checks[4] = {};  // They stay 0 while every entry is finite.
     bool singular = false;
     for (Size done = 0; done < n; done += W) {
@@ -39,12 +39,15 @@ void solve_vector(Size n, const T* a, const T* b, T* x) {
             return depth == W ? load(from + first) : load_first(from + first, depth);
         };
         V square[W] = {};
-        for (Size j = Lower ? 0 : n - done, end = j + done; j < end; j += W) {
-            const V known = load(x + j);
-            UNROLL for (Size w = 0; w < W; ++w) {
-                const V entries = in_register<T>(load(row(w) + j));
-                square[w] += entries * known;
-                checks[w % 4] += entries * 0;
+        // A few rows at a time: reading many at once is slower.
+        UNROLL for (Size top = 0; top < W; top += kRows) {
+            for (Size j = Lower ? 0 : n - done, end = j + done; j < end; j += W) {
+                const V known = load(x + j);
+                UNROLL for (Size w = top; w < top + kRows; ++w) {
+                    const V entries = in_register<T>(load(row(w) + j));
+                    square[w] += entries * known;
+                    checks[w % 4] += entries * 0;
+                }
             }
         }
         transpose<T>(square);

@@ -73,6 +73,8 @@ class _Square(MatrixPrimitive):
         n, m = a[0], b[1]
         if _uses_lapack(n):  # LAPACK has threads of its own.
             return 0
+        if not self.cubic and n > _LANE_SIZE and m:  # A triangle is read in place, just once.
+            return n * n * m // 2
         return int(self.cubic * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
 
     def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:

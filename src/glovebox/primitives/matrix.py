@@ -10,7 +10,7 @@ import numpy as np
 from glovebox.core.expr import Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
 from glovebox.core.threads import shard, thread_count
-from glovebox.core.types import FLOAT64, Array, DType, Shape, TensorType, broadcast_shapes, require
+from glovebox.core.types import FLOAT64, Array, Shape, TensorType, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.primitives.families import broadcast_axes, unbroadcast
 from glovebox.primitives.shape import concatenate
@@ -68,7 +68,8 @@ class MatrixPrimitive(Op):
         except ShapeError as error:
             given = ", ".join(f"{x.dtype} {tuple(x.shape)}" for x in inputs)
             raise ShapeError(f"{self.name}({given}): {error}") from None
-        dtype = _float_dtype(inputs)
+        common = np.result_type(*[x.dtype for x in inputs])
+        dtype = common if common.kind == "f" else FLOAT64
         return batch, [TensorType((*batch, *shape), dtype) for shape in shapes]
 
     def infer(self, *inputs: TensorType) -> TensorType:
@@ -188,8 +189,3 @@ def unpack(packed: Any, types: Sequence[TensorType]) -> list[Any]:
         return [packed]
     ends = itertools.accumulate(type.size for type in types)
     return [packed[end - t.size : end].reshape(t.shape) for t, end in zip(types, ends, strict=True)]
-
-
-def _float_dtype(inputs: Sequence[Any]) -> DType:
-    dtype = np.result_type(*[x.dtype for x in inputs])
-    return dtype if dtype.kind == "f" else FLOAT64
