@@ -21,7 +21,7 @@ from glovebox.wire.requests import ExportRequest
 
 
 def save(session, handles, path):
-    request = ExportRequest(list(handles), [h.id for h in handles.values()], checkpoint=True)
+    request = ExportRequest(list(handles), [h.id for h in handles.values()])
     path.write_bytes(session.call(request).file.tobytes())
 
 
@@ -73,9 +73,7 @@ def transcript(owner, served, columns, seed):
             for keep in ([None, None], [kept[0], None], kept):
                 replies.append(exchange(box, {**run, "keep": keep}))
             replies.append(exchange(box, {"type": "budget", "ids": kept}))
-            for flag in (False, True):
-                export = {"type": "export", "names": ["a", "b"], "ids": kept, "checkpoint": flag}
-                replies.append(exchange(box, export))
+            replies.append(exchange(box, {"type": "export", "names": ["a", "b"], "ids": kept}))
     return replies
 
 

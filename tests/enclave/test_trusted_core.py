@@ -63,7 +63,7 @@ def make_every_request(box, server, owner, workers):
     assert small.budget.epsilon == 0
 
     (column,) = box._runtime.handles([small["x"]])
-    file = session.call(wire.ExportRequest(["x"], [column.id], checkpoint=True)).file
+    file = session.call(wire.ExportRequest(["x"], [column.id])).file
     (saved := owner.path()).write_bytes(file.tobytes())
     spool = Spool(session, [TensorType((3,), FLOAT32)], 8)
     spool.append([Checkpoint(session, saved).values["x"]])

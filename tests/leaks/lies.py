@@ -94,7 +94,7 @@ WRONG = {
     "export_start": lambda request: [{"names": [], "types": []}, {"types": [("bool", (-1,))]}],
     "export_data": lambda request: [_SHORT],
     "spool_data": lambda request: [_SHORT],
-    "export": lambda request: [{"names": [], "ids": [], "checkpoint": True}, {"names": []}],
+    "export": lambda request: [{"names": [], "ids": []}, {"names": []}],
     "spool": lambda request: [
         *({"block_size": 0}, {"rows": 0}),
         {"types": [("float32", (1 << 27,))] * 2},

@@ -64,8 +64,8 @@ LEAKS = {
         "return [bytes(args[1]).ljust(len(b''.join(real(*args))), b'1')]",
     ),
     "a key in place of a file's last tag": around(
-        "enclave.values:seal_result",
-        "return [b''.join(real(*args))[:-16], max(table.key for table in args[1])[:16]]",
+        "sealed.checkpoint:seal_arrays",
+        "return [b''.join(real(*args, **options))[:-16], max(t.key for t in args[2])[:16]]",
     ),
     "rows that are not clipped": around("enclave.dp.clipping:minimum", "return args[0] * 0 + 1"),
     "a warning from NumPy": around(

@@ -14,7 +14,7 @@ from glovebox import owner
 from glovebox.errors import IntegrityError, TableError, UnsupportedError
 from glovebox.owner.reading import typed
 from glovebox.owner.statistics import Moments
-from glovebox.sealed.arrays import seal_result
+from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.header import Column
 from glovebox.sealed.owner_table import OwnerTableReader
@@ -44,7 +44,7 @@ def as_the_enclave_reads(path):
 
 def write_result(tmp_path, arrays):
     table = read_owner_key("key").new_table_key()
-    (tmp_path / "result").write_bytes(b"".join(seal_result(arrays, [table])))
+    (tmp_path / "result").write_bytes(b"".join(seal_arrays("result", arrays, [table])))
 
 
 def test_a_sealed_file_holds_no_plaintext(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed.arrays import seal_arrays, seal_result
+from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.checkpoint import CheckpointReader, seal_checkpoint
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import make_header
@@ -76,7 +76,7 @@ def test_malformed_labels_are_refused(labels):
 def test_results_and_checkpoints_do_not_pass_for_each_other():
     with pytest.raises(IntegrityError, match="checkpoint, not a result"):
         ResultReader(read_header(io.BytesIO(DATA)), [FIRST, SECOND])
-    raw, *records = seal_result({"x": np.ones(2)}, [FIRST])
+    raw, *records = seal_arrays("result", {"x": np.ones(2)}, [FIRST])
     with pytest.raises(IntegrityError, match="result, not a checkpoint"):
         read(raw + b"".join(records), [FIRST])
 

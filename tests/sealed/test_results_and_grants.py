@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from glovebox.errors import AttestationError, IntegrityError, ShapeError, UnsupportedError
-from glovebox.sealed.arrays import seal_result
+from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.grant import Policy, open_grant
 from glovebox.sealed.keys import TableKey, combine
@@ -38,7 +38,7 @@ def test_results_keep_shapes_and_dtypes():
         "large": np.arange(300_000.0),
         "last": np.zeros(0),
     }
-    found = read(b"".join(seal_result(arrays, [FIRST, SECOND, FIRST])), [SECOND, FIRST])
+    found = read(b"".join(seal_arrays("result", arrays, [FIRST, SECOND, FIRST])), [SECOND, FIRST])
     assert list(found) == list(arrays)
     for name, array in arrays.items():
         np.testing.assert_array_equal(found[name], array, strict=True)
@@ -46,13 +46,13 @@ def test_results_keep_shapes_and_dtypes():
 
 def test_sizes_do_not_depend_on_values_and_no_two_files_match():
     values = (np.zeros(99), np.zeros(99), np.full(99, np.nan))
-    files = [list(seal_result({"x": x}, [FIRST])) for x in values]
+    files = [list(seal_arrays("result", {"x": x}, [FIRST])) for x in values]
     assert len({tuple(map(len, pieces)) for pieces in files}) == 1
     assert files[0][1] != files[1][1]
 
 
 def test_cutting_an_empty_last_array_is_noticed():
-    pieces = list(seal_result({"x": np.ones(2), "y": np.ones(0)}, [FIRST]))
+    pieces = list(seal_arrays("result", {"x": np.ones(2), "y": np.ones(0)}, [FIRST]))
     with pytest.raises(IntegrityError, match="cut short"):
         read(b"".join(pieces[:-1]), [FIRST])
 
@@ -62,7 +62,7 @@ def test_cutting_an_empty_last_array_is_noticed():
 @pytest.mark.parametrize("order", [1, -1])
 def test_mixing_in_a_table_of_ones_own_opens_nothing(own_id, own_key, order):
     own = TableKey(own_id, own_key)
-    data = b"".join(seal_result({"x": np.ones(3)}, [FIRST, own][::order]))
+    data = b"".join(seal_arrays("result", {"x": np.ones(3)}, [FIRST, own][::order]))
     header = read_header(io.BytesIO(data))
     with pytest.raises(IntegrityError):
         RecordCipher(header, combine([own], header.salt))
@@ -70,17 +70,17 @@ def test_mixing_in_a_table_of_ones_own_opens_nothing(own_id, own_key, order):
 
 
 def test_a_copied_id_does_not_forge_a_result():
-    data = b"".join(seal_result({"x": np.ones(3)}, [TableKey(FIRST.id, bytes(32))]))
+    data = b"".join(seal_arrays("result", {"x": np.ones(3)}, [TableKey(FIRST.id, bytes(32))]))
     with pytest.raises(IntegrityError):
         read(data, [FIRST])
 
 
 def test_what_a_result_cannot_hold_is_refused_at_the_call():
     with pytest.raises(UnsupportedError, match="no sealed table"):
-        seal_result({"x": np.ones(1)}, [])
+        seal_arrays("result", {"x": np.ones(1)}, [])
     for arrays in ({}, {"x": np.array(["a"])}, {1: np.ones(1)}):
         with pytest.raises(ShapeError):
-            seal_result(arrays, [FIRST])
+            seal_arrays("result", arrays, [FIRST])
 
 
 @pytest.mark.parametrize("policy", [Policy(), Policy(open=True), Policy(reveal_bytes=64)])

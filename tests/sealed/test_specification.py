@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from glovebox import owner
-from glovebox.sealed.arrays import seal_result
+from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.ledger import Entry, encode_ledger
@@ -89,7 +89,7 @@ def test_table(tmp_path, secret):
 def test_result(secret):
     tables = [OwnerKey(secret).new_table_key() for _ in range(2)]
     arrays = {"loss": np.array(0.25, np.float32), "ids": np.arange(200_000)}
-    data = b"".join(seal_result(arrays, tables))
+    data = b"".join(seal_arrays("result", arrays, tables))
 
     header, _ = split(data)
     joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed.arrays import seal_result
+from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import PREAMBLE_SIZE, Column, header_size, make_header, parse_header
 from glovebox.sealed.keys import TableKey
@@ -149,7 +149,7 @@ def test_wrong_keys_are_refused(key):
 
 def test_a_result_does_not_pass_for_a_table(key):
     with pytest.raises(IntegrityError, match="not a table"):
-        read(b"".join(seal_result({"x": np.ones(3)}, [key])), key)
+        read(b"".join(seal_arrays("result", {"x": np.ones(3)}, [key])), key)
 
 
 def test_a_failed_reader_stays_failed(key):

@@ -5,7 +5,6 @@ import numpy as np
 from glovebox.core.types import require
 from glovebox.enclave import policy
 from glovebox.enclave.state import SessionState
-from glovebox.sealed.arrays import seal_result
 from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.wire import codec
 from glovebox.wire import requests as wire
@@ -38,10 +37,7 @@ def export(state: SessionState, request: wire.ExportRequest) -> wire.ExportReply
     codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
     state.store.borrow(2 * size)
     arrays = {name: value.array for name, value in zip(names, values, strict=True)}
-    if request.checkpoint:
-        tables = [[account.grant.table for account in value.label] for value in values]
-        pieces = seal_checkpoint(arrays, dict(zip(names, tables, strict=True)))
-    else:
-        pieces = seal_result(arrays, [account.grant.table for account in label])
+    tables = [[account.grant.table for account in value.label] for value in values]
+    pieces = seal_checkpoint(arrays, dict(zip(names, tables, strict=True)))
     with policy.void_grants_on_error(label):
         return wire.ExportReply(np.frombuffer(b"".join(pieces), np.uint8))

@@ -29,21 +29,13 @@ _NO_TABLE = {
 }
 
 
-def seal_result(arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey]) -> Iterator[bytes]:
-    """The pieces of a result file. Their sizes depend on no array's values.
-
-    Raises at the call, before any piece: ShapeError for arrays that a result cannot hold, and
-    UnsupportedError if there is no table, and so no owner, to seal them to.
-    """
-    return seal_arrays("result", arrays, tables)
-
-
 def begin_result(
     specs: Sequence[ArraySpec], tables: Sequence[TableKey]
 ) -> tuple[Header, list[RecordSealer]]:
     """A result whose arrays come later, in pieces: its header, and a sealer for each array.
 
-    Raises as `seal_result` does.
+    Raises ShapeError for arrays that a result cannot hold, and UnsupportedError if there is no
+    table, and so no owner, to seal them to.
     """
     header, cipher = _begin_arrays("result", specs, tables)
     return header, [RecordSealer(cipher, i, header.record_size(i)) for i in range(len(specs))]
@@ -52,7 +44,7 @@ def begin_result(
 def seal_arrays(
     kind: Kind, arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey], **fields: Any
 ) -> Iterator[bytes]:
-    """The pieces of a file whose header also has `fields`. Raises as `seal_result` does."""
+    """The pieces of a file whose header also has `fields`. Raises as `begin_result` does."""
     values = {name: np.asarray(array) for name, array in arrays.items()}
     specs = [ArraySpec(name, array.dtype.name, array.shape) for name, array in values.items()]
     header, cipher = _begin_arrays(kind, specs, tables, **fields)

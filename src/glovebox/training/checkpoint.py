@@ -21,7 +21,7 @@ def save(state: State, variables: Mapping[str, Variable], path: StrPath) -> None
     values = dict(zip(variables, state.handles(list(variables.values())), strict=True))
     if state.private_label is not None:
         values[_LABEL] = state.private_label
-    request = ExportRequest(list(values), [h.id for h in values.values()], checkpoint=True)
+    request = ExportRequest(list(values), [h.id for h in values.values()])
     with atomic_write(path, kind="checkpoint") as file:
         file.write(state.session.call(request).file.data)
 

@@ -125,11 +125,10 @@ class ExportReply(Record):
 
 
 class ExportRequest(Request[ExportReply], kind="export"):
-    """Seal values under the keys of all their tables. The host learns only their shapes."""
+    """Seal a checkpoint under the keys of its values' tables. The host learns only shapes."""
 
     names: Sequence[str]
     ids: Sequence[int]
-    checkpoint: bool = False
 
 
 class LoadRequest(Request[EmptyReply], kind="load"):

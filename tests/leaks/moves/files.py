@@ -78,10 +78,10 @@ def mix_tables(host, held):
 
 @move(4)
 def export(host, held, ids=None):
-    ids, checkpoint = ids or some(host, held, 4), host.dice.random() < 0.6
+    ids = ids or some(host, held, 4)
     names = [f"v{place}" for place in range(len(ids))]
-    if reply := host.ask(held, "export", names=names, ids=ids, checkpoint=checkpoint):
-        host.checkpoints += [reply["file"].tobytes()] * (5 if checkpoint else 1)
+    if reply := host.ask(held, "export", names=names, ids=ids):
+        host.checkpoints += [reply["file"].tobytes()] * 5
 
 
 @move(5)
@@ -116,6 +116,7 @@ def export_in_parts(host, held):
             if reply := host.ask(held, "export_data", id=id, **part):
                 file += reply["data"].tobytes()
     host.note_file(file)
+    host.checkpoints.append(file)
 
 
 @move(4)
@@ -181,7 +182,7 @@ def seal_many_chunks(host, held):
     define, constants = encoded([wide], inputs)
     program, id, export = host.new_ids(3)
     host.ask(held, "run", True, program=program, define=define, inputs=ids + constants, keep=[id])
-    if reply := host.ask(held, "export", True, names=["v"], ids=[id], checkpoint=True):
+    if reply := host.ask(held, "export", True, names=["v"], ids=[id]):
         start = header_size(file := reply["file"].tobytes())
         host.ask(held, "restore", True, header=file[:start], ids=[id])
         yield from upload(host, held, file[start:])
