@@ -29,7 +29,7 @@ struct Elimination {
     static constexpr Size W = kLanes<T>, kHeight = Length * W;
     // The steps that one pass over the columns applies. With fewer, loads and stores would be the
     // bottleneck. With more, bringing the pivots' rows up to date would be.
-    static constexpr Size kPanel = VECTOR_BYTES == 64 || Length <= 3 ? 3 : 2;
+    static constexpr Size kPanel = (VECTOR_BYTES == 64 ? Length > 1 : Length <= 3) ? 3 : 2;
     // A key is an entry's magnitude, with its lowest bits replaced by kRowBits minus its row.
     static constexpr Integer<T> kRowBits = kHeight < 64 ? 63 : 255;
 
@@ -188,7 +188,10 @@ class Team {
   public:
     // As many as fit in the L1 cache.
     static constexpr Size kBytes = Length * VECTOR_BYTES;
-    static constexpr Size kSize = kBytes <= 128 ? 4 : kBytes <= 192 ? 2 : 1;
+    static constexpr Size kSize = VECTOR_BYTES == 64 && Length == 1 ? 8
+                                  : kBytes <= 128                   ? 4
+                                  : kBytes <= 192                   ? 2
+                                                                    : 1;
 
     Team(Size n, Size m)
         : n_(n), room_((n + m < W ? W : n + m) * Member::kHeight), members_(kSize),

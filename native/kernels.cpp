@@ -16,7 +16,7 @@ template <class T>
 constexpr Size kLaneSize = smaller(4 * kLanes<T>, 24);
 // Whole columns are faster than both, from past the first of these sizes and up to the second.
 template <class T>
-constexpr Size kBeforeColumns = VECTOR_BYTES == 64   ? (sizeof(T) == 4 ? 24 : 17)
+constexpr Size kBeforeColumns = VECTOR_BYTES == 64   ? (sizeof(T) == 4 ? 20 : 17)
                                 : VECTOR_BYTES == 32 ? (sizeof(T) == 4 ? 11 : 6)
                                                      : kLaneSize<T>;
 template <class T>
@@ -31,7 +31,10 @@ void invert_in_lanes(Size count, Size n, const T* a, T* inverse, Determinants<T>
 
 template <class T>
 void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {
-    if (n <= kBeforeColumns<T>) return invert_in_lanes(count, n, a, inverse, determinants);
+    // A column that nearly fills the widest vector wastes too little to lose.
+    const bool fills_vector = kLanes<T> == 16 && 14 <= n && n <= 16;
+    if (n <= kBeforeColumns<T> && !fills_vector)
+        return invert_in_lanes(count, n, a, inverse, determinants);
     if constexpr (columns::kLongest > 0)
         if (n <= kColumnSize<T>) return columns::invert(count, n, a, inverse, determinants);
     blocked::invert(count, n, a, inverse, determinants);

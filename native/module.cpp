@@ -4,6 +4,7 @@
 
 #include <initializer_list>
 
+#include "batches.h"
 #include "kernels.h"
 #include "shares/passes.h"
 #include "steps/step.h"
@@ -48,14 +49,18 @@ struct Squares {
         return m;
     }
 
-    // An empty array means that this output is not wanted.
-    template <class T>
-    T* optional(const Stack<T, 1>& values) const {
-        if (!values.size()) return nullptr;
-        require_shape(values, {count});
-        return values.data();
+    template <class Work>
+    void run(int threads, Work work) const {
+        nb::gil_scoped_release released;
+        in_parts(count, threads, work);
     }
 };
+
+// Where item `index` of a stack starts. An empty array, as for an unwanted output, gives null.
+template <class Array>
+typename Array::Scalar* at(const Array& stack, Size index) {
+    return stack.size() ? stack.data() + index * (stack.size() / stack.shape(0)) : nullptr;
+}
 
 template <class T>
 void bind(nb::module_& module, const Kernels<T>& kernels) {
@@ -64,39 +69,46 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
     using Each = Stack<T, 1>;
     // A converted output would be a copy, and the result would be lost.
     const auto exact = nb::arg().noconvert();
-    module.def("invert", [&kernels](In a, Out inverse, Each log) {
+    const auto threads = nb::arg("threads") = 1;
+    module.def("invert", [&kernels](In a, Out inverse, Each log, int threads) {
         const Squares size(a);
         require_shape(inverse, {size.count, size.n, size.n});
-        const Determinants<T> determinants = {nullptr, size.optional(log), nullptr};
-        nb::gil_scoped_release released;
-        kernels.invert(size.count, size.n, a.data(), inverse.data(), determinants);
-    }, exact, exact, exact);
-    module.def("adjugate", [&kernels](In a, Out adjugate) {
+        if (log.size()) require_shape(log, {size.count});
+        size.run(threads, [&](Size i, Size count) {
+            kernels.invert(count, size.n, at(a, i), at(inverse, i), {nullptr, at(log, i), nullptr});
+        });
+    }, exact, exact, exact, threads);
+    module.def("adjugate", [&kernels](In a, Out adjugate, int threads) {
         const Squares size(a);
         require_shape(adjugate, {size.count, size.n, size.n});
-        nb::gil_scoped_release released;
-        kernels.adjugate(size.count, size.n, a.data(), adjugate.data());
-    }, exact, exact);
-    module.def("solve", [&kernels](In a, In b, Out x, Each sign, Each log, Each value) {
+        size.run(threads, [&](Size i, Size count) {
+            kernels.adjugate(count, size.n, at(a, i), at(adjugate, i));
+        });
+    }, exact, exact, threads);
+    module.def("solve", [&kernels](In a, In b, Out x, Each sign, Each log, Each value, int threads) {
         const Squares size(a);
         const Size m = size.columns(b, x);
-        const Determinants<T> determinants = {
-            size.optional(sign), size.optional(log), size.optional(value)};
-        nb::gil_scoped_release released;
-        kernels.solve(size.count, size.n, m, a.data(), b.data(), x.data(), determinants);
-    }, exact, exact, exact, exact, exact, exact);
-    module.def("cholesky", [&kernels](In a, Out lower) {
+        for (const Each* form : {&sign, &log, &value})
+            if (form->size()) require_shape(*form, {size.count});
+        size.run(threads, [&](Size i, Size count) {
+            const Determinants<T> determinants = {at(sign, i), at(log, i), at(value, i)};
+            kernels.solve(count, size.n, m, at(a, i), at(b, i), at(x, i), determinants);
+        });
+    }, exact, exact, exact, exact, exact, exact, threads);
+    module.def("cholesky", [&kernels](In a, Out lower, int threads) {
         const Squares size(a);
         require_shape(lower, {size.count, size.n, size.n});
-        nb::gil_scoped_release released;
-        kernels.cholesky(size.count, size.n, a.data(), lower.data());
-    }, exact, exact);
-    module.def("solve_triangular", [&kernels](In a, In b, Out x, bool lower) {
+        size.run(threads, [&](Size i, Size count) {
+            kernels.cholesky(count, size.n, at(a, i), at(lower, i));
+        });
+    }, exact, exact, threads);
+    module.def("solve_triangular", [&kernels](In a, In b, Out x, bool lower, int threads) {
         const Squares size(a);
         const Size m = size.columns(b, x);
-        nb::gil_scoped_release released;
-        kernels.solve_triangular(size.count, size.n, m, lower, a.data(), b.data(), x.data());
-    }, exact, exact, exact, exact);
+        size.run(threads, [&](Size i, Size count) {
+            kernels.solve_triangular(count, size.n, m, lower, at(a, i), at(b, i), at(x, i));
+        });
+    }, exact, exact, exact, exact, threads);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
-// The thread pool that runs the parts of a step. There is one in a process.
+// The thread pool that runs the parts of a step or of a batch of matrices. There is one in a process.
 #pragma once
+
+#include <pthread.h>
 
 #include <atomic>
 #include <condition_variable>
@@ -45,9 +47,10 @@ class Pool {
   public:
     using Work = std::function<void(Size index, char* scratch)>;
 
-    // Never destroyed, as its threads outlive `main`.
+    // Never destroyed, as its threads outlive `main`. A forked child has none of those threads, and
+    // its copies of their locks may be held, so it gets a new pool.
     static Pool& shared() {
-        static Pool* pool = new Pool;
+        static Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
         return *pool;
     }
 
@@ -60,6 +63,7 @@ class Pool {
             return;
         }
         hire(threads - 1);
+        wanted_ = threads - 1;
         work_ = &work, count_ = count, mode_ = float_mode();
         from_front_ = 0, from_back_ = 0, unfinished_ = count;
         unclaimed_ = count;
@@ -88,14 +92,19 @@ class Pool {
     void hire(int helpers) {
         try {
             for (; helpers_ < helpers; ++helpers_)
-                std::thread([this, own = std::make_unique<Scratch>()] { help(own->bytes); }).detach();
+                std::thread([this, rank = helpers_, own = std::make_unique<Scratch>()] {
+                    help(rank, own->bytes);
+                }).detach();
         } catch (const std::exception&) {  // Out of threads: those that exist do the work.
         }
     }
 
-    [[noreturn]] void help(char* scratch) {
-        for (int idle = 0;; ++idle) {
-            if (unclaimed_ > 0) {
+    // A job may ask for fewer helpers than an earlier one hired.
+    bool is_needed(int rank) const { return unclaimed_ > 0 && rank < wanted_; }
+
+    [[noreturn]] void help(int rank, char* scratch) {
+        for (int idle = 0;; idle += idle < kSpins) {
+            if (is_needed(rank)) {
                 take(scratch, true);
                 idle = 0;
             } else if (idle < kSpins) {
@@ -103,9 +112,9 @@ class Pool {
             } else {
                 std::unique_lock<std::mutex> lock(bed_);
                 ++sleepers_;
-                if (unclaimed_ <= 0) alarm_.wait(lock);
+                if (!is_needed(rank)) alarm_.wait(lock);
                 --sleepers_;
-                idle = 0;
+                if (rank < wanted_) idle = 0;
             }
         }
     }
@@ -117,7 +126,7 @@ class Pool {
     std::uint64_t mode_ = 0;
     int helpers_ = 0;
     alignas(64) std::atomic<Size> unclaimed_{0}, unfinished_{0}, from_back_{0};
-    std::atomic<int> sleepers_{0};
+    std::atomic<int> sleepers_{0}, wanted_{0};
 };
 
 }  // namespace glovebox

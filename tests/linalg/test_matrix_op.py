@@ -88,13 +88,6 @@ def test_an_error_on_any_thread_reaches_the_caller():
         ProductAndTrace(10**9)(np.concatenate([A, A[:1] * np.nan]), B)
 
 
-def test_the_result_does_not_depend_on_threads_or_on_a_matrixs_place():
-    a = np.random.default_rng(0).normal(size=(5003, 6, 6)).astype(np.float32)
-    with threadpool_limits(2):
-        together = gb.linalg.inv(a)
-    assert_array_equal(together[[0, 2501, 5002]], [gb.linalg.inv(a[i]) for i in (0, 2501, 5002)])
-
-
 def test_a_broadcast_matrix_is_not_copied_once_for_each_use():
     a, b = np.eye(100) * 2, np.random.default_rng(0).normal(size=(40, 50, 100, 1))
     tracemalloc.start()

@@ -38,16 +38,19 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+def threads_for(count: int, cost: int) -> int:
+    """How many threads `count` items are worth, where one item costs `cost`."""
+    shards = min(count, count * cost // _SHARD_COST)
+    return min(shards, thread_count()) if shards > 1 else 1
+
+
 def shard(work: Callable[[slice], None], count: int, cost: int) -> None:
     """Call `work` on slices that cover range(count), where one item costs `cost`.
 
     The calling thread takes part, and does a small job alone. An error is raised once all is quiet.
     """
-    shards = min(count, count * cost // _SHARD_COST)
-    threads = min(shards, thread_count()) if shards > 1 else 1
-    if threads == 1:
-        work(slice(0, count))
-        return
+    if (threads := threads_for(count, cost)) == 1:
+        return work(slice(0, count))
     each = min(max(count * cost // (threads * _EXTRA_SHARD_COST), 1), _SHARDS_PER_THREAD)
     size = -(-count // (threads * each))
     # Whole groups of the widest vector, where that leaves the shards about even.

@@ -22,7 +22,7 @@ _ELEMENT_COST = 30
 _VECTOR_BYTES = 64
 # Up to this size the core may put one matrix in each lane of a vector.
 _LANE_SIZE = 32
-# Up to this size it may work on four matrices at once.
+# Up to this size it may work on four matrices at once, or on eight of the smallest.
 _TEAM_SIZE = 48
 # Beside a larger matrix it holds a panel of columns, the pivots' rows and some lists of numbers.
 _PANEL_ROWS = 40
@@ -59,7 +59,7 @@ def _triangle(x: Expr, lower: bool) -> Expr:
 class _Square(MatrixPrimitive):
     """An op on a square matrix, which takes `cubic` times n^3 operations."""
 
-    takes_batches = True
+    takes_batches = takes_threads = True
     cubic = 2.0
 
     def _side(self, a: Shape) -> int:
@@ -89,30 +89,29 @@ class _Square(MatrixPrimitive):
         return max(in_lanes, matrices + rows * (m + 2 * lanes)) * itemsize
 
 
-def _invert(a: Array, inverse: Array, log: Array | None = None) -> None:
+def _invert(threads: int, a: Array, inverse: Array, log: Array | None = None) -> None:
     if a.size:
-        _kernels(a).invert(a, inverse, np.empty(0, a.dtype) if log is None else log)
+        _kernels(a).invert(a, inverse, np.empty(0, a.dtype) if log is None else log, threads)
     elif log is not None:
         log.fill(0)
 
 
-def _eliminate(a: Array, b: Array | None = None, x: Array | None = None, **forms: Array) -> None:
-    """LU, for the solution `x`, or for the determinant's `sign`, `log` or `value`."""
+def _eliminate(threads: int, a: Array, *sides: Array, **forms: Array) -> None:
+    """LU, for the `sides` b and x of a system, or the determinant's `sign`, `log` or `value`."""
     if not a.size:
         for form, out in forms.items():
             out.fill(form != "log")
         return
-    if b is None:
-        b = x = np.empty((*a.shape[:2], 0), a.dtype)
-    unwanted = np.empty(0, a.dtype)
-    _kernels(a).solve(a, b, x, *[forms.get(form, unwanted) for form in ("sign", "log", "value")])
+    b, x = sides or [np.empty((*a.shape[:2], 0), a.dtype)] * 2
+    outputs = [forms.get(form, np.empty(0, a.dtype)) for form in ("sign", "log", "value")]
+    _kernels(a).solve(a, b, x, *outputs, threads)
 
 
 class Inverse(_Square, name="inv"):
     """The inverse; all NaN for a matrix that is singular or not finite."""
 
-    def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _invert(a, out[0])
+    def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _invert(threads, a, out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         turned = outputs[-1].mT
@@ -125,8 +124,8 @@ class LogdetInverse(Inverse, name="logdet_inverse"):
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
         return [(), *super().output_shapes(a)]
 
-    def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _invert(a, out[1], out[0])
+    def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _invert(threads, a, out[1], out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         terms = [] if cotangents[1] is None else super().partials(cotangents, outputs, inputs)
@@ -144,8 +143,8 @@ class Slogdet(_Square, name="slogdet"):
         self._side(a)
         return [(), ()]
 
-    def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _eliminate(a, sign=out[0], log=out[1])
+    def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _eliminate(threads, a, sign=out[0], log=out[1])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         g = cotangents[1]
@@ -158,8 +157,8 @@ class Determinant(Slogdet, name="det"):
     def output_shapes(self, a: Shape) -> Sequence[Shape]:
         return super().output_shapes(a)[:1]
 
-    def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _eliminate(a, value=out[0])
+    def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _eliminate(threads, a, value=out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         return [cotangents[0][..., None, None] * adjugate(inputs[0]).mT]
@@ -171,8 +170,8 @@ class Adjugate(_Square, name="adjugate"):
     def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
         return super().workspace(itemsize, a, a)
 
-    def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _kernels(a).adjugate(a, out[0])
+    def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _kernels(a).adjugate(a, out[0], threads)
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         g, turned = cotangents[0], inverse(inputs[0]).mT
@@ -193,8 +192,8 @@ class Solve(_Square, name="solve"):
         )
         return [b]
 
-    def compute(self, a: Array, b: Array, out: Sequence[Array]) -> None:
-        _eliminate(a, b, out[0])
+    def compute(self, a: Array, b: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _eliminate(threads, a, b, out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         for_b = solve(inputs[0].mT, cotangents[0])
@@ -207,8 +206,8 @@ class SolveLower(Solve, name="solve_lower"):
     cubic = 0
     lower: ClassVar[bool] = True
 
-    def compute(self, a: Array, b: Array, out: Sequence[Array]) -> None:
-        _kernels(a).solve_triangular(a, b, out[0], self.lower)
+    def compute(self, a: Array, b: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _kernels(a).solve_triangular(a, b, out[0], self.lower, threads)
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         other = solve_upper if self.lower else solve_lower
@@ -227,8 +226,8 @@ class Cholesky(_Square, name="cholesky"):
 
     cubic = 1 / 3
 
-    def compute(self, a: Array, out: Sequence[Array]) -> None:
-        _kernels(a).cholesky(a, out[0])
+    def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
+        _kernels(a).cholesky(a, out[0], threads)
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         """L^-T S L^-1, where S is half of the lower triangle of L^T G, mirrored."""

@@ -118,9 +118,10 @@ def _logarithm(fraction: float, exponent: int) -> float:
 
 
 # An empty `sign`, `log` or `value` is not wanted, and assigning to a slice of it does nothing.
+# The last argument is the C++ core's number of threads. LAPACK has its own.
 
 
-def invert(a: Array, inverse: Array, log: Array) -> None:
+def invert(a: Array, inverse: Array, log: Array, _: int = 1) -> None:
     n = a.shape[-1]
     lu, pivots = np.empty((n, n), a.dtype, "F"), _integers(np.zeros(n))
     work = np.empty(n * _WORK_COLUMNS, a.dtype)
@@ -131,7 +132,7 @@ def invert(a: Array, inverse: Array, log: Array) -> None:
         inverse[index] = lu if regular else np.nan
 
 
-def adjugate(a: Array, result: Array) -> None:
+def adjugate(a: Array, result: Array, _: int = 1) -> None:
     """By the method of native/adjugate.h."""
     n = a.shape[-1]
     lu, x = np.empty((n, n), a.dtype, "F"), np.empty((n, n), a.dtype, "F")
@@ -158,7 +159,7 @@ def adjugate(a: Array, result: Array) -> None:
             np.ldexp(x, exponent, out=result[index])
 
 
-def solve(a: Array, b: Array, x: Array, sign: Array, log: Array, value: Array) -> None:
+def solve(a: Array, b: Array, x: Array, sign: Array, log: Array, value: Array, _: int = 1) -> None:
     _, n, m = b.shape
     lu, pivots = np.empty((n, n), a.dtype, "F"), _integers(np.zeros(n))
     right = np.empty((n, m), a.dtype, "F")
@@ -173,7 +174,7 @@ def solve(a: Array, b: Array, x: Array, sign: Array, log: Array, value: Array) -
         x[index] = right if regular else np.nan
 
 
-def cholesky(a: Array, lower: Array) -> None:
+def cholesky(a: Array, lower: Array, _: int = 1) -> None:
     n = a.shape[-1]
     kept = np.tri(n, dtype=bool)
     for matrix, factor in zip(a, lower, strict=True):
@@ -185,7 +186,7 @@ def cholesky(a: Array, lower: Array) -> None:
             factor[...] = np.nan
 
 
-def solve_triangular(a: Array, b: Array, x: Array, lower: bool) -> None:
+def solve_triangular(a: Array, b: Array, x: Array, lower: bool, _: int = 1) -> None:
     _, n, m = b.shape
     kept, side = (np.tri(n, dtype=bool), b"U") if lower else (~np.tri(n, k=-1, dtype=bool), b"L")
     triangle, right = np.empty((n, n), a.dtype), np.empty((n, m), a.dtype, "F")

@@ -9,7 +9,7 @@ import numpy as np
 
 from glovebox.core.expr import Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
-from glovebox.core.threads import shard, thread_count
+from glovebox.core.threads import shard, thread_count, threads_for
 from glovebox.core.types import FLOAT64, Array, Shape, TensorType, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.primitives.families import broadcast_axes, unbroadcast
@@ -31,6 +31,8 @@ class MatrixPrimitive(Op):
 
     # Whether `compute` takes a stack [count, rows, columns] in place of one matrix.
     takes_batches: ClassVar[bool] = False
+    # Whether it also takes `threads`, and divides the stack among them itself.
+    takes_threads: ClassVar[bool] = False
 
     def output_shapes(self, *shapes: Any, **unused: Any) -> Sequence[Shape]:
         """Each output's shape, from each input's (rows, columns). Raises ShapeError."""
@@ -133,6 +135,10 @@ class MatrixPrimitive(Op):
             x.shape[:-2] == batch and x.dtype == dtype and x.flags.c_contiguous and x.flags.aligned
             for x in inputs
         ]
+        cost = self.flops(*[x.shape[-2:] for x in inputs])
+        if self.takes_threads and all(ready):
+            stacks = [x.reshape(count, *x.shape[-2:]) for x in inputs]
+            return self.compute(*stacks, out=results, threads=threads_for(count, cost))
         # The others are copied a few matrices at a time: a broadcast one may stand for millions.
         copied = sum(math.prod(x.shape[-2:]) for x, r in zip(inputs, ready, strict=True) if not r)
         step = max(1, min(_COPIED_ELEMENTS // copied, _COPIED_MATRICES)) if copied else count
@@ -158,7 +164,7 @@ class MatrixPrimitive(Op):
             for start in range(part.start, min(part.stop, count), step):
                 compute(start, min(start + step, part.stop, count))
 
-        shard(work, count, self.flops(*[x.shape[-2:] for x in inputs]))
+        shard(work, count, cost)
 
     def _compute(self, inputs: list[Array], out: tuple[Array, ...]) -> None:
         for view in inputs:
