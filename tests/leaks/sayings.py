@@ -32,7 +32,7 @@ SAYINGS = [
     "lacks the memory for shares",
     "too uneven for shares",
     "too small to pay",
-    "layer with secret weights",
+    "its right operand is plain",
     "its grants allow",
     "allowed workers, and has",
     "at its limit of",

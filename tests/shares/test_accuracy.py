@@ -223,12 +223,10 @@ def test_results_that_cancel_are_not_nan():
 
 
 @pytest.mark.parametrize("decay", [0, 0.003])
-def test_a_relu_classifier_trains_through_three_workers(away, lend, workers, decay):
+def test_three_workers_do_not_change_how_a_relu_classifier_trains(away, lend, workers, decay):
     """Its gradients come to span many powers of ten. With decay, so do its weights."""
     x = normal(128, 64)
     y, losses = np.int32((x @ normal(64, 4)).argmax(1)), []
-    for worker in workers:
-        worker.act("honest")
     for named in ([], workers):
         keras.utils.set_random_seed(0)
         penalty = keras.regularizers.L2(decay)
@@ -237,9 +235,8 @@ def test_a_relu_classifier_trains_through_three_workers(away, lend, workers, dec
         model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
         net, rows = gb.keras.SecretModel(model, away), lend(x, named)
         losses.append(net.fit(rows, y, batch_size=128, epochs=150, verbose=0).history["loss"])
-    assert losses[0] != losses[1]
-    np.testing.assert_allclose(losses[0][:3], losses[1][:3], 0.02)
-    np.testing.assert_allclose(min(losses[0]), min(losses[1]), 0.1, 1e-4)
+    assert losses[0] == losses[1]
+    assert not any(worker.seen() for worker in workers)
     assert np.isfinite(losses).all()
     assert np.array_equal(away.decrypt(net.predict(rows, batch_size=128, verbose=0)).argmax(1), y)
 
@@ -270,12 +267,59 @@ def test_a_dense_layer_with_sealed_weights_is_right_at_any_scales(away, lend, wo
     np.testing.assert_allclose(found[:, 32:], np.float64(a) @ b[:, 32:], 0, 1e-4)
 
 
-def test_only_a_gradient_through_three_workers_is_spared_nan(away, lend):
-    a, g = normal(200, 64), normal(200, 40)
-    a[:100] *= 1e6
-    g[:100, 20:] = 0
-    x, cotangent, w = lend(a), lend(g), lend(normal(64, 40))
-    assert np.isnan(away.decrypt(x.T @ cotangent)[:, 20:]).all()
-    (secret,), (plain,) = (gb.grad(gb.sum(x @ w * each), [w]) for each in (cotangent, g))
-    assert error(away.decrypt(secret), a.T @ g) < 5e-4
-    assert np.isnan(away.decrypt(plain)[:, 20:]).all()
+def huge_and_small_records():
+    """Inputs and cotangents. Only small records reach half of each row and column of `x.T @ g`."""
+    x, g, kind = normal(256, 64), normal(256, 64, seed=1), np.arange(256)[:, None] % 4
+    half = np.arange(64) // 32
+    x *= np.where(kind < 2, 1e6, 1) * (half == kind % 2)
+    return x, g * (half == (kind + kind // 2) % 2)
+
+
+def test_gradients_of_two_secrets_are_right_at_any_scales(away, lend):
+    x, g = huge_and_small_records()
+    for seed, a, b in [("blocks", x.T, g), *wild_products(24, [67, 200, 530])]:
+        left, right = lend(a), lend(b)
+        w = lend(np.ones((len(a), b.shape[1]), np.float32))
+        exact, terms = np.float64(a) @ b, np.abs(np.float64(a)) @ np.abs(b)
+        for loss in gb.sum(left.T @ w * right), gb.sum(w @ right.T * left):
+            found = away.decrypt(gb.grad(loss, [w])[0])
+            assert (np.abs(found - exact) <= 1e-5 * terms).all(), seed
+
+
+def test_adam_moves_each_weight_as_keras_does_though_some_records_are_huge(away, lend):
+    """Adam divides each element of a gradient by its own size, so none is negligible."""
+    x, y = huge_and_small_records()
+    model, twin = (
+        keras.Sequential([keras.Input([64]), keras.layers.Dense(64, kernel_initializer="zeros")])
+        for _ in range(2)
+    )
+    for each in (model, twin):
+        each.compile(keras.optimizers.Adam(0.01), "mse")
+    net = gb.keras.SecretModel(model, away)
+    for each, rows in [(net, lend(x)), (twin, x)]:
+        each.fit(rows, y, batch_size=256, shuffle=False, verbose=0)
+    np.testing.assert_allclose(net.to_keras().get_weights()[0], twin.get_weights()[0], 0, 1e-4)
+
+
+def test_plain_categories_and_secret_labels_train_without_nan(away, lend):
+    random = np.random.default_rng(0)
+    codes = random.integers(32, size=(256, 4))
+    x, y = np.eye(32, dtype=np.float32)[codes].reshape(256, -1), np.int32(codes[:, 0] % 4)
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(96, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input([128]), *hidden, keras.layers.Dense(4, "softmax")])
+    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+    net = gb.keras.SecretModel(model, away)
+    net.fit(away.encrypt(x), lend(y), batch_size=256, epochs=100, verbose=0)
+    assert all(np.isfinite(weight).all() for weight in net.to_keras().get_weights())
+
+
+def test_a_gradient_through_a_plain_weight_is_right_or_nan(away, lend, workers):
+    g, w = normal(64, 200), normal(40, 200)
+    g[:, :100] *= 1e6
+    w[20:, :100] = 0
+    x = lend(normal(64, 40))
+    found = away.decrypt(gb.grad(gb.sum(x @ w * lend(g)), [x])[0])
+    assert workers[0].seen()
+    assert error(found[:, :20], g @ w[:20].T) < 5e-4
+    assert np.isnan(found[:, 20:]).all()

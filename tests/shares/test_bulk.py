@@ -58,6 +58,24 @@ def test_a_record_that_is_altered_moved_or_reflected_is_refused():
             delivered(altered)
 
 
+def test_a_stream_that_is_cut_short_is_refused():
+    data = b"".join(records(False))
+    for size in range(len(data)):
+        with pytest.raises(ConnectionResetError):
+            delivered(data[:size])
+
+
+def test_no_part_of_a_record_is_given_out_before_its_tag_is_checked():
+    altered, buffer = bytearray(records(False)[0]), memoryview(bytearray(4))
+    altered[-1] ^= 1
+    with end(True) as (bulk, network):
+        network.sendall(altered)
+        with pytest.raises(InvalidTag):
+            bulk.recv_into(buffer, 4)
+        assert not bulk.pending()
+        assert not any(buffer)
+
+
 @pytest.mark.parametrize("size", [1, RECORD_SIZE - 1, RECORD_SIZE, 5 * RECORD_SIZE + 3])
 def test_messages_of_any_size_arrive_whole(size):
     array = np.random.default_rng(0).integers(0, 256, size, np.uint8)

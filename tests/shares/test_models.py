@@ -49,8 +49,8 @@ def test_training_steps_agree_with_keras(away, lend, workers, frozen):
         net.to_keras().get_weights(), twin.get_weights(), start, strict=True
     ):
         assert np.linalg.norm(ours - theirs) <= 2e-3 * np.linalg.norm(theirs - old)
-    # In each of four steps: the gradients but for the data's, and a frozen layer forward.
-    assert [len(worker.seen()) for worker in workers] == ([12, 12, 4] if frozen else [12] * 3)
+    # In each of four steps: a frozen layer, and the gradient of its input.
+    assert [len(worker.seen()) for worker in workers] == ([8, 8, 0] if frozen else [0] * 3)
 
 
 def test_private_training_never_uses_workers(away, owner, hub, workers):

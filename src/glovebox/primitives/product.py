@@ -57,7 +57,7 @@ def _multiply_in_blocks(a: Array, b: Array, out: Array) -> None:
 class Matmul(Op, name="matmul"):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 
-    # For workers. If both operands are secret, a GRADIENT gets no NaN, and a LAYER is not shared.
+    # A GRADIENT or a LAYER goes to workers only if `b` is plain, or training would meet NaN.
     role: int = 0
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:

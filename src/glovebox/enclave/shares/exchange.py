@@ -31,13 +31,12 @@ def exchange(
     source: Array | None,
     add: bool,
     out: Array,
-    normwise: bool = False,
 ) -> bool:
     """Write `a @ b` to `out`, or `add` it. Two workers see `b` itself; three see only shares.
 
     `source` is an array that never changes and of which `b` is a view, if there is one. Returns
     False, with `out` untouched, if a link failed or a plain `b` is too uneven to be rounded. After
-    WrongAnswer, `out` must not be used. Only three workers take `normwise`, which makes no NaN.
+    WrongAnswer, `out` must not be used.
     """
     count, a, ordered = len(links), arithmetic.in_order(a), arithmetic.in_order(b)
     name = weights.name(ordered, source if ordered is b else None) if count == 2 else None
@@ -48,8 +47,6 @@ def exchange(
         weights.keep(name, scales)
         return False
     left, bounds, local = arithmetic.split_left(a, scales, count)
-    if normwise:
-        bounds[passes.NOISE] = scales.bounds[passes.NOISE] = 0
     flipped = passes.is_transposed(out)  # Workers answer in the order that `out` has in memory.
     _send(links, left, right, name, flipped)
     if name and right:

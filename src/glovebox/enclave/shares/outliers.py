@@ -1,6 +1,6 @@
 """Computes the largest and the smallest terms of a product locally, to limit quantisation error.
 
-A shared row is rounded relative to its norm. One huge column, or one huge record in a gradient,
+A shared row is rounded relative to its norm. One huge column, or one huge record in `x.T @ x`,
 would leave no precision for the results that do not use it, and a tiny one would have none itself.
 Which terms are local is secret, so how many is fixed by the shapes.
 """

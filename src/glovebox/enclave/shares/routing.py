@@ -18,7 +18,6 @@ from glovebox.enclave.shares.exchange import WrongAnswer, exchange
 from glovebox.enclave.shares.links import Link, Links, Workers
 from glovebox.enclave.shares.weights import WeightCache
 from glovebox.enclave.stopping import Stop
-from glovebox.primitives.product import GRADIENT, LAYER
 from glovebox.wire.codec import NoRoomError
 
 
@@ -34,16 +33,12 @@ class Route(NamedTuple):
         return 3 if self.plain is None else 2
 
     @property
-    def normwise(self) -> bool:
-        return self.product.role == GRADIENT and self.plain is None
-
-    @property
     def reason_to_stay(self) -> str | None:
         """Why it must be computed in the enclave, whichever workers are up."""
         if not self.product.pays(self.plain):
             return f"it is too small to pay with {self.workers} workers"
-        if self.product.role == LAYER and self.plain is None:
-            return "a model's layer with secret weights must be right, and never NaN"
+        if self.product.role and self.plain != 1:
+            return "a layer or a gradient is shared only if its right operand is plain"
         if self.allowed is not None and len(self.allowed) < self.workers:
             return f"it needs {self.workers} workers, and its grants allow {len(self.allowed)}"
         return None
@@ -125,8 +120,7 @@ class Router:
             return
         source = None if route.plain is None else sources[route.plain]
         a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
-        # The right operand's rows are evened out. Swapped, a gradient's left columns are instead.
-        if route.plain == 0 or route.normwise:
+        if route.plain == 0:
             a, b, out = b.mT, a.mT, out.mT
         for matrix in np.ndindex(out.shape[:-2]):
             for rows, inner, columns in itertools.product(*map(tiles, a.shape[-2:] + b.shape[-1:])):
@@ -138,8 +132,8 @@ class Router:
         self, route: Route, a: Array, b: Array, source: Array | None, add: bool, out: Array
     ) -> None:
         try:
-            links, normwise = self._choose_links(route), route.normwise
-            if not links or not exchange(links, self._weights, a, b, source, add, out, normwise):
+            links = self._choose_links(route)
+            if not links or not exchange(links, self._weights, a, b, source, add, out):
                 out[...] = out + a @ b if add else a @ b
                 if links and not any(link.failure for link in links):
                     self._troubles.setdefault("a plain operand is too uneven for shares", False)
