@@ -29,7 +29,7 @@ struct Elimination {
     static constexpr Size W = kLanes<T>, kHeight = Length * W;
     // The steps that one pass over the columns applies. With fewer, loads and stores would be the
     // bottleneck. With more, bringing the pivots' rows up to date would be.
-    static constexpr Size kPanel = (VECTOR_BYTES == 64 ? Length > 1 : Length <= 3) ? 3 : 2;
+    static constexpr Size kPanel = VECTOR_BYTES == 64 || Length <= 3 ? 3 : 2;
     // A key is an entry's magnitude, with its lowest bits replaced by kRowBits minus its row.
     static constexpr Integer<T> kRowBits = kHeight < 64 ? 63 : 255;
 
@@ -62,23 +62,29 @@ struct Elimination {
         return lane_sum<T>(checks[0] + checks[1]) == 0;
     }
 
-    // The largest key of column k, in every lane. One maximum finds both the magnitude and the row.
+    // The largest key of a column, in every lane. One maximum finds both the magnitude and the row.
     // Entries that agree in all but the row's bits tie, and the first of them wins.
     //
     // Keys are compared as integers: as floats they could be NaN or denormal, and a processor that
     // flushes denormals would erase the row. Only an unused row has a key above 0, so one always wins.
-    ALWAYS_INLINE Keys search(Size k) const {
+    static ALWAYS_INLINE Keys search(const V* own, const Keys* unused) {
         using Bits = Vector<std::make_unsigned_t<Integer<T>>>;
         const auto larger = [](Keys a, Keys b) LAMBDA_INLINE { return a > b ? a : b; };
         Keys best = {};
         UNROLL for (Size v = 0; v < Length; ++v) {
             // Rounded up, so that no entry ties with a zero. A denormal that is flushed counts as one.
-            const V entries = load(column(k) + v * W);
+            const V entries = own[v];
             const Keys rounded = entries != 0 ? (Keys)((Bits)entries + kRowBits) : Keys{};
             const Keys key = (rounded | kRowBits) & unused[v];
             best = v ? larger(key, best) : key;
         }
         return fold<Integer<T>>(best, larger);
+    }
+
+    ALWAYS_INLINE Keys search(Size k) const {
+        V own[Length];
+        UNROLL for (Size v = 0; v < Length; ++v) own[v] = load(column(k) + v * W);
+        return search(own, unused);
     }
 
     // Makes the multipliers of step k, which is the c-th of its panel. Returns the pivot.
@@ -186,12 +192,11 @@ class Team {
     static constexpr Size W = kLanes<T>, kPanel = Member::kPanel;
 
   public:
-    // As many as fit in the L1 cache.
+    // AVX-512 has about enough registers for two matrices whose columns are one vector.
+    static constexpr bool kInRegisters = VECTOR_BYTES == 64 && Length == 1;
+    // Otherwise, as many as fit in the L1 cache.
     static constexpr Size kBytes = Length * VECTOR_BYTES;
-    static constexpr Size kSize = VECTOR_BYTES == 64 && Length == 1 ? 8
-                                  : kBytes <= 128                   ? 4
-                                  : kBytes <= 192                   ? 2
-                                                                    : 1;
+    static constexpr Size kSize = kInRegisters ? 2 : kBytes <= 128 ? 4 : kBytes <= 192 ? 2 : 1;
 
     Team(Size n, Size m)
         : n_(n), room_((n + m < W ? W : n + m) * Member::kHeight), members_(kSize),
@@ -245,6 +250,48 @@ class Team {
             if (k + 1 < n_) factor_panel<How, C + 1>(first);
     }
 
+    // All of Gauss-Jordan, for columns of one vector. A pivot's row is then read by shuffles, so
+    // no step waits for a store.
+    ALWAYS_INLINE void eliminate_in_registers(const T* next_input, T* next_output) {
+        using V = Vector<T>;
+        using Keys = typename Member::Keys;
+        const Size n = n_;
+        Member* const members = members_;
+        T* const pivots = pivots_ + lane_;
+        Integer<T>* const rows = rows_ + lane_;
+        V all[kSize][W], pivot_of_row[kSize];
+        Keys unused[kSize];
+        UNROLL for (Size g = 0; g < kSize; ++g) {
+            UNROLL for (Size j = 0; j < W; ++j) all[g][j] = load(members[g].column(j));
+            unused[g] = members[g].unused[0], pivot_of_row[g] = splat<T>(1);
+        }
+        UNROLL for (Size k = 0; k < W; ++k) {
+            if (k >= n) break;
+            prefetch(next_input, next_output, k * n * kSize, kSize * W);
+            Keys row[kSize];
+            V ratios[kSize];
+            UNROLL for (Size g = 0; g < kSize; ++g) {
+                row[g] = ~Member::search(all[g] + k, unused + g) & Member::kRowBits;
+                const auto others = lane_numbers<T>(0) != row[g];
+                const V pivot = pick<T>(all[g][k], row[g]);
+                ratios[g] = others ? all[g][k] / pivot : V{};
+                all[g][k] = others ? -ratios[g] : splat<T>(1);
+                unused[g] = others ? unused[g] : Keys{};
+                pivot_of_row[g] = others ? pivot_of_row[g] : pivot;
+                members[g].step_of_row[row[g][0]] = int(k);
+                pivots[k * W + g] = pivot[0], rows[k * W + g] = row[g][0];
+            }
+            // The next pivot's column goes first.
+            UNROLL for (Size j = 1; j < W; ++j)
+                UNROLL for (Size g = 0; g < kSize; ++g)
+                    all[g][(k + j) % W] -= ratios[g] * pick<T>(all[g][(k + j) % W], row[g]);
+        }
+        UNROLL for (Size g = 0; g < kSize; ++g) {
+            UNROLL for (Size j = 0; j < W; ++j) store(members[g].column(j), all[g][j]);
+            store(members[g].pivot_of_row, pivot_of_row[g]);
+        }
+    }
+
   private:
     // -1 where the pivots' rows have an odd number of inversions, and else 1.
     Vector<T> permutation_signs() const {
@@ -270,6 +317,12 @@ void invert(Size count, Size n, const T* input, T* output, Determinants<T> deter
     constexpr Size kSize = Team<T, Length>::kSize, kPanel = Elimination<T, Length>::kPanel;
     Team<T, Length> team(n, 0);
     team.run(count, input, determinants, output, n * n, [&](Size index, Size present) LAMBDA_INLINE {
+        if constexpr (Team<T, Length>::kInRegisters) {
+            const Size next = smaller(index + kSize, count - present);
+            team.eliminate_in_registers(input + next * n * n, output + next * n * n);
+            for (Size g = 0; g < present; ++g) team[g].write_inverse(output + (index + g) * n * n, n);
+            return;
+        }
         for (Size first = 0; first < n; first += kPanel) {
             const Size depth = smaller(kPanel, n - first);
             team.template factor_panel<Method::kGaussJordan>(first);

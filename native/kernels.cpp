@@ -32,7 +32,7 @@ void invert_in_lanes(Size count, Size n, const T* a, T* inverse, Determinants<T>
 template <class T>
 void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {
     // A column that nearly fills the widest vector wastes too little to lose.
-    const bool fills_vector = kLanes<T> == 16 && 14 <= n && n <= 16;
+    const bool fills_vector = kLanes<T> == 16 && 13 <= n && n <= 16;
     if (n <= kBeforeColumns<T> && !fills_vector)
         return invert_in_lanes(count, n, a, inverse, determinants);
     if constexpr (columns::kLongest > 0)

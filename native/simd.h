@@ -99,6 +99,18 @@ ALWAYS_INLINE void store_first(T* to, Vector<T> vector, Size count) {
 #endif
 }
 
+// One lane of x, in every lane. Each lane of `lane` has its number.
+template <class T>
+ALWAYS_INLINE Vector<T> pick(Vector<T> x, Vector<Integer<T>> lane) {
+#if defined(__AVX512F__) && VECTOR_BYTES == 64
+    // Without a mask, GCC 12 warns of an uninitialised value in its own header.
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)lane, x);
+    else return _mm512_maskz_permutexvar_pd(0xff, (__m512i)lane, x);
+#else
+    return splat<T>(x[lane[0]]);
+#endif
+}
+
 template <class T>
 ALWAYS_INLINE Vector<T> magnitude(Vector<T> x) {
     return (Vector<T>)((Mask<T>)x & ~(Mask<T>)splat<T>(-0.0));

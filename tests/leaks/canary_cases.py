@@ -24,9 +24,9 @@ from glovebox.primitives.select import mask
 GRIDS = (4, 9), (16, 32), (37, 41), (130, 263)
 # Inverses are unrolled up to 4 and 8. Lanes end at 6 to 32, by the op, the dtype and the vectors'
 # width. Whole columns, with a kernel for each number of vectors, end at 24, 48, 64 or 128, and with
-# AVX-512 also take inverses of 14 to 16. Larger matrices go in blocks of 8 or 16 columns, and rows
+# AVX-512 also take inverses of 13 to 16. Larger matrices go in blocks of 8 or 16 columns, and rows
 # of 128 get extra padding.
-SIDES = [1, *range(4, 10), *range(11, 15), 16, 17, 18, 20, 21, 24, 25, 32, 33, 48, 49, 64, 65]
+SIDES = [1, *range(4, 10), 11, 12, 13, 16, 17, 18, 20, 21, 24, 25, 32, 33, 48, 49, 64, 65]
 SIDES += [81, 97, 128, 129, 160]
 # Rows, terms and columns. One row or column is a product with a vector. The others go in tiles of
 # 6 rows, and in blocks of 48 rows, 288 terms and 128 or 256 columns.

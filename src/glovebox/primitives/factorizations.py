@@ -22,7 +22,7 @@ _ELEMENT_COST = 30
 _VECTOR_BYTES = 64
 # Up to this size the core may put one matrix in each lane of a vector.
 _LANE_SIZE = 32
-# Up to this size it may work on four matrices at once, or on eight of the smallest.
+# Up to this size it may work on four matrices at once.
 _TEAM_SIZE = 48
 # Beside a larger matrix it holds a panel of columns, the pivots' rows and some lists of numbers.
 _PANEL_ROWS = 40
