@@ -50,11 +50,15 @@ def seal(
     encoding: str | None = None,
     header: bool | None = None,
     skip_rows: int | None = None,
+    skip_footer: int | None = None,
+    quoting: Literal["standard", "backslash", "none"] | None = None,
     decimal: Literal[".", ","] | None = None,
     date_order: Literal["dmy", "mdy"] | None = None,
     missing: Sequence[str] = (),
     categorical: Sequence[str] = (),
     numeric: Sequence[str] = (),
+    id: Sequence[str] = (),
+    drop: Sequence[str] = (),
 ) -> SealReport:
     """Encrypt a table under the owner's key.
 
@@ -71,11 +75,15 @@ def seal(
         encoding=encoding,
         header=header,
         skip_rows=skip_rows,
+        skip_footer=skip_footer,
+        quoting=quoting,
         decimal=decimal,
         date_order=date_order,
         missing=missing,
         categorical=categorical,
         numeric=numeric,
+        id=id,
+        drop=drop,
     )
     refuse_overwriting(output, source, key, like)
     owner = read_owner_key(key)

@@ -3,11 +3,15 @@
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import combinations
 from typing import Literal
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.source import format_names
 from glovebox.sealed.header import Column
+
+# The options that name columns, and what each makes of them.
+_COLUMN_OPTIONS = {"categorical": "category", "numeric": "number", "id": "id", "drop": "dropped"}
 
 
 @dataclass(frozen=True)
@@ -19,14 +23,18 @@ class ReadingOptions:
     encoding: str | None = None
     header: bool | None = None
     skip_rows: int | None = None
+    skip_footer: int | None = None
+    quoting: Literal["standard", "backslash", "none"] | None = None
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     missing: Sequence[str] = ()
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
+    id: Sequence[str] = ()
+    drop: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("missing", "categorical", "numeric"):
+        for name in ("missing", "categorical", "numeric", "id", "drop"):
             given = getattr(self, name)
             values = [given] if isinstance(given, str | int | float) else given
             object.__setattr__(self, name, tuple(map(str, values)))
@@ -37,14 +45,19 @@ class ReadingOptions:
             raise TableError("--separator takes one ASCII character, such as ';', or the word tab.")
         if self.skip_rows is not None and self.skip_rows < 0:
             raise TableError("--skip-rows takes a number of lines, 0 or more.")
+        if self.skip_footer is not None and self.skip_footer < 0:
+            raise TableError("--skip-footer takes a number of rows, 0 or more.")
+        if self.quoting not in (None, "standard", "backslash", "none"):
+            raise TableError("--quoting takes standard, backslash or none.")
         if self.decimal not in (None, ".", ","):
             raise TableError("--decimal takes '.' or ','.")
         if self.date_order not in (None, "dmy", "mdy"):
             raise TableError("--date-order takes dmy or mdy.")
-        if both := set(self.categorical) & set(self.numeric):
-            raise TableError(
-                f"{format_names(sorted(both))} cannot be both --categorical and --numeric."
-            )
+        for first, second in combinations(_COLUMN_OPTIONS, 2):
+            if both := set(getattr(self, first)) & set(getattr(self, second)):
+                raise TableError(
+                    f"{format_names(sorted(both))} cannot be both --{first} and --{second}."
+                )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -53,21 +66,21 @@ class ReadingOptions:
             ) from None
 
     def kinds(self, names: Sequence[str], like: Mapping[str, Column]) -> dict[str, str]:
-        """The kind, "number" or "category", of each column that is not left to inference."""
-        if unknown := [name for name in (*self.categorical, *self.numeric) if name not in names]:
+        """Each column that is not left to inference: "number", "category", "id" or "dropped"."""
+        chosen = {
+            name: kind for option, kind in _COLUMN_OPTIONS.items() for name in getattr(self, option)
+        }
+        if unknown := sorted(set(chosen).difference(names)):
             raise TableError(
                 f"There is no column {format_names(unknown)}. It has {format_names(names)}."
             )
-        return {
-            **{name: column.kind for name, column in like.items()},
-            **dict.fromkeys(self.categorical, "category"),
-            **dict.fromkeys(self.numeric, "number"),
-        }
+        return {name: column.kind for name, column in like.items()} | chosen
 
     def refuse_text_options(self) -> None:
         """Raise TableError if an option is set that a table with its own types would ignore."""
         for field in fields(self):
-            if field.name != "categorical" and getattr(self, field.name) != field.default:
+            applies = field.name in ("categorical", "id", "drop")
+            if not applies and getattr(self, field.name) != field.default:
                 raise TableError(
                     f"--{field.name.replace('_', '-')} is for text files or workbooks, and this "
                     "table has types of its own. Leave the option out."

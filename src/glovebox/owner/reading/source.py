@@ -15,14 +15,20 @@ MAX_EXACT_FLOAT = 2**53
 
 @dataclass(frozen=True)
 class Field:
-    """A column, and its index in the source. `unnamed` says that its name was generated."""
+    """A column, and its index in the source. `unnamed` says that its name was generated.
+
+    `temporal` says what a number of seconds stands for. `order` has a category column's names if
+    the source orders them.
+    """
 
     index: int
     name: str
-    kind: Literal["number", "category"]
+    kind: Literal["number", "category", "id"]
     dtype: str = "int32"
     shape: tuple[int, ...] = ()
     unnamed: bool = False
+    temporal: Literal["date", "datetime", "time", "duration"] | None = None
+    order: tuple[str, ...] | None = None
 
 
 class TableSource(Protocol):
