@@ -30,10 +30,9 @@ def save(**sheets):
     return book
 
 
-def edit_xml(pattern, replacement):
+def edit_xml(pattern, replacement, name="xl/worksheets/sheet2.xml"):
     with zipfile.ZipFile("book") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    name = "xl/worksheets/sheet2.xml"
     members[name], count = re.subn(pattern, replacement, members[name])
     assert count == 1
     with zipfile.ZipFile("book", "w") as archive:
@@ -147,4 +146,22 @@ def test_what_cannot_be_read_is_refused():
     assert "private" not in str(caught.value)
     Path("book").write_bytes(Path("book").read_bytes()[:-40])
     with pytest.raises(TableError, match="damaged"):
+        read()
+
+
+def test_escaped_control_characters_are_read_as_a_spreadsheet_shows_them():
+    notes = ["yes_x000D_", "yes", "a_x000D_\nb", "a\nb", "Unit_x005F_x0020_price"]
+    save(data=[["answer", "n"], *([note, n] for n, note in enumerate(notes))])
+    assert read()["answer"][:4] == ["yes", "yes", "a\nb", "a\nb"]
+    assert read()["answer"][4].endswith("x0020_price")
+
+
+def test_a_strict_workbook_is_named_as_such():
+    save(data=ROWS)
+    edit_xml(
+        rb'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"',
+        b'xmlns="http://purl.oclc.org/ooxml/spreadsheetml/main"',
+        "xl/workbook.xml",
+    )
+    with pytest.raises(TableError, match=r"Strict Open XML.*Save it as"):
         read()

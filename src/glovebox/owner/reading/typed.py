@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +13,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from glovebox.errors import TableError
+from glovebox.owner.reading import pandas_types
+from glovebox.owner.reading.cells import trim
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, fits_float64_exactly, format_flag, format_names
 from glovebox.sealed.header import Column
 
 _BATCH_BYTES = 1 << 23
+_PARQUET_BATCH_ROWS = 1 << 14
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 # Given the indices of some columns, yields batches of them, as NumPy or pyarrow arrays.
@@ -43,10 +47,11 @@ class TypedSource:
         kinds = options.kinds(names, like)
         self._batches = batches
         self.rows, self.notes = 0, list[str]()
-        inferences = [
-            _DtypeInference(index, name, kinds.get(name)) for index, name in enumerate(names)
-        ]
-        for batch in batches(range(len(names))):
+        kept = [index for index, name in enumerate(names) if kinds.get(name) != "dropped"]
+        if not kept:
+            raise TableError("--drop leaves no column. Keep at least one.")
+        inferences = [_DtypeInference(i, names[i], kinds.get(names[i])) for i in kept]
+        for batch in batches(kept):
             self.rows += len(batch[0])
             for inference, values in zip(inferences, batch, strict=True):
                 inference.add(values)
@@ -58,40 +63,61 @@ class TypedSource:
         for batch in self._batches([field.index for field in fields]):
             yield [_convert(values, field) for values, field in zip(batch, fields, strict=True)]
 
+    def distinct(self, field: Field) -> pa.Array:
+        found = (cells.unique() for (cells,) in self.read([field]))
+        return pa.chunked_array(found, pa.string()).unique()
+
     def category_names_of(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
         return {text: text for text in texts}
 
 
 def from_parquet(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> TypedSource:
-    def damaged(error: Exception) -> TableError:
-        return TableError(f"The Parquet file cannot be read ({error}). Get a fresh copy.")
+    @contextmanager
+    def opened() -> Iterator[pq.ParquetFile]:
+        try:
+            # In nanoseconds, the times that Spark and Impala write would wrap round after 2262.
+            with pq.ParquetFile(
+                path, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
+            ) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise TableError(
+                f"The Parquet file cannot be read ({error}). Get a fresh copy."
+            ) from None
 
-    try:
-        names = _without_index(pq.read_schema(path).names)
-    except (pa.ArrowException, OSError) as error:
-        raise damaged(error) from None
+    with opened() as file:
+        schema, rows = file.schema_arrow, file.metadata.num_rows
+    stored = [schema.field(position) for position in pandas_types.data_columns(schema)]
+    names, decoders = [field.name for field in stored], list(map(pandas_types.decoder, stored))
+    if index := pandas_types.range_index(schema, rows):
+        names.append(index[0])
 
     def batches(indices: Sequence[int]) -> Iterator[list[Any]]:
-        wanted = [names[index] for index in indices]
-        try:
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                for batch in file.iter_batches(1 << 14, columns=wanted):
-                    yield [batch.column(name) for name in wanted]
-        except (pa.ArrowException, OSError) as error:
-            raise damaged(error) from None
+        wanted, done = [names[i] for i in indices if i < len(stored)], 0
+        with opened() as file:
+            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted):
+                columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                part = index[1][done : done + len(batch)] if index else range(0)
+                done += len(batch)
+                yield [
+                    decoders[i](columns[names[i]]) if i < len(stored) else _integers(part)
+                    for i in indices
+                ]
 
     return TypedSource(names, batches, options, like)
 
 
-def _without_index(names: Sequence[str]) -> list[str]:
-    """Leave out the columns in which pandas saves an index that has no name."""
-    return [name for name in names if not name.startswith("__index_level_")]
+def _integers(values: range) -> np.ndarray:
+    return np.arange(values.start, values.stop, values.step, dtype=np.int64)
 
 
 def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column]) -> TypedSource:
     if isinstance(table, pa.Table | pa.RecordBatch):
-        kept = _without_index(table.column_names)
-        items = [i for i in zip(table.column_names, table.columns, strict=True) if i[0] in kept]
+        items = [
+            (table.field(i).name, table.column(i)) for i in pandas_types.data_columns(table.schema)
+        ]
+        if index := pandas_types.range_index(table.schema, len(table)):
+            items.append((index[0], _integers(index[1])))
     elif isinstance(table, Mapping):
         items = list(table.items())
     elif hasattr(table, "iloc") and hasattr(table, "columns"):
@@ -104,16 +130,21 @@ def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column])
             "Table or a dict of arrays."
         )
     names = [str(name) for name, _ in items]
-    arrays = [_as_array(values, str(name)) for name, values in items]
-    for name, array in zip(names, arrays, strict=True):
-        if len(array) != len(arrays[0]):
+    arrays = {
+        index: _as_array(values, names[index])
+        for index, (_, values) in enumerate(items)
+        if names[index] not in options.drop
+    }
+    first = min(arrays, default=0)
+    for position, array in arrays.items():
+        if len(array) != len(arrays[first]):
             raise TableError(
-                f"Column {name!r} has {len(array):,} rows, but {names[0]!r} has "
-                f"{len(arrays[0]):,}. Give every column the same length."
+                f"Column {names[position]!r} has {len(array):,} rows, but {names[first]!r} has "
+                f"{len(arrays[first]):,}. Give every column the same length."
             )
 
     def batches(indices: Sequence[int]) -> Iterator[list[Any]]:
-        rows = len(arrays[0])
+        rows = len(arrays[first])
         step = max(1, _BATCH_BYTES * rows // max(1, sum(arrays[i].nbytes for i in indices)))
         for start in range(0, rows, step):
             parts = [arrays[index][start : start + step] for index in indices]
@@ -124,6 +155,14 @@ def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column])
 
 def _as_array(values: Any, name: str) -> Any:
     """A NumPy array of plain numbers, or else a pyarrow array."""
+    array = _from_python(values, name)
+    if isinstance(getattr(array, "type", None), pa.ExtensionType):
+        whole = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        return pandas_types.decoder(pa.field(name, array.type))(whole)
+    return array
+
+
+def _from_python(values: Any, name: str) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     try:
@@ -151,34 +190,50 @@ class _DtypeInference:
 
     def __init__(self, index: int, name: str, kind: str | None) -> None:
         self._index, self._name = index, name
-        self._is_category = kind == "category"
+        self._is_category, self._is_id = kind == "category", kind == "id"
+        # The names of an ordered categorical, as keys.
+        self._order: dict[str, None] = {}
         self._dtypes: set[np.dtype] = set()
         self._shapes: set[tuple[int, ...]] = set()
-        self._exact, self._is_time = True, False
+        self._exact, self._type = True, pa.null()
 
     def add(self, values: Any) -> None:
         kind = getattr(values, "type", pa.null())
         self._is_category |= pa.types.is_dictionary(kind) or _is_text(kind)
-        if self._is_category or not len(values):
+        if pa.types.is_dictionary(kind) and kind.ordered and not self._is_id:
+            self._order |= dict.fromkeys(_texts(values.dictionary, self._name).to_pylist())
+        if self._is_category or self._is_id or not len(values):
             return
-        self._is_time = pa.types.is_temporal(kind)
+        self._type = kind
         numbers = _numbers(values, self._name)
         self._dtypes.add(numbers.dtype)
         self._shapes.add(numbers.shape[1:])
         self._exact &= numbers.dtype != np.int64 or fits_float64_exactly(numbers)
 
     def field(self, notes: list[str]) -> Field:
+        if self._is_id:
+            return Field(self._index, self._name, "id")
         if self._is_category:
-            return Field(self._index, self._name, "category")
+            return Field(self._index, self._name, "category", order=tuple(self._order) or None)
         shape, *other_shapes = self._shapes
         if other_shapes or 0 in shape:
             raise _ragged_error(self._name)
         dtype = np.result_type(*self._dtypes)
         if dtype.kind == "f" and not self._exact:
             raise _precision_error(self._name)
-        if self._is_time:
+        if temporal := _temporal(self._type):
             notes.append(f"Column {self._name!r} has times, sealed as seconds (since 1970, UTC).")
-        return Field(self._index, self._name, "number", dtype.name, shape)
+        return Field(self._index, self._name, "number", dtype.name, shape, temporal=temporal)
+
+
+def _temporal(kind: pa.DataType) -> Literal["date", "datetime", "time", "duration"] | None:
+    if pa.types.is_date(kind):
+        return "date"
+    if pa.types.is_timestamp(kind):
+        return "datetime"
+    if pa.types.is_time(kind):
+        return "time"
+    return "duration" if pa.types.is_duration(kind) else None
 
 
 def _is_text(kind: pa.DataType) -> bool:
@@ -188,13 +243,35 @@ def _is_text(kind: pa.DataType) -> bool:
 def _convert(values: Any, field: Field) -> Any:
     if field.kind == "number":
         return _numbers(values, field.name)
+    return _texts(values, field.name) if field.kind == "category" else _ids(values, field.name)
+
+
+def _texts(values: Any, name: str) -> pa.Array:
     try:
         cells = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
         return cells.cast(pa.string()).fill_null("")
     except pa.ArrowException:
         raise TableError(
-            f"Column {field.name!r} cannot be written as text, so it cannot hold categories."
+            f"Column {name!r} cannot be written as text, so it cannot hold categories or ids."
         ) from None
+
+
+def _ids(values: Any, name: str) -> pa.Array:
+    """Ids as a text file would have them, so that their hashes match that file's."""
+    kind = values.type if isinstance(values, pa.Array) else None
+    if kind is not None and getattr(kind, "extension_name", "") == "arrow.uuid":
+        return pa.array([str(id or "") for id in values.to_pylist()], pa.string())
+    if pa.types.is_floating(kind) if kind is not None else values.dtype.kind == "f":
+        # pandas makes floats of whole numbers that have a gap.
+        floats = np.asarray(values)
+        whole = np.nan_to_num(floats)
+        if (abs(whole) > 2.0 ** (np.finfo(floats.dtype).nmant + 1)).any() or (whole % 1).any():
+            raise TableError(
+                f"Column {name!r} has floats that are not exact whole numbers, so they cannot be "
+                "ids. Read the ids from their source as text."
+            )
+        values = pa.array(whole.astype(np.int64), mask=np.isnan(floats))
+    return trim(_texts(values, name))
 
 
 def _numbers(values: Any, name: str) -> np.ndarray:
@@ -274,5 +351,5 @@ def _ragged_error(name: str) -> TableError:
 def _precision_error(name: str) -> TableError:
     return TableError(
         f"Column {name!r} has numbers that neither int64 nor float64 can keep exactly. Pass "
-        f"{format_flag('categorical', name)} if they are ids, or round them to float64 first."
+        f"{format_flag('id', name)} if they are ids, or round them to float64 first."
     )

@@ -5,17 +5,20 @@ import datetime
 import io
 import re
 import warnings
+import zipfile
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import msgpack
 import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.utils.escape import unescape
 
 from glovebox.errors import TableError
 from glovebox.owner import progress
@@ -28,13 +31,29 @@ from glovebox.sealed.header import Column
 _PIECE_ROWS = 2048
 _MAX_ROWS = 1 << 20  # as many as a sheet has
 _ZERO_PADDED = re.compile("00+")
+_STRICT_NAMESPACE = "{http://purl.oclc.org/ooxml/"
+# XML cannot hold control characters, so a carriage return is saved as _x000D_. Other such codes
+# are left: openpyxl has already made a cell's literal "_x0020_" look like one.
+_ESCAPED_CONTROL = re.compile("_x00[01][0-9A-Fa-f]_")
 
 
 def from_workbook(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> TableSource:
-    """Read the sheet that `options` names, or else the only one with anything in it."""
-    for name in ("separator", "encoding"):
+    lines, options, mark = workbook_lines(path, options)
+    return TextSource(lines, options, like, mark)
+
+
+def workbook_lines(
+    path: Path, options: ReadingOptions
+) -> tuple[Callable[[], Generator[list[str], None, None]], ReadingOptions, str]:
+    """The sheet that `options` names, or else the only one with anything in it.
+
+    Returns its lines, and the options and the decimal mark with which to read them.
+    """
+    for name in ("separator", "encoding", "quoting"):
         if getattr(options, name) is not None:
             raise TableError(f"--{name} is for text files, not workbooks. Leave the option out.")
+    with _sanitized_errors():
+        _check_archive(path)
     with (
         _sanitized_errors(),
         _open_workbook(path, data_only=True) as values,
@@ -42,7 +61,18 @@ def from_workbook(path: Path, options: ReadingOptions, like: Mapping[str, Column
     ):
         name = _choose_sheet(formulas, options.sheet)
         sheet = _SheetLines(_text_rows(values[name], formulas[name], options))
-    return TextSource(sheet.pieces, replace(options, separator=","), like, mark=".")
+    return sheet.pieces, replace(options, separator=",", quoting="standard"), "."
+
+
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive, archive.open("xl/workbook.xml") as stream:
+        _, root = next(ElementTree.iterparse(stream, ["start"]))
+    # openpyxl finds no sheets in this variant of the format.
+    if root.tag.startswith(_STRICT_NAMESPACE):
+        raise TableError(
+            "This workbook was saved as Strict Open XML, which Glovebox does not read. Save it as "
+            "an ordinary Excel Workbook (xlsx), or as CSV."
+        )
 
 
 @contextmanager
@@ -136,7 +166,9 @@ def _cell_text(cell: Any, options: ReadingOptions) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return _checked_text(cell, value.strip(PADDING), options)
+        text = _ESCAPED_CONTROL.sub(lambda code: unescape(code[0]), value)
+        # A line end inside a cell is "\n", as in a text file.
+        return _checked_text(cell, re.sub("\r+\n?", "\n", text).strip(PADDING), options)
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
     if isinstance(value, datetime.date):
