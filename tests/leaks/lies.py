@@ -1,12 +1,10 @@
 """Turns an honest request into a dishonest one, the same way in both worlds."""
 
-from dataclasses import asdict
-
 import msgpack
 import numpy as np
 from leaks.worlds import MEMORY
 
-from glovebox.sealed.header import MAC_SIZE, MAGIC, PREAMBLE_SIZE, Column
+from glovebox.sealed.header import COLUMN_KEYS, MAC_SIZE, MAGIC, PREAMBLE_SIZE, Column
 
 # No loop of so many steps ends by itself.
 ENDLESS = 10**9
@@ -43,7 +41,9 @@ def _headers(request, *changes):
     return [{"header": raw} for raw in (later, *(_repacked(header, body) for body in bodies))]
 
 
-_COLUMN = asdict(Column("c", "category", "int32", (), 1))
+_COLUMN = {
+    key: getattr(Column("c", "category", "int32", (), 1), key) for key in COLUMN_KEYS.split()
+}
 _ODD_COLUMNS = [
     *([_COLUMN | {"dtype": "int8"}], [_COLUMN | {"kind": "text"}]),
     *([_COLUMN | {"category_names": ["a", "b"]}], [_COLUMN, _COLUMN]),

@@ -28,7 +28,8 @@ def hkdf(secret, salt, purpose):
 
 def split(data):
     magic, version, size = struct.unpack_from("<10sHI", data)
-    assert (magic, version) == (b"GLOVEBOX\x00\n", 1)
+    assert magic == b"GLOVEBOX\x00\n"
+    assert version in (1, 2)
     return msgpack.unpackb(data[16 : 16 + size]), 16 + size
 
 

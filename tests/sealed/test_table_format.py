@@ -130,7 +130,7 @@ def test_chunks_are_bound_to_their_header_even_under_one_key(key):
 
 def test_every_byte_of_the_header_is_protected(key):
     header, *rest = seal(key, 3)
-    for at in set(range(len(header))) - {11}:  # byte 11 makes the version a later one
+    for at in set(range(len(header))) - {10, 11}:  # these make the version a later one
         with pytest.raises(IntegrityError):
             read(flip(header, at) + b"".join(rest), key)
 
@@ -266,7 +266,9 @@ def test_mutated_headers_parse_or_are_refused(key):
 def test_the_enclaves_writer_and_reader_agree_with_the_owners():
     key, columns = TableKey.generate(), [Column("x", "number", "float32", (2,))]
     x, statistics = np.arange(20, dtype=np.float32).reshape(10, 2), np.array([[9.5, 2.0]])
-    writers = TableWriter(key, columns, 10, 32), OwnerTableWriter(key, columns, 10, (None,), 32)
+    owners_writer = OwnerTableWriter(key, columns, 10, (None,), 32)
+    description = owners_writer.header.description
+    writers = TableWriter(key, columns, 10, 32, description=description), owners_writer
     enclaves, owners = (b"".join([*w.start(), *w.write([x])]) for w in writers)
     assert enclaves == owners
     owners += b"".join(writers[1].finish(statistics))

@@ -105,7 +105,7 @@ def _columns(
     file.require_size(end + cipher.sealed_size(last))
     decode_statistics(cipher.open(last, file.read(end, cipher.sealed_size(last))))
     first = cipher.open(0, file.read(len(header.raw), cipher.sealed_size(0)))
-    names = decode_names(first, header.columns)
+    names = decode_names(first, header)
 
     @functools.lru_cache(cache_bytes // header.record_size(1) + 2)
     def block(index: int) -> bytes:

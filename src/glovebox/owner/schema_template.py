@@ -10,6 +10,7 @@ from glovebox.errors import TableError
 from glovebox.owner.paths import read_pieces, sealed_file
 from glovebox.owner.reading.source import Field, format_names
 from glovebox.owner.statistics import StatisticsCheck
+from glovebox.sealed.description import inherited_ids
 from glovebox.sealed.files import StrPath
 from glovebox.sealed.header import Column, Header
 from glovebox.sealed.keys import TableKey
@@ -30,6 +31,8 @@ class SchemaTemplate:
     category_names: dict[str, tuple[str, ...] | None]
     statistics: dict[str, np.ndarray]
     origin: bytes | None = None
+    # What the header of a table that is sealed like this one shows of the link.
+    encoding_ids: tuple[bytes, ...] = ()
 
     @classmethod
     def read(cls, path: StrPath, owner: OwnerKey) -> "SchemaTemplate":
@@ -52,6 +55,7 @@ class SchemaTemplate:
             dict(zip(names, reader.category_names, strict=True)),
             dict(zip(names, reader.statistics, strict=True)),
             origin,
+            inherited_ids(header, owner),
         )
 
     def new_table_key(self, owner: OwnerKey) -> TableKey:

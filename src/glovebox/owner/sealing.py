@@ -141,7 +141,7 @@ def _encrypt(
     key: TableKey,
 ) -> Iterator[bytes]:
     names = tuple(codebooks[f.name].names if f.name in codebooks else None for f in fields)
-    writer = OwnerTableWriter(key, schema, table.rows, names)
+    writer = OwnerTableWriter(key, schema, table.rows, names, like=template.encoding_ids)
     moments, rows = [Moments() for _ in fields], 0
     yield from writer.start()
     for batch in table.read(fields):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from glovebox.errors import Error
+from glovebox.sealed.description import with_description
 from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
 from glovebox.sealed.ledger import LEDGER_PREFIX
 from glovebox.sealed.owner_key import KEY_PREFIX, OwnerKey, parse_owner_key
@@ -24,7 +25,8 @@ _MAX_KEY_FILE_SIZE = 4096
 def read_header(stream: BinaryIO) -> Header:
     """Read a header, not yet authenticated, and leave a buffered stream just after it."""
     preamble = stream.read(PREAMBLE_SIZE)
-    return parse_header(preamble + stream.read(header_size(preamble) - PREAMBLE_SIZE))
+    rest = stream.read(header_size(preamble) - PREAMBLE_SIZE)
+    return with_description(parse_header(preamble + rest))
 
 
 def read_owner_key(path: StrPath) -> OwnerKey:

@@ -18,8 +18,9 @@ from glovebox.sealed.fields import binary, integer, malformed, record, typed, un
 from glovebox.sealed.keys import SALT_SIZE, derive
 
 MAGIC = b"GLOVEBOX\0\n"
-VERSION = 1
+VERSION = 2
 DTYPES = ("bool", "int32", "int64", "float32", "float64")
+COLUMN_KEYS = "name kind dtype shape categories category_names"
 
 _PREAMBLE = struct.Struct("<10sHI")
 PREAMBLE_SIZE = _PREAMBLE.size
@@ -40,14 +41,18 @@ class Column:
 
     `shape` is that of one row's value: `()` for a scalar. A category column holds int32 codes;
     `categories` counts them, and `category_names` is there only if the owner published them.
+    Ids and the last three fields come from a header's description, which the enclave does not read.
     """
 
     name: str
-    kind: Literal["number", "category"]
+    kind: Literal["number", "category", "id"]
     dtype: str
     shape: tuple[int, ...] = ()
     categories: int | None = None
     category_names: tuple[str, ...] | None = None
+    temporal: Literal["date", "datetime", "time", "duration"] | None = None
+    range: tuple[float, float] | None = None
+    declared: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,6 @@ class Header:
     """
 
     raw: bytes = field(repr=False)
-    version: int
     kind: Literal["table", "result", "checkpoint"]
     tables: tuple[bytes, ...]
     rows: int = 0
@@ -83,6 +87,8 @@ class Header:
     salt: bytes = b""
     arrays: tuple[ArraySpec, ...] = ()
     labels: tuple[tuple[int, ...], ...] = ()
+    version: int = 1
+    description: bytes = field(default=b"", repr=False)
 
     @cached_property
     def column_offsets(self) -> tuple[int, ...]:
@@ -127,7 +133,7 @@ def header_size(preamble: bytes) -> int:
             f"This file has format {version}, and this Glovebox reads format {VERSION}. "
             "Upgrade glovebox-ml."
         )
-    integer(version, VERSION, VERSION, "version")
+    integer(version, 1, VERSION, "version")
     return PREAMBLE_SIZE + integer(body_size, 1, MAX_BODY_SIZE, "header size") + MAC_SIZE
 
 
@@ -142,12 +148,14 @@ def parse_header(raw: bytes) -> Header:
     tables = tuple(
         binary(id, SALT_SIZE, "table id") for id in _nonempty_list(body.get("tables"), "tables")
     )
+    version = _PREAMBLE.unpack_from(raw)[1]
+    text = typed(body.pop("description", None), bytes, "description") if version > 1 else b""
     if kind == "table":
-        return _table_header(raw, body, tables)
+        return replace(_table_header(raw, body, tables), version=version, description=text)
     if kind == "result":
         record(body, "kind tables salt arrays", "header")
-        return _result_header(raw, body, tables)
-    if kind == "checkpoint":
+        return replace(_result_header(raw, body, tables), version=version, description=text)
+    if kind == "checkpoint" and version == 1:
         record(body, "kind tables salt arrays labels", "header")
         header = _result_header(raw, body, tables)
         return replace(header, kind="checkpoint", labels=_labels(body["labels"], header))
@@ -160,7 +168,7 @@ def _result_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) 
     arrays = tuple(_array(item) for item in _nonempty_list(body["arrays"], "arrays"))
     _require_unique_names(arrays)
     salt = binary(body["salt"], SALT_SIZE, "salt")
-    return Header(raw, VERSION, "result", tables, salt=salt, arrays=arrays)
+    return Header(raw, "result", tables, salt=salt, arrays=arrays)
 
 
 def _labels(value: Any, header: Header) -> tuple[tuple[int, ...], ...]:
@@ -187,7 +195,6 @@ def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -
     min_names_size = BYTES_PER_NAME * sum(column.categories or 0 for column in columns)
     return Header(
         raw,
-        VERSION,
         "table",
         tables,
         rows=integer(body["rows"], 1, MAX_ELEMENTS, "row count"),
@@ -198,7 +205,7 @@ def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -
 
 
 def _column(value: Any) -> Column:
-    item = record(value, "name kind dtype shape categories category_names", "column")
+    item = record(value, COLUMN_KEYS, "column")
     name, dtype, shape = _name_dtype_shape(item, smallest=1)
     count, names = item["categories"], item["category_names"]
     if item["kind"] == "number" and count is None and names is None:
@@ -245,7 +252,7 @@ def make_header(body: dict[str, Any], file_key: bytes) -> Header:
             f"The public names take more than the {MAX_BODY_SIZE >> 20} MiB that a header holds. "
             "Use fewer columns, or do not publish the categories."
         )
-    signed = _PREAMBLE.pack(MAGIC, VERSION, len(packed)) + packed
+    signed = _PREAMBLE.pack(MAGIC, 2 if "description" in body else 1, len(packed)) + packed
     return parse_header(signed + _mac(signed, file_key).finalize())
 
 

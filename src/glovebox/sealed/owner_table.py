@@ -1,18 +1,21 @@
 """Sealed tables with their category names, which only the owner encodes and decodes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from glovebox.errors import UnsupportedError
+from glovebox.sealed.description import describe_table, with_description
 from glovebox.sealed.fields import malformed
-from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column
+from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column, Header
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.records import encode_array
 from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, TableWriter
 
-# For each column: its category names in the order of their codes, or None for a number column.
+# For each column: its category names in the order of their codes, or None if it has none.
 CategoryNames = tuple[tuple[str, ...] | None, ...]
 
 
@@ -22,7 +25,7 @@ class OwnerTableReader(TableReader):
     category_names: CategoryNames
 
     def accept_names(self, plain: bytes) -> None:
-        self.category_names = decode_names(plain, self.header.columns)
+        self.category_names = decode_names(plain, self.header)
 
     def feed(self, data: bytes | memoryview) -> list[list[np.ndarray]]:
         """Take the next bytes. Return the row blocks that they complete: one array per column."""
@@ -32,17 +35,25 @@ class OwnerTableReader(TableReader):
 
 
 class OwnerTableWriter(TableWriter):
-    """Seals a table. The file is all that `start`, each `write` and `finish` yield, in order."""
+    """Seals a table. The file is all that `start`, each `write` and `finish` yield, in order.
+
+    A column's `category_names`, a tuple or an Arrow array, are distinct and in their codes' order.
+    `like` is the `inherited_ids` of the table whose categories and statistics this one has.
+    """
 
     def __init__(
         self,
         table_key: TableKey,
         columns: Sequence[Column],
         rows: int,
-        category_names: CategoryNames,
+        category_names: Sequence[Sequence[str] | pa.Array | None],
         block_size: int = BLOCK_SIZE,
+        like: Sequence[bytes] = (),
     ) -> None:
-        super().__init__(table_key, columns, rows, block_size, _encode_names(category_names))
+        stored = [replace(c, kind="number") if c.kind == "id" else c for c in columns]
+        names, description = _encode_names(category_names), describe_table(columns, like)
+        super().__init__(table_key, stored, rows, block_size, names, description=description)
+        self.header = with_description(self.header)
 
     def finish(self, statistics: np.ndarray) -> Iterator[bytes]:
         """The last record. A spool is read only by block, and has none."""
@@ -51,22 +62,34 @@ class OwnerTableWriter(TableWriter):
         yield from self.seal_next(encode_array(statistics.astype(np.float64)))
 
 
-def _encode_names(category_names: CategoryNames) -> bytes:
-    names = [name.encode() for column in category_names for name in column or ()]
-    data = np.array([len(name) for name in names], "<u4").tobytes() + b"".join(names)
+def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> memoryview:
+    lengths, texts = [], []
+    for names in category_names:
+        if names is not None:
+            array = names if isinstance(names, pa.Array) else pa.array(names, pa.large_string())
+            array = array.cast(pa.large_string())
+            _, offsets, text = array.buffers()
+            ends = np.frombuffer(offsets, np.int64)[array.offset :][: len(array) + 1]
+            lengths.append(np.diff(ends).astype("<u4").view(np.uint8))
+            texts.append(np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
+    count, used = sum(map(len, lengths)) // 4, sum(map(len, lengths + texts))
     # The record's size is public, so it follows from the public count unless the names are long.
-    size = NAMES_BASE_SIZE + BYTES_PER_NAME * len(names)
-    while size < len(data):
+    size = NAMES_BASE_SIZE + BYTES_PER_NAME * count
+    while size < used:
         size *= 2
     if size > MAX_NAMES_SIZE:
         raise UnsupportedError(
             f"The category names take more than {MAX_NAMES_SIZE >> 30} GiB. "
-            "Leave out columns of ids or free text."
+            "Pass --id or --drop for columns of ids or free text."
         )
-    return data.ljust(size, b"\0")
+    record = np.zeros(size, np.uint8)
+    if lengths:
+        np.concatenate(lengths + texts, out=record[:used])
+    return record.data
 
 
-def decode_names(plain: bytes, columns: Sequence[Column]) -> CategoryNames:
+def decode_names(plain: bytes, header: Header) -> CategoryNames:
+    columns = header.columns
     count = sum(column.categories or 0 for column in columns)
     lengths = np.frombuffer(plain, "<u4", count)
     ends = [4 * count, *(4 * count + np.cumsum(lengths, dtype=np.int64)).tolist()]
@@ -78,7 +101,10 @@ def decode_names(plain: bytes, columns: Sequence[Column]) -> CategoryNames:
     except UnicodeDecodeError:
         raise malformed("category names") from None
     for column, found in zip(columns, names, strict=True):
-        in_order = all(first < second for first, second in pairwise(found or ()))
-        if not in_order or column.category_names not in (None, found):
+        if header.version == 1:
+            valid = all(first < second for first, second in pairwise(found or ()))
+        else:
+            valid = len(set(found or ())) == len(found or ())
+        if not valid or column.category_names not in (None, found):
             raise malformed("category names")
     return names

@@ -1,14 +1,20 @@
 """Sealed tables. The records are the category names, then blocks of rows, then the statistics."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
 from itertools import pairwise
 
 import numpy as np
 
 from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.fields import malformed
-from glovebox.sealed.header import MAX_BLOCK_SIZE, Column, Header, byte_size, make_header
+from glovebox.sealed.header import (
+    COLUMN_KEYS,
+    MAX_BLOCK_SIZE,
+    Column,
+    Header,
+    byte_size,
+    make_header,
+)
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.records import (
     RecordCipher,
@@ -80,7 +86,8 @@ class TableWriter:
         columns: Sequence[Column],
         rows: int,
         block_size: int,
-        names: bytes = bytes(NAMES_BASE_SIZE),
+        names: bytes | memoryview = bytes(NAMES_BASE_SIZE),
+        **fields: bytes,
     ) -> None:
         row_size = sum(byte_size(column) for column in columns)
         if row_size > MAX_BLOCK_SIZE:
@@ -90,11 +97,11 @@ class TableWriter:
             "kind": "table",
             "tables": [table_key.id],
             "rows": rows,
-            "columns": [asdict(column) for column in columns],
+            "columns": [{key: getattr(c, key) for key in COLUMN_KEYS.split()} for c in columns],
             "block_rows": max(1, block_size // row_size),
             "names_size": len(self._names),
         }
-        self.header = make_header(body, table_key.key)
+        self.header = make_header(body | fields, table_key.key)
         self._cipher = RecordCipher(self.header, table_key.key)
         self._next = 0
         self.rows_left = rows

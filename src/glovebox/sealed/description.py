@@ -1,0 +1,87 @@
+"""The `description` in a header of format 2: what its numbers mean. The enclave never reads it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgpack
+
+from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
+from glovebox.sealed.header import Column, Header
+from glovebox.sealed.lineage import ORIGIN_SIZE, recorded_origin
+from glovebox.sealed.owner_key import OwnerKey
+
+TEMPORAL = ("date", "datetime", "time", "duration")
+# An id starts with this many int64 words of hash. Its text follows.
+HASH_WORDS = 2
+
+
+def describe_table(columns: Sequence[Column], like: Sequence[bytes]) -> bytes:
+    """`like` is the `inherited_ids` of the table given to `--like`, or empty."""
+    entries = [["id" if c.kind == "id" else c.temporal, c.range, c.declared] for c in columns]
+    return bytes(msgpack.packb({"columns": entries, "like": list(like)}))
+
+
+def with_description(header: Header) -> Header:
+    """`header`, with all that a table's description says of its columns."""
+    if header.kind != "table" or header.version == 1:
+        return header
+    entries = typed(_table_description(header)["columns"], list, "description")
+    integer(len(entries), len(header.columns), len(header.columns), "description")
+    return replace(header, columns=tuple(map(_described, header.columns, entries)))
+
+
+def sealed_like(header: Header) -> tuple[bytes, ...]:
+    """The starts of the ids of the tables whose categories and statistics this one says it has."""
+    return () if header.version == 1 else tuple(_table_description(header)["like"])
+
+
+def encoding_ids(header: Header) -> tuple[bytes, ...]:
+    """Two tables that share one of these have the same categories and statistics."""
+    return sealed_like(header) or (header.tables[0][:ORIGIN_SIZE],)
+
+
+def inherited_ids(header: Header, owner: OwnerKey) -> tuple[bytes, ...]:
+    """The `encoding_ids` of a table that is sealed like this one. They depend on no cell."""
+    # Format 1 shows its origin only to the owner, so the host knows such a table by its own id.
+    origin = recorded_origin(owner, header.tables[0]) if header.version == 1 else None
+    return tuple(dict.fromkeys([*encoding_ids(header), *([origin] if origin else [])]))
+
+
+def can_hold(meaning: Any, dtype: str, shape: tuple[int, ...]) -> bool:
+    """Whether values of this dtype and shape can be ids, or times of the kind `meaning`."""
+    if meaning == "id":
+        return dtype == "int64" and bool(shape) and shape[-1] > HASH_WORDS
+    return meaning in TEMPORAL and dtype != "bool"
+
+
+def _table_description(header: Header) -> dict[str, Any]:
+    body = record(unpack(header.description, "description"), "columns like", "description")
+    integer(len(typed(body["like"], list, "description")), 0, 2, "description")
+    for start in body["like"]:
+        binary(start, ORIGIN_SIZE, "description")
+    return body
+
+
+def _described(column: Column, entry: Any) -> Column:
+    integer(len(typed(entry, list, "description")), 3, 3, "description")
+    meaning, bounds, declared = entry
+    column = replace(column, declared=typed(declared, bool, "description"))
+    if meaning is None and bounds is None:
+        return column
+    if column.categories or not (meaning is None or can_hold(meaning, column.dtype, column.shape)):
+        raise malformed("description")
+    if meaning != "id":
+        return replace(column, temporal=meaning, range=None if bounds is None else _range(bounds))
+    if bounds is not None or len(column.shape) != 1:
+        raise malformed("description")
+    return replace(column, kind="id")
+
+
+def _range(value: Any) -> tuple[float, float]:
+    integer(len(typed(value, list, "range")), 2, 2, "range")
+    low, high = value
+    if not {type(low), type(high)} <= {int, float} or not -math.inf < low <= high < math.inf:
+        raise malformed("range")
+    return low, high
