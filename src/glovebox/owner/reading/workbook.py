@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -24,9 +24,7 @@ from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.reading.cells import MISSING, PADDING, suggests_decimal_comma
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import TableSource, format_names
-from glovebox.owner.reading.text import TextSource
-from glovebox.sealed.header import Column
+from glovebox.owner.reading.source import format_names
 
 _PIECE_ROWS = 2048
 _MAX_ROWS = 1 << 20  # as many as a sheet has
@@ -35,11 +33,6 @@ _STRICT_NAMESPACE = "{http://purl.oclc.org/ooxml/"
 # XML cannot hold control characters, so a carriage return is saved as _x000D_. Other such codes
 # are left: openpyxl has already made a cell's literal "_x0020_" look like one.
 _ESCAPED_CONTROL = re.compile("_x00[01][0-9A-Fa-f]_")
-
-
-def from_workbook(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> TableSource:
-    lines, options, mark = workbook_lines(path, options)
-    return TextSource(lines, options, like, mark)
 
 
 def workbook_lines(
