@@ -47,14 +47,15 @@ class LazyArray:
 
 class _RandomAccessFile:
     def __init__(self, stream: BinaryIO) -> None:
-        self._descriptor = os.dup(stream.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
+        self._file = open(os.dup(stream.fileno()), "rb")  # noqa: SIM115 (closed with this object)
+        weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._descriptor, size, offset)
+        self._file.seek(offset)
+        return self._file.read(size)
 
     def require_size(self, size: int) -> None:
-        if (found := os.fstat(self._descriptor).st_size) < size:
+        if (found := self._file.seek(0, os.SEEK_END)) < size:
             raise IntegrityError("The file is cut short. Copy it again.")
         if found > size:
             raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
