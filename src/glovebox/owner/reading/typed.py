@@ -38,12 +38,7 @@ class TypedSource:
         like: Mapping[str, Column],
     ) -> None:
         options.refuse_text_options()
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise TableError(
-                f"More than one column is named {format_names(repeated)}. Rename them."
-            )
-        if not names or not all(names):
-            raise TableError("A table needs at least one column, and a name for each.")
+        check_names(names)
         kinds = options.kinds(names, like)
         self._batches = batches
         self.rows, self.notes = 0, list[str]()
@@ -71,7 +66,18 @@ class TypedSource:
         return {text: text for text in texts}
 
 
+def check_names(names: Sequence[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise TableError(f"More than one column is named {format_names(repeated)}. Rename them.")
+    if not names or not all(names):
+        raise TableError("A table needs at least one column, and a name for each.")
+
+
 def from_parquet(path: Path, options: ReadingOptions, like: Mapping[str, Column]) -> TypedSource:
+    return TypedSource(*parquet_columns(path), options, like)
+
+
+def parquet_columns(path: Path) -> tuple[list[str], Batches]:
     @contextmanager
     def opened() -> Iterator[pq.ParquetFile]:
         try:
@@ -104,7 +110,7 @@ def from_parquet(path: Path, options: ReadingOptions, like: Mapping[str, Column]
                     for i in indices
                 ]
 
-    return TypedSource(names, batches, options, like)
+    return names, batches
 
 
 def _integers(values: range) -> np.ndarray:
@@ -112,6 +118,10 @@ def _integers(values: range) -> np.ndarray:
 
 
 def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column]) -> TypedSource:
+    return TypedSource(*memory_columns(table, lambda name: name not in options.drop), options, like)
+
+
+def memory_columns(table: Any, is_kept: Callable[[str], bool]) -> tuple[list[str], Batches]:
     if isinstance(table, pa.Table | pa.RecordBatch):
         items = [
             (table.field(i).name, table.column(i)) for i in pandas_types.data_columns(table.schema)
@@ -133,7 +143,7 @@ def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column])
     arrays = {
         index: _as_array(values, names[index])
         for index, (_, values) in enumerate(items)
-        if names[index] not in options.drop
+        if is_kept(names[index])
     }
     first = min(arrays, default=0)
     for position, array in arrays.items():
@@ -150,7 +160,7 @@ def from_memory(table: Any, options: ReadingOptions, like: Mapping[str, Column])
             parts = [arrays[index][start : start + step] for index in indices]
             yield [p.combine_chunks() if isinstance(p, pa.ChunkedArray) else p for p in parts]
 
-    return TypedSource(names, batches, options, like)
+    return names, batches
 
 
 def _as_array(values: Any, name: str) -> Any:
@@ -199,13 +209,13 @@ class _DtypeInference:
 
     def add(self, values: Any) -> None:
         kind = getattr(values, "type", pa.null())
-        self._is_category |= pa.types.is_dictionary(kind) or _is_text(kind)
+        self._is_category |= pa.types.is_dictionary(kind) or is_text(kind)
         if pa.types.is_dictionary(kind) and kind.ordered and not self._is_id:
-            self._order |= dict.fromkeys(_texts(values.dictionary, self._name).to_pylist())
+            self._order |= dict.fromkeys(as_texts(values.dictionary, self._name).to_pylist())
         if self._is_category or self._is_id or not len(values):
             return
         self._type = kind
-        numbers = _numbers(values, self._name)
+        numbers = as_numbers(values, self._name)
         self._dtypes.add(numbers.dtype)
         self._shapes.add(numbers.shape[1:])
         self._exact &= numbers.dtype != np.int64 or fits_float64_exactly(numbers)
@@ -221,12 +231,12 @@ class _DtypeInference:
         dtype = np.result_type(*self._dtypes)
         if dtype.kind == "f" and not self._exact:
             raise _precision_error(self._name)
-        if temporal := _temporal(self._type):
+        if temporal := temporal_kind(self._type):
             notes.append(f"Column {self._name!r} has times, sealed as seconds (since 1970, UTC).")
         return Field(self._index, self._name, "number", dtype.name, shape, temporal=temporal)
 
 
-def _temporal(kind: pa.DataType) -> Literal["date", "datetime", "time", "duration"] | None:
+def temporal_kind(kind: pa.DataType) -> Literal["date", "datetime", "time", "duration"] | None:
     if pa.types.is_date(kind):
         return "date"
     if pa.types.is_timestamp(kind):
@@ -236,17 +246,17 @@ def _temporal(kind: pa.DataType) -> Literal["date", "datetime", "time", "duratio
     return "duration" if pa.types.is_duration(kind) else None
 
 
-def _is_text(kind: pa.DataType) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _convert(values: Any, field: Field) -> Any:
     if field.kind == "number":
-        return _numbers(values, field.name)
-    return _texts(values, field.name) if field.kind == "category" else _ids(values, field.name)
+        return as_numbers(values, field.name)
+    return as_texts(values, field.name) if field.kind == "category" else as_ids(values, field.name)
 
 
-def _texts(values: Any, name: str) -> pa.Array:
+def as_texts(values: Any, name: str) -> pa.Array:
     try:
         cells = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
         return cells.cast(pa.string()).fill_null("")
@@ -256,7 +266,7 @@ def _texts(values: Any, name: str) -> pa.Array:
         ) from None
 
 
-def _ids(values: Any, name: str) -> pa.Array:
+def as_ids(values: Any, name: str) -> pa.Array:
     """Ids as a text file would have them, so that their hashes match that file's."""
     kind = values.type if isinstance(values, pa.Array) else None
     if kind is not None and getattr(kind, "extension_name", "") == "arrow.uuid":
@@ -271,10 +281,10 @@ def _ids(values: Any, name: str) -> pa.Array:
                 "ids. Read the ids from their source as text."
             )
         values = pa.array(whole.astype(np.int64), mask=np.isnan(floats))
-    return trim(_texts(values, name))
+    return trim(as_texts(values, name))
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
+def as_numbers(values: Any, name: str) -> np.ndarray:
     """One batch in a dtype that can be sealed. A null makes integers and booleans float64."""
     if isinstance(values, np.ndarray):
         return _widened(values, name)
@@ -284,7 +294,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         if values.null_count or len(pc.list_value_length(values).unique()) != 1:
             raise _ragged_error(name)
-        flat = _numbers(values.flatten(), name)
+        flat = as_numbers(values.flatten(), name)
         return flat.reshape(len(values), len(flat) // len(values), *flat.shape[1:])
     if pa.types.is_null(kind):
         return np.full(len(values), np.nan)
