@@ -101,7 +101,7 @@ REFUSED = {
     "joined files": (CLEAN + CLEAN, "Line 6 repeats the header"),
     "units": (f"{HEAD}\n,years,EUR,\n{BODY}", "Line 2, column 'age'.*Also unclear: 'pay'"),
     "totals": (CLEAN + "Total,101,1113,\n", "Line 6, the last"),
-    "currency": (CLEAN.replace("0.25", "$0.25"), "Line 4, column 'pay'.*currency"),
+    "percentage": (CLEAN.replace("0.25", "25%"), "Line 2, column 'pay'.*no unit, unlike line 4"),
     "two decimal marks": (CLEAN.replace("0.25", '"0,25"'), "Line 4, column 'pay'.*--decimal"),
     "overflow": (CLEAN.replace("0.25", "1.0e999"), "Line 4, column 'pay'.*too large"),
     "long among fractions": (CLEAN.replace("0.25", str(2**53 + 1)), "Line 4.*--numeric pay"),

@@ -110,18 +110,11 @@ def seal(
 def _codebooks(
     table: TableSource, fields: Sequence[Field], template: SchemaTemplate
 ) -> dict[str, Codebook]:
-    wanted = [field for field in fields if field.kind == "category"]
-    texts: list[set[str]] = [set() for _ in wanted]
-    rows = 0
-    for batch in table.read(wanted) if wanted else ():
-        for seen, cells in zip(texts, batch, strict=True):
-            seen.update(cells.unique().to_pylist())
-        rows += len(batch[0])
-        progress.report("Listing the categories", rows, table.rows)
     codebooks = {}
-    for field, seen in zip(wanted, texts, strict=True):
-        known = template.category_names.get(field.name)
-        codebooks[field.name] = Codebook(table.category_names_of(seen, known), known)
+    for field in (field for field in fields if field.kind == "category"):
+        known, texts = template.category_names.get(field.name), table.distinct(field)
+        names = table.category_names_of(texts, known).to_pylist()
+        codebooks[field.name] = Codebook(dict(zip(texts.to_pylist(), names, strict=True)), known)
     return codebooks
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from glovebox.errors import TableError
 
@@ -41,7 +42,12 @@ class TableSource(Protocol):
     def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
         """Batches of rows: per field, an ndarray of numbers or a pyarrow array of strings."""
 
-    def category_names_of(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
+    def distinct(self, field: Field) -> pa.Array:
+        """Each text of a category column, once and in any order."""
+
+    def category_names_of(
+        self, texts: pa.Array, known: Sequence[str] | pa.Array | None
+    ) -> pa.Array:
         """The category that each of a column's texts stands for. A missing one is ""."""
 
 

@@ -1,131 +1,192 @@
-"""Tables in delimited text: one pass infers the types, and later ones convert the cells."""
+"""Tables of text cells: one pass infers the types, and later ones convert the cells."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from glovebox.core.threads import shard
 from glovebox.errors import TableError
 from glovebox.owner import progress
-from glovebox.owner.reading import dates
 from glovebox.owner.reading.cell_table import CellTable
 from glovebox.owner.reading.cells import (
+    MISSING,
     MISSING_NUMBER,
     PADDING,
+    CellType,
     canonical_categories,
-    is_in,
-    normalize_numbers,
-    to_mask,
+    has_two_letter_codes,
 )
+from glovebox.owner.reading.column_format import ColumnFormat
+from glovebox.owner.reading.column_profile import ColumnProfile, DistinctTexts, cell_error
+from glovebox.owner.reading.number_inference import FileMarks
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import Field, format_names
-from glovebox.owner.reading.type_inference import ColumnFormat, ColumnProfile, cell_error
+from glovebox.owner.reading.shapes import has_digit, is_in
+from glovebox.owner.reading.source import Field, changed_while_reading, format_names
+from glovebox.owner.reading.times import TimeFormat
+from glovebox.owner.reading.type_inference import TypeInference
 from glovebox.sealed.header import Column
+
+# On shorter columns, threads would mostly wait for each other to leave Python.
+_THREADED_ROWS = 1 << 13
+# The work on one cell, in the units of `shard`.
+_CELL_COST = 1000
 
 
 class TextSource:
-    """A table of text cells, with the types that they show."""
+    """A table of text cells, with the types that they show. `formats` has those, by name."""
 
     def __init__(
         self, table: CellTable, options: ReadingOptions, like: Mapping[str, Column]
     ) -> None:
         self._table = table
         self._extra_missing = [text.strip(PADDING) for text in options.missing]
-        self._missing = [*MISSING_NUMBER, *self._extra_missing]
-        names = table.names
-        kinds = options.kinds(names, like)
-        profiles = self._profile_columns(names)
+        missing = frozenset([*MISSING_NUMBER, *self._extra_missing])
+        kinds = options.kinds(table.names, like)
+        self._profiles = {
+            index: ColumnProfile(name, kinds.get(name), missing, name in options.numeric)
+            for index, name in enumerate(table.names)
+            if kinds.get(name) != "dropped"
+        }
+        self._visit(list(self._profiles), ColumnProfile.add, "Checking the cells")
         self.rows, self.notes = table.rows, list(table.notes)
-        while len(profiles) - 1 in table.blank_columns and profiles[-1].name not in kinds:
-            profiles.pop()
-        self._formats = self._infer_formats(profiles, kinds, options)
-        self.fields = []
-        for index, column_format in enumerate(self._formats):
-            name, unnamed = names[index], index in table.unnamed
-            if column_format.holds == "text":
-                self.fields.append(Field(index, name, "category", unnamed=unnamed))
-            else:
-                self.fields.append(
-                    Field(index, name, "number", column_format.dtype, unnamed=unnamed)
-                )
+        for index in sorted(table.blank_columns, reverse=True):
+            if kinds.get(table.names[index], "dropped") != "dropped":
+                break
+            self._profiles.pop(index, None)
+        if not self._profiles:
+            raise TableError("--drop leaves no column. Keep at least one.")
+        formats = self._infer_formats(options)
+        self._gather_texts([index for index, found in formats.items() if found.holds == "text"])
+        self.formats: dict[str, ColumnFormat] = {}
+        self.fields: list[Field] = []
+        for index, column_format in formats.items():
+            profile = self._profiles[index]
+            missing_texts = self._missing_texts(profile, column_format)
+            self.formats[profile.name] = replace(column_format, missing=missing_texts)
+            self.fields.append(_field(index, profile.name, column_format, index in table.unnamed))
             if column_format.note:
-                self.notes.append(f"Column {name!r} {column_format.note}.")
+                self.notes.append(f"Column {profile.name!r} {column_format.note}.")
 
     def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
         for batch in self._table.batches([field.index for field in fields]):
-            yield [
-                self._convert(cells, batch.lines, field)
-                for cells, field in zip(batch.columns, fields, strict=True)
-            ]
+            yield map_columns(self._convert, fields, batch.columns, batch.lines)
 
-    def category_names_of(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
+    def distinct(self, field: Field) -> pa.Array:
+        texts = self._profiles[field.index].texts
+        assert texts, "only a category column has its texts gathered"
+        return texts.array()
+
+    def category_names_of(
+        self, texts: pa.Array, known: Sequence[str] | pa.Array | None
+    ) -> pa.Array:
         return canonical_categories(texts, self._extra_missing, known)
 
-    def _profile_columns(self, names: Sequence[str]) -> list[ColumnProfile]:
-        profiles = [ColumnProfile(name, self._missing) for name in names]
-        rows = 0
-        for batch in self._table.batches(range(len(names))):
-            for profile, cells in zip(profiles, batch.columns, strict=True):
-                profile.add(cells, batch.lines)
+    def _visit(
+        self,
+        indices: Sequence[int],
+        visit: Callable[[ColumnProfile, pa.Array, np.ndarray], None],
+        task: str,
+    ) -> None:
+        profiles, rows = [self._profiles[index] for index in indices], 0
+        for batch in self._table.batches(indices) if indices else ():
+            map_columns(visit, profiles, batch.columns, batch.lines)
             rows += len(batch.lines)
-            progress.report("Checking the cells", rows)
-        return profiles
+            progress.report(task, rows)
 
-    def _infer_formats(
-        self, profiles: Sequence[ColumnProfile], kinds: Mapping[str, str], options: ReadingOptions
-    ) -> list[ColumnFormat]:
-        marks = {
-            mark
-            for profile in profiles
-            if kinds.get(profile.name) != "category"
-            for mark in profile.decimal_marks()
-        }
-        if self._table.decimal_mark:
-            marks = {self._table.decimal_mark}
-        elif not marks and self._table.separator == ";":
-            marks = {".", ","}  # Locales that use semicolons often write 1234 as 1.234.
-        formats, errors = [], {}
-        for profile in profiles:
+    def _gather_texts(self, indices: Sequence[int]) -> None:
+        """One more pass, for those columns whose first cells did not look like categories."""
+
+        def gather(profile: ColumnProfile, cells: pa.Array, _: np.ndarray) -> None:
+            profile.texts = profile.texts or DistinctTexts()
+            profile.texts.add(cells.unique())
+
+        lacking = [index for index in indices if self._profiles[index].texts is None]
+        self._visit(lacking, gather, "Listing the categories")
+
+    def _infer_formats(self, options: ReadingOptions) -> dict[int, ColumnFormat]:
+        table = self._table
+        columns = {i: TypeInference(profile, options) for i, profile in self._profiles.items()}
+        self._gather_texts([index for index, column in columns.items() if column.needs_texts])
+        proven = [mark for column in columns.values() for mark in column.proven_marks()]
+        marks = FileMarks(
+            options.decimal,
+            frozenset(table.decimal_mark or proven),
+            table.separator if len(table.names) > 1 else None,
+        )
+        formats, errors = {}, {}
+        for index, column in columns.items():
             try:
-                formats.append(profile.infer(kinds.get(profile.name), options, marks))
+                formats[index] = column.infer(marks)
             except TableError as error:
-                errors[profile.name] = error
+                errors[column.profile.name] = error
         if errors:
             first, *others = errors
             also = f" Also unclear: {format_names(others)}." if others else ""
             raise TableError(f"{errors[first]}{also}")
         return formats
 
-    def _convert(self, cells: pa.Array, lines: np.ndarray, field: Field) -> Any:
-        column_format = self._formats[field.index]
-        if column_format.holds == "text":
+    def _missing_texts(self, profile: ColumnProfile, found: ColumnFormat) -> tuple[str, ...]:
+        if found.values:
+            seen = {s.word for s in profile.counts if s.type == CellType.MISSING}
+            return tuple(sorted(t for t in profile.missing if t in seen or has_digit(t)))
+        absent = {*MISSING, *self._extra_missing}
+        if profile.texts is None:
+            return tuple(sorted(absent if profile.has_two_letter_codes else {*absent, "NA"}))
+        texts = profile.texts.array()
+        absent |= set() if has_two_letter_codes(texts) else {"NA"}
+        return tuple(sorted(texts.filter(is_in(texts, absent)).to_pylist()))
+
+    def _convert(self, field: Field, cells: pa.Array, lines: np.ndarray) -> Any:
+        column_format = self.formats[field.name]
+        if column_format.holds == "ids":
+            return pc.if_else(is_in(cells, column_format.missing), "", cells)
+        if column_format.values is None:
             return cells
-        present = ~is_in(cells, self._missing)
-        cells = cells.filter(present)
-        if column_format.holds == "booleans":
-            values = to_mask(pc.equal(pc.utf8_lower(cells), "true"))
-            bad, problem = np.zeros(len(values), bool), ""
-        elif column_format.holds == "dates":
-            encoded = cells.dictionary_encode()
-            seconds = [
-                dates.seconds(t, column_format.date_order) for t in encoded.dictionary.tolist()
-            ]
-            values = np.array(seconds)[encoded.indices.to_numpy()]
-            bad, problem = np.isnan(values), "is not a date of the calendar"
-        else:
-            numbers = normalize_numbers(cells, column_format.decimal)
-            values = numbers.cast(column_format.dtype).to_numpy()
-            bad, problem = np.isinf(values), "is too large for float64"
-            if bad.any():
-                bad &= ~to_mask(pc.match_substring(cells, "inf", ignore_case=True))
-        if bad.any():
-            line = lines[present][bad.argmax()]
+        values, missing, misfits = column_format.values.convert(cells, column_format.missing)
+        if misfits.any():
+            problem = "is too large for float64"
+            if column_format.holds == "dates":
+                problem = "is not a date of the calendar, or not one moment in its time zone"
             remedy = "Correct it, pass --missing TEXT if its text means no value"
-            raise cell_error(line, field.name, problem, remedy)
-        if present.all():
-            return values.astype(column_format.dtype, copy=False)
-        with_missing = np.full(len(present), np.nan)
-        with_missing[present] = values
-        return with_missing
+            raise cell_error(lines[misfits.argmax()], field.name, problem, remedy)
+        if missing.any():
+            if column_format.dtype != "float64":
+                raise changed_while_reading()
+            return values if values.dtype.kind == "f" else np.where(missing, np.nan, values)
+        return values.astype(column_format.dtype, copy=False)
+
+
+def map_columns(
+    work: Callable[[Any, pa.Array, np.ndarray], Any],
+    items: Sequence[Any],
+    columns: Sequence[pa.Array],
+    lines: np.ndarray,
+) -> list[Any]:
+    """`work(item, cells, lines)` for each column, on threads. Raises the leftmost error."""
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, TableError] = {}
+
+    def run(part: slice) -> None:
+        for index in range(len(items))[part]:
+            try:
+                results[index] = work(items[index], columns[index], lines)
+            except TableError as error:
+                errors[index] = error
+
+    shard(run, len(items), _CELL_COST * len(lines) if len(lines) >= _THREADED_ROWS else 0)
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def _field(index: int, name: str, column_format: ColumnFormat, unnamed: bool) -> Field:
+    values = column_format.values
+    if values is None:
+        kind = column_format.holds == "ids"
+        return Field(index, name, "id" if kind else "category", unnamed=unnamed)
+    temporal = values.temporal if isinstance(values, TimeFormat) else None
+    return Field(index, name, "number", column_format.dtype, unnamed=unnamed, temporal=temporal)

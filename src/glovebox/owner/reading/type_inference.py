@@ -1,239 +1,146 @@
 """Infers the type of a text column, from every one of its cells."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from glovebox.errors import TableError
-from glovebox.owner.reading import dates
-from glovebox.owner.reading.cells import CellType, classify_cells, normalize_numbers, to_mask
+from glovebox.owner.reading.cells import CellType, Spelling, spell_shapes
+from glovebox.owner.reading.column_format import ColumnFormat
+from glovebox.owner.reading.column_profile import ColumnProfile
+from glovebox.owner.reading.date_inference import DateColumn, is_plausible
+from glovebox.owner.reading.dates import DateForm
+from glovebox.owner.reading.number_inference import WHOLES, FileMarks, NumberColumn
+from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import MAX_EXACT_FLOAT, format_flag
+from glovebox.owner.reading.shapes import CellShapes
+from glovebox.owner.reading.source import format_flag
+from glovebox.owner.reading.values import BooleanFormat
 
-_WHOLES = {CellType.WHOLE, CellType.LONG, CellType.ID}
-_NUMBERS = {cell_type for cell_type in CellType if CellType.WHOLE <= cell_type <= CellType.COMMA}
-_DATES = {CellType.DATE, CellType.SHORT_DATE}
 _WORDS = {CellType.HEX, CellType.WORD, CellType.BOOLEAN}
+# A whole number right before one of these is an amount, if all in its column have the same.
+_UNIT_LETTERS = set("gmlhkVW")
 
-# A column with at most _FEW_WORDS distinct words and over _MANY_NUMBERS distinct numbers is
-# numeric, even if most cells are words: those are taken for placeholders of missing values.
+# A column with at most _FEW_WORDS distinct words and over _MANY_VALUES distinct values holds
+# values, even if most cells are words: those are taken for placeholders of missing values.
 _FEW_WORDS = 3
-_MANY_NUMBERS = 10
+_MANY_VALUES = 10
 
 
-@dataclass(frozen=True)
-class ColumnFormat:
-    """How to read a column's cells. `note` tells the owner of a choice that could surprise."""
+class TypeInference:
+    """Sorts a column's spellings into values and words, and decides what the column holds."""
 
-    holds: Literal["text", "numbers", "booleans", "dates"]
-    dtype: str = "int32"
-    decimal: str = "."
-    date_order: str = "dmy"
-    note: str = ""
-
-
-class ColumnProfile:
-    """A summary, in constant memory, of how one column's cells are written."""
-
-    def __init__(self, name: str, missing: Collection[str]) -> None:
-        self.name = name
-        self.counts: Counter[int] = Counter()
-        self.is_blank = True
-        self._missing = missing
-        # The line on which each CellType, each pattern of dates and an exponent first occurs.
-        self._first_line: dict[int | str, int] = {}
-        self._lengths: set[int] = set()
-        self._words: set[str] = set()
-        self._numbers: set[str] = set()
-        self._lowest = self._highest = 0
-
-    def add(self, cells: pa.Array, lines: np.ndarray) -> None:
-        encoded = cells.dictionary_encode()
-        texts, indices = encoded.dictionary, encoded.indices.to_numpy()
-        cell_types = classify_cells(texts, self._missing)
-        counts = np.bincount(cell_types[indices])
-        self.is_blank &= len(texts) == 1 and not texts[0].as_py()
-
-        def note_first_line(what: int | str, chosen: np.ndarray) -> None:
-            if what not in self._first_line and chosen.any():
-                self._first_line[what] = int(lines[chosen[indices].argmax()])
-
-        for cell_type in np.flatnonzero(counts).tolist():
-            self.counts[cell_type] += int(counts[cell_type])
-            note_first_line(cell_type, cell_types == cell_type)
-        if len(self._lengths) < 2:
-            self._lengths.update(
-                pc.utf8_length(texts.filter(cell_types != CellType.MISSING)).unique().tolist()
-            )
-        for seen, wanted in ((self._words, _WORDS), (self._numbers, _NUMBERS)):
-            if len(seen) <= _MANY_NUMBERS:
-                seen.update(
-                    texts.filter(np.isin(cell_types, list(wanted)))[: _MANY_NUMBERS + 1].tolist()
-                )
-        if (long := np.isin(cell_types, [CellType.LONG, CellType.ID])).any():
-            has_exponent = to_mask(pc.match_substring(texts, "e", ignore_case=True))
-            note_first_line("exponent", long & has_exponent)
-            for text in normalize_numbers(texts.filter(long), ".").tolist():
-                if text.lstrip("-").isdigit():
-                    value = int(text) if len(text) < 100 else 2**64
-                    self._lowest, self._highest = (
-                        min(self._lowest, value),
-                        max(self._highest, value),
-                    )
-        if np.isin(cell_types, list(_DATES)).any():
-            for pattern in (dates.DAY_FIRST, dates.MONTH_FIRST):
-                fits = to_mask(pc.match_substring_regex(texts, pattern))
-                note_first_line(pattern, fits & (cell_types == CellType.SHORT_DATE))
-            has_fraction = to_mask(pc.match_substring_regex(texts, dates.FRACTION))
-            note_first_line(dates.FRACTION, has_fraction)
-
-    def decimal_marks(self) -> set[str]:
-        """The decimal marks that this column proves the file to use."""
-        if self._count(_WORDS):
-            return set()
-        return {
-            mark
-            for mark, cell_type in ((".", CellType.POINT), (",", CellType.COMMA))
-            if self.counts[cell_type]
-        }
-
-    def infer(self, kind: str | None, options: ReadingOptions, marks: set[str]) -> ColumnFormat:
-        """How to read the column, or TableError. `kind` is set if the owner chose it.
-
-        `marks` are the decimal marks that the file as a whole may be using.
-        """
-        present = set(self.counts) - {CellType.MISSING}
-        if kind == "category":
-            return ColumnFormat("text")
-        if not present:
-            return ColumnFormat("numbers", "float64", note="has no values")
-        if present == {CellType.BOOLEAN}:
-            return ColumnFormat("booleans", self._dtype("bool"))
-        if kind is None and (column_format := self._as_text(present)):
-            return column_format
-        if self._count(_DATES) > self._count(_NUMBERS):
-            self._refuse_any(present - _DATES, "is not a date, unlike others in its column")
-            return self._as_dates(options.date_order)
-        if CellType.DECORATED in present:
-            raise self._error(
-                [CellType.DECORATED],
-                "has a unit, a currency sign, brackets, a trailing minus or a two-digit year",
-                "Write plain numbers and whole years",
-            )
-        self._refuse_any(present - _NUMBERS, "is not a number, but its column holds numbers")
-        return self._as_numbers(present, kind == "number", options.decimal, marks)
-
-    def _as_text(self, present: set[int]) -> ColumnFormat | None:
-        words, values = self._count(_WORDS), self._count(_NUMBERS | _DATES | {CellType.DECORATED})
-        if CellType.HEX in present and present <= _WHOLES | {CellType.HEX, CellType.REAL}:
-            # Hashes have one length, and some of them happen to have no letter.
-            if len(self._lengths) == 1:
-                return ColumnFormat("text")
-        elif CellType.ID in present and present <= _WHOLES:
-            flag = self._numeric_flag
-            note = f"has codes like 007 or 12e3, so it holds categories; {flag} overrides"
-            return ColumnFormat("text", note=note)
-        numbers_with_placeholders = (
-            len(self._words) <= _FEW_WORDS and len(self._numbers) > _MANY_NUMBERS
+    def __init__(self, profile: ColumnProfile, options: ReadingOptions) -> None:
+        self.profile, self._options = profile, options
+        self._confirmed = profile.name in options.numeric
+        self._present = [s for s in profile.counts if s.type != CellType.MISSING]
+        self._units = {s.number.unit for s in self._present if s.number}
+        self._has_amounts = any(
+            s.number and s.number.unit and s.number.known_unit and not s.number.like_code
+            for s in self._present
         )
-        return ColumnFormat("text") if words > values and not numbers_with_placeholders else None
-
-    def _as_numbers(
-        self, present: set[int], forced: bool, given: str | None, marks: set[str]
-    ) -> ColumnFormat:
-        whole = present <= _WHOLES and "exponent" not in self._first_line
-        fits_int64 = self._lowest >= -(2**63) and self._highest < 2**63
-        dtype = self._dtype("int64") if whole and fits_int64 else "float64"
-        if dtype == "float64" and max(self._highest, -self._lowest) > MAX_EXACT_FLOAT:
-            if forced:
-                note = "has whole numbers above 2^53, which were rounded"
-                return ColumnFormat("numbers", dtype, self._decimal(given, marks), note=note)
-            if whole:
-                return ColumnFormat(
-                    "text", note="has numbers too long to keep, so it holds categories"
-                )
-            raise self._error(
-                [CellType.LONG, CellType.ID],
-                "starts the whole numbers that are too long to keep beside fractions",
-                f"Pass {self._numeric_flag} to round them",
-            )
-        decimal = self._decimal(given, marks)
-        has_mark = present & {CellType.COMMA, CellType.COMMA_OR_GROUP, CellType.POINT_OR_GROUP}
-        noted = has_mark and decimal == "," and not given
-        return ColumnFormat("numbers", dtype, decimal, note="has decimal commas" if noted else "")
-
-    def _decimal(self, given: str | None, marks: set[str]) -> str:
-        points, commas = self.counts[CellType.POINT], self.counts[CellType.COMMA]
-        unclear = [CellType.POINT_OR_GROUP, CellType.COMMA_OR_GROUP]
-        if given or points or commas:
-            decimal = given or ("." if points >= commas else ",")
-            other = CellType.COMMA if decimal == "." else CellType.POINT
-            if self.counts[other]:
-                raise self._error(
-                    [other],
-                    f"is not a number with {decimal!r} as its decimal mark",
-                    "Use one mark throughout, check --decimal",
-                )
-            return decimal
-        if not self._count(unclear) or (not marks and not self.counts[CellType.COMMA_OR_GROUP]):
-            return "."
-        if len(marks) == 1:
-            return next(iter(marks))
-        raise self._error(
-            unclear,
-            "has a mark before three digits, which could be decimals or thousands",
-            "Pass --decimal . or --decimal , to name the file's decimal mark",
-        )
-
-    def _as_dates(self, order: str | None) -> ColumnFormat:
-        if order is None and self.counts[CellType.SHORT_DATE]:
-            day_first = dates.DAY_FIRST in self._first_line
-            if day_first == (dates.MONTH_FIRST in self._first_line):
-                raise self._error(
-                    [CellType.SHORT_DATE],
-                    "is a date in a column that could have the day or the month first",
-                    "Pass --date-order dmy or --date-order mdy",
-                )
-            order = "dmy" if day_first else "mdy"
-        dtype = "float64" if dates.FRACTION in self._first_line else self._dtype("int64")
-        note = "has dates, sealed as seconds since 1970 (UTC)"
-        return ColumnFormat("dates", dtype, date_order=order or "dmy", note=note)
+        self._values = set(filter(self._is_value, self._present))
+        self._words = set(self._present) - self._values
+        self._numbers = NumberColumn(profile, self._values, self._confirmed)
 
     @property
-    def _numeric_flag(self) -> str:
-        return format_flag("numeric", self.name)
+    def needs_texts(self) -> bool:
+        """Whether `infer` must see the column's distinct texts."""
+        if self.profile.kind is not None or not self._values:
+            return False
+        return self._is_wordy() if self._words else self._numbers.needs_texts
 
-    def _dtype(self, if_none_missing: str) -> str:
-        return "float64" if self.counts[CellType.MISSING] else if_none_missing
+    def proven_marks(self) -> set[str]:
+        """The decimal marks that this column proves the file to use."""
+        if self._words or (self.profile.kind is None and self._numbers.as_text()):
+            return set()
+        return self._numbers.proven_marks()
 
-    def _count(self, cell_types: Iterable[int]) -> int:
-        return sum(self.counts[cell_type] for cell_type in cell_types)
+    def infer(self, marks: FileMarks) -> ColumnFormat:
+        """How to read the column, or TableError."""
+        profile, present = self.profile, self._present
+        has_gaps = len(present) < len(profile.counts)
+        if profile.kind == "category":
+            return ColumnFormat("text")
+        if profile.kind == "id":
+            return ColumnFormat("ids", "int64", max_bytes=profile.max_bytes)
+        if not present:
+            return ColumnFormat("numbers", "float64", NumberFormat(), note="has no values")
+        if all(spelling.type == CellType.BOOLEAN for spelling in present):
+            words = sorted({"true", "false", *(spelling.word for spelling in present)})
+            true, false = (tuple(w for w in words if w[0].lower() == start) for start in "tf")
+            dtype = "float64" if has_gaps else "bool"
+            return ColumnFormat("booleans", dtype, BooleanFormat(true, false))
+        if profile.kind is None and (column_format := self._as_text()):
+            return column_format
+        dates = {spelling for spelling in self._values if spelling.date}
+        if profile.count(dates) > profile.count(self._values - dates):
+            self._refuse_all_but(dates, "is not a date, unlike others in its column")
+            column = DateColumn(profile, dates, self._confirmed)
+            return column.infer(self._options.date_order, has_gaps)
+        numbers = {spelling for spelling in self._values if spelling.number}
+        self._refuse_all_but(numbers, "is not a number, but its column holds numbers")
+        return self._numbers.infer(marks, has_gaps)
 
-    def _refuse_any(self, cell_types: set[int], problem: str) -> None:
-        if cell_types:
-            count = self._count(cell_types)
-            raise self._error(
-                cell_types,
+    def _is_value(self, spelling: Spelling) -> bool:
+        if spelling.type not in _WORDS:
+            return True
+        forced = self.profile.kind == "number"
+        if spelling.date:
+            return forced or is_plausible(spelling.date, self.profile)
+        if (number := spelling.number) is None:
+            return False
+        if number.known_unit and (self._has_amounts or not number.like_code):
+            return True
+        # Otherwise a slip such as 12O would be a number.
+        alike = len(self._units) == 1 and all(other.number for other in self._present)
+        return alike and (forced or (number.unit in _UNIT_LETTERS and number.type != CellType.ID))
+
+    def _is_wordy(self) -> bool:
+        """Whether most cells would be words if each were taken alone."""
+        words = [spelling for spelling in self._present if spelling.type in _WORDS]
+        return 2 * self.profile.count(words) > self.profile.count(self._present)
+
+    def _as_text(self) -> ColumnFormat | None:
+        profile, types = self.profile, {spelling.type for spelling in self._present}
+        if not self._words:
+            is_numbers = all(spelling.number for spelling in self._values)
+            return self._numbers.as_text() if is_numbers else None
+        # Hashes have one length, and some of them happen to have no letter.
+        is_hex = CellType.HEX in types and types <= WHOLES | {CellType.HEX, CellType.REAL}
+        if is_hex and len(profile.lengths) == 1:
+            return ColumnFormat("text")
+        if not self._is_wordy() or (self._values and self._has_placeholders()):
+            return None
+        return ColumnFormat("text", note=self._text_note())
+
+    def _has_placeholders(self) -> bool:
+        assert self.profile.texts
+        shapes = CellShapes(self.profile.texts.array(), self.profile.missing)
+        spellings, codes = spell_shapes(shapes)
+        counts = np.bincount(codes.take(shapes.indices), minlength=len(spellings))
+        words, values = (
+            sum(count for s, count in zip(spellings, counts.tolist(), strict=True) if s in group)
+            for group in (self._words, self._values)
+        )
+        return words <= _FEW_WORDS and values > _MANY_VALUES
+
+    def _text_note(self) -> str:
+        forms = {spelling.date and spelling.date.form for spelling in self._present}
+        flag = format_flag("numeric", self.profile.name)
+        for form, what in ((DateForm.CLOCK, "times of day"), (DateForm.NUMBERED_MONTH, "months")):
+            if forms == {form}:
+                return f"holds categories; if these are {what}, {flag} seals them as seconds"
+        if self.profile.count(self._values) > self.profile.count(self._words):
+            line = self.profile.first_line(self._words)
+            return f"has mostly amounts or dates, but not on line {line}, so it holds categories"
+        return ""
+
+    def _refuse_all_but(self, allowed: Collection[Spelling], problem: str) -> None:
+        if others := [spelling for spelling in self._present if spelling not in allowed]:
+            count = self.profile.count(others)
+            raise self.profile.error(
+                others,
                 f"{problem} ({count:,} such {'cell' if count == 1 else 'cells'})",
                 "Correct it, delete the line if it has units, totals or a second header, pass "
                 "--missing TEXT if its text means no value",
             )
-
-    def _error(self, cell_types: Iterable[int], problem: str, remedy: str) -> TableError:
-        line = min(
-            self._first_line[cell_type] for cell_type in cell_types if cell_type in self._first_line
-        )
-        return cell_error(line, self.name, problem, remedy)
-
-
-def cell_error(line: int, name: str, problem: str, remedy: str) -> TableError:
-    """The refusal of one cell. It gives the cell's place, never its text."""
-    return TableError(
-        f"Line {line}, column {name!r}: the cell {problem}. {remedy}, or pass "
-        f"{format_flag('categorical', name)} to keep the column as text."
-    )

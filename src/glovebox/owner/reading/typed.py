@@ -62,8 +62,10 @@ class TypedSource:
         found = (cells.unique() for (cells,) in self.read([field]))
         return pa.chunked_array(found, pa.string()).unique()
 
-    def category_names_of(self, texts: set[str], known: tuple[str, ...] | None) -> dict[str, str]:
-        return {text: text for text in texts}
+    def category_names_of(
+        self, texts: pa.Array, known: Sequence[str] | pa.Array | None
+    ) -> pa.Array:
+        return texts
 
 
 def check_names(names: Sequence[str]) -> None:
