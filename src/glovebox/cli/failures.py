@@ -18,7 +18,7 @@ _REMEDIES = {
 }
 
 
-def report_failure(error: Error | OSError | KeyboardInterrupt) -> int:
+def report_failure(error: Error | OSError | ModuleNotFoundError | KeyboardInterrupt) -> int:
     """Print what went wrong, and return the exit status."""
     if isinstance(error, KeyboardInterrupt):
         return _fail("Interrupted.", 130)
@@ -28,6 +28,10 @@ def report_failure(error: Error | OSError | KeyboardInterrupt) -> int:
         return 141
     if isinstance(error, Error):
         return _fail(str(error))
+    if isinstance(error, ModuleNotFoundError):
+        if error.name != "resource":
+            raise error
+        return _fail("An enclave or a worker does not run on Windows. Use Linux or WSL for it.")
     where = f"{error.filename}: " if error.filename else ""
     remedy = _REMEDIES.get(error.errno or 0, "")
     return _fail(f"{where}{error.strerror or error}. {remedy}".strip())

@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = args.run(args)
         sys.stdout.flush()
-    except (Error, OSError, KeyboardInterrupt) as error:
+    except (Error, OSError, ModuleNotFoundError, KeyboardInterrupt) as error:
         from glovebox.cli.failures import report_failure
 
         return report_failure(error)

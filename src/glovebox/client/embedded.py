@@ -18,6 +18,11 @@ class Child:
     """
 
     def __init__(self, timeout: float) -> None:
+        if not hasattr(select, "poll"):
+            raise EnclaveError(
+                "an enclave does not run on Windows. Use Linux or WSL for it. The owner's "
+                "commands do work here"
+            )
         self.token = secrets.token_hex(32)
         self._parent = os.getpid()
         try:

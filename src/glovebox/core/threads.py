@@ -35,7 +35,8 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(os.cpu_count() or 1, thread_count()), "glovebox")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def threads_for(count: int, cost: int) -> int:

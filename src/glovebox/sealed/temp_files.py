@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -37,11 +38,12 @@ def removing(*paths: Path, secret: bool) -> Iterator[None]:
     """Remove `paths` when the block ends and, if `secret`, also if the process dies within it.
 
     A signal handler removes them before the process is gone. No handler runs for SIGKILL, and only
-    the main thread can set one, so a watchdog process is started too.
+    the main thread can set one, so a watchdog process is started too, except on Windows.
     """
     with ExitStack() as guards:
         if secret:
-            guards.enter_context(_watchdog(paths))
+            if sys.platform != "win32":
+                guards.enter_context(_watchdog(paths))
             guards.enter_context(_handling_signals(paths))
         guards.callback(_remove, paths)
         yield

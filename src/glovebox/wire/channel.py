@@ -48,22 +48,21 @@ class Channel:
     def wait(self) -> None:
         """Block until there is something to read. Being interrupted here loses nothing."""
         if not self.socket.pending():
-            timeout = self.socket.gettimeout()
-            poll = select.poll()
-            poll.register(self.socket, select.POLLIN)
             until = time.monotonic() + _SPIN_SECONDS
-            while time.monotonic() < until:
-                if poll.poll(0):
+            while hasattr(os, "sched_yield") and time.monotonic() < until:
+                if self.has_input():
                     return
                 os.sched_yield()
-            if not poll.poll(None if timeout is None else 1000 * timeout):
+            if not self.has_input(self.socket.gettimeout()):
                 raise TimeoutError
 
-    def has_input(self) -> bool:
+    def has_input(self, timeout: float | None = 0) -> bool:
         """Whether the peer has sent more, or hung up. Any thread may ask."""
+        if not hasattr(select, "poll"):  # Windows. Elsewhere, select fails on high descriptors.
+            return bool(select.select([self.socket], [], [], timeout)[0])
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return bool(poll.poll(None if timeout is None else 1000 * timeout))
 
     def receive(
         self, caps: Caps = CAPS, admit: Callable[[int], bool] = lambda size: True
