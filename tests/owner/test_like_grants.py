@@ -257,7 +257,9 @@ def test_a_table_of_version_0_1_comes_with_a_warning_about_its_key(grant, policy
     seal("b")
     for _ in range(2):
         assert "0.1 sealed this table, and may have granted it" in grant("a", **policy, again=True)
-    assert "WARNING" not in grant("b", **policy)
+    said = grant("b", **policy).splitlines()
+    warnings = [line for line in said if "WARNING" in line]
+    assert ["--schema" in line for line in warnings] == [True] * ("epsilon" in policy)
 
 
 def test_no_bound_is_promised_for_a_table_that_version_0_1_gave_a_budget(grant):

@@ -3,6 +3,7 @@
 import math
 
 from glovebox.owner.grant_totals import Exposure, GrantTotal, format_dp_parameter
+from glovebox.owner.reading.source import format_names
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Header
 
@@ -38,6 +39,17 @@ _KEY_AT_RISK = (
     "WARNING: {} A host could take a table's key from an enclave of that version, under any grant. "
     "Whoever has the key can read this file and its results, whatever this grant says. Seal the "
     "table again, and grant the new file: see docs/privacy.md."
+)
+_NOT_DECLARED = (
+    "WARNING: that bound does not cover the types, formats and categories of {}, which `seal` took "
+    "from the rows. One rare name shifts other rows' codes, and one gap or one date can change how "
+    "a whole column is stored. So the host may learn for certain what one row holds, however small "
+    "epsilon is. To prevent that, write a schema with `glovebox schema`, keep in it only what may "
+    "be public, seal again with --schema, and send that file and a grant for it instead of these."
+)
+_SCHEMA_IS_PUBLIC = (
+    "The bound does not cover the schema, which is public. A category or a limit that you kept "
+    "from a draft shows that some row has it."
 )
 _CODES_FROM_ORIGIN = (
     "This table's category codes are those of the table that it was sealed --like, so its models "
@@ -81,11 +93,9 @@ def _what_the_host_learns(table: Header, policy: Policy, exposure: Exposure) -> 
         if total.epsilon:
             lines.append(f"This table {_void_notice(total)}")
         return [*lines, *_origin_lines(policy, exposure)]
-    published = any(column.category_names for column in table.columns)
     public = (
-        "They see the column names and types, the row count, and each column's "
-        f"{'category names' if published else 'number of categories'}. They may learn more by "
-        "timing the enclave, and a result that you hand back may encode rows."
+        f"{_what_is_public(table)} They may learn more by timing the enclave, and a result that "
+        "you hand back may encode rows."
     )
     if policy.epsilon and not policy.reveal_bytes:
         return [*_privacy_lines(table, policy, exposure), public]
@@ -110,6 +120,19 @@ def _what_the_host_learns(table: Header, policy: Policy, exposure: Exposure) -> 
     elif total.open:
         lines.append("This table has also had an open grant, whose holder has no such limit.")
     return [*lines, *_origin_lines(policy, exposure), public]
+
+
+def _what_is_public(table: Header) -> str:
+    published = [column.name for column in table.columns if column.category_names]
+    secret = any(column.categories and not column.category_names for column in table.columns)
+    also = [f"the category names of {format_names(published)}"] if published and secret else []
+    if ranged := [column.name for column in table.columns if column.range]:
+        also.append(f"the declared range of {format_names(ranged)}")
+    return (
+        "They see the column names and types, the row count, and each column's "
+        f"{'category names' if published and not secret else 'number of categories'}."
+        + (f" They also see {' and '.join(also)}." if also else "")
+    )
 
 
 def _origin_lines(policy: Policy, exposure: Exposure) -> list[str]:
@@ -143,7 +166,8 @@ def _void_notice(total: GrantTotal) -> str:
 
 def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[str]:
     lines, total = [], exposure.total
-    categories = any(column.categories for column in table.columns)
+    inferred = [column for column in table.columns if not column.declared]
+    categories = any(column.categories for column in inferred)
     if policy.epsilon:
         lines.append(
             "Whoever holds this grant can take home models that the enclave trains with "
@@ -168,6 +192,12 @@ def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[st
         "coin is right 50. This protects one row, not one person: whoever has several rows is "
         "protected less."
     )
+    if inferred:
+        whole = len(inferred) == len(table.columns)
+        names = "this table's columns" if whole else format_names([c.name for c in inferred])
+        lines.append(_NOT_DECLARED.format(names))
+    elif any(column.categories or column.range for column in table.columns):
+        lines.append(_SCHEMA_IS_PUBLIC)
     if total.delta * table.rows >= 1:
         lines.append(
             f"A delta of {format_dp_parameter(total.delta)} is large for {table.rows:,} rows: it "
