@@ -14,6 +14,7 @@ from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.grant import open_grant
 from glovebox.sealed.header import Header, byte_size, parse_header
 from glovebox.sealed.keys import TableKey
+from glovebox.sealed.records import CHUNK_SIZE
 from glovebox.sealed.table import TableReader
 from glovebox.wire import codec
 from glovebox.wire import requests as wire
@@ -36,8 +37,9 @@ class TableUpload:
             raise EnclaveError(f"malformed message: this table needs {wanted} ids")
         for type in types:
             check_shape(type.shape)
-        # The reader holds the names and one block while it works.
-        self._scratch = store.lease(2 * (header.names_size + header.record_size(1)))
+        # The reader holds one chunk of the names, and then one block, while it works.
+        names = min(header.names_size, CHUNK_SIZE)
+        self._scratch = store.lease(2 * (names + header.record_size(1)))
         label = frozenset([account])
         self._source = BlockSource(header, account.grant.table, label, store) if streamed else None
         types = types[-1:] if streamed else types

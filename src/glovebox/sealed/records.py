@@ -64,7 +64,7 @@ class RecordCipher:
             plain.write(self.open_chunk(index, part, view[part * step :][:step]))
         return plain.getvalue()
 
-    def open_chunk(self, index: int, part: int, sealed: bytes | memoryview) -> bytes:
+    def open_chunk(self, index: int, part: int, sealed: bytes | bytearray | memoryview) -> bytes:
         try:
             return self._aead.decrypt(self._nonce(index, part), sealed, None)
         except InvalidTag:
@@ -116,34 +116,42 @@ class RecordSealer:
 
 
 class RecordReader:
-    """Opens records in order, from pieces of any size. It buffers at most one record."""
+    """Opens records in order, from pieces of any size. It buffers at most one record.
 
-    def __init__(self, header: Header, file_key: bytes) -> None:
+    The record with index `skip` is authenticated one chunk at a time, and not delivered.
+    """
+
+    def __init__(self, header: Header, file_key: bytes, skip: int | None = None) -> None:
         self._cipher = RecordCipher(header, file_key)
-        self._records = header.records
-        self._next = 0
+        self._records, self._skip = header.records, skip
+        self._next = self._part = 0
         self._buffer = bytearray()
         self._failed = False
 
     def feed(self, data: bytes | memoryview, accept: Callable[[int, bytes], None]) -> None:
         """Call `accept(index, plaintext)` for each record that `data` completes."""
         self._begin()
-        view = memoryview(data).cast("B")
+        view, step = memoryview(data).cast("B"), CHUNK_SIZE + TAG_SIZE
         while view:
             if self._next == self._records:
                 raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
-            wanted = self._cipher.sealed_size(self._next) - len(self._buffer)
+            left = self._cipher.sealed_size(self._next) - self._part * step
+            wanted = (min(left, step) if self._next == self._skip else left) - len(self._buffer)
             sealed: bytearray | memoryview = view[:wanted]
             if self._buffer or len(view) < wanted:
                 self._buffer += sealed
                 sealed = self._buffer
             if len(view) >= wanted:
                 self._buffer = bytearray()
-                plain = self._cipher.open(self._next, sealed)
-                del sealed  # `accept` may copy it, and memory is reserved for only two copies.
-                accept(self._next, plain)
-                del plain
-                self._next += 1
+                if self._next == self._skip:
+                    self._cipher.open_chunk(self._next, self._part, sealed)
+                    self._part = self._part + 1 if left > step else 0
+                else:
+                    plain = self._cipher.open(self._next, sealed)
+                    del sealed  # `accept` may copy it, and memory is reserved for only two copies.
+                    accept(self._next, plain)
+                    del plain
+                self._next += not self._part
             view = view[wanted:]
         self._failed = False
 

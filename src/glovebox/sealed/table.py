@@ -16,13 +16,7 @@ from glovebox.sealed.header import (
     make_header,
 )
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.records import (
-    RecordCipher,
-    RecordReader,
-    decode_array,
-    encode_array,
-    view_array,
-)
+from glovebox.sealed.records import RecordCipher, RecordReader, encode_array, view_array
 
 # The code of a category that the table given to `--like` does not have.
 UNSEEN = -1
@@ -42,6 +36,8 @@ class TableReader:
     # Set by the last record: float64 [columns, 2], the mean and population standard deviation of
     # each column's finite values. Zeros for a category column, or if no value is finite.
     statistics: np.ndarray
+    # Only the owner's subclass takes the record of category names.
+    accept_names: Callable[[bytes], None] | None = None
 
     def __init__(self, header: Header, table_key: TableKey) -> None:
         if header.kind != "table":
@@ -52,7 +48,7 @@ class TableReader:
                 "Each sealing of a table needs a grant of its own."
             )
         self.header = header
-        self._records = RecordReader(header, table_key.key)
+        self._records = RecordReader(header, table_key.key, None if self.accept_names else 0)
 
     def visit(self, data: bytes | memoryview, take: Callable[[list[np.ndarray]], None]) -> None:
         """Take the next bytes. `take` gets each finished block, as read-only, unaligned columns."""
@@ -60,7 +56,7 @@ class TableReader:
 
         # A host can seal a table of its own, so authentic plaintext is still checked.
         def accept(index: int, plain: bytes) -> None:
-            if index == 0:
+            if index == 0 and self.accept_names:
                 self.accept_names(plain)
             elif index < header.records - 1:
                 take(view_block(plain, header, range(len(header.columns))))
@@ -68,9 +64,6 @@ class TableReader:
                 self.statistics = decode_statistics(plain)
 
         self._records.feed(data, accept)
-
-    def accept_names(self, plain: bytes) -> None:
-        """Receives the record of category names. Only the owner's subclass decodes it."""
 
     def finish(self) -> None:
         """Raise IntegrityError unless the whole file has been fed."""
@@ -161,7 +154,7 @@ def view_block(plain: bytes, header: Header, indices: Iterable[int]) -> list[np.
 
 
 def decode_statistics(plain: bytes) -> np.ndarray:
-    statistics = decode_array(plain, "float64", (-1, 2))
+    statistics = view_array(plain, "float64", (-1, 2)).astype(np.float64)
     if not np.isfinite(statistics).all() or (statistics[:, 1] < 0).any():
         raise malformed("statistics")
     return statistics
