@@ -25,6 +25,7 @@ from glovebox.core.secret import (
 from glovebox.errors import PolicyError, ShapeError
 from glovebox.frame.loading import load_table
 from glovebox.frame.table import Table
+from glovebox.ops.meaning import with_meaning
 from glovebox.rows.exporting import export
 from glovebox.rows.reductions import reduce_streams
 from glovebox.sealed.files import atomic_write
@@ -153,7 +154,7 @@ class Enclave:
         for secret, handle in zip(secrets, self._runtime.handles(secrets), strict=True):
             node = node_of(secret)
             if getattr(node.op, "gradient", True) is None:
-                held.append(self._runtime.stored(handle))
+                held.append(with_meaning(self._runtime.stored(handle), node.meaning))
             else:
                 held.append(self._runtime.cached(node, handle))
             set_keras_mask(held[-1], keras_mask(secret))
@@ -178,7 +179,10 @@ class Enclave:
         return load_table(self._runtime, path, grant, key)
 
     def export(self, values: Mapping[str, Secret], path: StrPath) -> None:
-        """Write named Secrets to a file that only the owner of their tables can open."""
+        """Write named Secrets to a file that only the owner of their tables can open.
+
+        Ids, categories and times open as the owner wrote them, if they were only moved about.
+        """
         if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
             raise ShapeError('export takes a dict of names to Secrets, such as {"score": y}')
         secrets = list(map(as_secret, values.values()))

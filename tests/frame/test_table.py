@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from described import declared, numbers, write
 from support import people
 
 import glovebox as gb
@@ -50,6 +51,51 @@ def test_public_ranges_take_the_place_of_statistics(owner, box):
     assert box.decrypt(found).tolist() == [[0], [0.25], [0.5], [1]]
 
 
+@pytest.fixture
+def with_schema(owner, box):
+    path = write(
+        owner,
+        age=numbers([-5, 25, np.nan, 300], range=(0, 100)),
+        zone=numbers([2, 0, 4, 3], range=(2, 4)),
+        size=declared(["small", "large", "huge"], ["large", "small", "small", "large"]),
+        fixed=numbers([1, 7, 7, 9], range=(7, 7)),
+        flag=numbers([True, False, True, True]),
+        pay=numbers([1, 2, 2.5, np.nan]),
+    )
+    return box.load(path, key=owner.key)
+
+
+def test_what_the_owner_declared_is_public(with_schema):
+    facts = {name: (c.range, c.category_names) for name, c in with_schema.schema.items()}
+    assert facts["age"] == ((0, 100), None)
+    assert facts["size"] == (None, ("small", "large", "huge"))
+    assert facts["pay"] == (None, None)
+
+
+def test_declared_ranges_take_the_place_of_statistics(with_schema, box):
+    found = with_schema.features(["age", "zone", "size", "fixed", "flag"], "schema", ["zone"])
+    expected = [
+        [0, *(1, 0, 0), *(0, 1, 0), 0, 1],
+        [0.25, *(0, 0, 0), *(1, 0, 0), 0, 0],
+        [0.5, *(0, 0, 1), *(1, 0, 0), 0, 1],
+        [1, *(0, 1, 0), *(0, 1, 0), 0, 1],
+    ]
+    np.testing.assert_array_equal(box.decrypt(found), np.float32(expected), strict=True)
+
+
+def test_categorical_takes_a_given_range_and_leaves_the_other_columns(with_schema, box):
+    found = with_schema.features(["pay", "size", "zone"], {"pay": (1, 2)}, ["pay", "size"])
+    zone = np.array([2, 0, 4, 3])
+    np.testing.assert_array_equal(box.decrypt(found[:, :2]), [[1, 0], [0, 1], [0, 0], [0, 0]])
+    np.testing.assert_allclose(box.decrypt(found[:, 5]), (zone - 2.25) / zone.std(), rtol=1e-6)
+
+
+def test_a_column_that_varies_only_by_rounding_is_constant(owner, box):
+    first = write(owner, x=numbers([0.3] * 100 + [0.1 + 0.2]))
+    for path in first, owner.seal({"x": [0.31]}, like=first):
+        assert not box.decrypt(box.load(path, key=owner.key).features(["x"])).any()
+
+
 def test_a_second_file_is_scaled_like_the_first(owner, box):
     first = owner.seal({"x": np.array([1.0, 3.0]), "k": np.array(["a", "b"])})
     second = owner.seal({"x": np.array([5.0, 2.0]), "k": np.array(["b", "new"])}, like=first)
@@ -84,6 +130,11 @@ def test_split_is_a_seeded_partition_that_keeps_rows_whole(table, box):
         (lambda t: t.features(["age"], ranges={"age": 100}), "finite"),
         (lambda t: t.features(["job"], ranges={"job": (0, 1)}), "not a number"),
         (lambda t: t.features(["age"], ranges={"hours": (0, 1)}), "among the columns"),
+        (lambda t: t.features(["age", "job", "hours"], "schema"), "'age', 'hours'.*--range"),
+        (lambda t: t.features(["age"], ranges="declared"), 'must be "schema"'),
+        (lambda t: t.features(["age"], categorical=["age"]), "no range for 'age'"),
+        (lambda t: t.features(["age"], categorical="rich"), "not among the columns"),
+        (lambda t: t.features(["age"], {"age": (0, 1e9)}, ["age"]), "65,536 whole numbers"),
     ],
 )
 def test_mistakes_are_named(table, mistake, complaint):

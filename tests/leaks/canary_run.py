@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from described import declared, ids, numbers, write
 from leaks import canary_cases
 from planning import TARGETS
 from support import Owner, Served
@@ -38,11 +39,13 @@ def _serve(prelude):
 class Marker:
     """Leaves a table's cells wherever a program is about to work."""
 
-    def __init__(self, box, cells):
-        self._box, self._cells = box, cells
+    def __init__(self, box, table):
+        self._box, self._cells = box, table["mark"]
         self._marked = functools.lru_cache(64)(self._marked)
         source = box.compute(self._repeated(_LITTER[-1]).astype("float32"))
-        self._litter = lower([source[1:size] for size in _LITTER])
+        self._litter = lower(
+            [*(source[1:size] for size in _LITTER), table["id"][1:], table["size"][1:]]
+        )
 
     def _repeated(self, size):
         return gb.broadcast_to(self._cells, (size // _ROWS + 1, _ROWS)).reshape(-1)[:size]
@@ -60,6 +63,18 @@ class Marker:
     def _keep(self, program, inputs):
         types = check(program)
         return self._box._session.run(program, inputs, [types[out] for out in program.outputs])
+
+
+def _marked_table(owner, box, server, random):
+    """Times, ids and declared categories."""
+    marks = random.uniform(1234, 1235, _ROWS)
+    sealed = write(
+        owner,
+        mark=numbers(marks, temporal="datetime", range=(0, 2000), declared=True),
+        id=ids(marks.astype(str)),
+        size=declared(["small", "large"], random.choice(["small", "large"], _ROWS)),
+    )
+    return box.load(sealed, grant=owner.grant(sealed, server))
 
 
 def _bits(box, case, inputs):
@@ -80,8 +95,7 @@ def differences(prelude, cases, owner, seed=0, fills=1):
         fresh_server.connect() as fresh,
         used_server.connect() as used,
     ):
-        table = owner.lend({"mark": random.uniform(1234, 1235, _ROWS)}, used, used_server)
-        marker = Marker(used, table["mark"])
+        marker = Marker(used, _marked_table(owner, used, used_server, random))
         for case in cases:
             try:
                 for inputs in canary_cases.fillings(case, random, itertools.islice(kinds, fills)):

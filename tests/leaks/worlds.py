@@ -9,12 +9,14 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 from crew import Spy
 from kernel_cases import ordinary, wild
 from leaks.sight import Line
 from support import Served
 
 from glovebox.core.types import TensorType, named_dtype
+from glovebox.owner.ids import encode_ids, id_column
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Column, Header
 from glovebox.sealed.keys import TableKey
@@ -113,10 +115,9 @@ def draw_tables(dice, seed, world):
 def _seal(dice, key, cells, names, policy, is_hosts):
     rows = dice.choice([1, 2, 7, 16, 33, 100])
     columns = [_column(dice, f"c{place}") for place in range(dice.randint(1, 4))]
-    named = tuple(column.categories and _names(names, column.categories) for column in columns)
-    writer = OwnerTableWriter(
-        key, columns, rows, named, dice.choice([4 * rows, 40 * rows, 1 << 18])
-    )
+    named = [c.category_names or (c.categories and _names(names, c.categories)) for c in columns]
+    block_size, like = dice.choice([4 * rows, 40 * rows, 1 << 18]), [dice.randbytes(8)]
+    writer = OwnerTableWriter(key, columns, rows, named, block_size, dice.choice([[], like]))
     arrays = [_cells(cells, column, rows) for column in columns]
     statistics = cells.choice([0, 5e-324, 0.3, 1, 1e300], (len(columns), 2))
     with contextlib.ExitStack() as stack:
@@ -129,8 +130,26 @@ def _seal(dice, key, cells, names, policy, is_hosts):
     return Table(key, writer.header, b"".join(pieces), policy, is_hosts)
 
 
+def with_many_names(table, seed):
+    """The header and the file of another table under the same key, with over 2 MiB of names."""
+    count, random = 70_000, np.random.default_rng(seed)
+    column = Column("c0", "category", "int32", (), count)
+    names = [f"{code}{_LETTERS[seed] * (1 + 9 * seed)}" for code in range(count)]
+    writer = OwnerTableWriter(table.key, [column], 3, [names])
+    pieces = [*writer.start(), *writer.write([_cells(random, column, 3)])]
+    return writer.header, b"".join([*pieces, *writer.finish(np.zeros((1, 2)))])
+
+
 def _column(dice, name):
     dtype = dice.choice(["category", "bool", "int32", "int64", "float32", "float32", "float64"])
+    if dice.random() < 0.2:
+        return dice.choice(
+            [
+                id_column(name, 16),
+                Column(name, "number", "float64", temporal="date", range=(0, 1e9), declared=True),
+                Column(name, "category", "int32", (), 2, ("low", "high"), declared=True),
+            ]
+        )
     if dtype == "category":
         return Column(name, "category", "int32", (), dice.choice([1, 3, 20]))
     return Column(name, "number", dtype, dice.choice([(), (), (3,), (4, 4), (40,)]))
@@ -143,6 +162,9 @@ def _names(random, count):
 
 def _cells(random, column, rows):
     type = TensorType((rows, *column.shape), named_dtype(column.dtype))
+    if column.kind == "id":
+        texts = np.array(["", *_names(random, 5)])[random.integers(0, 6, rows)]
+        return encode_ids(pa.array(texts), column)
     if column.categories:
         return random.integers(UNSEEN, random.integers(column.categories) + 1, rows, np.int32)
     match random.integers(6):

@@ -57,8 +57,12 @@ def format_schema(columns: Sequence["Column"]) -> str:
 
 
 def _describe(column: "Column") -> str:
+    if column.kind == "id":
+        return "id"
     if column.categories is None:
-        return f"{column.dtype} {list(column.shape)}" if column.shape else column.dtype
+        text = f"{column.dtype} {list(column.shape)}" if column.shape else column.dtype
+        text = f"{column.temporal}, as {text} seconds" if column.temporal else text
+        return text + (", from {} to {}".format(*column.range) if column.range else "")
     text = counted(column.categories, "category", "categories")
     if names := column.category_names:
         text += ": " + ", ".join(name or "(missing)" for name in names[:_NAMES_SHOWN])

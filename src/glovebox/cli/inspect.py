@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from glovebox.cli.display import aligned, counted, format_schema
 
 if TYPE_CHECKING:
-    from glovebox.sealed.header import Header
+    from glovebox.sealed.header import ArraySpec, Header
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -43,12 +43,35 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(summary, indent=2) if args.json else text)
 
 
+def _arrays(header: "Header") -> list[tuple["ArraySpec", str]]:
+    """The arrays that `open` shows, each with what it holds unless that is plain numbers."""
+    from glovebox.sealed.description import LEGEND, Codes, result_contents
+
+    return [
+        (array, "category" if isinstance(content, Codes) else content or "")
+        for array, content in zip(header.arrays, result_contents(header), strict=True)
+        if content != LEGEND
+    ]
+
+
+def _sealed_like(header: "Header") -> list[str]:
+    from glovebox.sealed.description import sealed_like
+
+    return [start.hex() for start in sealed_like(header)] if header.kind == "table" else []
+
+
 def _as_json(header: "Header") -> dict[str, Any]:
     tables = [id.hex() for id in header.tables]
     summary = {"kind": header.kind, "version": header.version, "tables": tables}
     if header.kind == "table":
-        return {**summary, "rows": header.rows, "columns": [asdict(c) for c in header.columns]}
-    arrays = [asdict(array) for array in header.arrays]
+        columns, like = list(map(asdict, header.columns)), _sealed_like(header)
+        return {
+            **summary,
+            "rows": header.rows,
+            "columns": columns,
+            **({"like": like} if like else {}),
+        }
+    arrays = [asdict(a) | ({"holds": holds} if holds else {}) for a, holds in _arrays(header)]
     if header.kind == "checkpoint":
         for array, label in zip(arrays, header.labels, strict=True):
             array["tables"] = [tables[position] for position in label]
@@ -60,13 +83,17 @@ def _as_text(header: "Header") -> str:
         size = f"{counted(header.rows, 'row')} and {counted(len(header.columns), 'column')}"
         contents = format_schema(header.columns)
     else:
-        size = counted(len(header.arrays), "array")
-        contents = aligned([(a.name, f"{a.dtype} {list(a.shape)}") for a in header.arrays])
+        arrays = _arrays(header)
+        size = counted(len(arrays), "array")
+        contents = aligned(
+            [(a.name, f"{a.dtype} {list(a.shape)}{holds and f' ({holds})'}") for a, holds in arrays]
+        )
     return "\n".join(
         [
             f"A sealed {header.kind} of format {header.version}, with {size}:",
             contents,
             *(f"Table id: {id.hex()}" for id in header.tables),
+            *(f"Sealed like the table whose id starts {start}" for start in _sealed_like(header)),
             "Only the key can show that this file is whole and unaltered.",
         ]
     )

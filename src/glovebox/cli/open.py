@@ -2,10 +2,15 @@
 
 import argparse
 import os
+from typing import TYPE_CHECKING
 
 from glovebox.cli.display import aligned
 
+if TYPE_CHECKING:
+    from glovebox.owner.opening import Tally
+
 _IN_MEMORY_BYTES = 1 << 26
+_KINDS = {"O": "text", "M": "datetime", "m": "time"}
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -23,14 +28,12 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.owner import opening
 
     # A small file is read in order, so it may be a pipe.
-    large = os.path.getsize(args.sealed) > _IN_MEMORY_BYTES
-    arrays = (opening.convert if large else opening.open)(args.sealed, args.key, args.output)
+    small = os.path.getsize(args.sealed) <= _IN_MEMORY_BYTES
+    tallies = opening.convert(args.sealed, args.key, args.output, in_order=small)
     print(f"Wrote {args.output}, which is not encrypted:")
-    print(
-        aligned(
-            [
-                (name, f"{'text' if array.dtype == object else array.dtype} {list(array.shape)}")
-                for name, array in arrays.items()
-            ]
-        )
-    )
+    print(aligned([(name, _describe(tally)) for name, tally in tallies.items()]))
+
+
+def _describe(tally: "Tally") -> str:
+    kind = "date" if tally.dtype == "datetime64[D]" else _KINDS.get(tally.dtype.kind, tally.dtype)
+    return ", ".join(filter(None, [f"{kind} {list(tally.shape)}", tally.remark()]))

@@ -19,6 +19,7 @@ from glovebox.core.graph import Streamed
 from glovebox.core.lower import encode
 from glovebox.core.program import Program
 from glovebox.core.types import BOOL, Array, TensorType
+from glovebox.sealed.header import Header
 from glovebox.wire import requests as wire
 from glovebox.wire.codec import Message, NoRoomError
 from glovebox.wire.records import Record
@@ -111,6 +112,8 @@ class Session:
         self.column_cache = weakref.WeakKeyDictionary[Any, list[Handle]]()
         # Low memory empties this too.
         self._operands = ResidentOperands(memory.limit)
+        # The header of each table that has been loaded, by its id.
+        self.tables: dict[bytes, Header] = {}
 
     def call(self, request: wire.Request[R]) -> R:
         """As `Connection.call`, but frees what was dropped first, and waits for memory."""

@@ -60,9 +60,10 @@ class Node(ExprNode):
 
     `cache` refers weakly to this value in the enclave. Secrets own those values, so that a history
     kept for gradients pins no enclave memory: what was dropped is computed again if it is needed.
+    `meaning` says what a column's numbers stand for, while ops only move them: see `ops.meaning`.
     """
 
-    __slots__ = ("cache", "foreign", "pending", "runtime", "streamed")
+    __slots__ = ("cache", "foreign", "meaning", "pending", "runtime", "streamed")
 
     inputs: tuple["Node", ...]
 
@@ -88,6 +89,7 @@ class Node(ExprNode):
                     "these Secrets belong to different Enclave objects; make them in the same one"
                 )
         self.runtime: Any = runtime
+        self.meaning: Any = inputs[0].meaning.after(self) if inputs and inputs[0].meaning else None
 
     def handle(self) -> Any:
         """This value in the enclave, or None if it is not there."""

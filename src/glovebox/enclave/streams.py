@@ -14,10 +14,10 @@ from glovebox.enclave.policy import PUBLIC, Label
 from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Stream, Value
 from glovebox.errors import IntegrityError, PolicyError
-from glovebox.sealed.arrays import begin_result
-from glovebox.sealed.header import ArraySpec, Column, Header
+from glovebox.sealed.arrays import begin_arrays
+from glovebox.sealed.header import ArraySpec, Column, Header, byte_size
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.records import RecordCipher, encode_array
+from glovebox.sealed.records import RecordCipher, RecordSealer, encode_array
 from glovebox.sealed.table import BLOCK_SIZE, TableWriter, view_block
 from glovebox.wire import codec
 from glovebox.wire import requests as wire
@@ -96,10 +96,12 @@ class Export(Stream):
 
     noun = "export"
 
-    def __init__(self, specs: list[ArraySpec], label: Label, store: Store) -> None:
-        self._lease = store.lease(sum(_BYTES_PER_ARRAY + 8 * len(spec.name) for spec in specs))
-        self.label = label
-        self.header, self.sealers = begin_result(specs, [account.grant.table for account in label])
+    def __init__(self, specs: list[ArraySpec], text: bytes, label: Label, store: Store) -> None:
+        size = sum(_BYTES_PER_ARRAY + 8 * len(spec.name) for spec in specs)
+        self._lease, self.label = store.lease(size + 8 * len(text)), label
+        tables, fields = [a.grant.table for a in label], {"description": text} if text else {}
+        self.header, cipher = begin_arrays("result", specs, tables, **fields)
+        self.sealers = [RecordSealer(cipher, i, byte_size(spec)) for i, spec in enumerate(specs)]
 
 
 def fetch(state: SessionState, request: wire.FetchRequest) -> wire.EmptyReply:
@@ -160,7 +162,8 @@ def export_start(state: SessionState, request: wire.ExportStartRequest) -> wire.
     specs = [ArraySpec(n, t.dtype.name, t.shape) for n, t in zip(names, types, strict=True)]
     label = policy.join(map(state.store.label, request.under))
     policy.require_live(label)
-    state.store.put_stream(request.id, export := Export(specs, label, state.store))
+    export = Export(specs, request.description, label, state.store)
+    state.store.put_stream(request.id, export)
     return wire.ExportStartReply(export.header.raw)
 
 

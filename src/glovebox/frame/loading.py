@@ -1,6 +1,8 @@
 """Sends a sealed table to the enclave. The host reads only its public header."""
 
+import io
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
@@ -13,9 +15,13 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT64, TensorType
 from glovebox.errors import IntegrityError, TableError
 from glovebox.frame.table import Table
+from glovebox.ops.encodings import sealed_encodings
+from glovebox.ops.meaning import Meaning
 from glovebox.rows.source import Source
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
 from glovebox.sealed.grant import GRANT_PREFIX, Policy
+from glovebox.sealed.header import Header
+from glovebox.sealed.offsets import block_span
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.wire.codec import NoRoomError
 from glovebox.wire.requests import LoadRequest
@@ -52,19 +58,25 @@ def load_table(
                 assert grant is not None
                 sealed_grant = read_grant(grant)
             statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
-            source, whole = Source(session, header, name), None
-            if not stream.seekable():  # A pipe cannot be read again.
-                whole = _load_whole(source, stream, statistics, sealed_grant)
-            else:
-                whole = _try_whole(source, stream, statistics, sealed_grant)
+            legend = _read_legend(header, stream)
+
+            def send(handles: list[Handle], streamed: bool) -> None:
+                handles = [*handles, statistics]
+                start = LoadRequest(header.raw, sealed_grant, [h.id for h in handles], streamed)
+                send_file(session, start, stream, handles, memoryview(legend)[len(header.raw) :])
+
+            source = Source(session, header, name)
+            # A pipe cannot be read again.
+            whole = (_try_whole if stream.seekable() else _load_whole)(source, send)
             if whole is None:
-                stream.seek(len(header.raw))
+                stream.seek(len(legend))
                 source = Source(session, header, name, stream)
-                _send(source, stream, [source.handle, statistics], sealed_grant, streamed=True)
+                send([source.handle], streamed=True)
                 cleanup.pop_all()  # The file stays open, so it can be renamed or deleted.
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
-    columns = []
+    session.tables[header.tables[0]] = header
+    columns, encodings = [], sealed_encodings(header)
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2
         op = (
@@ -72,36 +84,40 @@ def load_table(
             if whole
             else Streamed(source, place, counts)
         )
-        columns.append(Secret(Node(op, (), source.type(place), runtime)))
+        node = Node(op, (), source.type(place), runtime)
+        if column.categories:
+            node.meaning = Meaning("category", (encodings[place],), legend, place)
+        elif kind := "id" if column.kind == "id" else column.temporal:
+            node.meaning = Meaning(kind)
+        columns.append(Secret(node))
     summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, runtime)
     return Table(runtime, source, columns, Secret(summary))
 
 
-def _try_whole(
-    source: Source, stream: BinaryIO, statistics: Handle, sealed_grant: bytes
-) -> list[Handle] | None:
+def _read_legend(header: Header, stream: BinaryIO) -> bytes:
+    """The header, and the sealed category names after it. A result that has codes takes a copy."""
+    legend, size = io.BytesIO(), block_span(header, 0)[0]
+    legend.write(header.raw)
+    # In pieces, since the header is not authenticated yet and may claim any size.
+    while piece := stream.read(min(size - legend.tell(), 1 << 20)):
+        legend.write(piece)
+    return legend.getvalue()
+
+
+def _try_whole(source: Source, send: Callable[..., None]) -> list[Handle] | None:
     """None for a table that is too large, or for which other clients leave too little room."""
     session, size = source.session, source.header.rows * source.header.row_size
     if size > session.sizes.resident:
         return None
     with room_to_cache(session, size) as fits, suppress(NoRoomError):
         if fits:
-            return _load_whole(source, stream, statistics, sealed_grant)
+            return _load_whole(source, send)
     return None
 
 
-def _load_whole(
-    source: Source, stream: BinaryIO, statistics: Handle, sealed_grant: bytes
-) -> list[Handle]:
+def _load_whole(source: Source, send: Callable[..., None]) -> list[Handle]:
     places = range(len(source.header.columns))
     handles = [Handle(source.session, source.type(place)) for place in places]
-    _send(source, stream, [*handles, statistics], sealed_grant, streamed=False)
+    send(handles, streamed=False)
     source.whole.update(enumerate(handles))
     return handles
-
-
-def _send(
-    source: Source, stream: BinaryIO, handles: list[Handle], sealed_grant: bytes, streamed: bool
-) -> None:
-    start = LoadRequest(source.header.raw, sealed_grant, [h.id for h in handles], streamed)
-    send_file(source.session, start, stream, handles)

@@ -2,23 +2,22 @@
 
 import copy
 import difflib
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from glovebox.client.runtime import Runtime
 from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret, constant, node_of, refuse_adapt
-from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import TableError
-from glovebox.ops.elementwise import clip, isfinite, isnan
+from glovebox.frame.features import one_hot_between, public_ranges, scaled_between, standardised
+from glovebox.ops.encodings import sealed_encodings
 from glovebox.ops.index import one_hot
-from glovebox.ops.select import where
+from glovebox.ops.meaning import Meaning, with_meaning
 from glovebox.ops.shape import concatenate, stack
 from glovebox.primitives.index import gather
 from glovebox.rows.source import Source
@@ -49,14 +48,14 @@ class Table:
         self._schema = {column.name: column for column in source.header.columns}
         self._columns = dict(zip(self._schema, columns, strict=True))
         self._places = {name: place for place, name in enumerate(self._schema)}
-        self._statistics = statistics
+        self._statistics, self._encodings = statistics, sealed_encodings(source.header)
         # The stored rows of a part, as a constant that the host knows.
         self._rows: Secret | None = None
         self._length = len(columns[0])
 
     @property
     def schema(self) -> Mapping[str, Column]:
-        """Each column's `name`, `kind`, `dtype`, `shape` and number of `categories`, by name."""
+        """By name, all that is public of each column, such as its `kind`, `dtype` and `range`."""
         return MappingProxyType(self._schema)
 
     @property
@@ -80,7 +79,10 @@ class Table:
         if isinstance(names, str):
             column = self._columns[self._known(names)]
             return column if self._rows is None else gather(column, self._rows)
-        return stack([self[name] for name in self._several(names)], axis=1)
+        several = self._several(names)
+        if len({self._schema[name].kind == "id" for name in several}) > 1:
+            raise TableError('ids cannot share a matrix with numbers. Take them alone: table["id"]')
+        return stack([self[name] for name in several], axis=1)
 
     def split(self, fraction: float, seed: int | None = None) -> tuple["Table", "Table"]:
         """Shuffle the rows, and cut them after `fraction` of them. A seed gives the same parts."""
@@ -94,40 +96,44 @@ class Table:
         return self._subset(order[:cut]), self._subset(order[cut:])
 
     def features(
-        self, columns: Iterable[str], ranges: Mapping[str, tuple[float, float]] | None = None
+        self,
+        columns: Iterable[str],
+        ranges: Mapping[str, tuple[float, float]] | Literal["schema"] | None = None,
+        categorical: Iterable[str] = (),
     ) -> Secret:
         """A float32 matrix: numbers standardised, gaps filled and categories one-hot.
 
         A number is scaled by the mean and deviation that were sealed with the whole table, and a
         gap becomes 0, the mean. One with a public (low, high) in `ranges` is instead clipped and
-        scaled to [0, 1], and a gap becomes 0.5.
+        scaled to [0, 1], and a gap becomes 0.5. "schema" takes every range that the owner declared.
+
+        A column in `categorical` is one-hot over the whole numbers in its given or declared range.
+        Any other value gives zeros.
         """
         names = self._several(columns)
-        bounds = {name: self._range(name, pair, names) for name, pair in (ranges or {}).items()}
-        return concatenate([self._feature(name, bounds.get(name)) for name in names], axis=1)
+        levels = {
+            self._known(c) for c in ([categorical] if type(categorical) is str else categorical)
+        }
+        bounds = public_ranges(
+            [self._schema[name] for name in names],
+            {self._known(c): r for c, r in ranges.items()}
+            if isinstance(ranges, Mapping)
+            else ranges,
+            levels,
+        )
+        return concatenate([self._feature(c, bounds.get(c), c in levels) for c in names], axis=1)
 
-    def _feature(self, name: str, bounds: tuple[float, float] | None) -> Secret:
+    def _feature(self, name: str, bounds: tuple[float, float] | None, is_code: bool) -> Secret:
         if categories := self._schema[name].categories:
             return one_hot(self[name], categories)
-        values = self[name].astype(FLOAT64).reshape(len(self), -1)
-        if bounds is not None:
-            low, high = bounds
-            scaled = where(isnan(values), 0.5, clip((values - low) / (high - low), 0, 1))
+        place = self._places[name]
+        values, encoding = self[name].reshape(len(self), -1), self._encodings[place]
+        if bounds is None:
+            found = standardised(values, *self._statistics[place])
         else:
-            mean, deviation = self._statistics[self._places[name]]
-            scaled = where(isfinite(values) & (deviation > 0), (values - mean) / deviation, 0)
-        return scaled.astype(FLOAT32)
-
-    def _range(self, name: str, pair: Any, names: list[str]) -> tuple[float, float]:
-        if self._schema[self._known(name)].categories or name not in names:
-            raise TableError(f"ranges names {name!r}, which is not a number among the columns")
-        try:
-            low, high = map(float, pair)
-        except (TypeError, ValueError):
-            low = high = math.nan
-        if not 0 < high - low < math.inf:
-            raise TableError(f"the range of {name!r} must be finite (low, high), not {pair!r}")
-        return low, high
+            found = (one_hot_between if is_code else scaled_between)(values, *bounds)
+            encoding = replace(encoding, kind="range", public=(*bounds, is_code))
+        return with_meaning(found, Meaning("features", (encoding,)))
 
     def _subset(self, rows: np.ndarray) -> "Table":
         part = copy.copy(self)

@@ -26,6 +26,7 @@ from glovebox.rows.one_row import OneRow
 from glovebox.training import checkpoint
 from glovebox.training.batches import Batches, Dataset
 from glovebox.training.dp_sgd import PrivateTraining
+from glovebox.training.encodings import PLAIN_MODELS
 from glovebox.training.epochs import Predictions, reserve_memory, run_epoch
 from glovebox.training.private import Privacy
 from glovebox.training.state import State
@@ -60,6 +61,7 @@ class SecretModel:
             raise UnsupportedError("Keras must use TensorFlow; set KERAS_BACKEND=tensorflow")
         self._model, self._box, self._runtime = model, box, runtime_of(box)
         self._state = State(self._runtime.session)
+        self._state.trained_on = PLAIN_MODELS.get(model, self._state.trained_on).copy()
         # A checkpoint that waits for a model that is not built yet.
         self._restored: checkpoint.Checkpoint | None = None
         self._steps = Steps(model, self._state)
@@ -235,6 +237,7 @@ class SecretModel:
             self._restored is None, "the model is not built yet; call predict or evaluate first"
         )
         self._state.pull(as_variables(self._model.weights))
+        PLAIN_MODELS[self._model] = self._state.trained_on.copy()
         return self._model
 
     def save(self, path: StrPath) -> None:
@@ -282,6 +285,11 @@ class SecretModel:
         push(self._state, self._model)
         if self._restored is not None:
             self._take_restored()
+        trained_on = self._state.trained_on.copy()
+        for kind, batches in passes.items():
+            trained_on.check(batches.data.secrets)
+            if kind == "train":
+                trained_on.add(batches.data.secrets)
         handles = [handle for batches in passes.values() for handle in batches.data.feed.handles]
         handles += self._state.handles(as_variables(self._model.weights))
         hidden = [handle for handle in handles if not handle.free]
@@ -290,6 +298,7 @@ class SecretModel:
             left = self._runtime.session.budget(hidden)
             if left.bytes is not None and cost > left.bytes:
                 raise _metrics_refused(cost, left.bytes, left.kind, fitting="train" in passes)
+        self._state.trained_on = trained_on
         params["steps"] = next(iter(passes.values())).steps
         visibility = CallbackVisibility(
             not hidden or reveals > 0, weights=not hidden or private, everything=not hidden

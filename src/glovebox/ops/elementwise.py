@@ -10,6 +10,8 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL
 from glovebox.core.widening import widen
 from glovebox.errors import ShapeError
+from glovebox.ops.comparing import compare
+from glovebox.ops.meaning import meaning_of
 from glovebox.ops.operands import convert, is_weak, operand
 from glovebox.ops.select import astype
 from glovebox.primitives import elementwise as primitives
@@ -36,6 +38,8 @@ def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
         return apply(x)
 
     def binary(a: Any, b: Any) -> Secret:
+        if (meaning_of(a) or meaning_of(b)) and (result := compare(op.name, a, b)) is not None:
+            return result
         return apply(a, b)
 
     body: Callable[..., Secret] = unary if op.arity == 1 else binary

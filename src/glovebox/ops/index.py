@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret, as_secret, constant, node_of
 from glovebox.core.types import BOOL, INT64, Shape, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.ops.axes import as_axis, as_int
+from glovebox.ops.meaning import as_features, meaning_of, with_meaning
 from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
 from glovebox.primitives.index import Slice, gather
@@ -72,7 +73,7 @@ def one_hot(indices: Any, depth: int, axis: int = -1, dtype: Any = "float32") ->
     require(ids.dtype.kind == "i", f"indices must be integers, not {ids.dtype}; use astype")
     require(depth >= 0, "depth cannot be negative")
     hits = expand_dims(ids, -1) == np.arange(depth, dtype=ids.dtype)
-    return astype(moveaxis(hits, -1, axis), dtype)
+    return with_meaning(astype(moveaxis(hits, -1, axis), dtype), as_features(meaning_of(ids)))
 
 
 def _expand(index: Any, shape: Shape) -> list[Any]:

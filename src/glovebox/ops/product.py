@@ -7,6 +7,7 @@ from typing import Any
 from glovebox.core.function import function
 from glovebox.core.secret import Secret
 from glovebox.core.types import BOOL, INT64, require
+from glovebox.ops.meaning import check_mixing
 from glovebox.ops.operands import promote
 from glovebox.ops.reduce import reduce_with
 from glovebox.ops.select import astype
@@ -18,6 +19,7 @@ from glovebox.primitives.reduce import Sum
 @function
 def matmul(a: Any, b: Any) -> Secret:
     """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
+    check_mixing([a, b])
     a, b = promote(a, b)
     require(a.ndim and b.ndim, "a scalar has no matrix product; use *")
     if a.dtype == BOOL:

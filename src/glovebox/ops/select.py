@@ -9,6 +9,7 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL
 from glovebox.errors import ShapeError
+from glovebox.ops.meaning import chosen, same_width
 from glovebox.ops.operands import promote
 from glovebox.primitives.select import Cast, Where
 
@@ -30,4 +31,6 @@ def astype(x: Any, dtype: DTypeLike) -> Secret:
 @function
 def where(condition: Any, x: Any, y: Any) -> Secret:
     """`x` where `condition` holds, and `y` elsewhere."""
-    return Where()(astype(condition, BOOL), *promote(x, y))
+    condition = astype(condition, BOOL)
+    x, y = same_width([x, y])
+    return chosen(condition, x, y, Where()(condition, *promote(x, y)))

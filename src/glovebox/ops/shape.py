@@ -11,6 +11,7 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import require
 from glovebox.ops.axes import Axes, as_axes, as_axis, as_ints
+from glovebox.ops.meaning import concatenated, meaning_of, same_width
 from glovebox.ops.operands import convert, promote
 from glovebox.primitives.shape import Broadcast, Concatenate, Reshape, Transpose
 from glovebox.primitives.shape import along as along
@@ -78,18 +79,22 @@ def squeeze(x: Any, axis: Axes = None) -> Secret:
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Secret:
     """Join along an existing axis. With `axis=None`, flatten first."""
     require(len(arrays), "there is nothing to join")
-    parts = promote(*arrays)
+    given = same_width(list(arrays))
+    parts = promote(*given)
     if axis is None:
         parts, axis = [reshape(part, part.size) for part in parts], 0
+        given = [reshape(x, x.size) if meaning_of(x) else x for x in given]
     place = as_axis(axis, parts[0].ndim)
-    return parts[0] if len(parts) == 1 else Concatenate(place)(*parts)
+    return parts[0] if len(parts) == 1 else concatenated(given, Concatenate(place)(*parts))
 
 
 @function
 def stack(arrays: Sequence[Any], axis: int = 0) -> Secret:
     """Join tensors of one shape along a new axis."""
     require(len(arrays), "there is nothing to stack")
-    parts = promote(*arrays)
+    given = same_width(list(arrays))
+    # A cast would drop a part's meaning, so `concatenate` promotes those that have one.
+    parts = [x if meaning_of(x) else part for x, part in zip(given, promote(*given), strict=True)]
     require(len({part.shape for part in parts}) == 1, "all parts must have the same shape")
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 

@@ -15,11 +15,9 @@ from glovebox.sealed.header import Header, byte_size
 from glovebox.sealed.keys import combine
 from glovebox.sealed.offsets import array_offsets, block_span
 from glovebox.sealed.owner_key import OwnerKey
-from glovebox.sealed.owner_table import decode_names
+from glovebox.sealed.owner_table import CategoryNames, decode_names
 from glovebox.sealed.records import CHUNK_SIZE, TAG_SIZE, RecordCipher, decode_array
 from glovebox.sealed.table import decode_statistics, view_block
-
-UNSEEN_NAME = "(unseen)"
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,8 @@ class LazyArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[int, int], np.ndarray]
-    # For a column of categories: every text that it can hold.
-    texts: np.ndarray | None = None
+    # Tells a time of day from a duration, which has the same dtype.
+    is_time_of_day: bool = False
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """array[start:stop], where a scalar counts as one row."""
@@ -41,8 +39,10 @@ class LazyArray:
     @classmethod
     def of(cls, array: np.ndarray) -> "LazyArray":
         flat = array.reshape(-1)
-        texts = array if array.dtype == object else None
-        return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop], texts)
+        return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop])
+
+    def whole(self) -> np.ndarray:
+        return self.read(0, math.prod(self.shape)).reshape(self.shape)
 
 
 class _RandomAccessFile:
@@ -61,24 +61,10 @@ class _RandomAccessFile:
             raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
 
 
-def lazy_arrays(
-    header: Header, stream: BinaryIO, owner: OwnerKey, cache_bytes: int
-) -> dict[str, LazyArray]:
-    """A file's arrays. Their elements are authenticated when read, and all else at once.
-
-    Each block of a table holds every column, so the last `cache_bytes` of blocks stay decrypted.
-    """
+def lazy_arrays(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, LazyArray]:
+    """The arrays of a result or checkpoint. Their elements are authenticated when read."""
     tables = [owner.table_key(id) for id in header.tables]
-    if header.kind == "table":
-        return _columns(
-            header, _RandomAccessFile(stream), RecordCipher(header, tables[0].key), cache_bytes
-        )
-    return _arrays(
-        header, _RandomAccessFile(stream), RecordCipher(header, combine(tables, header.salt))
-    )
-
-
-def _arrays(header: Header, file: _RandomAccessFile, cipher: RecordCipher) -> dict[str, LazyArray]:
+    file, cipher = _RandomAccessFile(stream), RecordCipher(header, combine(tables, header.salt))
     offsets, step = array_offsets(header), CHUNK_SIZE + TAG_SIZE
     file.require_size(offsets[-1])
 
@@ -99,9 +85,15 @@ def _arrays(header: Header, file: _RandomAccessFile, cipher: RecordCipher) -> di
     return arrays
 
 
-def _columns(
-    header: Header, file: _RandomAccessFile, cipher: RecordCipher, cache_bytes: int
-) -> dict[str, LazyArray]:
+def lazy_columns(
+    header: Header, stream: BinaryIO, owner: OwnerKey, cache_bytes: int
+) -> tuple[dict[str, LazyArray], CategoryNames]:
+    """A table's columns, whose elements are authenticated when read, and its category names.
+
+    Each block holds every column, so the last `cache_bytes` of blocks stay decrypted.
+    """
+    file = _RandomAccessFile(stream)
+    cipher = RecordCipher(header, owner.table_key(header.tables[0]).key)
     end, last = sum(block_span(header, header.blocks - 1)), header.records - 1
     file.require_size(end + cipher.sealed_size(last))
     decode_statistics(cipher.open(last, file.read(end, cipher.sealed_size(last))))
@@ -112,23 +104,15 @@ def _columns(
     def block(index: int) -> bytes:
         return cipher.open(1 + index, file.read(*block_span(header, index)))
 
-    def part(position: int, texts: np.ndarray | None, index: int) -> np.ndarray:
-        values = view_block(block(index), header, [position])[0].reshape(-1)
-        return values if texts is None else texts[values]
+    def part(position: int, index: int) -> np.ndarray:
+        return view_block(block(index), header, [position])[0].reshape(-1)
 
     arrays = {}
-    for position, (column, categories) in enumerate(zip(header.columns, names, strict=True)):
-        texts = names_by_code(categories) if categories else None
-        dtype = np.dtype(object if categories else column.dtype)
-        size = header.block_rows * math.prod(column.shape)
-        read = functools.partial(_elements, functools.partial(part, position, texts), size, dtype)
-        arrays[column.name] = LazyArray((header.rows, *column.shape), dtype, read, texts)
-    return arrays
-
-
-def names_by_code(names: tuple[str, ...]) -> np.ndarray:
-    """Texts by code. An unseen category's code, -1, picks the extra name at the end."""
-    return np.array([*names, UNSEEN_NAME], object)
+    for position, column in enumerate(header.columns):
+        size, dtype = header.block_rows * math.prod(column.shape), np.dtype(column.dtype)
+        read = functools.partial(_elements, functools.partial(part, position), size, dtype)
+        arrays[column.name] = LazyArray((header.rows, *column.shape), dtype, read)
+    return arrays, names
 
 
 def _elements(

@@ -1,16 +1,13 @@
 """Id columns: in each row, a 128-bit hash of the id's text, and then that text at a fixed width."""
 
-from hashlib import blake2b
-
 import numpy as np
 import pyarrow as pa
 
-from glovebox.sealed.description import HASH_WORDS
+from glovebox.sealed.description import HASH_WORDS, hash_id
 from glovebox.sealed.header import Column
 
 _WORD = np.dtype("<i8")
 _HASH_SIZE = HASH_WORDS * _WORD.itemsize
-_MISSING = bytes(_HASH_SIZE)
 # The ids that are held as Python objects at a time.
 _BATCH_ROWS = 1 << 15
 
@@ -27,7 +24,7 @@ def encode_ids(cells: pa.Array, column: Column) -> np.ndarray:
     for start in range(0, len(cells), _BATCH_ROWS):
         part = cells.slice(start, _BATCH_ROWS).cast(pa.large_binary()).fill_null(b"")
         texts = part.to_numpy(zero_copy_only=False)
-        rows["hash"][start : start + _BATCH_ROWS] = list(map(_hash, texts))
+        rows["hash"][start : start + _BATCH_ROWS] = list(map(hash_id, texts))
         rows["text"][start : start + _BATCH_ROWS] = texts  # NumPy pads or cuts each.
     return rows.view(_WORD).reshape(len(cells), *column.shape).astype(np.int64, copy=False)
 
@@ -43,10 +40,6 @@ def decode_ids(words: np.ndarray) -> np.ndarray:
     for row, start in enumerate(range(0, len(data), size)):
         digest = data[start : start + _HASH_SIZE]
         text = data[start + _HASH_SIZE : start + size].rstrip(b"\0")
-        mark = "" if _hash(text) == digest else f"...{digest.hex()}"
+        mark = "" if hash_id(text) == digest else f"...{digest.hex()}"
         texts[row] = text.decode(errors="ignore") + mark
     return texts.reshape(words.shape[:-1])
-
-
-def _hash(text: bytes) -> bytes:
-    return blake2b(text, digest_size=_HASH_SIZE).digest() if text else _MISSING

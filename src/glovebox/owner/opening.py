@@ -1,77 +1,124 @@
 """Opening a sealed result, checkpoint or table."""
 
+import logging
+import math
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
 
-from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, names_by_code
+from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, lazy_columns
+from glovebox.owner.decoding import decode_result, decode_table
 from glovebox.owner.paths import read_pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
-from glovebox.sealed.checkpoint import CheckpointReader
+from glovebox.sealed.arrays import ArrayReader
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.header import Header
+from glovebox.sealed.keys import TableKey
 from glovebox.sealed.owner_key import OwnerKey
-from glovebox.sealed.owner_result import ResultReader
-from glovebox.sealed.owner_table import OwnerTableReader
+from glovebox.sealed.owner_table import CategoryNames, OwnerTableReader
+
+
+class Tally:
+    """An array's type, and how many of the elements that have been read are NaN or infinite."""
+
+    def __init__(self, array: LazyArray) -> None:
+        self.shape, self.dtype, self._array = array.shape, array.dtype, array
+        self.nans = self.infinities = 0
+
+    def counted(self) -> LazyArray:
+        """The array. Numbers and times must be read once, to be counted once."""
+        return replace(self._array, read=self._read)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        values = self._array.read(start, stop)
+        if self.dtype.kind in "fMm":
+            self.nans += int(np.count_nonzero(np.isnan(values)))
+            self.infinities += int(np.count_nonzero(np.isinf(values)))
+        return values
+
+    def remark(self) -> str:
+        """Such as "3 of 40 NaN", or nothing if all are finite."""
+        size = math.prod(self.shape)
+        counts = {"NaN" if self.dtype.kind == "f" else "missing": self.nans}
+        counts["infinite"] = self.infinities
+        return ", ".join(f"{n:,} of {size:,} {word}" for word, n in counts.items() if n)
 
 
 def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str, np.ndarray]:
-    """Decrypt a result, checkpoint or table into arrays, by name. Categories become strings.
+    """Decrypt a result, checkpoint or table into arrays, by name.
+
+    Ids and categories become strings. A result's dates and times become datetime64 or timedelta64,
+    and a table's stay seconds. NaNs in a result or checkpoint are counted in a logged warning.
 
     With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
     Raises IntegrityError, and writes nothing, if the file was altered or belongs to another key.
     """
-    if output is None:
-        return _decrypt(path, key)
-    refuse_overwriting(output, path, key)
-    write = writer_for(output)
-    with atomic_write(output, private=True) as stream:
-        arrays = _decrypt(path, key)
-        write({name: LazyArray.of(array) for name, array in arrays.items()}, stream)
-    return arrays
-
-
-def convert(path: StrPath, key: StrPath, output: StrPath) -> dict[str, LazyArray]:
-    """Write what `open` would, without ever holding all of it."""
-    refuse_overwriting(output, path, key)
-    write = writer_for(output)
-    with atomic_write(output, private=True) as stream:
-        owner = read_owner_key(key)
-        with sealed_file(path) as (header, sealed):
-            arrays = lazy_arrays(header, sealed, owner, BATCH_BYTES)
-            write(arrays, stream)
-    return arrays
-
-
-def _decrypt(path: StrPath, key: StrPath) -> dict[str, np.ndarray]:
+    if output is not None:
+        refuse_overwriting(output, path, key)
+        write = writer_for(output)
     owner = read_owner_key(key)
     with sealed_file(path) as (header, stream):
-        read = {"table": _table, "result": _result, "checkpoint": _checkpoint}[header.kind]
-        return read(header, stream, owner)
+        stored, decoded = _decrypt(header, stream, owner, in_order=True)
+    tallies = {name: Tally(array) for name, array in decoded.items()}
+    arrays = {name: tally.counted().whole() for name, tally in tallies.items()}
+    if output is not None:
+        with atomic_write(output, private=True) as file:
+            held = {n: replace(decoded[n], read=LazyArray.of(a).read) for n, a in arrays.items()}
+            write(held, file)
+    if header.kind == "table":
+        return arrays | {c.name: stored[c.name].whole() for c in header.columns if c.temporal}
+    if remarks := [f"{name!r} has {text}" for name, t in tallies.items() if (text := t.remark())]:
+        shown = "; ".join(remarks[:8]) + "; ..." * (len(remarks) > 8)
+        logging.getLogger("glovebox").warning("Glovebox: in this %s, %s.", header.kind, shown)
+    return arrays
 
 
-def _result(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
-    reader = ResultReader(header, [owner.table_key(id) for id in header.tables])
+def convert(
+    path: StrPath, key: StrPath, output: StrPath, in_order: bool = False
+) -> dict[str, Tally]:
+    """Write what `open` would, a part at a time. `in_order` reads a pipe too, but holds it all."""
+    refuse_overwriting(output, path, key)
+    write = writer_for(output)
+    with atomic_write(output, private=True) as file:
+        owner = read_owner_key(key)
+        with sealed_file(path) as (header, stream):
+            _, decoded = _decrypt(header, stream, owner, in_order)
+            tallies = {name: Tally(array) for name, array in decoded.items()}
+            write({name: tally.counted() for name, tally in tallies.items()}, file)
+    return tallies
+
+
+def _decrypt(
+    header: Header, stream: BinaryIO, owner: OwnerKey, in_order: bool
+) -> tuple[dict[str, LazyArray], dict[str, LazyArray]]:
+    """The arrays as they are stored, and as they are shown."""
+    tables = [owner.table_key(id) for id in header.tables]
+    if header.kind != "table":
+        arrays = _arrays(header, stream, tables) if in_order else lazy_arrays(header, stream, owner)
+        return arrays, decode_result(header, arrays, owner)
+    if in_order:
+        arrays, names = _columns(header, stream, tables[0])
+    else:
+        arrays, names = lazy_columns(header, stream, owner, BATCH_BYTES)
+    return arrays, decode_table(header, arrays, names)
+
+
+def _arrays(header: Header, stream: BinaryIO, tables: list[TableKey]) -> dict[str, LazyArray]:
+    reader = ArrayReader("result" if header.kind == "result" else "checkpoint", header, tables)
     for piece in read_pieces(stream):
         reader.feed(piece)
-    return reader.finish()
+    return {name: LazyArray.of(array) for name, array in reader.arrays().items()}
 
 
-def _checkpoint(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
-    reader = CheckpointReader(header, [owner.table_key(id) for id in header.tables])
-    for piece in read_pieces(stream):
-        reader.feed(piece)
-    return {name: array for name, (array, _) in reader.finish().items()}
-
-
-def _table(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, np.ndarray]:
-    reader = OwnerTableReader(header, owner.table_key(header.tables[0]))
+def _columns(
+    header: Header, stream: BinaryIO, table: TableKey
+) -> tuple[dict[str, LazyArray], CategoryNames]:
+    reader = OwnerTableReader(header, table)
     blocks = [block for piece in read_pieces(stream) for block in reader.feed(piece)]
     reader.finish()
-    arrays = {}
-    for index, (column, names) in enumerate(
-        zip(header.columns, reader.category_names, strict=True)
-    ):
-        values = np.concatenate([block[index] for block in blocks])
-        arrays[column.name] = names_by_code(names)[values] if names else values
-    return arrays
+    arrays = {
+        column.name: LazyArray.of(np.concatenate([block[index] for block in blocks]))
+        for index, column in enumerate(header.columns)
+    }
+    return arrays, reader.category_names

@@ -14,13 +14,7 @@ import numpy as np
 from glovebox.errors import IntegrityError, ShapeError, UnsupportedError
 from glovebox.sealed.header import DTYPES, MAX_RANK, ArraySpec, Header, make_header
 from glovebox.sealed.keys import SALT_SIZE, TableKey, combine, distinct
-from glovebox.sealed.records import (
-    RecordCipher,
-    RecordReader,
-    RecordSealer,
-    decode_array,
-    encode_array,
-)
+from glovebox.sealed.records import RecordCipher, RecordReader, decode_array, encode_array
 
 Kind = Literal["result", "checkpoint"]
 _NO_TABLE = {
@@ -29,33 +23,24 @@ _NO_TABLE = {
 }
 
 
-def begin_result(
-    specs: Sequence[ArraySpec], tables: Sequence[TableKey]
-) -> tuple[Header, list[RecordSealer]]:
-    """A result whose arrays come later, in pieces: its header, and a sealer for each array.
-
-    Raises ShapeError for arrays that a result cannot hold, and UnsupportedError if there is no
-    table, and so no owner, to seal them to.
-    """
-    header, cipher = _begin_arrays("result", specs, tables)
-    return header, [RecordSealer(cipher, i, header.record_size(i)) for i in range(len(specs))]
-
-
 def seal_arrays(
     kind: Kind, arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey], **fields: Any
 ) -> Iterator[bytes]:
-    """The pieces of a file whose header also has `fields`. Raises as `begin_result` does."""
+    """The pieces of a file whose header also has `fields`. Raises as `begin_arrays` does."""
     values = {name: np.asarray(array) for name, array in arrays.items()}
     specs = [ArraySpec(name, array.dtype.name, array.shape) for name, array in values.items()]
-    header, cipher = _begin_arrays(kind, specs, tables, **fields)
+    header, cipher = begin_arrays(kind, specs, tables, **fields)
     records = (cipher.seal(i, encode_array(array)) for i, array in enumerate(values.values()))
     return chain([header.raw], chain.from_iterable(records))
 
 
-def _begin_arrays(
+def begin_arrays(
     kind: Kind, specs: Sequence[ArraySpec], tables: Sequence[TableKey], **fields: Any
 ) -> tuple[Header, RecordCipher]:
-    """The header of a new file, and the cipher of a key that no other file has."""
+    """The header of a new file, and the cipher of a key that no other file has.
+
+    Raises ShapeError for arrays that it cannot hold, and UnsupportedError if there is no table.
+    """
     if not tables:
         raise UnsupportedError(
             f"These values depend on no sealed table, so there is {_NO_TABLE[kind]}"

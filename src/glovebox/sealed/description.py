@@ -3,18 +3,69 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import msgpack
 
 from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
-from glovebox.sealed.header import Column, Header
+from glovebox.sealed.header import MAX_BODY_SIZE, Column, Header
 from glovebox.sealed.lineage import ORIGIN_SIZE, recorded_origin
 from glovebox.sealed.owner_key import OwnerKey
 
 TEMPORAL = ("date", "datetime", "time", "duration")
 # An id starts with this many int64 words of hash. Its text follows.
 HASH_WORDS = 2
+# In a result, what marks an array that holds the start of a table's file: its header and names.
+LEGEND = "legend"
+# In a result, the code of a row that a lookup did not find. It opens as a missing name.
+NO_CODE = -2
+
+
+class Codes(NamedTuple):
+    """An array of a result holds codes of this `column` of the table in the array `legend`."""
+
+    legend: int
+    column: int
+
+
+# What an array of a result holds: plain numbers, "id", one of TEMPORAL, LEGEND, or codes.
+Content = str | Codes | None
+
+
+def hash_id(text: bytes) -> bytes:
+    """The hash that an id starts with. That of a missing id is zeros."""
+    return blake2b(text, digest_size=8 * HASH_WORDS).digest() if text else bytes(8 * HASH_WORDS)
+
+
+def describe_result(contents: Sequence[Content]) -> bytes:
+    """Empty if all arrays are plain numbers. Such a result is written in format 1."""
+    return bytes(msgpack.packb({"arrays": list(contents)})) if any(contents) else b""
+
+
+def result_contents(header: Header) -> list[Content]:
+    """What each array of a result or checkpoint holds. The host wrote this, so it is checked."""
+    if header.version == 1:
+        return [None] * len(header.arrays)
+    body = record(unpack(header.description, "description"), "arrays", "description")
+    entries = typed(body["arrays"], list, "description")
+    integer(len(entries), len(header.arrays), len(header.arrays), "description")
+    contents: list[Content] = []
+    for entry, spec in zip(entries, header.arrays, strict=True):
+        if type(entry) is list and len(entry) == 2:
+            legend = integer(entry[0], 0, len(entries) - 1, "description")
+            entry = Codes(legend, integer(entry[1], 0, MAX_BODY_SIZE, "description"))
+            valid = spec.dtype == "int32" and entries[legend] == LEGEND
+        elif entry == LEGEND:
+            valid = spec.dtype == "int64" and len(spec.shape) == 1
+        else:
+            valid = entry is None or can_hold(entry, spec.dtype, spec.shape)
+        if not valid:
+            raise malformed("description")
+        contents.append(entry)
+    if all(content == LEGEND for content in contents):
+        raise malformed("description")
+    return contents
 
 
 def describe_table(columns: Sequence[Column], like: Sequence[bytes]) -> bytes:

@@ -1,8 +1,8 @@
 """Sealed tables with their category names, which only the owner encodes and decodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -88,23 +88,32 @@ def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> 
     return record.data
 
 
-def decode_names(plain: bytes, header: Header) -> CategoryNames:
-    columns = header.columns
-    count = sum(column.categories or 0 for column in columns)
-    lengths = np.frombuffer(plain, "<u4", count)
-    ends = [4 * count, *(4 * count + np.cumsum(lengths, dtype=np.int64)).tolist()]
+def decode_names(
+    plain: bytes, header: Header, only: Collection[int] | None = None
+) -> CategoryNames:
+    """With `only`, the columns at other indices get None."""
+    counts = [column.categories or 0 for column in header.columns]
+    lengths = np.frombuffer(plain, "<u4", sum(counts))
+    ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) + lengths.nbytes
     if ends[-1] > len(plain) or plain.count(0, ends[-1]) != len(plain) - ends[-1]:
         raise malformed("category names")
-    texts = (plain[start:end].decode() for start, end in pairwise(ends))
+    return tuple(
+        _column_names(plain, ends[first : last + 1].tolist(), header, index)
+        if last > first and (only is None or index in only)
+        else None
+        for index, (first, last) in enumerate(pairwise(accumulate(counts, initial=0)))
+    )
+
+
+def _column_names(plain: bytes, ends: list[int], header: Header, index: int) -> tuple[str, ...]:
     try:
-        names = tuple(tuple(islice(texts, c.categories)) if c.categories else None for c in columns)
+        names = tuple(plain[start:end].decode() for start, end in pairwise(ends))
     except UnicodeDecodeError:
         raise malformed("category names") from None
-    for column, found in zip(columns, names, strict=True):
-        if header.version == 1:
-            valid = all(first < second for first, second in pairwise(found or ()))
-        else:
-            valid = len(set(found or ())) == len(found or ())
-        if not valid or column.category_names not in (None, found):
-            raise malformed("category names")
+    if header.version == 1:
+        valid = all(first < second for first, second in pairwise(names))
+    else:
+        valid = len(set(names)) == len(names)
+    if not valid or header.columns[index].category_names not in (None, names):
+        raise malformed("category names")
     return names

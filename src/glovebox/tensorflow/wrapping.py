@@ -31,6 +31,7 @@ from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.tape import FRONT_END
 from glovebox.tensorflow.trace import Trace, static_value
 from glovebox.tensorflow.variables import TensorFlowVariable, tensor_type
+from glovebox.training.encodings import PLAIN_MODELS
 from glovebox.training.variables import Variable, VariableTape
 
 _CACHED_TRACES = 16
@@ -50,6 +51,8 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     def on_secrets(*args: Any, **kwargs: Any) -> Any:
         call = tree.map_leaves(lambda v: as_secret(v) if _is_tensor(v) else v, (args, kwargs))
         given = [leaf for leaf in tree.leaves(call) if isinstance(leaf, Secret)]
+        if isinstance(fn, keras.Model) and fn in PLAIN_MODELS:
+            PLAIN_MODELS[fn].check(given)
         inputs = [part for secret in given for part in _with_mask(secret)]
         template = tree.map_leaves(lambda v: _Input(v) if isinstance(v, Secret) else v, call)
         if FRONT_END.is_tracing() or internals.in_stateless_scope():

@@ -12,8 +12,9 @@ from glovebox.client.runtime import Runtime
 from glovebox.client.session import Sizes
 from glovebox.core import tree
 from glovebox.core.secret import Secret, placeholder, type_of
-from glovebox.core.types import Array, TensorType
+from glovebox.core.types import Array, TensorType, require
 from glovebox.ops.codes import categories
+from glovebox.ops.meaning import has_kind
 from glovebox.rows.collect import collect
 from glovebox.rows.feed import Feed, working_bytes
 from glovebox.rows.rowwise import RowWise
@@ -29,6 +30,11 @@ class Dataset:
     def __init__(self, runtime: Runtime, data: Any, reused: bool = False) -> None:
         self.secrets: list[Secret] = [leaf for leaf in tree.leaves(data) if leaf is not None]
         runtime.require_own(self.secrets)
+        require(
+            not any(has_kind(secret, "id") for secret in self.secrets),
+            "a model cannot take ids, which are hashes. For an Embedding, the owner seals the "
+            "column with --categorical",
+        )
         self.runtime, self._reused = runtime, reused
         self.rows = len(self.secrets[0])
         self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)

@@ -8,6 +8,7 @@ from glovebox.client.transfer import send_file
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import IntegrityError, ShapeError
 from glovebox.sealed.files import StrPath, atomic_write, read_header
+from glovebox.training.encodings import TrainedOn
 from glovebox.training.state import State
 from glovebox.training.variables import Variable
 from glovebox.wire.requests import ExportRequest, RestoreRequest
@@ -43,6 +44,7 @@ class Checkpoint:
             raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
         self.values = {a.name: handle for a, handle in zip(header.arrays, handles, strict=True)}
         self._private_label = self.values.pop(_LABEL, None)
+        self._tables = [session.tables[id] for id in header.tables if id in session.tables]
 
     def restore(
         self, state: State, variables: Mapping[str, Variable], unused: Iterable[str] = ()
@@ -61,7 +63,7 @@ class Checkpoint:
                     f"model {wanted}. Build and compile the model as it was when it was saved"
                 )
         values = {variable: self.values[name] for name, variable in variables.items()}
-        state.private_label = self._private_label
+        state.private_label, state.trained_on = self._private_label, TrainedOn.tables(self._tables)
         state.push()
         state.handles(list(values))
         state.advance(list(values), list(values.values()))

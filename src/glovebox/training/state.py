@@ -9,6 +9,7 @@ from glovebox.client.session import Handle, Session
 from glovebox.core.secret import snapshot
 from glovebox.core.types import Array
 from glovebox.primitives.select import bits
+from glovebox.training.encodings import TrainedOn
 from glovebox.training.variables import Variable
 
 
@@ -29,6 +30,7 @@ class State:
         # Weights that were trained privately have no label, and so no key to be sealed under.
         # This zero has the label of their table, and goes into their checkpoints.
         self.private_label: Handle | None = None
+        self.trained_on = TrainedOn()
 
     def handles(self, variables: Sequence[Variable]) -> list[Handle]:
         """The variables' values in the enclave. Those that are not there yet are sent."""

@@ -213,6 +213,7 @@ class ExportStartRequest(Request[ExportStartReply], kind="export_start"):
     names: Sequence[str]
     types: TensorTypes
     under: Sequence[int]
+    description: bytes = b""  # Goes into the header unread. See `sealed/description.py`.
 
 
 class ExportDataRequest(Request[DataReply], kind="export_data"):

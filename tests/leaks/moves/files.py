@@ -16,10 +16,12 @@ from leaks.moves.common import (
 from leaks.moves.values import run
 from leaks.programs import encoded, shaped
 from leaks.sight import header_of
+from leaks.worlds import with_many_names
 
 import glovebox as gb
 from glovebox.core.secret import placeholder
 from glovebox.core.types import BOOL, FLOAT32, FLOAT64, TensorType, named_dtype
+from glovebox.sealed.description import describe_result
 from glovebox.sealed.header import header_size
 from glovebox.sealed.offsets import block_span
 from glovebox.sealed.owner_grant import seal_grant
@@ -104,7 +106,10 @@ def export_in_parts(host, held):
     types, (id,) = [held.values[id] for id in ids], host.new_ids(1)
     under = dice.choice([ids, ids, ids[:1], some(host, held, 1)])
     names = [f"v{place}" for place in range(len(ids))]
-    start = host.ask(held, "export_start", id=id, names=names, types=described(types), under=under)
+    fields = {"names": names, "types": described(types), "under": under}
+    # The enclave copies a description unread, whether or not it is true or even well formed.
+    fields["description"] = dice.choice([b"", describe_result(["date", "id"]), dice.randbytes(9)])
+    start = host.ask(held, "export_start", id=id, **fields)
     if start is None:
         return
     file = start["header"]
@@ -196,6 +201,18 @@ def seal_many_chunks(host, held):
     host.ask(held, "read", True, ids=many)
     host.ask(held, "export", True, names=list(map(str, range(len(many)))), ids=many)
     host.ask(held, "free", True, ids=[id, export])
+
+
+@rare
+def load_many_names(host, held):
+    """Category names that take several chunks, none of which the enclave keeps. One may be bad."""
+    table = host.tables[0]
+    header, file = with_many_names(table, host.world.number)
+    body = bytearray(file[len(header.raw) :])
+    body[host.dice.randrange(len(body))] ^= host.dice.choice([0, 1])
+    start = {"grant": host.grant(table), "header": header.raw, "ids": host.new_ids(2)}
+    if host.ask(held, "load", True, **start) is not None:
+        yield from upload(host, held, bytes(body))
 
 
 @rare

@@ -1,0 +1,84 @@
+"""The ways in which `Table.features` encodes a column of numbers, and the ranges that they need."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.secret import Secret
+from glovebox.core.types import FLOAT32, FLOAT64
+from glovebox.errors import TableError
+from glovebox.ops.elementwise import clip, isfinite, isnan
+from glovebox.ops.select import where
+from glovebox.sealed.header import Column
+
+_MAX_LEVELS = 1 << 16
+
+
+def standardised(values: Secret, mean: Secret, deviation: Secret) -> Secret:
+    """A column that varies by less than its own rounding counts as constant."""
+    values = values.astype(FLOAT64)
+    varies = deviation > np.finfo(FLOAT64).eps * abs(mean)
+    return where(isfinite(values) & varies, (values - mean) / deviation, 0).astype(FLOAT32)
+
+
+def scaled_between(values: Secret, low: float, high: float) -> Secret:
+    values = values.astype(FLOAT64)
+    scaled = clip((values - low) / (high - low), 0, 1) if low < high else 0
+    return where(isnan(values), 0.5, scaled).astype(FLOAT32)
+
+
+def one_hot_between(values: Secret, low: float, high: float) -> Secret:
+    """[rows, elements] as [rows, elements * levels]."""
+    hits: Secret = values[:, :, None] == np.arange(math.ceil(low), math.floor(high) + 1)
+    return hits.reshape(len(values), -1).astype(FLOAT32)
+
+
+def public_ranges(
+    columns: Sequence[Column], ranges: Any, categorical: Collection[str]
+) -> dict[str, tuple[float, float]]:
+    """The (low, high) of each column that is not to be scaled by statistics. Raises TableError."""
+    if ids := [column.name for column in columns if column.kind == "id"]:
+        raise TableError(
+            f"{ids[0]!r} holds ids, which make no feature. Leave it out, and export it beside the "
+            "scores"
+        )
+    all_declared = isinstance(ranges, str) and ranges == "schema"
+    if not all_declared and ranges and not isinstance(ranges, Mapping):
+        raise TableError(f'ranges must be "schema" or a dict of (low, high), not {ranges!r}')
+    if others := sorted(set(categorical) - {column.name for column in columns}):
+        raise TableError(f"categorical names {others[0]!r}, which is not among the columns")
+    numbers = {column.name: column for column in columns if column.kind == "number"}
+    given = ranges if isinstance(ranges, Mapping) else {}
+    found = {name: _given(name, pair, numbers) for name, pair in given.items()}
+    wanted = [c for name, c in numbers.items() if all_declared or name in categorical]
+    for column in wanted:
+        if bounds := column.range or ((0, 1) if column.dtype == "bool" else None):
+            found.setdefault(column.name, bounds)
+    if lacking := [repr(column.name) for column in wanted if column.name not in found]:
+        raise TableError(
+            f"the owner declared no range for {', '.join(lacking[:8])}"
+            f"{', ...' * (len(lacking) > 8)}. Ask for the table to be sealed with --range or "
+            "--schema, or give ranges as a dict of (low, high)"
+        )
+    for name, (low, high) in found.items():
+        levels = math.floor(high) - math.ceil(low) + 1
+        if name in categorical and not (0 < levels <= _MAX_LEVELS and max(-low, high) < 2**63 - 1):
+            raise TableError(
+                f"the range of {name!r}, {low} to {high}, must hold 1 to {_MAX_LEVELS:,} whole "
+                "numbers for it to be categorical. Give it another in ranges"
+            )
+    return found
+
+
+def _given(name: str, pair: Any, numbers: Mapping[str, Column]) -> tuple[float, float]:
+    if name not in numbers:
+        raise TableError(f"ranges names {name!r}, which is not a number among the columns")
+    try:
+        low, high = map(float, pair)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not 0 < high - low < math.inf:
+        raise TableError(f"the range of {name!r} must be finite (low, high), not {pair!r}")
+    return low, high

@@ -1,0 +1,108 @@
+"""How columns were turned into numbers, and the warning for mixing two ways that differ.
+
+All of this comes from public headers and from the analyst's own calls.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from glovebox.sealed.description import encoding_ids
+from glovebox.sealed.header import Header
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One column as category codes, scaled by its table's statistics, or mapped from a range."""
+
+    kind: Literal["categories", "statistics", "range"]
+    column: str
+    # Tables that share one of these have the same categories and statistics.
+    origins: frozenset[bytes]
+    # The category names or the range, if they are public.
+    public: tuple[Any, ...] | None = field(default=None, hash=False)
+    # Whether the table's format shows what it was sealed like.
+    shows_like: bool = True
+
+    def related(self, other: "Encoding") -> bool:
+        return not self.origins.isdisjoint(other.origins)
+
+    def matches(self, other: "Encoding") -> bool:
+        """Whether equal numbers are known to stand for equal cells."""
+        if self.kind != other.kind:
+            return False
+        if self.public is not None and other.public is not None:
+            return self.public == other.public
+        return self.column == other.column and self.related(other)
+
+
+def sealed_encodings(header: Header) -> list[Encoding]:
+    """For each column of a table: its categories, or else its statistics."""
+    origins = frozenset(encoding_ids(header))
+    return [
+        Encoding(
+            "categories" if column.categories else "statistics",
+            column.name,
+            origins,
+            column.category_names,
+            header.version > 1,
+        )
+        for column in header.columns
+    ]
+
+
+def clashes(
+    first: Iterable[Encoding], second: Iterable[Encoding]
+) -> Iterator[tuple[Encoding, Encoding]]:
+    """The pairs that encode a column of one name differently, for tables that were sealed apart."""
+    by_name: dict[str, list[Encoding]] = {}
+    for encoding in first:
+        by_name.setdefault(encoding.column, []).append(encoding)
+    for encoding in second:
+        others = [
+            other for other in by_name.get(encoding.column, ()) if other.kind == encoding.kind
+        ]
+        if others and not any(o.matches(encoding) or o.related(encoding) for o in others):
+            yield others[0], encoding
+
+
+def warn_of_mixing(pairs: Iterable[tuple[Encoding, Encoding]], consequence: str = "") -> None:
+    """One warning for all these pairs of encodings that differ, at the user's own line."""
+    if not (pairs := list(pairs)):
+        return
+    sentences = [consequence] if consequence else []
+    for kind, (fault, remedy) in _ADVICE.items():
+        own = [
+            pair
+            for pair in pairs
+            if kind == (pair[0].kind if pair[0].kind == pair[1].kind else "range")
+        ]
+        if names := list(dict.fromkeys(e.column for pair in own for e in pair)):
+            shown = ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
+            sentences += [fault.format(shown), remedy]
+    if not all(encoding.shows_like for pair in pairs for encoding in pair):
+        sentences.append("A table of format 1 does not show whether it was sealed --like another.")
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "glovebox":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(" ".join(sentences), stacklevel=level)
+
+
+_ADVICE = {
+    "categories": (
+        "The categories of {} were numbered separately, so one code may stand for two names.",
+        "Ask the owner to declare the same categories with --schema, or to seal one table --like "
+        "the other.",
+    ),
+    "statistics": (
+        "The numbers of {} are not scaled alike, as each table has its own mean and deviation.",
+        'Ask the owner to seal one table --like the other, or use features(ranges="schema") on '
+        "tables that share a --schema.",
+    ),
+    "range": (
+        "The values of {} are encoded in two ways, or from two ranges.",
+        "Give features the same arguments each time, on tables that share a --schema.",
+    ),
+}

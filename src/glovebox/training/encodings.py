@@ -1,0 +1,66 @@
+"""Warns when a model meets rows that are encoded otherwise than those that it was trained on."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from glovebox.core.graph import ancestors
+from glovebox.core.secret import Secret, node_of
+from glovebox.ops.encodings import Encoding, sealed_encodings, warn_of_mixing
+from glovebox.rows.row_rules import operands
+from glovebox.sealed.header import Header
+
+
+class TrainedOn:
+    """The encodings of the columns that a model's weights have learnt from."""
+
+    def __init__(self, encodings: Iterable[Encoding] = ()) -> None:
+        self._encodings = dict.fromkeys(encodings)
+        # Encodings that a checkpoint's tables offer. It does not say which were used.
+        self._assumed: set[Encoding] = set()
+
+    @classmethod
+    def tables(cls, headers: Iterable[Header]) -> "TrainedOn":
+        """For weights that were restored, of which only the tables are known."""
+        trained = cls(encoding for header in headers for encoding in sealed_encodings(header))
+        trained._assumed.update(trained._encodings)
+        return trained
+
+    def copy(self) -> "TrainedOn":
+        trained = TrainedOn(self._encodings)
+        trained._assumed.update(self._assumed)
+        return trained
+
+    def add(self, data: Sequence[Secret]) -> None:
+        self._encodings.update(dict.fromkeys(_encodings_in(data)))
+
+    def check(self, data: Sequence[Secret]) -> None:
+        if not self._encodings:
+            return
+        by_name: dict[str, list[Encoding]] = {}
+        for known in self._encodings:
+            by_name.setdefault(known.column, []).append(known)
+        pairs = []
+        for encoding in _encodings_in(data):
+            known_ways = by_name.get(encoding.column, [])
+            if encoding.kind == "range":
+                known_ways = [known for known in known_ways if known not in self._assumed]
+            elif not known_ways and not any(map(encoding.related, self._encodings)):
+                # Under another name, only public category names can show that it is alike.
+                known_ways = [known for known in self._encodings if known.kind == encoding.kind]
+            if known_ways and not any(map(encoding.matches, known_ways)):
+                pairs.append((known_ways[0], encoding))
+        warn_of_mixing(
+            pairs,
+            "These rows are not encoded as those that the model was trained on, so its outputs "
+            "may be wrong.",
+        )
+
+
+# For each of a framework's own models into which trained weights have been copied.
+PLAIN_MODELS = WeakKeyDictionary[Any, TrainedOn]()
+
+
+def _encodings_in(data: Sequence[Secret]) -> list[Encoding]:
+    meanings = dict.fromkeys(node.meaning for node in ancestors(map(node_of, data), operands))
+    return list(dict.fromkeys(e for meaning in meanings if meaning for e in meaning.encodings))
