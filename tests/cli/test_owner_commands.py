@@ -205,7 +205,6 @@ def test_seal_shows_progress_on_a_terminal_and_erases_it(run, capsys, monkeypatc
     *steps, blank, rest = capsys.readouterr().err.split("\r")[1:]
     assert [step.strip() for step in steps] == [
         "Checking the cells: 3 rows",
-        "Listing the categories: 100% of 3 rows",
         "Sealing: 100% of 3 rows",
     ]
     assert (blank, rest) == (" " * max(map(len, steps)), "")

@@ -11,7 +11,18 @@ from glovebox.errors import Error
 
 # Modules here, each with an `add_parser(subparsers)` that sets `run`. That takes the parsed
 # arguments, returns an exit status or None, and does its own heavy imports, so --help is quick.
-COMMANDS = ("demo", "keygen", "seal", "serve", "worker", "grant", "open", "inspect", "manifest")
+COMMANDS = (
+    "demo",
+    "keygen",
+    "schema",
+    "seal",
+    "serve",
+    "worker",
+    "grant",
+    "open",
+    "inspect",
+    "manifest",
+)
 
 
 class _Version(argparse.Action):

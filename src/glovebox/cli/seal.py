@@ -16,6 +16,11 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("--key", required=True, help="the owner's key file")
     parser.add_argument("-o", "--output", required=True, metavar="SEALED", help="the file to write")
     parser.add_argument(
+        "--schema",
+        metavar="FILE",
+        help="a Table Schema, as `glovebox schema` drafts; its categories and ranges are public",
+    )
+    parser.add_argument(
         "--like",
         metavar="SEALED",
         help="use this sealed table's categories and statistics; "
@@ -23,6 +28,21 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     parser.add_argument(
         "--publish-categories", action="store_true", help="let anyone read the category names"
+    )
+    parser.add_argument(
+        "--publish",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="let anyone read this column's category names (repeatable)",
+    )
+    parser.add_argument(
+        "--range",
+        action="append",
+        default=[],
+        nargs=3,
+        metavar=("COLUMN", "LOW", "HIGH"),
+        help="public bounds, which private training scales this column by (repeatable)",
     )
     add_reading_options(parser)
     parser.set_defaults(run=run)
@@ -37,7 +57,10 @@ def run(args: argparse.Namespace) -> None:
             args.table,
             args.key,
             args.output,
+            schema=args.schema,
             like=args.like,
+            publish=args.publish,
+            range={name: (low, high) for name, low, high in args.range},
             publish_categories=args.publish_categories,
             **reading_options(args),
         )

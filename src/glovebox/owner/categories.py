@@ -1,40 +1,90 @@
-"""Turning the text of a category column into codes."""
+"""Turning the text of a category column into codes. Names stay in Arrow: there may be millions."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from glovebox.owner.reading.shapes import to_mask
 from glovebox.owner.reading.source import changed_while_reading
 from glovebox.sealed.table import UNSEEN
 
+# Arrow builds a hash table at each look-up. Among more texts than this, searching is quicker.
+_MAX_HASHED = 1 << 18
+
 
 class Codebook:
-    """The codes of one column. It counts the cells that it had no code for.
+    """The codes of one column. It counts its gaps, and the cells that it had no code for.
 
-    `name_of_text` maps each text in the column to its category's name. The categories are `known`,
-    if given, and otherwise those names in sorted order.
+    `texts` are the column's distinct texts, and `names` the category of each, or "" if it means
+    no value. The categories are `known`, if given, and otherwise those names in sorted order.
     """
 
-    def __init__(self, name_of_text: Mapping[str, str], known: tuple[str, ...] | None) -> None:
-        self.names = known or tuple(sorted(set(name_of_text.values())))
+    def __init__(self, texts: pa.Array, names: pa.Array, known: Sequence[str] | None) -> None:
+        self.dropped_full_stops, self.unseen_names = False, 0
+        self.unseen_cells = self.gaps = 0
+        if len(texts) > _MAX_HASHED:
+            order = pc.sort_indices(texts)
+            texts, names = texts.take(order), names.take(order)
+        self._texts, self._is_gap = texts, to_mask(pc.equal(names, ""))
+        if known is None:
+            self.names, self._codes = _sorted_names(names)
+            return
+        self.names = pa.array(known, pa.string())
+        codes = pc.index_in(names, self.names)
         # Some exports end each line with a full stop. Drop it only if no name matches a known
         # category with it, and every name matches one without it.
-        stripped = {text: name.removesuffix(".") for text, name in name_of_text.items()}
-        none_match = set(self.names).isdisjoint(name_of_text.values())
-        self.dropped_full_stops = none_match and set(stripped.values()) <= set(self.names)
-        name_of_text = stripped if self.dropped_full_stops else name_of_text
-        self.unseen_names = len(set(name_of_text.values()).difference(self.names))
-        self.unseen_cells = 0
-        codes = {name: code for code, name in enumerate(self.names)}
-        self._codes = {text: codes.get(name, UNSEEN) for text, name in name_of_text.items()}
+        if codes.null_count == len(codes):
+            stripped = pc.index_in(pc.replace_substring_regex(names, r"[.]$", ""), self.names)
+            self.dropped_full_stops = not stripped.null_count
+            codes = stripped if self.dropped_full_stops else codes
+        self.unseen_names = len(names.filter(codes.is_null()).unique())
+        self._codes = codes.fill_null(UNSEEN).to_numpy()
 
     def encode(self, cells: pa.Array) -> np.ndarray:
         encoded = cells.dictionary_encode()
-        try:
-            lookup = np.array([self._codes[t] for t in encoded.dictionary.to_pylist()], np.int32)
-        except KeyError:
-            raise changed_while_reading() from None
-        codes: np.ndarray = lookup[encoded.indices.to_numpy()]
-        self.unseen_cells += int((codes == UNSEEN).sum())
-        return codes
+        places, indices = self._find(encoded.dictionary), encoded.indices.to_numpy()
+        codes, is_gap = self._codes[places], self._is_gap[places]
+        if is_gap.any() or (codes == UNSEEN).any():
+            counts = np.bincount(indices, minlength=len(places))
+            self.gaps += int(counts[is_gap].sum())
+            self.unseen_cells += int(counts[codes == UNSEEN].sum())
+        return np.asarray(codes.take(indices))
+
+    def _find(self, texts: pa.Array) -> np.ndarray:
+        if len(self._texts) <= _MAX_HASHED:
+            places = pc.index_in(texts, self._texts).fill_null(0).to_numpy()
+        else:
+            places = _search(self._texts, texts)
+        if not pc.all(pc.equal(self._texts.take(places), texts)).as_py():
+            raise changed_while_reading()
+        return np.asarray(places)
+
+
+def with_order(order: tuple[str, ...] | None, names: pa.Array) -> tuple[str, ...] | None:
+    """The categories of a column whose source orders them. A missing one comes last."""
+    if order is None:
+        return None
+    return tuple(dict.fromkeys([*order, *([""] if pc.any(pc.equal(names, "")).as_py() else [])]))
+
+
+def _sorted_names(names: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The distinct names in sorted order, and the place of each given name among them."""
+    if to_mask(pc.less(names[:-1], names[1:])).all():
+        return names, np.arange(len(names), dtype=np.int32)
+    order = pc.sort_indices(names).to_numpy()
+    ordered = names.take(order)
+    is_new = np.append(True, to_mask(pc.not_equal(ordered[:-1], ordered[1:])))
+    codes = np.empty(len(names), np.int32)
+    codes[order] = np.cumsum(is_new, dtype=np.int32) - 1
+    return ordered.filter(is_new), codes
+
+
+def _search(ordered: pa.Array, texts: pa.Array) -> np.ndarray:
+    """For each text, the last place in `ordered` that is not above it: a binary search of all."""
+    places, size = np.zeros(len(texts), np.int64), len(ordered)
+    while half := size // 2:
+        places += half * to_mask(pc.less_equal(ordered.take(places + half), texts))
+        size -= half
+    return places

@@ -8,7 +8,7 @@ import numpy as np
 
 from glovebox.errors import TableError
 from glovebox.owner.paths import read_pieces, sealed_file
-from glovebox.owner.reading.source import Field, format_names
+from glovebox.owner.reading.source import Field, format_flag, format_names
 from glovebox.owner.statistics import StatisticsCheck
 from glovebox.sealed.description import inherited_ids
 from glovebox.sealed.files import StrPath
@@ -79,7 +79,7 @@ class SchemaTemplate:
         if extra := [name for name in by_name if name not in self.columns]:
             raise TableError(
                 f"The table given to --like has no column {format_names(extra)}. "
-                "Give both tables the same column names."
+                f"Give both tables the same column names, or pass {format_flag('drop', extra[0])}."
             )
         if absent := [name for name in self.columns if name not in by_name]:
             if all(field.unnamed for field in fields):
@@ -92,11 +92,12 @@ class SchemaTemplate:
 
     def _fit(self, field: Field, notes: list[str]) -> Field:
         column = self.columns[field.name]
+        if field.kind == column.kind == "id":
+            return field
         if (field.kind, field.shape) != (column.kind, column.shape):
             raise TableError(
-                f"Column {field.name!r} holds a {field.kind} of shape {field.shape} in each row, "
-                f"but a {column.kind} of shape {column.shape} in the table given to --like. "
-                "Make them agree."
+                f"Column {field.name!r} holds {_contents(field)}, but {_contents(column)} in the "
+                "table given to --like. Make them agree."
             )
         if np.can_cast(field.dtype, column.dtype):
             return replace(field, dtype=column.dtype)
@@ -105,3 +106,9 @@ class SchemaTemplate:
             "given to --like."
         )
         return field
+
+
+def _contents(column: Field | Column) -> str:
+    if column.kind != "number":
+        return "ids" if column.kind == "id" else "categories"
+    return f"arrays of shape {column.shape}" if column.shape else "numbers"

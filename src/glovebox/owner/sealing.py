@@ -1,28 +1,26 @@
 """Sealing a table."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from glovebox.errors import TableError
 from glovebox.owner import progress
-from glovebox.owner.categories import Codebook
+from glovebox.owner.encoders import ColumnEncoder
 from glovebox.owner.paths import errors_with_path, refuse_overwriting
+from glovebox.owner.public_columns import PublicChoices, choose_encoder
 from glovebox.owner.reading import read_table
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import (
-    Field,
-    TableSource,
-    changed_while_reading,
-    fits_float64_exactly,
-    format_names,
-)
+from glovebox.owner.reading.source import Field, TableSource, changed_while_reading, format_names
 from glovebox.owner.schema_template import SchemaTemplate
-from glovebox.owner.statistics import Moments
+from glovebox.owner.schemas.descriptor import read_schema
+from glovebox.owner.schemas.source import DeclaredSource
+from glovebox.owner.schemas.spool import BatchSpool
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_with_writeback
 from glovebox.sealed.header import Column
 from glovebox.sealed.keys import TableKey
@@ -43,8 +41,11 @@ def seal(
     key: StrPath,
     output: StrPath,
     *,
+    schema: StrPath | Mapping[str, Any] | None = None,
     like: StrPath | None = None,
     publish_categories: bool = False,
+    publish: Sequence[str] = (),
+    range: Mapping[str, tuple[Any, Any]] | None = None,
     sheet: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
@@ -53,7 +54,7 @@ def seal(
     skip_footer: int | None = None,
     quoting: Literal["standard", "backslash", "none"] | None = None,
     decimal: Literal[".", ","] | None = None,
-    date_order: Literal["dmy", "mdy"] | None = None,
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     missing: Sequence[str] = (),
     categorical: Sequence[str] = (),
     numeric: Sequence[str] = (),
@@ -63,11 +64,13 @@ def seal(
     """Encrypt a table under the owner's key.
 
     `source` is the path of a text, xlsx or Parquet file, a pandas DataFrame, a pyarrow Table, or a
-    dict of arrays whose first axis is the rows. `like` names a table sealed under the same key,
-    whose categories and statistics this one takes, so that what a grant reveals of this table
-    counts as revealed from that one too. The other options are those of `glovebox seal`.
+    dict of arrays whose first axis is the rows. `schema` is a Table Schema, as a path or a dict.
+    `like` names a table sealed under the same key, whose categories and statistics this one takes,
+    so that what a grant reveals of this table counts as revealed from that one too. `range` maps
+    column names to public (low, high). The other options are those of `glovebox seal`.
 
-    Raises TableError, and writes nothing, if the table could be read in more than one way.
+    Raises TableError, and writes nothing, if the table could be read in more than one way, or
+    is at odds with its schema.
     """
     options = ReadingOptions(
         sheet=sheet,
@@ -85,105 +88,65 @@ def seal(
         id=id,
         drop=drop,
     )
-    refuse_overwriting(output, source, key, like)
+    refuse_overwriting(output, source, key, like, schema)
     owner = read_owner_key(key)
+    declared = None if schema is None else read_schema(schema, options)
     template = SchemaTemplate({}, {}, {}) if like is None else SchemaTemplate.read(like, owner)
     is_file = isinstance(source, str | os.PathLike)
     with (
         atomic_write(output, kind="table") as stream,
         errors_with_path(source) if is_file else nullcontext(),
+        closing(BatchSpool(Path(os.path.realpath(output)).parent)) as spool,
     ):
-        table = read_table(source, options, template.columns)
+        if declared is None:
+            table: TableSource | DeclaredSource = read_table(source, options, template.columns)
+        else:
+            table = DeclaredSource(source, declared, options, spool, partial=like is not None)
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
-        codebooks = _codebooks(table, fields, template)
-        schema = tuple(_column(f, codebooks.get(f.name), publish_categories) for f in fields)
-        pieces = _encrypt(table, fields, schema, codebooks, template, template.new_table_key(owner))
+        public = PublicChoices(fields, publish_categories, publish, range or {})
+        encoders = [choose_encoder(table, field, template, public) for field in fields]
+        pieces = _encrypt(table, fields, encoders, template, template.new_table_key(owner))
         write_with_writeback(stream, pieces)
+    columns = tuple(encoder.column for encoder in encoders)
     notes = (
         *table.notes,
-        *_category_notes(codebooks, table.rows),
-        *_publishing_notes(schema, template),
+        *(note for encoder in encoders for note in encoder.notes(table.rows)),
+        *_gap_notes(encoders, table.rows),
+        *_publishing_notes(columns, template),
     )
-    return SealReport(table.rows, schema, notes)
-
-
-def _codebooks(
-    table: TableSource, fields: Sequence[Field], template: SchemaTemplate
-) -> dict[str, Codebook]:
-    codebooks = {}
-    for field in (field for field in fields if field.kind == "category"):
-        known, texts = template.category_names.get(field.name), table.distinct(field)
-        names = table.category_names_of(texts, known).to_pylist()
-        codebooks[field.name] = Codebook(dict(zip(texts.to_pylist(), names, strict=True)), known)
-    return codebooks
-
-
-def _column(field: Field, codebook: Codebook | None, publish: bool) -> Column:
-    if codebook is None:
-        return Column(field.name, "number", field.dtype, field.shape)
-    names = codebook.names if publish else None
-    return Column(field.name, "category", "int32", (), len(codebook.names), names)
+    return SealReport(table.rows, columns, notes)
 
 
 def _encrypt(
-    table: TableSource,
+    table: TableSource | DeclaredSource,
     fields: Sequence[Field],
-    schema: Sequence[Column],
-    codebooks: dict[str, Codebook],
+    encoders: Sequence[ColumnEncoder],
     template: SchemaTemplate,
     key: TableKey,
 ) -> Iterator[bytes]:
-    names = tuple(codebooks[f.name].names if f.name in codebooks else None for f in fields)
-    writer = OwnerTableWriter(key, schema, table.rows, names, like=template.encoding_ids)
-    moments, rows = [Moments() for _ in fields], 0
+    columns, names = [e.column for e in encoders], [e.names for e in encoders]
+    writer = OwnerTableWriter(key, columns, table.rows, names, like=template.encoding_ids)
+    rows = 0
     yield from writer.start()
     for batch in table.read(fields):
         rows += len(batch[0])
         if rows > table.rows:
             raise changed_while_reading()
-        arrays = []
-        for field, values, moment in zip(fields, batch, moments, strict=True):
-            if field.name in codebooks:
-                arrays.append(codebooks[field.name].encode(values))
-            else:
-                arrays.append(_widen(values, field))
-                moment.add(values)
-        yield from writer.write(arrays)
+        yield from writer.write([e.encode(cells) for e, cells in zip(encoders, batch, strict=True)])
         progress.report("Sealing", rows, table.rows)
     if rows < table.rows:
         raise changed_while_reading()
-    statistics = [
-        template.statistics.get(field.name, (moment.mean, moment.std))
-        for field, moment in zip(fields, moments, strict=True)
-    ]
+    statistics = [template.statistics.get(e.column.name, e.statistics()) for e in encoders]
     yield from writer.finish(np.array(statistics))
 
 
-def _widen(values: np.ndarray, field: Field) -> np.ndarray:
-    if values.dtype == np.int64 and field.dtype == "float64" and not fits_float64_exactly(values):
-        raise TableError(
-            f"Column {field.name!r} is float64 in the table given to --like, which would round "
-            "its whole numbers above 2^53. Seal both tables with --categorical for that column."
-        )
-    return values.astype(field.dtype, copy=False)
-
-
-def _category_notes(codebooks: dict[str, Codebook], rows: int) -> Iterator[str]:
-    for name, codebook in codebooks.items():
-        if codebook.dropped_full_stops:
-            yield f"Column {name!r}: the full stop after each value was dropped, to match --like."
-        elif codebook.unseen_cells == rows:
-            yield (
-                f"WARNING: no value of column {name!r} occurs in the table given to --like, so all "
-                "get code -1 and a model can use none. Check that both files spell them alike."
+def _gap_notes(encoders: Sequence[ColumnEncoder], rows: int) -> Iterator[str]:
+    for encoder in encoders:
+        if encoder.gaps:
+            cells = rows * (
+                math.prod(encoder.column.shape) if encoder.column.kind == "number" else 1
             )
-        elif codebook.unseen_cells:
-            yield (
-                f"Column {name!r}: {codebook.unseen_cells:,} of {rows:,} rows get code -1, for "
-                f"categories ({codebook.unseen_names:,}) that the table given to --like lacks."
-            )
-        elif len(codebook.names) == rows > 20:
-            yield f"Column {name!r} differs in every row, as ids and free text do."
+            yield f"Column {encoder.column.name!r} lacks {encoder.gaps:,} of its {cells:,} values."
 
 
 def _publishing_notes(schema: Sequence[Column], template: SchemaTemplate) -> Iterator[str]:

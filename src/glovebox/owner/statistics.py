@@ -17,6 +17,9 @@ _FAST_PATH_RANGE = 1e-200, 1e200
 _MAX_CANCELLATION = 256
 # Another batch size rounds differently. The tolerances, relative to the mean and to the deviation.
 _TOLERANCES = 1e-12, 1e-9
+# scikit-learn allows a rounding error for each value. With no limit, the times within one second
+# would count as constant in a large table.
+_MAX_ROUNDINGS = 1024
 
 
 class Moments:
@@ -30,6 +33,11 @@ class Moments:
         self.count = 0
         self.mean = 0.0
         self.std = 0.0
+
+    @property
+    def varies_by_rounding(self) -> bool:
+        """Whether float64's rounding explains the deviation, as for 0.3 beside 0.1 + 0.2."""
+        return self.std <= min(self.count, _MAX_ROUNDINGS) * math.ulp(1.0) * abs(self.mean)
 
     def add(self, array: np.ndarray) -> None:
         flat = array.reshape(-1)

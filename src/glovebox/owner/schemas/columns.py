@@ -1,0 +1,116 @@
+"""One column under its field: converts its batches, and keeps count of what the owner is told."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from glovebox.owner.reading import typed
+from glovebox.owner.reading.cells import trim
+from glovebox.owner.reading.numbers import NumberFormat
+from glovebox.owner.reading.shapes import is_in
+from glovebox.owner.reading.values import Converted
+from glovebox.owner.schemas import conversion
+from glovebox.owner.schemas.misfits import SAMPLE_SIZE, CellCount, explain
+from glovebox.owner.schemas.model import DeclaredField
+
+
+class DeclaredColumn:
+    """`is_text` is set for a text file or a sheet. A sheet also gives its decimal mark."""
+
+    def __init__(self, field: DeclaredField, is_text: bool, sheet_mark: str | None = None) -> None:
+        format = field.format
+        if isinstance(format, NumberFormat) and sheet_mark and sheet_mark != format.decimal:
+            group = format.group.replace(sheet_mark, "")
+            field = replace(field, format=replace(format, decimal=sheet_mark, group=group))
+        self.field, self._is_typed, self._sheet_mark = field, not is_text, sheet_mark
+        self._place = "line" if is_text else "row"
+        self._codes = None if field.categories is None else conversion.CategoryCodes(field)
+        self._gaps, self._misfits, self._outside = CellCount(), CellCount(), CellCount()
+        self._cells, self._sample = 0, list[str]()
+
+    def convert(self, values: Any, lines: np.ndarray) -> Any:
+        """Numbers, codes of declared categories, or the texts of ids and of other categories."""
+        field = self.field
+        if field.format is None and not field.shape:
+            if self._is_typed:
+                values = (typed.as_ids if field.kind == "id" else typed.as_texts)(
+                    values, field.name
+                )
+            if self._codes is None:
+                return self._texts(values, lines)
+            found = self._codes.of_texts(values)
+        else:
+            if self._is_typed and conversion.is_text(values):
+                values = trim(typed.as_texts(values, field.name))
+            found = self._values(values)
+            found = (
+                self._codes.of_integers(found) if self._codes else conversion.to_dtype(field, found)
+            )
+        self._cells += found.values.size
+        self._gaps.add(found.missing, lines)
+        self._misfits.add(found.misfits, lines)
+        if self._misfits.count and len(self._sample) < SAMPLE_SIZE and conversion.is_text(values):
+            self._sample += values.take(np.flatnonzero(found.misfits)[:SAMPLE_SIZE]).to_pylist()
+        if field.limits:
+            self._outside.add(field.limits.outside(found.values), lines)
+        return found.values
+
+    def _texts(self, cells: pa.Array, lines: np.ndarray) -> pa.Array:
+        if self.field.kind == "id":
+            cells, missing = conversion.blank_missing(cells, self.field.missing)
+        else:
+            cells = cells.dictionary_encode()
+            missing = is_in(cells.dictionary, self.field.missing)[cells.indices.to_numpy()]
+        self._gaps.add(missing, lines)
+        return cells
+
+    def _values(self, values: Any) -> Converted:
+        field = self.field
+        if field.shape or not conversion.is_text(values):
+            return conversion.from_typed(field, values)
+        found = conversion.parse_cells(field, values, field.missing)
+        if self._sheet_mark and field.temporal in ("time", "duration"):
+            # A sheet gives those that it stores as such in seconds.
+            return conversion.retry(found, values, NumberFormat(self._sheet_mark))
+        return found
+
+    def refusal(self) -> str | None:
+        """Why the column cannot be sealed, once all of it has been converted."""
+        field, misfits = self.field, self._misfits
+        if misfits.count and 2 * misfits.count > self._cells - self._gaps.count:
+            return f"{self._misfit_count()} That is most of its values. {self._cause()}"
+        if field.kind != "number" or field.dtype.startswith("float"):
+            return None
+        remedy = "Or seal them as gaps: take required out of its constraints."
+        remedy = "Or seal them as gaps, in a float dtype." if field.shape else remedy
+        if misfits.count:
+            return f"{self._misfit_count()} {self._cause()} {remedy}"
+        return f"{self._gap_count()} Fill them in. {remedy}" if self._gaps.count else None
+
+    def notes(self) -> Iterator[str]:
+        field = self.field
+        fate = "given code -1" if self._codes else "sealed as missing"
+        if self._misfits.count:
+            yield f"{self._misfit_count()} Such cells are {fate}. {self._cause()}"
+        if field.required and self._gaps.count:
+            yield f"{self._gap_count()} Such cells are {fate}."
+        if self._outside.count:
+            yield (
+                f"Column {field.name!r}: {self._outside.describe(self._place)} broke its limits. "
+                "Such values are sealed as they are."
+            )
+
+    def _misfit_count(self) -> str:
+        what = "categories" if self._codes else f"type, {self.field.type}"
+        cells = self._misfits.describe(self._place)
+        return f"Column {self.field.name!r}: {cells} did not fit its {what}."
+
+    def _gap_count(self) -> str:
+        cells = self._gaps.describe(self._place)
+        return f"Column {self.field.name!r} is required, but {cells} had no value."
+
+    def _cause(self) -> str:
+        return explain(self.field, self._sample)
