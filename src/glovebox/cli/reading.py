@@ -17,18 +17,22 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
         help="whether the first row has the column names, which become public",
     )
     group.add_argument("--skip-rows", type=int, metavar="N", help="lines above the table")
-    group.add_argument("--skip-footer", type=int, metavar="N", help="rows below the table")
+    group.add_argument("--skip-footer", type=int, metavar="N", help="lines below the table")
     group.add_argument(
         "--quoting",
         choices=["standard", "backslash", "none"],
         help='how a cell holds a quote: as "" in quotes, as \\" in quotes, or as any character',
     )
     group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
-    group.add_argument("--date-order", choices=["dmy", "mdy"], help="how to read 01/02/2024")
+    group.add_argument("--date-order", choices=["dmy", "mdy", "ymd"], help="how to read 01/02/2024")
     for flag, metavar, text in (
         ("--missing", "TEXT", "another spelling of a missing value"),
         ("--categorical", "COLUMN", "read this column as categories"),
-        ("--numeric", "COLUMN", "read this column as numbers, even with leading zeros"),
+        (
+            "--numeric",
+            "COLUMN",
+            "read this column as numbers or dates, even if it looks like codes",
+        ),
         ("--id", "COLUMN", "read this column as ids, which need no list of names"),
         ("--drop", "COLUMN", "leave this column out"),
     ):

@@ -1,9 +1,8 @@
 """A text file or a sheet as columns of trimmed cells, with the checks that concern whole rows."""
 
 import os
-import re
 import zipfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,26 @@ import numpy as np
 import pyarrow.compute as pc
 
 from glovebox.errors import TableError
-from glovebox.owner.reading.cells import to_mask
+from glovebox.owner.reading import limits
+from glovebox.owner.reading.cells import MISSING_NUMBER, to_mask
+from glovebox.owner.reading.declared_layout import declared_layout
+from glovebox.owner.reading.footer import refuse_footer
+from glovebox.owner.reading.header import generated_name
 from glovebox.owner.reading.layout import find_layout
-from glovebox.owner.reading.lines import TextFile
+from glovebox.owner.reading.lines import (
+    Pieces,
+    TextFile,
+    count_lines,
+    pieces_of_rows,
+    without_first_lines,
+    without_last_lines,
+)
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.rows import CellBatch, read_batches
+from glovebox.owner.reading.rows import CellBatch, RowBlock, read_blocks, split_blocks
+from glovebox.owner.reading.stray_quotes import StrayQuotes
 
-_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totale|totaal|\u5408\u8ba1):?")
+# The layout is judged from the first piece, or from more if that has fewer lines than this.
+_SAMPLE_LINES = 50
 
 
 class CellTable:
@@ -32,55 +44,118 @@ class CellTable:
 
     def __init__(
         self,
-        lines: Callable[[], Generator[list[str], None, None]],
+        pieces: Callable[[], Pieces],
         options: ReadingOptions,
         expected: Sequence[str] | None = None,
         decimal_mark: str | None = None,
     ) -> None:
-        self._lines, self.decimal_mark = lines, decimal_mark
-        with closing(lines()) as pieces:
-            self._layout = find_layout(_first_lines(pieces, options.skip_rows or 0), options)
+        self._pieces, self._options, self.decimal_mark = pieces, options, decimal_mark
+        text = self._first_text()
+        if expected is None:
+            self._layout = find_layout(text, options)
+        else:
+            self._layout = declared_layout(text, options, expected)
         given = self._layout.names
+        limits.check_columns(len(given))
         taken = set(given)
-        self.names = [name or _generated_name(index, taken) for index, name in enumerate(given)]
-        self.unnamed = {index for index, name in enumerate(given) if not name}
-        self.separator = self._layout.separator
+        self.names = [name or generated_name(index, taken) for index, name in enumerate(given)]
+        if expected is not None:
+            self._leave_out_blank_columns(expected)
+        self.unnamed = {index for index in range(len(self.names)) if not given[index]}
+        self.separator = self._layout.dialect.separator
         self.notes = list(self._layout.notes)
         self.rows = 0
         self.blank_columns: set[int] = set()
+        self._last_line = self._layout.lines_before
 
     def batches(self, indices: Sequence[int]) -> Iterator[CellBatch]:
         """One pass over the rows. Each batch has a row or more, and the columns in this order.
 
         Raises TableError, perhaps after the last batch, if the lines do not make one table.
         """
-        first_pass = not self.rows
-        blank = set(self.unnamed)
-        rows, dropped, last = 0, 0, None
-        with closing(self._lines()) as pieces:
-            for batch in read_batches(pieces, self._layout):
-                dropped += batch.dropped
-                if not len(batch.lines):
-                    continue
-                if first_pass:
-                    self._refuse_repeated_header(batch)
-                    blank = {i for i in blank if not any(batch.columns[i].unique().tolist())}
-                rows, last = rows + len(batch.lines), batch
-                yield CellBatch([batch.columns[index] for index in indices], batch.lines, 0)
-        if not first_pass:
-            return
-        if last is None:
-            raise TableError("There are no rows below the header. Check that the export finished.")
-        _refuse_totals(last)
-        self.rows = rows
-        for index in range(len(self.names) - 1, 0, -1):
-            if index not in blank:
-                break
-            self.blank_columns.add(index)
+        layout, width = self._layout, len(self._layout.names)
+        with closing(self._lines_after(layout.lines_before)) as pieces:
+            blocks = read_blocks(pieces, layout.lines_before + 1, layout.dialect, width)
+            checked = (block for block, _ in blocks) if self.rows else self._check_blocks(blocks)
+            with closing(split_blocks(checked, layout.dialect, width)) as batches:
+                for batch in batches if self.rows else self._check_batches(batches):
+                    if len(batch.lines):
+                        yield CellBatch([batch.columns[index] for index in indices], batch.lines, 0)
+
+    def _lines_after(self, count: int) -> Pieces:
+        with closing(self._pieces()) as pieces:
+            below = without_first_lines(pieces, count)
+            yield from without_last_lines(below, self._options.skip_footer or 0)
+
+    def _first_text(self) -> bytes:
+        text = b""
+        with closing(self._lines_after(self._options.skip_rows or 0)) as pieces:
+            for piece in pieces:
+                text += piece
+                if count_lines(text) >= _SAMPLE_LINES or len(text) > 2 * limits.MAX_LINE_BYTES:
+                    break
+        return text
+
+    def _leave_out_blank_columns(self, expected: Sequence[str]) -> None:
+        wanted = {*expected, *self._options.drop}
+        while len(self.names) > len(expected) and self.names[-1] not in wanted:
+            last = len(self.names) - 1
+            cells = (cell for row in self._layout.sample for cell in row.cells[last : last + 1])
+            if self._layout.names[last] or any(cells):
+                return
+            self.names.pop()
+
+    def _check_blocks(self, blocks: Iterator[tuple[RowBlock, bool]]) -> Iterator[RowBlock]:
+        layout, options, width = self._layout, self._options, len(self._layout.names)
+        missing = {*MISSING_NUMBER, *options.missing}
+        strays = StrayQuotes(self.separator, width, layout.sample, missing)
+        for block, is_last in blocks:
+            if options.quoting is None:
+                strays.add(block)
+            if is_last:
+                strays.check()
+                refuse_footer(block, layout.dialect, width, options.skip_footer)
+            self._last_line = int(block.lines[-1]) - 1
+            yield block
+
+    def _check_batches(self, batches: Iterator[CellBatch]) -> Iterator[CellBatch]:
+        """The first whole pass, which also counts the rows."""
+        given = self._layout.names
+        # The last columns that have no name, and no value so far, start here.
+        blank = max((index for index, name in enumerate(given) if name), default=0) + 1
+        rows = dropped = last_line = 0
+        for batch in batches:
+            dropped += batch.dropped
+            if not len(batch.lines):
+                continue
+            self._refuse_repeated_header(batch)
+            blank = self._first_blank_column(batch, blank)
+            rows, last_line = rows + len(batch.lines), batch.lines[-1]
+            yield batch
+        if not rows:
+            also = ", and --skip-footer" if self._options.skip_footer else ""
+            raise TableError(
+                f"There are no rows below the header. Check that the export finished{also}."
+            )
+        self.rows, self.blank_columns = rows, set(range(blank, len(self.names)))
+        if self._options.skip_footer:
+            self.notes.append(f"Skipped the footer below line {self._last_line}.")
         if dropped:
             self.notes.append(f"Skipped rows that have only empty cells or dashes: {dropped:,}.")
-        if len(self.names) == 1 and last.lines[-1] > self._layout.lines_before + rows:
+        if len(given) == 1 and last_line > self._layout.lines_before + rows:
             self.notes.append('Blank lines are not rows. Write a missing value as "" or NA.')
+
+    def _first_blank_column(self, batch: CellBatch, start: int) -> int:
+        for index in range(len(batch.columns) - 1, start - 1, -1):
+            filled = to_mask(pc.not_equal(batch.columns[index], ""))
+            if filled.any() and index >= len(self.names):
+                raise TableError(
+                    f"Line {batch.lines[filled.argmax()]} has a value in column {index + 1}, which "
+                    "has no name and is not in the schema. Correct the line."
+                )
+            if filled.any():
+                return index + 1
+        return start
 
     def _refuse_repeated_header(self, batch: CellBatch) -> None:
         names = self._layout.names
@@ -118,7 +193,7 @@ def open_cells(
         from glovebox.owner.reading.workbook import workbook_lines
 
         lines, options, mark = workbook_lines(path, options)
-        return CellTable(lines, options, expected, mark)
+        return CellTable(lambda: pieces_of_rows(lines()), options, expected, mark)
     if options.sheet is not None:
         raise TableError("--sheet is for xlsx workbooks, and this is none. Leave the option out.")
     return CellTable(TextFile(path, options.encoding).pieces, options, expected)
@@ -137,28 +212,3 @@ def _is_workbook(path: Path) -> bool:
             return "xl/workbook.xml" in archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return False
-
-
-def _first_lines(pieces: Iterator[list[str]], skipped: int) -> list[str]:
-    lines: list[str] = []
-    while len(lines) < skipped + 50 and (piece := next(pieces, None)):
-        lines += piece
-    return lines
-
-
-def _generated_name(index: int, taken: set[str]) -> str:
-    name = f"column_{index + 1}"
-    while name in taken:
-        name += "_"
-    return name
-
-
-def _refuse_totals(batch: CellBatch) -> None:
-    """Refuse a last row that calls itself a total, unless the rows before it do so too."""
-    for cells in batch.columns:
-        label = cells[-1].as_py()
-        if _TOTAL.fullmatch(label) and pc.sum(pc.equal(cells, label)).as_py() == 1:
-            raise TableError(
-                f"Line {batch.lines[-1]}, the last, is labelled as a total. Delete it or, if it "
-                "is a row of data, move it up."
-            )

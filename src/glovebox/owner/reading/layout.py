@@ -1,218 +1,208 @@
 """Where the table is in a text file: its separator, its first line and its header."""
 
-import csv
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import islice
-
-import numpy as np
-import pyarrow as pa
+from dataclasses import dataclass, replace
 
 from glovebox.errors import TableError
-from glovebox.owner.reading.cells import MISSING_NUMBER, PADDING, CellType, classify_cells
+from glovebox.owner.reading import limits
+from glovebox.owner.reading.cells import MISSING_NUMBER, CellType
+from glovebox.owner.reading.header import (
+    column_names,
+    fits_as_header,
+    is_header,
+    short_header,
+    title_rows,
+)
 from glovebox.owner.reading.options import ReadingOptions
+from glovebox.owner.reading.quoting import TextDialect, find_quotes, quote_error
+from glovebox.owner.reading.sample import (
+    SampleRow,
+    are_numbers,
+    classify,
+    format_field_count,
+    modal_width,
+)
+from glovebox.owner.reading.separators import FirstLines, find_separator, has_row_names
 
-_SAMPLE_ROWS = 500
-_MAX_TITLE_ROWS = 30
-# A first row of text is a header only if a row of data would be this unlikely to look like it.
-_MAX_DATA_PROBABILITY = 1e-3
+_SEPARATOR_HINT = re.compile(r'"?sep=([,;|\t])"?[,;\s]*')
+_COMMENTS = re.compile(rb"(?:#(?: [^\n]*|[A-Za-z][^\n]*)?\n+)*")
 
 
 @dataclass(frozen=True)
 class TextLayout:
-    """`names` has "" for a column without one. Rows start after the first `lines_before` lines."""
+    """`names` has "" for a column without one. Rows start after the first `lines_before` lines.
 
-    separator: str
+    `sample` has the first of those rows.
+    """
+
+    dialect: TextDialect
     names: tuple[str, ...]
     lines_before: int
     notes: tuple[str, ...]
+    sample: Sequence[SampleRow]
 
 
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    last_line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
+def first_lines(text: bytes, options: ReadingOptions) -> tuple[FirstLines, str | None]:
+    """What follows --skip-rows and any "sep=" line, and the separator if one is named."""
+    start = FirstLines(text, (options.skip_rows or 0) + 1, options.quoting or "standard")
+    if hint := _SEPARATOR_HINT.fullmatch(start.text_of(start.line)):
+        return start.after(1), options.separator or hint[1]
+    return start, options.separator
 
 
-def find_layout(lines: list[str], options: ReadingOptions) -> TextLayout:
-    """Work out the layout from the file's first lines, or raise TableError."""
-    skipped, separator = options.skip_rows or 0, options.separator
-    if hint := re.fullmatch(r'"?sep=([,;|\t])"?[,;\s]*', "".join(lines[skipped : skipped + 1])):
-        skipped, separator = skipped + 1, separator or hint[1]
-    separator = separator or _separator(lines, skipped)
-    rows = _sample(lines, skipped, separator)
-    if not rows:
-        raise TableError("There are no rows. Check that the export finished, and any --skip-rows.")
-    width = _modal_width(rows)
+def find_layout(text: bytes, options: ReadingOptions) -> TextLayout:
+    """Work out the layout from the first lines after --skip-rows, or raise TableError."""
+    start, separator = first_lines(text, options)
     missing = {*MISSING_NUMBER, *options.missing}
-    notes = []
-    if options.skip_rows is None and (titles := _title_rows(rows, width, missing, options.header)):
-        notes.append(f"Skipped the title above line {rows[titles].line}.")
-        rows = rows[titles:]
+    if layout := _below_comments(start, separator, options, missing):
+        return layout
+    return _layout(start, separator or find_separator(start), options, missing)
 
-    first = rows[0]
-    if not _fits_as_header(first, rows[1:], width):
+
+def table_width(rows: Sequence[SampleRow]) -> int:
+    if not rows:
         raise TableError(
-            f"Line {first.line} has {format_field_count(first.cells)}, but most lines have "
-            f"{width}. If the table starts further down, pass --skip-rows with the number of lines "
-            "above it; otherwise correct the line, or pass --separator."
+            "There are no rows. Check that the export finished, and any --skip-rows or "
+            "--skip-footer."
         )
-    header = _is_header(rows, width, missing) if options.header is None else options.header
-    if header is None and len(rows) == 1:
-        raise TableError(
-            f"Line {first.line} is the only row. Check that the export finished, or pass "
-            "--no-header if that line is data."
-        )
-    if header is None:
-        raise TableError(
-            f"Line {first.line} could be column names or a row of data, and column names are "
-            "public. Pass --header if it has the names, --no-header if it is data, or --skip-rows "
-            "with the number of lines above the table."
-        )
-    if header:
-        return TextLayout(separator, _names(first, width), first.last_line, tuple(notes))
-    if options.header is None:
-        notes.append(f"Line {first.line} is data, so the columns are named by their position.")
-    return TextLayout(separator, ("",) * width, first.line - 1, tuple(notes))
+    limits.check_columns(len(rows[-1].cells))  # The sample ends at a row that is too wide.
+    return modal_width(rows)
 
 
-def format_field_count(cells: Sequence[str]) -> str:
-    """How many cells there are, for a message."""
-    return "1 field" if len(cells) == 1 else f"{len(cells)} fields"
+def comment_names(comment: str, separator: str, width: int) -> list[str] | None:
+    """The names in a line such as "# depth load", if it has one for each column."""
+    text = comment.removeprefix("#")
+    for parts in text.split(separator), text.split(","), text.split("\t"), text.split():
+        names = [name.strip().strip('"') for name in parts]
+        if len(names) == width and all(names):
+            return names
+    return None
 
 
-def _sample(lines: list[str], skipped: int, separator: str) -> list[_Row]:
-    """The first rows that are not blank, read leniently: the full pass reports any fault."""
-    source = (line.strip(" \n") + "\n" if separator == " " else line for line in lines[skipped:])
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
-    rows, line = [], skipped + 1
-    try:
-        for record in islice(reader, _SAMPLE_ROWS):
-            cells = [cell.strip(PADDING) for cell in record]
-            if any(cells):
-                rows.append(_Row(line, skipped + reader.line_num, cells))
-            line = skipped + reader.line_num + 1
-    except csv.Error:
-        pass
-    return rows
-
-
-def _modal_width(rows: Sequence[_Row]) -> int:
-    counts = Counter(len(row.cells) for row in rows)
-    return max(counts, key=lambda width: (counts[width], width))
-
-
-def _separator(lines: list[str], skipped: int) -> str:
-    """The separator under which the largest fraction of rows has the same number of fields."""
-    samples = {separator: _sample(lines, skipped, separator) for separator in "\t;|,"}
-    agreement = {}
-    for separator, rows in samples.items():
-        if rows and (width := _modal_width(rows)) > 1:
-            agreement[separator] = sum(len(row.cells) == width for row in rows) / len(rows)
-    if not agreement:
-        return " " if _is_spaced_numbers(_sample(lines, skipped, " ")) else ","
-    highest = max(agreement.values())
-    best = [separator for separator, fraction in agreement.items() if fraction == highest]
-    if len(best) == 1 or best[0] == "\t":
-        return best[0]
-    # A tie with the comma is resolved if every comma lies within a number.
-    cells = [cell for row in samples[best[0]] for cell in row.cells if "," in cell]
-    if (
-        best[1:] == [","]
-        and np.isin(_classify(cells, ()), [CellType.COMMA, CellType.COMMA_OR_GROUP]).all()
-    ):
-        return best[0]
-    raise TableError(
-        f"From line {skipped + 1} on, the fields could be separated by {best[0]!r} or by "
-        f"{best[1]!r}. Pass --separator with the right one."
+def uneven_first_row(row: SampleRow, width: int) -> TableError:
+    row_names = " If the first column has row names, start the line with a name for it."
+    return TableError(
+        f"Line {row.line} has {format_field_count(len(row.cells))}, but most lines have "
+        f"{width}. If the table starts further down, pass --skip-rows with the number of lines "
+        "above it; otherwise correct the line, or pass --separator."
+        + (row_names if row.filled == width - 1 > 1 else "")
     )
 
 
-def _is_spaced_numbers(rows: Sequence[_Row]) -> bool:
-    if len(rows) < 2 or len(rows[0].cells) < 2 or len({len(row.cells) for row in rows}) > 1:
-        return False
-    return bool((_classify([c for row in rows[1:] for c in row.cells], ()) <= CellType.POINT).all())
+def title_note(line: int) -> str:
+    return f"Skipped the title above line {line}."
 
 
-def _classify(cells: Sequence[str], missing: Collection[str]) -> np.ndarray:
-    return classify_cells(pa.array(cells, pa.string()), missing)
+def _layout(
+    start: FirstLines, separator: str, options: ReadingOptions, missing: Collection[str]
+) -> TextLayout:
+    dialect, rows = TextDialect(separator, start.quoting), start.rows(separator)
+    width, notes = table_width(rows), []
+    titles = (
+        0 if options.skip_rows is not None else title_rows(rows, width, missing, options.header)
+    )
+    if not fits_as_header(rows[titles], rows[titles + 1 :], width):
+        short = None if options.header is False else short_header(rows, width)
+        if (
+            short is None
+            or (short and options.skip_rows is not None)
+            or not has_row_names(start, rows[short + 1 :], separator)
+        ):
+            refuse_stray_quote(start, dialect)
+            raise uneven_first_row(rows[titles], width)
+        titles, line = short, rows[short].line
+        rows[short] = replace(rows[short], cells=["", *rows[short].cells])
+        if options.header is None and is_header(rows[short:], width, missing) is False:
+            raise uneven_first_row(replace(rows[short], cells=rows[short].cells[1:]), width)
+        notes.append(
+            f"Line {line} has one name fewer than there are columns, so the first column is taken "
+            "for row names, as R writes them."
+        )
+    if titles:
+        notes.insert(0, title_note(rows[titles].line))
+
+    first, *below = rows = rows[titles:]
+    header = is_header(rows, width, missing) if options.header is None else options.header
+    if header is None:
+        refuse_stray_quote(start, dialect)
+        raise _unclear_header(start, rows, width)
+    if header:
+        return TextLayout(dialect, column_names(first, width), first.last_line, tuple(notes), below)
+    if options.header is None:
+        notes.append(f"Line {first.line} is data, so the columns are named by their position.")
+    return TextLayout(dialect, ("",) * width, first.line - 1, tuple(notes), rows)
 
 
-def _fits_as_header(row: _Row, below: Sequence[_Row], width: int) -> bool:
-    """Whether the row has the table's width, up to trailing separators on it or on the rest."""
-    if len(row.cells) == width - 1:
-        return bool(below) and not any(other.cells[-1] for other in below)
-    return len(row.cells) >= width and not any(row.cells[width:])
-
-
-def _title_rows(
-    rows: Sequence[_Row], width: int, missing: Collection[str], header: bool | None
-) -> int:
-    """How many leading rows are certainly titles, and not part of the table."""
-    for start, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if not _fits_as_header(row, rows[start + 1 :], width) or 2 * row.filled <= width:
-            continue
-        above = rows[:start]
-        if not above or _is_header(rows[start:], width, missing):
-            return start
-        # With no header to mark the start, a short line could be a damaged row, or a damaged
-        # header, in whose place --header would publish a row.
-        lone = not header and width > 2 and all(len(title.cells) == 1 for title in above)
-        words = (_classify([title.cells[0] for title in above], missing) == CellType.WORD).all()
-        return start if lone and words else 0
-    return 0
-
-
-def _is_header(rows: Sequence[_Row], width: int, missing: Collection[str]) -> bool | None:
-    """Whether the first row has names rather than data, or None if that is not clear."""
-    first = (rows[0].cells + [""] * width)[:width]
-    # Files that were joined end to end repeat their header; the full pass reports that.
-    body = [row.cells for row in rows[1:] if len(row.cells) == width and row.cells != first]
-    if not body:
+def _below_comments(
+    start: FirstLines, separator: str | None, options: ReadingOptions, missing: Collection[str]
+) -> TextLayout | None:
+    """The layout of numbers below lines that start with "#", as NumPy's savetxt writes them."""
+    comments = _COMMENTS.match(start.text)
+    if not comments or not comments[0]:
         return None
-    top = _classify(first, missing)
-    cell_types = _classify([cell for row in body for cell in row], missing).reshape(-1, width)
-    word_above_values = looks_like_value = False
-    recurs, data_probability = 0, 1.0
-    for index, cell in enumerate(first):
-        if not cell:
-            continue
-        counts = Counter(row[index] for row in body)
-        present = cell_types[cell_types[:, index] != CellType.MISSING, index]
-        holds_values = 2 * (present < CellType.HEX).sum() > len(present)
-        if top[index] < CellType.HEX:
-            looks_like_value |= holds_values or top[index] != CellType.MISSING or cell in counts
-        elif cell in counts:
-            recurs += 1
-        elif holds_values:
-            word_above_values = True
-        else:
-            # Good-Turing estimate: an unseen value is about as likely as those seen just once.
-            data_probability *= (sum(n == 1 for n in counts.values()) + 1) / (len(body) + 1)
-    if not looks_like_value and not recurs:
-        return True if word_above_values or data_probability < _MAX_DATA_PROBABILITY else None
-    # Years and numbers can name columns, so looking like a value does not settle it alone.
-    filled = [cell for cell in first if cell]
-    repeats = len(set(filled)) < len(filled)
-    sure = recurs > 1 or (looks_like_value and (recurs or repeats))
-    return False if sure and not word_above_values else None
+    body = start.after(comments[0].count(b"\n"))
+    line = start.line + comments[0].rstrip().count(b"\n")
+    if not separator and len(body.splits()) > 1:
+        return None
+    separator = separator or _separator_below_comments(body, missing)
+    rows = [row for row in body.rows(separator) if row.cells[0][:1] != "#"]
+    if not rows or not are_numbers(rows[1:], missing):
+        return None
+    width, comment = table_width(rows), start.text_of(line)
+    # "#" can also be a column's name, or begin one, as in "#id" and "# of rooms".
+    cells = start.after(line - start.line).rows(separator, 1)[0].cells
+    named = len(cells) == width and (cells[0] == "#" or not re.match("# (?!of )", comment))
+    names = comment_names(comment, separator, width)
+    notes: tuple[str, ...] = (title_note(line),) if line > start.line else ()
+    if not are_numbers(rows[:1], missing):
+        if separator != " " or (classify(rows[0].cells, missing) < CellType.HEX).any():
+            return None
+    elif named:
+        return None
+    elif names and options.header is not False:
+        header = SampleRow(line, line, names)
+        if options.header is None and (classify(names, missing) < CellType.HEX).any():
+            raise _unclear_header(start, [header, *rows], width)
+        notes += (f"Line {line} is a comment, whose words are taken for the column names.",)
+        dialect = TextDialect(separator, start.quoting)
+        return TextLayout(dialect, column_names(header, width), line, notes, rows)
+    elif options.header:
+        raise TableError(
+            f"Line {line} is a comment that does not have one name for each of the {width} "
+            f"columns. Correct it, or pass --no-header, or --skip-rows {line} if the next line "
+            "has the names."
+        )
+    layout = _layout(body, separator, options, missing)
+    return replace(layout, notes=(title_note(body.line), *layout.notes))
 
 
-def _names(row: _Row, width: int) -> tuple[str, ...]:
-    names = [unicodedata.normalize("NFC", cell) for cell in (row.cells + [""] * width)[:width]]
-    seen: dict[str, int] = {}
-    for position, name in enumerate(names, 1):
-        if name and seen.setdefault(name, position) != position:
-            raise TableError(
-                f"Line {row.line} gives columns {seen[name]} and {position} the same name. Rename "
-                f"one, or pass --skip-rows {row.last_line} to leave this line out."
-            )
-    return tuple(names)
+def _separator_below_comments(body: FirstLines, missing: Collection[str]) -> str:
+    rows = body.rows(" ", 2)
+    spaced = rows and len(rows[-1].cells) > 1 and are_numbers(rows[-1:], missing)
+    return " " if spaced and not body.splits() else find_separator(body)
+
+
+def _unclear_header(start: FirstLines, rows: Sequence[SampleRow], width: int) -> TableError:
+    if len(rows) == 1:
+        return TableError(
+            f"Line {rows[0].line} is the only row. Check that the export finished, or pass "
+            "--no-header if that line is data."
+        )
+    spaced = {len(row.cells) for row in start.rows(" ")} if width == 1 else {1}
+    return TableError(
+        f"Line {rows[0].line} could be column names or a row of data, and column names are "
+        "public. Pass --header if it has the names, --no-header if it is data, or --skip-rows "
+        "with the number of lines above the table."
+        + (" If spaces separate columns, pass --separator ' '." if min(spaced) > 1 else "")
+    )
+
+
+def refuse_stray_quote(start: FirstLines, dialect: TextDialect) -> None:
+    """A quote that swallows the first rows is the true cause of what seems wrong with them."""
+    quoted = find_quotes(start.text, dialect)
+    unclosed = len(quoted.opens) == 1 and not len(quoted.closes)
+    position = int(quoted.opens[0]) if unclosed else quoted.fault
+    if position is not None:
+        line = start.line + quoted.text.count(b"\n", 0, position)
+        raise quote_error(line, quoted.text[position:], dialect)

@@ -2,19 +2,27 @@
 
 import codecs
 import gzip
-import io
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import numpy as np
+
 from glovebox.errors import TableError
+from glovebox.owner.reading import limits
 from glovebox.owner.reading.source import changed_while_reading
 from glovebox.sealed.grant import GRANT_PREFIX
 from glovebox.sealed.header import MAGIC
 from glovebox.sealed.owner_key import KEY_PREFIX
 
+# Whole lines of valid UTF-8, each ending in "\n", a few megabytes at a time.
+Pieces = Generator[bytes, None, None]
+
+NEWLINE = ord("\n")
+# What a line can have and still hold no cell.
+BLANK = b' \t\n\0,;|"'
 _PIECE_SIZE = 1 << 22
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -52,8 +60,8 @@ class TextFile:
         self._path, self._encoding = path, encoding
         self._version = self._current_version()
 
-    def pieces(self) -> Generator[list[str], None, None]:
-        with closing(read_pieces(self._path, self._encoding)) as pieces:
+    def pieces(self) -> Pieces:
+        with closing(_read_pieces(self._path, self._encoding)) as pieces:
             for piece in pieces:
                 self._check_unchanged()
                 yield piece
@@ -68,34 +76,129 @@ class TextFile:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def read_pieces(path: Path, encoding: str | None) -> Generator[list[str], None, None]:
-    """The file's lines, a few megabytes at a time. Every line end becomes "\\n"."""
-    line = 1
+def pieces_of_rows(batches: Iterable[list[str]]) -> Pieces:
+    """A sheet's rows, each given as CSV. A line end within a cell becomes "\\r".
+
+    No text file's piece has that character, and so the lines keep the numbers of the sheet's rows.
+    """
+    rows = (row[:-1].replace("\n", "\r").encode() + b"\n" for batch in batches for row in batch)
+    piece = bytearray()
+    for line, row in enumerate(rows, 1):
+        if len(row) > limits.MAX_LINE_BYTES + 1:
+            raise limits.line_too_long(line)
+        piece += row
+        if len(piece) >= _PIECE_SIZE:
+            yield bytes(piece)
+            piece.clear()
+    if piece:
+        yield bytes(piece)
+
+
+def count_lines(text: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == NEWLINE))
+
+
+def without_first_lines(pieces: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for piece in pieces:
+        if count:
+            skipped = min(count, count_lines(piece))
+            piece, count = piece.split(b"\n", skipped)[-1], count - skipped
+        if piece:
+            yield piece
+
+
+def without_last_lines(pieces: Iterable[bytes], count: int) -> Iterator[bytes]:
+    """Leave out `count` lines, counted back from the last one that is not blank."""
+    if not count:
+        yield from pieces
+        return
+    held: list[bytes] = []
+    for piece in pieces:
+        held.append(piece)
+        if not piece.strip(BLANK):
+            continue
+        text = b"".join(held)
+        kept = text.rstrip(BLANK).rsplit(b"\n", count)
+        stop = len(kept[0]) + 1 if len(kept) > count else 0
+        held = [text[stop:]]
+        if stop:
+            yield text[:stop]
+
+
+def _read_pieces(path: Path, encoding: str | None) -> Pieces:
+    line, rest = 1, b""
     try:
-        with _open_bytes(path) as stream:
+        with path.open("rb") as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            stream = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if packed else file
             encoding = _encoding(stream.read(4096), encoding)
             stream.seek(0)
-            # Bad bytes become lone surrogates, which tells us their line.
-            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-            while lines := text.readlines(_PIECE_SIZE):
-                joined = "".join(lines)
-                try:
-                    joined.encode()
-                except UnicodeEncodeError as error:
-                    line += joined.count("\n", 0, error.start)
-                    raise _not_decodable(f"Line {line}", encoding) from None
-                line += len(lines)
-                yield lines
+            for chunk in _utf8_chunks(stream, encoding):
+                text = rest + chunk
+                if b"\r" in text:
+                    text = _with_plain_line_ends(text)
+                first = text.find(b"\n")
+                if (len(text) if first < 0 else first) > limits.MAX_LINE_BYTES:
+                    raise limits.line_too_long(line)
+                stop = text.rfind(b"\n") + 1
+                piece, rest = text[:stop], text[stop:]
+                if not piece:
+                    continue
+                if packed and stream.tell() - len(rest) > limits.MAX_PACKING_RATIO * file.tell():
+                    _check_gzip(path)
+                    packed = False
+                yield _checked(piece, line, encoding)
+                line += count_lines(piece)
+            if rest:
+                yield _checked(rest.removesuffix(b"\r") + b"\n", line, encoding)
     except UnicodeError:
         raise _not_decodable(f"Line {line} or a later one", encoding) from None
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise TableError("The gzip file is damaged or cut short. Get a fresh copy.") from None
 
 
-def _open_bytes(path: Path) -> BinaryIO:
-    with path.open("rb") as stream:
-        compressed = stream.read(2) == b"\x1f\x8b"
-    return cast(BinaryIO, gzip.open(path)) if compressed else path.open("rb")
+def _utf8_chunks(stream: BinaryIO, encoding: str) -> Iterator[bytes]:
+    """The text as UTF-8. Bytes that are invalid in the file's encoding stay invalid."""
+    name = codecs.lookup(encoding).name
+    if name in ("utf-8", "utf-8-sig"):
+        if stream.read(3) != codecs.BOM_UTF8:
+            stream.seek(0)
+        while chunk := stream.read(_PIECE_SIZE):
+            yield chunk
+        return
+    decoder = codecs.getincrementaldecoder(name)("surrogateescape")
+    while chunk := stream.read(_PIECE_SIZE):
+        yield decoder.decode(chunk).encode(errors="surrogatepass")
+    yield decoder.decode(b"", True).encode(errors="surrogatepass")
+
+
+def _with_plain_line_ends(text: bytes) -> bytes:
+    """A last "\\r" stays, since the next chunk may start with its "\\n"."""
+    codes = np.frombuffer(text, np.uint8)
+    lone = ((codes[:-1] == ord("\r")) & (codes[1:] != NEWLINE)).any()
+    last = b"\r" if text.endswith(b"\r") else b""
+    text = text.removesuffix(last)
+    if lone:
+        return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + last
+    return text.replace(b"\r", b"") + last
+
+
+def _checked(piece: bytes, line: int, encoding: str) -> bytes:
+    if not piece.isascii():
+        try:
+            piece.decode()
+        except UnicodeDecodeError as error:
+            line += piece.count(b"\n", 0, error.start)
+            raise _not_decodable(f"Line {line}", encoding) from None
+    return piece
+
+
+def _check_gzip(path: Path) -> None:
+    """Measure the contents without parsing them, so that a refusal comes quickly."""
+    packed = path.stat().st_size
+    with gzip.open(path) as stream:
+        while stream.read(1 << 22):
+            limits.check_unpacked(stream.tell(), packed, "If you trust it, unpack it first.")
 
 
 def _encoding(start: bytes, given: str | None) -> str:

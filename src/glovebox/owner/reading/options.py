@@ -26,7 +26,7 @@ class ReadingOptions:
     skip_footer: int | None = None
     quoting: Literal["standard", "backslash", "none"] | None = None
     decimal: Literal[".", ","] | None = None
-    date_order: Literal["dmy", "mdy"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
     missing: Sequence[str] = ()
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
@@ -46,13 +46,13 @@ class ReadingOptions:
         if self.skip_rows is not None and self.skip_rows < 0:
             raise TableError("--skip-rows takes a number of lines, 0 or more.")
         if self.skip_footer is not None and self.skip_footer < 0:
-            raise TableError("--skip-footer takes a number of rows, 0 or more.")
+            raise TableError("--skip-footer takes a number of lines, 0 or more.")
         if self.quoting not in (None, "standard", "backslash", "none"):
             raise TableError("--quoting takes standard, backslash or none.")
         if self.decimal not in (None, ".", ","):
             raise TableError("--decimal takes '.' or ','.")
-        if self.date_order not in (None, "dmy", "mdy"):
-            raise TableError("--date-order takes dmy or mdy.")
+        if self.date_order not in (None, "dmy", "mdy", "ymd"):
+            raise TableError("--date-order takes dmy, mdy or ymd.")
         for first, second in combinations(_COLUMN_OPTIONS, 2):
             if both := set(getattr(self, first)) & set(getattr(self, second)):
                 raise TableError(
