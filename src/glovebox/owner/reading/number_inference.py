@@ -61,7 +61,7 @@ class NumberColumn:
             return None
         if self._of_type(CellType.ID) and {number.type for number in numbers} <= WHOLES:
             example = "007 or 12e3"
-        elif self._is_padded() and self._could_be_codes() and len(self._profile.lengths) > 1:
+        elif self._is_padded() and self._could_be_codes() and len(self._whole_widths()) == 1:
             example = "008.45"
         else:
             return None
@@ -123,6 +123,10 @@ class NumberColumn:
                 number.accounting for number in numbers
             ),
             "dashes for amounts, read as 0": any(not number.digits for number in numbers),
+            "lone dashes, read as missing rather than 0": (
+                Spelling(CellType.MISSING, word="-") in self._profile.counts
+                and (is_currency(unit or "") or any(number.accounting for number in numbers))
+            ),
             "exponents written with D, as in Fortran": any(
                 "d" in number.digits.lower() for number in numbers
             ),
@@ -202,18 +206,9 @@ class NumberColumn:
         if all(n.accounting and n.type in WHOLES and not n.unit for n in numbers.values()):
             problem = "is in brackets or ends in a dash, as all in its column: a label, or negative"
             raise profile.error(numbers, problem, remedy)
-        pairs = self._of_type(CellType.COMMA)
-        small = "[1-9][0-9]?(,[1-9][0-9]?)?"
-        if (
-            pairs
-            and not marks.given
-            and all(re.fullmatch(small, n.digits) and not n.signed for n in numbers.values())
-            and all(spelling.type <= CellType.COMMA for spelling in numbers)
-        ):
-            uneven = profile.has_trailing_zero and len(set(map(decimals, pairs))) > 1
-            if "." in marks.proven or (uneven and marks.separator == ","):
-                problem = "could be a list of answers, or a number with a decimal comma"
-                raise profile.error(pairs, problem, remedy)
+        if self._could_be_lists(marks):
+            problem = "could be a list of answers, or a number with a decimal comma"
+            raise profile.error(self._of_type(CellType.COMMA), problem, remedy)
         if self._may_merge_codes and profile.texts and _merges_codes(profile.texts.array()):
             raise profile.error(
                 [spelling for spelling in numbers if decimals(spelling)],
@@ -221,27 +216,44 @@ class NumberColumn:
                 remedy,
             )
 
+    def _could_be_lists(self, marks: FileMarks) -> bool:
+        """Whether the cells are like 1 and 1,3, in a file that speaks against a decimal comma."""
+        pairs = self._of_type(CellType.COMMA)
+        if marks.given or not pairs or not self._all_match("[1-9][0-9]?(,[1-9][0-9]?)?"):
+            return False
+        if marks.separator != ",":
+            return "." in marks.proven and bool(self._of_type(CellType.WHOLE))
+        uneven = self._profile.has_trailing_zero and len(set(map(decimals, pairs))) > 1
+        return "." in marks.proven or uneven
+
+    def _all_match(self, pattern: str) -> bool:
+        """Whether every number is bare, unsigned and of this form."""
+        return all(
+            not (number.unit or number.signed) and re.fullmatch(pattern, number.digits)
+            for number in self._numbers.values()
+        )
+
     def _of_type(self, *cell_types: CellType) -> list[Spelling]:
         return [spelling for spelling, n in self._numbers.items() if n.type in cell_types]
 
     def _is_padded(self) -> bool:
         return any(re.match("0[0-9]", number.digits) for number in self._numbers.values())
 
+    def _whole_widths(self) -> set[int]:
+        return {len(number.digits.partition(".")[0]) for number in self._numbers.values()}
+
     def _could_be_codes(self) -> bool:
         """Whether the numbers are bare and short, and vary in their decimals, as 345.1 and 345."""
-        return len(set(map(decimals, self._numbers))) > 1 and all(
-            spelling.type <= CellType.COMMA
-            and not number.signed
-            and re.fullmatch("[0-9]+([.][0-9]{1,3})?", number.digits)
-            for spelling, number in self._numbers.items()
-        )
+        varied = len(set(map(decimals, self._numbers))) > 1
+        return varied and self._all_match("[0-9]+([.][0-9]{1,3})?")
 
 
 def _merges_codes(texts: pa.Array) -> bool:
-    """Whether two texts have one value, and all look like diagnosis codes or like versions."""
+    """Whether two texts have one value, in a column of padded codes, diagnoses or versions."""
     if len(texts) > 1 << 17:
         return False
     codes = [text for text in texts.to_pylist() if re.fullmatch("[0-9]+([.][0-9]+)?", text)]
     forms = "[0-9]{3}([.][0-9]{1,2})?", "[0-9]{1,2}([.]1?[0-9]|[.]2[0-4])?"
     alike = any(all(re.fullmatch(form, code) for code in codes) for form in forms)
-    return alike and len(set(map(float, codes))) < len(codes)
+    padded = any(re.match("0[0-9]", code) for code in codes)
+    return (alike or padded) and len(set(map(float, codes))) < len(codes)

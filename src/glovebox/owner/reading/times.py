@@ -153,7 +153,7 @@ class _TimeParts:
             self.fits &= self._shapes.spread([not layout.region for layout in self._layouts])
             utc = self._in_utc(clock)
             return np.where(utc == clock, clock, utc % _DAY) + fraction
-        return self._in_utc(whole + clock) + fraction
+        return np.asarray(self._in_utc(whole + clock) + fraction)
 
     def _has(self, part: str) -> bool:
         return any(part in layout.spans for layout in self._layouts)
