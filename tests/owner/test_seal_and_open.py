@@ -1,6 +1,8 @@
 import csv
 import datetime
 import struct
+import subprocess
+import sys
 import zipfile
 from decimal import Decimal
 
@@ -12,6 +14,7 @@ import pytest
 
 from glovebox import owner
 from glovebox.errors import IntegrityError, TableError, UnsupportedError
+from glovebox.owner import categories
 from glovebox.owner.reading import typed
 from glovebox.owner.statistics import Moments
 from glovebox.sealed.arrays import seal_arrays
@@ -265,3 +268,93 @@ def test_parquet_output_seals_again_to_the_same_table():
     found = round_trip("out.parquet")
     np.testing.assert_array_equal(found["image"], table["image"], strict=True)
     assert found["label"].tolist() == table["label"]
+
+
+@pytest.mark.parametrize("form", ["csv", "frame"])
+def test_drop_id_publish_and_range(form):
+    frame = pd.DataFrame(
+        {"name": list("abc"), "who": ["C0030", None, "007"], "age": [5, None, 130]}
+    )
+    frame = frame.assign(job=["x", "y", None], town=list("ppq"))
+    frame.to_csv("t.csv", index=False)
+    options = {"drop": ["name"], "id": ["who"], "publish": ["job"], "range": {"age": (0, 120)}}
+    report = owner.seal(frame if form == "frame" else "t.csv", "key", "table", **options)
+    assert report.schema == (
+        Column("who", "id", "int64", (8,)),
+        Column("age", "number", "float64", range=(0, 120)),
+        Column("job", "category", "int32", (), 3, ("", "x", "y")),
+        Column("town", "category", "int32", (), 2),
+    )
+    assert report.notes == (
+        "Column 'age' has values outside its range: 1. They are sealed as they are.",
+        *(f"Column {name!r} lacks 1 of its 3 values." for name in ("who", "age", "job")),
+    )
+    found = owner.open("table", "key")
+    assert found["who"].tolist() == ["C0030", "", "007"]
+    np.testing.assert_array_equal(found["age"], [5, NAN, 130])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"publish": ["n"]}, "'n' has none"),
+        ({"publish": ["k"], "drop": ["k"]}, "--publish names 'k'"),
+        ({"range": {"z": (0, 1)}}, "--range names 'z'"),
+        ({"range": {"k": (0, 1)}}, "holds neither"),
+        *(
+            ({"range": {"n": pair}}, "two finite numbers")
+            for pair in [(1, 1), (0, np.inf), "01", 5]
+        ),
+        ({"range": {"day": (1990, 2020)}}, "two finite times"),
+    ],
+)
+def test_a_flag_that_cannot_apply_is_refused(options, message):
+    with pytest.raises(TableError, match=message):
+        round_trip({"n": [1], "k": ["a"], "day": [datetime.date(2000, 1, 1)]}, **options)
+
+
+def test_long_ids_are_kept_whole_and_like_keeps_a_column_as_ids():
+    owner.seal({"who": ["a"]}, "key", "first", id=["who"])
+    ids = ["\xe9" * 50, "b"]
+    assert round_trip({"who": ids}, like="first")["who"].tolist() == ids
+
+
+def test_distinct_ids_take_no_more_memory_than_repeated_ones():
+    code = "import sys, glovebox as gb; gb.owner.seal(sys.argv[1], 'key', 'table', id=['who'])"
+    code += "; import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    peaks = []
+    for distinct in (3, 1_000_000):
+        with open("t.csv", "w") as stream:
+            stream.writelines(["who,n\n", *(f"person{n % distinct:07},1\n" for n in range(10**6))])
+        peaks.append(int(subprocess.check_output([sys.executable, "-c", code, "t.csv"])))
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_an_ordered_categorical_keeps_its_codes():
+    risk = pd.Categorical(["high", "low", None], ["low", "mid", "high"], ordered=True)
+    assert round_trip(pd.DataFrame({"risk": risk}))["risk"].tolist() == ["high", "low", ""]
+    assert as_the_enclave_reads("table")[1][0].tolist() == [2, 0, 3]
+
+
+@pytest.mark.parametrize("searched", [False, True])
+def test_codes_are_places_in_the_sorted_names(monkeypatch, searched):
+    monkeypatch.setattr(typed, "_BATCH_BYTES", 500)
+    if searched:
+        monkeypatch.setattr(categories, "_MAX_HASHED", 1)
+    letters = np.random.default_rng(0).choice(["", "a", "Z", "\uff5e", "\U0001f600"], (999, 4))
+    cells = list(map("".join, letters))
+    owner.seal({"k": cells}, "key", "table")
+    reader, (codes,) = as_the_enclave_reads("table")
+    assert reader.category_names == (names := tuple(sorted(set(cells))),)
+    assert codes.tolist() == list(map(names.index, cells))
+
+
+@pytest.mark.parametrize("rows", [10, 100_000])
+def test_a_column_that_varies_only_by_rounding_is_constant(box, rows):
+    x, exact = np.r_[0.1 + 0.2, np.full(rows - 1, 0.3)], np.resize([10**15 + 1, 10**15 + 3], rows)
+    owner.seal({"x": x, "exact": exact, "time": 1.7e9 + np.resize([0, 0.01], rows)}, "key", "first")
+    owner.seal({"x": [0.31]}, "key", "second", like="first")
+    first, second = (box.load(path, key="key") for path in ("first", "second"))
+    features = box.decrypt(first.features(list(first)))
+    np.testing.assert_allclose(features[:2], [[0, -1, -1], [0, 1, 1]], rtol=1e-3)
+    assert box.decrypt(second.features(["x"])).tolist() == [[0]]
