@@ -25,8 +25,9 @@ class Codebook:
         self.dropped_full_stops, self.unseen_names = False, 0
         self.unseen_cells = self.gaps = 0
         if len(texts) > _MAX_HASHED:
-            order = pc.sort_indices(texts)
-            texts, names = texts.take(order), names.take(order)
+            order, same = pc.sort_indices(texts), names.equals(texts)
+            texts = texts.take(order)
+            names = texts if same else names.take(order)
         self._texts, self._is_gap = texts, to_mask(pc.equal(names, ""))
         if known is None:
             self.names, self._codes = _sorted_names(names)
