@@ -96,7 +96,8 @@ def test_one_row_changes_nothing_public_and_no_other_row(owner, form, seed):
     rows = [row(odd=0) for _ in range(random.integers(4, 30))]
     place = [0, len(rows), random.integers(len(rows))][seed % 3]
     worlds = [[*rows[:place], row(odd), *rows[place:]] for odd in (0.2, 0.9)]
-    sealed = [owner.seal(saved(world, form, owner.path()), schema=SCHEMA) for world in worlds]
+    options = {"schema": SCHEMA, "header": False if form == "headless" else None}
+    sealed = [owner.seal(saved(world, form, owner.path()), **options) for world in worlds]
     (public, block), (other_public, other_block) = (contents(path, owner.key) for path in sealed)
     assert public == other_public
     assert all(column.declared for column in public[0].columns)

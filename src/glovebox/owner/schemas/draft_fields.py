@@ -109,8 +109,11 @@ class FieldDraft:
             }
             return {key: value for key, value in item.items() if value not in (None, "default")}
         if isinstance(format, BooleanFormat):
-            words = {"trueValues": list(format.true), "falseValues": list(format.false)}
-            return {"type": "boolean"} | (words if format != BooleanFormat() else {})
+            usual = BooleanFormat()
+            true, false = [*usual.true, *format.true], [*usual.false, *format.false]
+            words = {"trueValues": sorted(set(true)), "falseValues": sorted(set(false))}
+            is_usual = {*true, *false} == {*usual.true, *usual.false}
+            return {"type": "boolean"} | ({} if is_usual else words)
         types = {"bool": "boolean", "int32": "integer", "int64": "integer"}
         type = field.temporal or types.get(field.dtype, "number")
         if not isinstance(format, NumberFormat):
