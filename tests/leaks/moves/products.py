@@ -6,7 +6,7 @@ from leaks.moves.values import run
 from leaks.programs import plain, shaped
 from leaks.worlds import MEMORY
 
-from glovebox.core.secret import as_secret
+from glovebox.core.secret import as_secret, placeholder
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.primitives.product import GRADIENT, LAYER, Matmul
 
@@ -52,6 +52,20 @@ def meet_each_trouble(host, held):
     for mode in "no worker", "refuse", "full", "hang up", *["record"] * 4, "low bit":
         multiply(host, line := host.connect(), mode, cramped=mode == "record")
         host.hang_up(line)
+
+
+@rare
+def multiply_with_ever_less_room(host, held):
+    """At some point the product fits, and its shares do not."""
+    host.lying, line = 0, host.connect()
+    a, b = (np.ones(shape, FLOAT32) for shape in [(70, 32), (32, 70)])
+    inputs = [placeholder(TensorType(x.shape, FLOAT32)) for x in (a, b)]
+    for left in range(900_000, 600_000, -40_000):
+        rival = _crowd_out(host, left)
+        run(host, line, [a, b], inputs, [Matmul(0)(*inputs)])
+        host.note_workers()
+        host.hang_up(rival)
+    host.hang_up(line)
 
 
 def _crowd_out(host, left):
