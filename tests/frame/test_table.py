@@ -4,6 +4,7 @@ from described import declared, numbers, write
 from support import people
 
 import glovebox as gb
+from glovebox.rows.one_row import OneRow
 
 PEOPLE = people()
 JOBS = np.unique(PEOPLE["job"], return_inverse=True)[1]
@@ -88,6 +89,11 @@ def test_categorical_takes_a_given_range_and_leaves_the_other_columns(with_schem
     zone = np.array([2, 0, 4, 3])
     np.testing.assert_array_equal(box.decrypt(found[:, :2]), [[1, 0], [0, 1], [0, 0], [0, 0]])
     np.testing.assert_allclose(box.decrypt(found[:, 5]), (zone - 2.25) / zone.std(), rtol=1e-6)
+
+
+def test_declared_features_depend_on_one_row_as_a_private_run_needs(with_schema, box):
+    x = with_schema.features(["age", "zone", "size"], "schema", ["zone"])
+    assert OneRow(box._runtime, [x]).values[0].shape == (1, 7)
 
 
 def test_a_column_that_varies_only_by_rounding_is_constant(owner, box):

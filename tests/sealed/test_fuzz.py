@@ -17,10 +17,11 @@ from cryptography.hazmat.primitives import hashes, hmac, hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from glovebox.errors import Error
+from glovebox.owner.opening import convert
 from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.grant import open_grant
-from glovebox.sealed.header import DTYPES, MAGIC, parse_header
+from glovebox.sealed.header import DTYPES, MAGIC, make_header, parse_header
 from glovebox.sealed.keys import combine, derive
 from glovebox.sealed.ledger import parse_ledger
 from glovebox.sealed.owner_result import ResultReader
@@ -153,6 +154,38 @@ def test_authentic_nonsense(kind, part):
     counts = outcomes(attempt)
     assert counts["accepted"]
     assert counts["refused"] or (part == "records" and kind != "table")
+
+
+@pytest.mark.parametrize("kind", ["table", "result"])
+def test_damaged_files_of_format_2(kind):
+    assert refuses_every_change(read, (FOLDER.with_name("v2") / f"{kind}.sealed").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"), [("table", "description"), ("result", "description"), ("result", "records")]
+)
+def test_authentic_nonsense_of_format_2_opens_or_is_refused(kind, part, tmp_path):
+    with (FOLDER.with_name("v2") / f"{kind}.sealed").open("rb") as stream:
+        original, records = read_header(stream), []
+        _, key = keys_of(original)
+        RecordReader(original, key).feed(stream.read(), lambda _, plain: records.append(plain))
+
+    def attempt(rng):
+        body, plains = msgpack.unpackb(original.raw[16:-32]), records.copy()
+        if part == "description":
+            body["description"] = mutate_map(original.description, rng)
+        else:
+            size = len(plains[index := rng.randrange(len(plains))])
+            plains[index] = mutate_bytes(plains[index], rng)[:size].ljust(size, b"\xff")
+        cipher = RecordCipher(header := make_header(body, key), key)
+        chunks = [chunk for at, plain in enumerate(plains) for chunk in cipher.seal(at, plain)]
+        (tmp_path / "file").write_bytes(b"".join([header.raw, *chunks]))
+        output = tmp_path / f"out.{rng.choice(['csv', 'parquet', 'npz'])}"
+        convert(tmp_path / "file", FOLDER / "owner.key", output, in_order=rng.random() < 0.5)
+
+    # The first Parquet file imports more than the limit on memory allows.
+    convert(FOLDER / "table.sealed", FOLDER / "owner.key", tmp_path / "out.parquet")
+    assert set(outcomes(attempt)) == {"accepted", "refused"}
 
 
 def test_grants():

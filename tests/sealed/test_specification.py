@@ -1,5 +1,7 @@
 """A second implementation, written from docs/formats.md. Glovebox only writes the files."""
 
+import datetime
+import hashlib
 import math
 import struct
 
@@ -85,6 +87,38 @@ def test_table(tmp_path, secret):
     assert values == {"n": list(range(60_000)), "town": [2, 1, 0] * 10_000}
     assert names == (struct.pack("<3I", 0, 3, 5) + "AyrKöln".encode()).ljust(4096 + 3 * 32, b"\0")
     assert struct.unpack("<4d", statistics) == pytest.approx((29_999.5, table["n"].std(), 0, 0))
+
+
+def test_descriptions_ids_and_legends(tmp_path, secret, box):
+    cells = {"id": ["C0030"], "day": [datetime.date(1970, 1, 3)], "town": ["Ayr"], "n": [5]}
+    key, paths = tmp_path / "key", [tmp_path / name for name in ("first", "second", "result")]
+    owner.seal(cells, key, paths[0], id=["id"])
+    owner.seal(cells, key, paths[1], like=paths[0], range={"n": (0, 9)})
+    loaded = box.load(paths[1], key=key)
+    box.export({name: loaded[name] for name in cells}, paths[2])
+    files = [path.read_bytes() for path in paths]
+    first, table, result = (split(data)[0] for data in files)
+
+    assert [data[10:12] for data in files] == [b"\2\0"] * 3
+    assert msgpack.unpackb(table["description"]) == {
+        "columns": [
+            ["id", None, False],
+            ["date", None, False],
+            [None, None, False],
+            [None, [0, 9], False],
+        ],
+        "like": [first["tables"][0][:8]],
+    }
+    assert msgpack.unpackb(result["description"]) == {
+        "arrays": ["id", "date", [4, 2], None, "legend"]
+    }
+    (id,), sizes = result["tables"], [layout(array).size for array in result["arrays"]]
+    result_key = hkdf(id + hkdf(secret, id, b"table"), result["salt"], b"combined")
+    ids, days, codes, _, legend = decrypt(files[2], result_key, sizes)
+    assert ids == hashlib.blake2b(b"C0030", digest_size=16).digest() + b"C0030".ljust(48, b"\0")
+    assert (days, codes) == (struct.pack("<q", 2 * 86400), bytes(4))
+    end = split(files[1])[1] + 32 + table["names_size"] + 16
+    assert legend == files[1][:end] + bytes(-end % 8)
 
 
 def test_result(secret):
