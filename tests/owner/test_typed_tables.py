@@ -119,3 +119,24 @@ def test_a_dropped_column_may_hold_anything():
     assert list(cells(table, drop=["odd"])) == ["x"]
     with pytest.raises(TableError, match="leaves no column"):
         cells(table, drop=["odd", "x"])
+
+
+def test_a_parquet_file_that_unpacks_past_the_limit_is_refused(tmp_path):
+    table = pa.table({"note": ["a" * 2**20]})
+    with pq.ParquetWriter(tmp_path / "table", table.schema, compression="zstd") as writer:
+        for _ in range(257):
+            writer.write_table(table)
+    with pytest.raises(TableError, match=r"unpacks to more than 256 MiB.*without compression"):
+        cells(tmp_path / "table")
+
+
+def test_too_many_columns_are_refused():
+    with pytest.raises(TableError, match="100,001 columns, and the limit is 100,000"):
+        cells(dict.fromkeys(range(100_001), np.zeros(1)))
+
+
+def test_names_are_gathered_from_every_batch(tmp_path):
+    names = ["clerk"] * 20_000 + [None, "actor"]
+    pq.write_table(pa.table({"job": names}), tmp_path / "table")
+    table = read_table(tmp_path / "table", ReadingOptions(), {})
+    assert sorted(table.distinct(table.fields[0]).to_pylist()) == ["", "actor", "clerk"]

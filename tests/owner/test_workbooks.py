@@ -165,3 +165,15 @@ def test_a_strict_workbook_is_named_as_such():
     )
     with pytest.raises(TableError, match=r"Strict Open XML.*Save it as"):
         read()
+
+
+def test_a_workbook_that_unpacks_past_the_limit_is_refused():
+    save(table=ROWS)
+    with (
+        zipfile.ZipFile("book", "a", zipfile.ZIP_DEFLATED) as archive,
+        archive.open("xl/padding.xml", "w") as member,
+    ):
+        for _ in range(257):
+            member.write(b" " * 2**20)
+    with pytest.raises(TableError, match="unpacks to more than 256 MiB"):
+        read()

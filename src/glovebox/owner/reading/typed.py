@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from glovebox.errors import TableError
-from glovebox.owner.reading import pandas_types
+from glovebox.owner.reading import limits, pandas_types
 from glovebox.owner.reading.cells import trim
+from glovebox.owner.reading.column_profile import DistinctTexts
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, fits_float64_exactly, format_flag, format_names
 from glovebox.sealed.header import Column
@@ -53,14 +54,14 @@ class TypedSource:
         if not self.rows:
             raise TableError("There are no rows. A sealed table needs at least one.")
         self.fields = [inference.field(self.notes) for inference in inferences]
+        self._texts = {i: inference.texts for i, inference in zip(kept, inferences, strict=True)}
 
     def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
         for batch in self._batches([field.index for field in fields]):
             yield [_convert(values, field) for values, field in zip(batch, fields, strict=True)]
 
     def distinct(self, field: Field) -> pa.Array:
-        found = (cells.unique() for (cells,) in self.read([field]))
-        return pa.chunked_array(found, pa.string()).unique()
+        return self._texts[field.index].array()
 
     def category_names_of(
         self, texts: pa.Array, known: Sequence[str] | pa.Array | None
@@ -69,6 +70,7 @@ class TypedSource:
 
 
 def check_names(names: Sequence[str]) -> None:
+    limits.check_columns(len(names))
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise TableError(f"More than one column is named {format_names(repeated)}. Rename them.")
     if not names or not all(names):
@@ -95,6 +97,10 @@ def parquet_columns(path: Path) -> tuple[list[str], Batches]:
 
     with opened() as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        unpacked = sum(group.total_byte_size for group in groups)
+    remedy = "If you trust it, save it without compression."
+    limits.check_unpacked(unpacked, path.stat().st_size, remedy)
     stored = [schema.field(position) for position in pandas_types.data_columns(schema)]
     names, decoders = [field.name for field in stored], list(map(pandas_types.decoder, stored))
     if index := pandas_types.range_index(schema, rows):
@@ -205,6 +211,7 @@ class _DtypeInference:
         self._is_category, self._is_id = kind == "category", kind == "id"
         # The names of an ordered categorical, as keys.
         self._order: dict[str, None] = {}
+        self.texts = DistinctTexts()
         self._dtypes: set[np.dtype] = set()
         self._shapes: set[tuple[int, ...]] = set()
         self._exact, self._type = True, pa.null()
@@ -214,7 +221,10 @@ class _DtypeInference:
         self._is_category |= pa.types.is_dictionary(kind) or is_text(kind)
         if pa.types.is_dictionary(kind) and kind.ordered and not self._is_id:
             self._order |= dict.fromkeys(as_texts(values.dictionary, self._name).to_pylist())
-        if self._is_category or self._is_id or not len(values):
+        if self._is_id or not len(values):
+            return
+        if self._is_category:
+            self.texts.add(as_texts(values, self._name).unique())
             return
         self._type = kind
         numbers = as_numbers(values, self._name)

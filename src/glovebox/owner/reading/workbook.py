@@ -22,6 +22,7 @@ from openpyxl.utils.escape import unescape
 
 from glovebox.errors import TableError
 from glovebox.owner import progress
+from glovebox.owner.reading import limits
 from glovebox.owner.reading.cells import MISSING, PADDING, suggests_decimal_comma
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import format_names
@@ -46,7 +47,8 @@ def workbook_lines(
         if getattr(options, name) is not None:
             raise TableError(f"--{name} is for text files, not workbooks. Leave the option out.")
     with _sanitized_errors():
-        _check_archive(path)
+        limits.check_archive(path)
+        _refuse_strict(path)
     with (
         _sanitized_errors(),
         _open_workbook(path, data_only=True) as values,
@@ -57,7 +59,7 @@ def workbook_lines(
     return sheet.pieces, replace(options, separator=",", quoting="standard"), "."
 
 
-def _check_archive(path: Path) -> None:
+def _refuse_strict(path: Path) -> None:
     with zipfile.ZipFile(path) as archive, archive.open("xl/workbook.xml") as stream:
         _, root = next(ElementTree.iterparse(stream, ["start"]))
     # openpyxl finds no sheets in this variant of the format.
