@@ -81,8 +81,8 @@ def test_every_reading_flag_reaches_the_reader(run):
     )
     assert "column_5  text" in run("open odd.sealed --key owner.key -o odd.csv")
     assert Path("odd.csv").read_text("utf-8").splitlines()[1:] == [
-        "é,1.5,86400,7,1",
-        "x,,86400,8,2",
+        "é,1.5,1970-01-02,7,1",
+        "x,,1970-01-02,8,2",
     ]
 
 

@@ -34,6 +34,24 @@ def test_ids_match_plain_text(tables, box, plain, rows):
         assert np.flatnonzero(found).tolist() == rows
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_an_id_matches_the_text_that_it_was_sealed_from(owner, box, tmp_path, declared):
+    texts = ["Zo\u00eb", "Rene\u0301", " 007 ", "x" * 2000]
+    (path := tmp_path / "t.csv").write_text(
+        "\n".join(["id,n", *(f"{t},1" for t in texts)]), "utf-8"
+    )
+    fields = [{"name": "id", "type": "string"}, {"name": "n", "type": "integer"}]
+    options = {"id": ["id"], "schema": {"fields": fields} if declared else None}
+    first, second = (
+        box.load(owner.seal(source, **options), key=owner.key)["id"]
+        for source in (path, {"id": texts, "n": [1] * 4})
+    )
+    assert (
+        np.array(box.decrypt([first == texts, second == texts, first == second])).tolist()
+        == [[True] * 4] * 3
+    )
+
+
 def test_ids_of_two_widths_are_joined_and_a_cut_one_shows_its_hash(tables, box, owner):
     box.export({"id": gb.concatenate([table["id"] for table in tables])}, path := owner.path())
     texts = owner.open(path)["id"].tolist()
@@ -47,6 +65,7 @@ def test_ids_of_two_widths_are_joined_and_a_cut_one_shows_its_hash(tables, box, 
     [
         (lambda t: t["id"] + 1, "only be compared"),
         (lambda t: t["id"] < t["id"], "only be compared"),
+        (lambda t: gb.argsort(t["id"]), "no order"),
         (lambda t: t["id"] == t["x"], "--id"),
         (lambda t: t["id"] == 1.5, "plain text"),
         (lambda t: t[["x", "id"]], "Take them alone"),

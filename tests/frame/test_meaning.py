@@ -85,7 +85,7 @@ MOVES = {
     "plain rows": lambda x, order, xp: x[[4, 0, -1]],
     "plain mask": lambda x, order, xp: x[SCORES > 0.3],
     "secret order": lambda x, order, xp: x[order][::-1][:3],
-    "take": lambda x, order, xp: xp.take(x, order, axis=0),
+    "take": lambda x, order, xp: xp.take(x, order),
     "flip": lambda x, order, xp: np.flip(x, 0),
     "new axis": lambda x, order, xp: x[order][:, None],
     "concatenate": lambda x, order, xp: xp.concatenate([x[order], x[:2]]),
@@ -113,7 +113,7 @@ def test_so_do_split_compute_and_sort(table, box, exported, owner):
 def test_where_can_blank_rows(table, exported, owner):
     keep = table["score"] > 0.3
     result = exported(
-        id=gb.where(keep[:, None], table["id"], 0),
+        id=gb.where(keep, table["id"], 0),
         job=gb.where(keep, table["job"], table["job"][gb.argsort(table["score"])]),
         day=gb.where(keep, table["day"], NAN),
     )
@@ -159,7 +159,7 @@ COMPUTED = {
     "reversed id": lambda t: t["id"][:, ::-1],
     "transposed ids": lambda t: t["id"][:3].T,
     "joined ids": lambda t: gb.concatenate([t["id"], t["id"]], 1),
-    "mixed words": lambda t: gb.where(t["score"][:3] > 0.3, t["id"][:3], t["id"][2:]),
+    "mixed words": lambda t: gb.where(t["score"][None, :3] > 0.3, t["id"][:3], t["id"][2:]),
     "a word of each id": lambda t: t["id"][0][np.array([2, 1, 0])],
 }
 
@@ -236,6 +236,20 @@ def test_names_come_only_from_a_table_of_the_result(owner, box, exported, monkey
 def test_another_key_reads_no_names(table, exported, tmp_path):
     with pytest.raises(gb.IntegrityError, match="does not open"):
         Owner(tmp_path / "other").open(exported(job=table["job"]))
+
+
+@pytest.mark.parametrize(
+    ("temporal", "bounds", "shown"),
+    [
+        ("date", (-DAY, 1706659200), "1969-12-31 to 2024-01-31"),
+        ("datetime", (0, 1e18), "1970-01-01 00:00:00 to 1e+18"),
+        ("time", (0, 34200), "0:00:00 to 9:30:00"),
+        ("duration", (-60, 60), "-0:01:00 to 0:01:00"),
+    ],
+)
+def test_inspect_shows_a_range_of_times_as_times(owner, capsys, temporal, bounds, shown):
+    main(["inspect", str(write(owner, x=numbers([0], temporal=temporal, range=bounds)))])
+    assert f"seconds, from {shown}\n" in capsys.readouterr().out
 
 
 def test_inspect_shows_what_a_result_holds_and_no_legend(table, exported, capsys):

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -56,13 +57,25 @@ def format_schema(columns: Sequence["Column"]) -> str:
     return aligned([(column.name, _describe(column)) for column in columns])
 
 
+def _bound(value: float, temporal: str | None) -> object:
+    """One end of a range: a number, or the time that so many seconds stand for."""
+    with suppress(OverflowError):
+        if temporal in ("date", "datetime"):
+            moment = datetime(1970, 1, 1) + timedelta(seconds=value)
+            return moment if temporal == "datetime" or value % 86400 else moment.date()
+        if temporal:
+            return f"{'-' * (value < 0)}{timedelta(seconds=abs(value))}"
+    return value
+
+
 def _describe(column: "Column") -> str:
     if column.kind == "id":
         return "id"
     if column.categories is None:
         text = f"{column.dtype} {list(column.shape)}" if column.shape else column.dtype
         text = f"{column.temporal}, as {text} seconds" if column.temporal else text
-        return text + (", from {} to {}".format(*column.range) if column.range else "")
+        bounds = [_bound(value, column.temporal) for value in column.range or ()]
+        return text + (", from {} to {}".format(*bounds) if bounds else "")
     text = counted(column.categories, "category", "categories")
     if names := column.category_names:
         text += ": " + ", ".join(name or "(missing)" for name in names[:_NAMES_SHOWN])

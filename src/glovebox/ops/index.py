@@ -11,7 +11,7 @@ from glovebox.core.secret import Secret, as_secret, constant, node_of
 from glovebox.core.types import BOOL, INT64, Shape, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.ops.axes import as_axis, as_int
-from glovebox.ops.meaning import as_features, meaning_of, with_meaning
+from glovebox.ops.meaning import as_features, has_kind, meaning_of, with_meaning
 from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
 from glovebox.primitives.index import Slice, gather
@@ -50,7 +50,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Secret:
     """Entries along an axis, or of the flattened tensor. A secret index out of range gives 0."""
     x = as_secret(x)
     if axis is None:
-        x, axis = reshape(x, x.size), 0
+        x, axis = reshape(x, (-1, x.shape[-1]) if has_kind(x, "id") else x.size), 0
     axis = as_axis(axis, x.ndim)
     return gather_along(x, _indices(indices, x.shape[axis]), axis)
 

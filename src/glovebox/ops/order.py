@@ -4,14 +4,17 @@ from typing import Any
 
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
+from glovebox.core.types import require
 from glovebox.ops.axes import as_axis
 from glovebox.ops.index import take_along_axis
+from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import reshape, squeeze
 from glovebox.primitives.order import Argmax, Argmin, Argsort
 
 
 def _on_axis(x: Any, axis: int | None) -> tuple[Secret, int]:
     x = as_secret(x)
+    require(not has_kind(x, "id"), "ids are hashes, and have no order; sort by another column")
     return (reshape(x, x.size), 0) if axis is None else (x, as_axis(axis, x.ndim))
 
 

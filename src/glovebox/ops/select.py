@@ -9,7 +9,7 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL
 from glovebox.errors import ShapeError
-from glovebox.ops.meaning import chosen, same_width
+from glovebox.ops.meaning import chosen, has_kind, same_width
 from glovebox.ops.operands import promote
 from glovebox.primitives.select import Cast, Where
 
@@ -33,4 +33,6 @@ def where(condition: Any, x: Any, y: Any) -> Secret:
     """`x` where `condition` holds, and `y` elsewhere."""
     condition = astype(condition, BOOL)
     x, y = same_width([x, y])
+    if any(has_kind(side, "id") and side.ndim == condition.ndim + 1 for side in (x, y)):
+        condition = condition[..., None]  # It chooses whole ids.
     return chosen(condition, x, y, Where()(condition, *promote(x, y)))
