@@ -91,6 +91,7 @@ def test_other_comments_are_titles(cells):
     assert cells(text, header=False)[1] == ["1.5", "-20"]
     assert cells(text, ["column_1", "column_2"])[1] == ["1.5", "-20"]
     assert cells("# The second probe\ndepth load\n1 2\n3 4\n")[0] == ["depth", "load"]
+    assert cells(savetxt(header="depth (m)  load (kN)"))[0] == ["depth (m)", "load (kN)"]
     assert cells(savetxt(VALUES[:, 0], header="depth"))[0] == ["depth"]
 
 
@@ -132,6 +133,7 @@ def test_row_names_become_a_column(cells, text):
 
 def test_row_names_without_quotes_or_above_one_column(cells):
     assert cells("a b\nTP53 1 2\nMYC 3 NA\n")[2] == ["MYC", "3", "NA"]
+    assert cells('"a" "b"\n"1" "x, y" 2,5\n"2" "z, w" 4,5\n')[1] == ["1", "x, y", "2,5"]
     assert cells('"x"\n"1" 5\n"2" 6\n') == [["column_1", "x"], ["1", "5"], ["2", "6"]]
 
 
@@ -190,6 +192,12 @@ def test_stray_quotes_in_two_columns_name_the_flag(cells):
         cells(joined(rows, "\t"), quoting="standard")
 
 
+def test_stray_quotes_in_a_single_column(cells):
+    with pytest.raises(TableError, match="Line 3 has a quote that closes on line 6"):
+        cells('title\na\n"Live at\nb\nc\nmix 12"\n', header=True)
+    assert cells('title\na\n"two\nlines"\n', header=True)[2] == ["two\nlines"]
+
+
 def test_standard_quoting_keeps_such_lines_as_one_row(cells):
     text = joined(with_cells({3: '"Live at', 13: 'mix 12"'}), "\t")
     assert len(cells(text, quoting="standard")) == 1 + 20
@@ -199,6 +207,7 @@ def test_standard_quoting_keeps_such_lines_as_one_row(cells):
     "text",
     [
         'id,address\n1,"4 Mill Lane\nAyr, KA7"\n2,none\n3,none\n',
+        'who,letter\nAnn,"Thanks\n\nYours, Ann"\nBob,none\n',
         "who,address\n" + 'Ann,"4 Mill Lane\nAyr, KA7"\n' * 3,
         'who,address\nAnn,"4 Mill Lane\nAyr, KA7"\nBob,"The Mill\nEly"\n',
     ],
@@ -257,6 +266,9 @@ FOOTERS = [
     "* without returns,,\n",
     "(30 rows)\n",
     "# end\n",
+    "Total,,3435\nChecked,yes,\nPrepared by,Ann,\n",
+    "\nConfidential,,\n",
+    "\nPrepared by,Ann,\nChecked,yes,\n",
 ]
 
 
@@ -302,8 +314,18 @@ def test_a_last_row_with_gaps_is_a_row(cells, last):
     assert cells(f"{TABLE}{last}\n")[-1] == last.split(",")
 
 
+def test_a_gap_that_other_rows_have_marks_no_footer(cells):
+    text = joined([["size", "kind"], *([str(n or ""), "a"] for n in range(9))]) + "\n,b\n"
+    assert cells(text)[-1] == ["", "b"]
+
+
 def test_a_label_that_other_rows_have_is_data(cells):
     assert len(cells(joined(with_cells({4: "Total", 29: "Total"})))) == 31
+
+
+def test_subtotals_within_the_table_get_a_note(cells):
+    assert len(cells(TABLE + "Subtotal,,3435\n" + joined(ROWS))) == 62
+    assert "Line 32 is labelled as a total, and was kept" in cells.notes
 
 
 # Limits
@@ -331,7 +353,7 @@ def test_an_open_quote_is_refused_at_the_limit(cells, monkeypatch):
 
 
 def test_too_many_columns_are_refused(cells):
-    with pytest.raises(TableError, match="100,001 columns, and the limit is 100,000"):
+    with pytest.raises(TableError, match="65,537 columns, and the limit is 65,536"):
         cells("1," * limits.MAX_COLUMNS + "1\n")
 
 

@@ -131,8 +131,8 @@ def test_a_parquet_file_that_unpacks_past_the_limit_is_refused(tmp_path):
 
 
 def test_too_many_columns_are_refused():
-    with pytest.raises(TableError, match="100,001 columns, and the limit is 100,000"):
-        cells(dict.fromkeys(range(100_001), np.zeros(1)))
+    with pytest.raises(TableError, match="65,537 columns, and the limit is 65,536"):
+        cells(dict.fromkeys(range(65_537), np.zeros(1)))
 
 
 def test_names_are_gathered_from_every_batch(tmp_path):

@@ -14,7 +14,7 @@ from glovebox.errors import TableError
 from glovebox.owner.reading import limits
 from glovebox.owner.reading.cells import MISSING_NUMBER, to_mask
 from glovebox.owner.reading.declared_layout import declared_layout
-from glovebox.owner.reading.footer import refuse_footer
+from glovebox.owner.reading.footer import check_footer
 from glovebox.owner.reading.header import generated_name
 from glovebox.owner.reading.layout import find_layout
 from glovebox.owner.reading.lines import (
@@ -67,6 +67,7 @@ class CellTable:
         self.rows = 0
         self.blank_columns: set[int] = set()
         self._last_line = self._layout.lines_before
+        self._footer_notes: list[str] = []
 
     def batches(self, indices: Sequence[int]) -> Iterator[CellBatch]:
         """One pass over the rows. Each batch has a row or more, and the columns in this order.
@@ -114,7 +115,7 @@ class CellTable:
                 strays.add(block)
             if is_last:
                 strays.check()
-                refuse_footer(block, layout.dialect, width, options.skip_footer)
+                self._footer_notes = check_footer(block, layout.dialect, width, options.skip_footer)
             self._last_line = int(block.lines[-1]) - 1
             yield block
 
@@ -138,6 +139,7 @@ class CellTable:
                 f"There are no rows below the header. Check that the export finished{also}."
             )
         self.rows, self.blank_columns = rows, set(range(blank, len(self.names)))
+        self.notes += self._footer_notes
         if self._options.skip_footer:
             self.notes.append(f"Skipped the footer below line {self._last_line}.")
         if dropped:

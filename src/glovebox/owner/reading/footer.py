@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -38,19 +39,29 @@ _NOTE = re.compile(
 )
 
 
-def refuse_footer(block: RowBlock, dialect: TextDialect, width: int, skipped: int | None) -> None:
-    """Raise TableError if the last block ends in a footer. `skipped` is --skip-footer."""
+def check_footer(
+    block: RowBlock, dialect: TextDialect, width: int, skipped: int | None
+) -> list[str]:
+    """Raise TableError if the last block ends in a footer. `skipped` is --skip-footer.
+
+    Returns a note if a total stands among the last rows, where no footer could remove it.
+    """
     # Blank lines and lines of nothing but separators may be many, so they are not counted.
     sizes = np.diff(block.starts)
     used = np.flatnonzero((sizes > 1) & (sizes != width))
     if skipped == 0 or not len(used):
-        return
+        return []
     first = used[-max(min(_TAIL_ROWS, _TAIL_CELLS // width), 10) :][0]
     text, line = block.text(first, len(block)), int(block.lines[first])
     tail = sample_rows(text[: text.find(b"\n", len(text.rstrip(BLANK))) + 1], line, dialect, None)
     start, what = _footer(block, tail, dialect, width)
+    if early := [found for found in _sparse_ends(block, tail, dialect, width) if found[0] < start]:
+        start, what = early[0]
     if start == len(tail):
-        return
+        plain = _data(tail, width)
+        totals = (row for row in tail if _TOTAL.fullmatch(_label(row)) and _has_new_gap(row, plain))
+        note = "Line {} is labelled as a total, and was kept as a row. Delete any such lines."
+        return [note.format(row.line) for row in islice(totals, 1)]
     row = tail[start]
     index = int(block.lines.searchsorted(row.line))
     text = block.text(index, len(block))
@@ -77,7 +88,7 @@ def _footer(
         if any(not _occurs_above(block, row, total, dialect) for total in totals):
             found = index, "is labelled as a total"
             continue
-        above = [other.cells for other in tail[:index] if _is_plain(other, width)]
+        above = _data(tail[:index], width)
         summary = _SUMMARY.fullmatch(label) and not _occurs_above(block, row, label, dialect)
         if not above:
             break
@@ -92,14 +103,36 @@ def _footer(
     return found
 
 
+def _sparse_ends(
+    block: RowBlock, tail: Sequence[SampleRow], dialect: TextDialect, width: int
+) -> Iterator[tuple[int, str]]:
+    """Where a total, or the first blank line, is followed only by rows with gaps.
+
+    Such rows, as in "Prepared by,Ann,", could each pass for data.
+    """
+    start = max((i + 1 for i, row in enumerate(tail) if row.filled == width), default=len(tail))
+    spaced = (i for i, (a, b) in enumerate(pairwise(tail), 1) if b.line > a.last_line + 1)
+    after_blank = next(spaced, None)
+    for index, row in enumerate(tail[start:], start):
+        above = _data(tail[:index], width)
+        if len(row.cells) != width or not _has_new_gap(row, above):
+            continue
+        if _TOTAL.fullmatch(_label(row)) and not _occurs_above(block, row, _label(row), dialect):
+            yield index, "is labelled as a total"
+        elif index == after_blank and len(above) > 4 and _is_word([_label(row)])[0]:
+            yield index, "looks like a note, below a blank line"
+
+
 def _label(row: SampleRow) -> str:
     return next(filter(None, row.cells))
 
 
-def _is_plain(row: SampleRow, width: int) -> bool:
-    """Whether a row above the one in question is surely data."""
-    filled = len(row.cells) == width and row.filled >= min(width, 2)
-    return filled and not _SUMMARY.fullmatch(_label(row))
+def _data(rows: Sequence[SampleRow], width: int) -> list[list[str]]:
+    """The cells of the rows that are surely data: no summary, and no lone label at the end."""
+    whole = [r for r in rows if len(r.cells) == width and not _SUMMARY.fullmatch(_label(r))]
+    while whole and whole[-1].filled < min(width, 2):
+        whole.pop()
+    return [row.cells for row in whole]
 
 
 def _occurs_above(block: RowBlock, row: SampleRow, cell: str, dialect: TextDialect) -> bool:

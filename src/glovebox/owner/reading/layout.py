@@ -72,8 +72,8 @@ def table_width(rows: Sequence[SampleRow]) -> int:
 
 def comment_names(comment: str, separator: str, width: int) -> list[str] | None:
     """The names in a line such as "# depth load", if it has one for each column."""
-    text = comment.removeprefix("#")
-    for parts in text.split(separator), text.split(","), text.split("\t"), text.split():
+    text = comment.removeprefix("#").strip()
+    for parts in text.split(","), text.split(separator), re.split(r"\t|  +", text), text.split():
         names = [name.strip().strip('"') for name in parts]
         if len(names) == width and all(names):
             return names
@@ -146,7 +146,8 @@ def _below_comments(
     if not separator and len(body.splits()) > 1:
         return None
     separator = separator or _separator_below_comments(body, missing)
-    rows = [row for row in body.rows(separator) if row.cells[0][:1] != "#"]
+    rows = body.rows(separator)
+    rows[1:] = [row for row in rows[1:] if not row.cells[0].startswith("#")]
     if not rows or not are_numbers(rows[1:], missing):
         return None
     width, comment = table_width(rows), start.text_of(line)

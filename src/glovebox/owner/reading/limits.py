@@ -6,7 +6,7 @@ from pathlib import Path
 from glovebox.errors import TableError
 
 MAX_LINE_BYTES = 16 << 20
-MAX_COLUMNS = 100_000
+MAX_COLUMNS = 1 << 16
 # A packed file may unpack to this size, or to this multiple of its own if that is more.
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_PACKING_RATIO = 200

@@ -14,6 +14,7 @@ from glovebox.owner.reading.quoting import TextDialect
 from glovebox.owner.reading.sample import SampleRow, are_numbers, classify, modal_width, sample_rows
 
 SEPARATORS = "\t;|,"
+_SPACED_NAMES = re.compile(rb'\s*"[^"\n]*"( +"[^"\n]*")+ *\n')
 _SPLIT_NUMBER = re.compile(r"\W*[\d.]+,(\d+|\d{3}[.]\d+)\W*")
 
 
@@ -42,6 +43,8 @@ class FirstLines:
 
 def find_separator(start: FirstLines) -> str:
     """The separator under which the largest fraction of rows has the same number of fields."""
+    if start.quoting != "none" and _SPACED_NAMES.match(start.text):
+        return " "
     samples, agreement = start.splits(), {}
     for separator, rows in samples.items():
         width = modal_width(rows)

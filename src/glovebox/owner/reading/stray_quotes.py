@@ -24,7 +24,7 @@ class StrayQuotes:
         self._sample = [row.cells for row in sample if len(row.cells) == width]
         self._suspects: list[tuple[int, int]] = []
         self._rows = self._spanning = 0
-        self._cleared = width == 1
+        self._cleared = False
 
     def add(self, block: RowBlock) -> None:
         if self._cleared:
@@ -52,7 +52,9 @@ class StrayQuotes:
 
     def _could_be_rows(self, text: bytes) -> bool:
         rows = [row.cells for row in sample_rows(text, 1, self._unquoted)]
-        if len(rows) < 2 or any(len(row) != self._width for row in rows):
+        # In a single column any few lines could be rows, and a blank one suggests paragraphs.
+        fewest = 4 if self._width == 1 else 3 if b"\n\n" in text else 2
+        if len(rows) < fewest or any(len(row) != self._width for row in rows):
             return False
         # The later lines of a real cell put words where the table has numbers or dates.
         cells = [cell.strip('"') for row in [*rows, *self._sample[:50]] for cell in row]
