@@ -361,3 +361,10 @@ def test_long_columns_with_many_shapes_and_late_surprises(tmp_path):
         assert [value for batch in batches for value in batch.tolist()] == expected[field.name]
         if field.kind == "category":
             assert sorted(table.distinct(field).tolist()) == sorted(set(expected[field.name]))
+
+
+def test_amounts_tell_a_header_from_a_row(read):
+    assert read("name,weight\nAnn,50 kg\nBob,60 kg\n")["weight"].tolist() == [50, 60]
+    assert list(read("1 year,Jan-20\n1.5,2\n2.5,3\n")) == ["1 year", "Jan-20"]
+    with pytest.raises(TableError, match="--no-header"):
+        read("Ann,70 kg\n" + "Bob,50 kg\nCy,60 kg\n" * 50)

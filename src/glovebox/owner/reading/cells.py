@@ -106,6 +106,9 @@ class NumberSpelling(NamedTuple):
     signed: bool
     # With digits as 1, a 0 that starts a run of them, and no run longer than four.
     digits: str
+    # How many of those follow the last point or comma, in a number that has no unit or exponent.
+    decimals: int
+    padded: bool
 
 
 class Spelling(NamedTuple):
@@ -115,6 +118,13 @@ class Spelling(NamedTuple):
     number: NumberSpelling | None = None
     date: DateSpelling | None = None
     word: str = ""
+
+    @property
+    def is_likely_value(self) -> bool:
+        """Whether a column of such cells would hold numbers or dates."""
+        if self.date:
+            return self.date.form not in (DateForm.NUMBERED_MONTH, DateForm.CLOCK)
+        return bool(self.number and not self.number.like_code)
 
 
 def suggests_decimal_comma(text: str) -> bool:
@@ -132,6 +142,13 @@ def classify_cells(cells: pa.Array, missing: Collection[str]) -> np.ndarray:
     shapes = CellShapes(cells, missing)
     spellings, codes = spell_shapes(shapes)
     return shapes.spread(np.array([spelling.type for spelling in spellings])[codes], np.int8)
+
+
+def likely_values(cells: Sequence[str]) -> np.ndarray:
+    """Which cells are numbers or dates, with those like `50 kg` that are words if taken alone."""
+    shapes = CellShapes(pa.array(cells, pa.string()), ())
+    spellings, codes = spell_shapes(shapes)
+    return shapes.spread(np.array([spelling.is_likely_value for spelling in spellings])[codes])
 
 
 def spell_shapes(shapes: CellShapes, any_unit: bool = False) -> tuple[list[Spelling], np.ndarray]:
@@ -185,6 +202,8 @@ def _spell_number(shape: str) -> NumberSpelling | None:
         return None
     tight = digits.isdigit() and not set(shape) & set(SPACES)
     lettered = parts.before.isalpha() or (len(parts.after) == 1 and parts.after.isalpha())
+    short = re.sub("([0-9]{4})[0-9]+", "\\1", parts.digits)
+    fraction = None if parts.unit else re.search("[.,]([0-9]+)$", short)
     return NumberSpelling(
         cell_type,
         parts.unit,
@@ -192,7 +211,9 @@ def _spell_number(shape: str) -> NumberSpelling | None:
         bool(parts.unit) and (cell_type == CellType.ID or (tight and lettered)),
         parts.accounting,
         bool(parts.sign),
-        re.sub("([0-9]{4})[0-9]+", "\\1", parts.digits),
+        short,
+        len(fraction[1]) if fraction else 0,
+        padded=bool(re.match("0[0-9]", short)),
     )
 
 

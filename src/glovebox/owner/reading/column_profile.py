@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,34 +10,33 @@ import pyarrow.compute as pc
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.cells import CellType, Spelling, has_two_letter_codes, spell_shapes
-from glovebox.owner.reading.dates import DateForm
+from glovebox.owner.reading.distinct import DistinctTexts
 from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.shapes import NO_SPAN, CellShapes, bytes_of, strings_from
 from glovebox.owner.reading.source import fits_float64_exactly, format_flag
 
 _WHOLE_NUMBERS = NumberFormat(bare=False, whole=True)
-_FEW_TEXTS = 1 << 16
+_LONG_TYPES = CellType.LONG, CellType.ID
+_PENDING_TEXTS = 1 << 16
+# The memory that a batch's tally takes besides its texts, counted in texts.
+_BATCH_OVERHEAD = 64
 
 
-class DistinctTexts:
-    """Gathers the distinct texts of a column, in a few times the memory that they take."""
+class _Tally(NamedTuple):
+    """Texts, with how many rows have each and the line of the first. None counts one for each."""
 
-    def __init__(self) -> None:
-        self._parts: list[pa.Array] = []
-        self._count = self._merged = 0
+    texts: pa.Array
+    counts: np.ndarray | None
+    lines: np.ndarray
 
-    def add(self, texts: pa.Array) -> None:
-        """Add texts that differ from each other."""
-        self._parts.append(texts)
-        self._count += len(texts)
-        if self._count > 4 * self._merged + _FEW_TEXTS or len(self._parts) > 1024:
-            self.array()
-
-    def array(self) -> pa.Array:
-        if len(self._parts) > 1:
-            self._parts = [pa.chunked_array(self._parts).unique()]
-        self._count = self._merged = len(self._parts[0])
-        return self._parts[0]
+    def distinct(self) -> "_Tally":
+        encoded = self.texts.dictionary_encode()
+        indices = encoded.indices.to_numpy()
+        # The dictionary is in the order in which the texts first occur.
+        firsts = np.maximum.accumulate(indices).searchsorted(
+            np.arange(len(encoded.dictionary), dtype=indices.dtype)
+        )
+        return _Tally(encoded.dictionary, np.bincount(indices, self.counts), self.lines[firsts])
 
 
 class ColumnProfile:
@@ -51,6 +51,8 @@ class ColumnProfile:
         self.counts: Counter[Spelling] = Counter()
         self.first_lines: dict[Spelling, int] = {}
         self.texts = DistinctTexts() if kind == "category" else None
+        # A column of categories repeats its texts, so many batches are classified at once.
+        self._pending: list[_Tally] = []
         # Complete only while it has one member.
         self.lengths: set[int] = set()
         self.exceeds_float64 = self.exceeds_int64 = False
@@ -67,16 +69,26 @@ class ColumnProfile:
             self.has_two_letter_codes = self.has_two_letter_codes or has_two_letter_codes(cells)
         elif self.texts is None:
             is_first = not self.counts
-            self._add_spellings(cells, None, lines)
+            self._add_spellings(_Tally(cells, None, lines))
             if is_first and self.kind is None and self._looks_like_text():
                 self.texts = DistinctTexts()
                 self.texts.add(cells.unique())
         elif self.kind == "category":
             self.texts.add(cells.unique())
         else:
-            encoded = cells.dictionary_encode()
-            self.texts.add(encoded.dictionary)
-            self._add_spellings(encoded.dictionary, encoded.indices.to_numpy(), lines)
+            self._pending.append(_Tally(cells, None, lines).distinct())
+            if sum(len(tally.texts) + _BATCH_OVERHEAD for tally in self._pending) > _PENDING_TEXTS:
+                self.flush()
+
+    def flush(self) -> None:
+        """Complete the summary of the cells that were added."""
+        if self.texts and self._pending:
+            parts: list[Any] = list(zip(*self._pending, strict=True))
+            tally = _Tally(pa.concat_arrays(parts[0]), *map(np.concatenate, parts[1:]))
+            tally = tally.distinct() if len(self._pending) > 1 else tally
+            self._pending = []
+            self.texts.add(tally.texts)
+            self._add_spellings(tally)
 
     def count(self, spellings: Iterable[Spelling]) -> int:
         return sum(self.counts[spelling] for spelling in spellings)
@@ -88,23 +100,22 @@ class ColumnProfile:
         return cell_error(self.first_line(spellings), self.name, problem, remedy)
 
     def _looks_like_text(self) -> bool:
-        words = [s for s in self.counts if s.type >= CellType.HEX and not _is_likely_value(s)]
+        words = [s for s in self.counts if s.type >= CellType.HEX and not s.is_likely_value]
         gaps = [s for s in self.counts if s.type == CellType.MISSING]
         has_codes = any(spelling.type == CellType.ID for spelling in self.counts)
         return has_codes or 2 * self.count(words) > self.counts.total() - self.count(gaps)
 
-    def _add_spellings(self, texts: pa.Array, rows: np.ndarray | None, lines: np.ndarray) -> None:
-        """`rows` has the index in `texts` of each row's cell, unless `texts` are the cells."""
-        shapes = CellShapes(texts, self.missing)
+    def _add_spellings(self, tally: _Tally) -> None:
+        shapes, lines = CellShapes(tally.texts, self.missing), tally.lines
         spellings, codes = spell_shapes(shapes, self.any_unit)
-        of_rows = shapes.indices if rows is None else shapes.indices.take(rows)
-        counts = np.bincount(codes, np.bincount(of_rows), len(spellings)).astype(np.int64)
+        by_shape = np.bincount(shapes.indices, tally.counts)
+        counts = np.bincount(codes, by_shape, len(spellings)).astype(np.int64)
         found = {code: spellings[code] for code in np.flatnonzero(counts).tolist()}
         for code, spelling in found.items():
             self.counts[spelling] += int(counts[code])
         if new := [code for code, spelling in found.items() if spelling not in self.first_lines]:
             first_rows = np.full(len(spellings), len(lines))
-            np.minimum.at(first_rows, codes.take(of_rows), np.arange(len(lines)))
+            np.minimum.at(first_rows, codes.take(shapes.indices), np.arange(len(lines)))
             self.first_lines |= {found[code]: int(lines[first_rows[code]]) for code in new}
 
         def cells_of(chosen: list[bool]) -> np.ndarray:
@@ -119,7 +130,7 @@ class ColumnProfile:
             )
             self.exceeds_int64 = bool(wholes.misfits.any())
             self.exceeds_float64 |= self.exceeds_int64 or not fits_float64_exactly(wholes.values)
-        if not self.has_trailing_zero and any(chosen := [decimals(s) in (2, 3) for s in spellings]):
+        if not self.has_trailing_zero and any(chosen := list(map(_has_few_decimals, spellings))):
             last = shapes.data.take(shapes.offsets[1:] - 1, mode="clip")
             self.has_trailing_zero = bool((cells_of(chosen) & (last == ord("0"))).any())
         if any(spelling.date for spelling in spellings):
@@ -130,28 +141,15 @@ class ColumnProfile:
                     seen.update(np.flatnonzero(np.bincount(numbers)).tolist())
 
 
-def decimals(spelling: Spelling) -> int:
-    """How many digits, up to four, end a bare number after its last point or comma."""
-    if spelling.number is None or spelling.type > CellType.COMMA:
-        return 0
-    _, point, fraction = spelling.number.digits.replace(",", ".").rpartition(".")
-    return len(fraction) if point and fraction.isdigit() else 0
+def _has_few_decimals(spelling: Spelling) -> bool:
+    return spelling.number is not None and spelling.number.decimals in (2, 3)
 
 
 def _may_be_long(spelling: Spelling) -> bool:
     number = spelling.number
     return bool(
-        number
-        and number.type in (CellType.LONG, CellType.ID)
-        and number.digits.isdigit()
-        and len(number.digits) > 3
+        number and number.type in _LONG_TYPES and number.digits.isdigit() and len(number.digits) > 3
     )
-
-
-def _is_likely_value(spelling: Spelling) -> bool:
-    if spelling.date:
-        return spelling.date.form not in (DateForm.NUMBERED_MONTH, DateForm.CLOCK)
-    return bool(spelling.number and not spelling.number.like_code)
 
 
 def cell_error(line: int, name: str, problem: str, remedy: str) -> TableError:

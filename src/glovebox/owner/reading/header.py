@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from glovebox.errors import TableError
-from glovebox.owner.reading.cells import CellType
+from glovebox.owner.reading.cells import CellType, likely_values
 from glovebox.owner.reading.sample import SampleRow, classify
 
 MAX_TITLE_ROWS = 30
@@ -68,6 +68,11 @@ def is_header(rows: Sequence[SampleRow], width: int, missing: Collection[str]) -
         if not cell:
             continue
         counts, holds_values = Counter(column), bool(mostly_values[index])
+        # "1 year" can name a column of numbers, but not one of "2 years" and "3 years".
+        likely = None if holds_values else likely_values([cell, *counts])
+        if likely is not None and 2 * likely[1:].sum() > len(counts):
+            holds_values = True
+            top[index] = CellType.DECORATED if likely[0] else top[index]
         if top[index] < CellType.HEX:
             looks_like_value |= holds_values or top[index] != CellType.MISSING or cell in counts
         elif cell in counts:

@@ -1,14 +1,15 @@
 """Infers the format of a column of numbers: its marks, its unit and its dtype."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
 from glovebox.owner.reading.cells import CellType, NumberSpelling, Spelling
 from glovebox.owner.reading.column_format import ColumnFormat
-from glovebox.owner.reading.column_profile import ColumnProfile, decimals
+from glovebox.owner.reading.column_profile import ColumnProfile
 from glovebox.owner.reading.numbers import APOSTROPHES, SPACES, NumberFormat
 from glovebox.owner.reading.source import format_flag
 from glovebox.owner.reading.units import PERIODS, canonical_unit, is_currency
@@ -76,10 +77,10 @@ class NumberColumn:
     def _has_mixed_periods(self) -> bool:
         return len(self._units) > 1 and set(self._units) <= set(PERIODS)
 
-    @property
+    @cached_property
     def _may_merge_codes(self) -> bool:
         """Whether the column could have both 345.1 and 345.10."""
-        lengths = set(map(decimals, self._numbers)) - {0}
+        lengths = self._decimals(self._numbers) - {0}
         return self._profile.has_trailing_zero and len(lengths) > 1 and self._could_be_codes()
 
     def infer(self, marks: FileMarks, has_gaps: bool) -> ColumnFormat:
@@ -211,7 +212,7 @@ class NumberColumn:
             raise profile.error(self._of_type(CellType.COMMA), problem, remedy)
         if self._may_merge_codes and profile.texts and _merges_codes(profile.texts.array()):
             raise profile.error(
-                [spelling for spelling in numbers if decimals(spelling)],
+                [spelling for spelling, number in numbers.items() if number.decimals],
                 "starts a column of what look like codes, of which some differ only in a last 0",
                 remedy,
             )
@@ -223,7 +224,7 @@ class NumberColumn:
             return False
         if marks.separator != ",":
             return "." in marks.proven and bool(self._of_type(CellType.WHOLE))
-        uneven = self._profile.has_trailing_zero and len(set(map(decimals, pairs))) > 1
+        uneven = self._profile.has_trailing_zero and len(self._decimals(pairs)) > 1
         return "." in marks.proven or uneven
 
     def _all_match(self, pattern: str) -> bool:
@@ -236,15 +237,18 @@ class NumberColumn:
     def _of_type(self, *cell_types: CellType) -> list[Spelling]:
         return [spelling for spelling, n in self._numbers.items() if n.type in cell_types]
 
+    def _decimals(self, spellings: Iterable[Spelling]) -> set[int]:
+        return {self._numbers[spelling].decimals for spelling in spellings}
+
     def _is_padded(self) -> bool:
-        return any(re.match("0[0-9]", number.digits) for number in self._numbers.values())
+        return any(number.padded for number in self._numbers.values())
 
     def _whole_widths(self) -> set[int]:
         return {len(number.digits.partition(".")[0]) for number in self._numbers.values()}
 
     def _could_be_codes(self) -> bool:
         """Whether the numbers are bare and short, and vary in their decimals, as 345.1 and 345."""
-        varied = len(set(map(decimals, self._numbers))) > 1
+        varied = len(self._decimals(self._numbers)) > 1
         return varied and self._all_match("[0-9]+([.][0-9]{1,3})?")
 
 

@@ -21,7 +21,8 @@ from glovebox.owner.reading.cells import (
     has_two_letter_codes,
 )
 from glovebox.owner.reading.column_format import ColumnFormat
-from glovebox.owner.reading.column_profile import ColumnProfile, DistinctTexts, cell_error
+from glovebox.owner.reading.column_profile import ColumnProfile, cell_error
+from glovebox.owner.reading.distinct import DistinctTexts
 from glovebox.owner.reading.number_inference import FileMarks
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.shapes import has_digit, is_in
@@ -52,6 +53,8 @@ class TextSource:
             if kinds.get(name) != "dropped"
         }
         self._visit(list(self._profiles), ColumnProfile.add, "Checking the cells")
+        for profile in self._profiles.values():
+            profile.flush()
         self.rows, self.notes = table.rows, list(table.notes)
         for index in sorted(table.blank_columns, reverse=True):
             if kinds.get(table.names[index], "dropped") != "dropped":

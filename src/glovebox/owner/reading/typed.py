@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from glovebox.errors import TableError
 from glovebox.owner.reading import limits, pandas_types
 from glovebox.owner.reading.cells import trim
-from glovebox.owner.reading.column_profile import DistinctTexts
+from glovebox.owner.reading.distinct import DistinctTexts
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, fits_float64_exactly, format_flag, format_names
 from glovebox.sealed.header import Column

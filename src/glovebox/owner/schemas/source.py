@@ -15,7 +15,7 @@ from glovebox.owner import progress
 from glovebox.owner.reading import typed
 from glovebox.owner.reading.cell_table import holds_cells, open_cells
 from glovebox.owner.reading.cells import composed
-from glovebox.owner.reading.column_profile import DistinctTexts
+from glovebox.owner.reading.distinct import DistinctTexts
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, format_flag, format_names
 from glovebox.owner.reading.text import map_columns
