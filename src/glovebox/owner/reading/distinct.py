@@ -29,7 +29,9 @@ class DistinctTexts:
         """Each text that was added, once."""
         if len(self._parts) > 1 and self._count > _FEW_TEXTS:
             self._parts = _distinct_by_bucket(self._parts)
+            pa.default_memory_pool().release_unused()
             self._parts = [pa.concat_arrays(self._parts)]
+            pa.default_memory_pool().release_unused()
         elif len(self._parts) > 1:
             self._parts = [pa.chunked_array(self._parts).unique()]
         self._count = self._merged = len(self._parts[0])
