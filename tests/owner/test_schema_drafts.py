@@ -122,7 +122,7 @@ def test_drafts_of_typed_tables(form):
         check_draft("t.xlsx")
         return
     frame = frame.assign(point=[[1, 2], [3, 4], [5, 6]], spaced=[" a", "a", "N/A"], raw=[b""] * 3)
-    frame["lasted"] = pd.to_timedelta([1.5, None, 90], "s")
+    frame[" lasted "] = pd.to_timedelta([1.5, None, 90], "s")
     frame.to_parquet("t.parquet")
     fields = check_draft(frame if form == "frame" else "t.parquet", drop=["raw"]).schema["fields"]
     assert fields[4]["categories"] == ["low", "mid", "high"]

@@ -244,7 +244,6 @@ def test_what_is_not_acted_on_is_named():
         ({"categories": []}, "empty"),
         ({"categories": ["a", "a"]}, "'a' twice"),
         ({"categories": [["a"]]}, "texts in quotes"),
-        ({"categories": ["\ud800"]}, "escape"),
         ({"type": "integer", "categories": ["a"]}, "whole numbers"),
         ({"categories": ["NA"], "missingValues": ["NA"]}, "both a category and a missing value"),
         ({"type": "number", "decimalChar": ",", "groupChar": ","}, "differ from the decimal mark"),
@@ -270,6 +269,7 @@ def test_a_faulty_field_is_refused_by_name(field, message):
         (b"fields:\n- name: x", "YAML"),
         (b'{"fields": [{"name": "\xe9"}]}', "UTF-8"),
         (b"[" * 100_000, "not JSON"),
+        (b'{"fields": [{"name": "x", "categories": ["\\ud800"]}]}', "not JSON in UTF-8"),
         (b"[]", "must be an object"),
         (b'{"properties": {}}', "no Table Schema"),
         (b'{"fields": []}', "no fields"),
@@ -377,6 +377,44 @@ def test_every_form_of_a_table_seals_alike(form):
     expected = [[1.5, NAN], [1, NAN], [DAY, NAN], [3600, NAN], [1, 2], [70, 80]]
     np.testing.assert_array_equal([stored()[name] for name in names[1:]], expected)
     assert gb.owner.open("table", "key")["id"].tolist() == ["30", ""]
+
+
+def test_a_gap_in_a_frame_does_not_respell_long_whole_numbers():
+    seal(pd.DataFrame({"x": [10**12, None, 0.5]}), [{"name": "x", "categories": [10**12, "0.5"]}])
+    assert stored()["x"].tolist() == [0, 2, 1]
+
+
+def test_names_match_with_or_without_padding_and_are_sealed_as_declared():
+    fields = [{"name": " a", "type": "integer"}, {"name": "e\u0301", "type": "integer"}]
+    for source in ("\xe9,a\n2,1\n", {"a ": [1], "\xe9": [2]}):
+        seal(source, fields)
+        assert stored() == {" a": 1, "e\u0301": 2}
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "message"),
+    [
+        ({"type": "array", "glovebox:shape": [2]}, ["1 2"], "holds text"),
+        (
+            {"type": "array", "glovebox:shape": [1], "glovebox:dtype": "int32"},
+            [[0.5]],
+            "did not fit",
+        ),
+        ({"glovebox:role": "id"}, np.ones((1, 2)), "cannot hold categories or ids"),
+        ({"type": "yearmonth"}, [np.inf], "did not fit"),
+        ({"type": "duration"}, [datetime.time(1)], "did not fit"),
+    ],
+)
+def test_typed_values_of_another_kind_are_refused(field, values, message):
+    with pytest.raises(TableError, match=message):
+        seal({"x": values}, [{"name": "x", **field}])
+
+
+def test_a_sheet_has_one_decimal_mark():
+    pd.DataFrame({"a": ["1,5"], "b": ["1,234"]}).to_excel("t.xlsx", index=False)
+    fields = [{"name": "a", "decimalChar": ","}, {"name": "b", "groupChar": ","}]
+    with pytest.raises(TableError, match="groupChar of 'b'"):
+        seal(Path("t.xlsx"), [{"type": "number", **field} for field in fields])
 
 
 def test_like_adds_its_statistics_and_needs_the_same_categories():

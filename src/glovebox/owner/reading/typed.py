@@ -283,7 +283,8 @@ def as_ids(values: Any, name: str) -> pa.Array:
     kind = values.type if isinstance(values, pa.Array) else None
     if kind is not None and getattr(kind, "extension_name", "") == "arrow.uuid":
         return pa.array([str(id or "") for id in values.to_pylist()], pa.string())
-    if pa.types.is_floating(kind) if kind is not None else values.dtype.kind == "f":
+    is_float = pa.types.is_floating(kind) if kind is not None else values.dtype.kind == "f"
+    if is_float and getattr(values, "ndim", 1) == 1:
         # pandas makes floats of whole numbers that have a gap.
         floats = np.asarray(values)
         whole = np.nan_to_num(floats)

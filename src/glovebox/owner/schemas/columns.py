@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from glovebox.errors import TableError
 from glovebox.owner.reading import typed
 from glovebox.owner.reading.cells import trim
 from glovebox.owner.reading.numbers import NumberFormat
@@ -23,8 +24,12 @@ class DeclaredColumn:
     def __init__(self, field: DeclaredField, is_text: bool, sheet_mark: str | None = None) -> None:
         format = field.format
         if isinstance(format, NumberFormat) and sheet_mark and sheet_mark != format.decimal:
-            group = format.group.replace(sheet_mark, "")
-            field = replace(field, format=replace(format, decimal=sheet_mark, group=group))
+            if sheet_mark in format.group:
+                raise TableError(
+                    f"A sheet has one decimal mark, here {sheet_mark!r}, but that is the groupChar "
+                    f"of {field.name!r}. Give all fields the same marks."
+                )
+            field = replace(field, format=replace(format, decimal=sheet_mark))
         self.field, self._is_typed, self._sheet_mark = field, not is_text, sheet_mark
         self._place = "line" if is_text else "row"
         self._codes = None if field.categories is None else conversion.CategoryCodes(field)
@@ -34,21 +39,15 @@ class DeclaredColumn:
     def convert(self, values: Any, lines: np.ndarray) -> Any:
         """Numbers, codes of declared categories, or the texts of ids and of other categories."""
         field = self.field
-        if field.format is None and not field.shape:
-            if self._is_typed:
-                values = (typed.as_ids if field.kind == "id" else typed.as_texts)(
-                    values, field.name
-                )
-            if self._codes is None:
-                return self._texts(values, lines)
-            found = self._codes.of_texts(values)
-        else:
+        if field.format or field.shape:
             if self._is_typed and conversion.is_text(values):
                 values = trim(typed.as_texts(values, field.name))
             found = self._values(values)
-            found = (
-                self._codes.of_integers(found) if self._codes else conversion.to_dtype(field, found)
-            )
+        else:
+            values = conversion.typed_texts(field, values) if self._is_typed else values
+            if self._codes is None:
+                return self._texts(values, lines)
+            found = self._codes.of_texts(values)
         self._cells += found.values.size
         self._gaps.add(found.missing, lines)
         self._misfits.add(found.misfits, lines)
@@ -69,13 +68,19 @@ class DeclaredColumn:
 
     def _values(self, values: Any) -> Converted:
         field = self.field
-        if field.shape or not conversion.is_text(values):
-            return conversion.from_typed(field, values)
-        found = conversion.parse_cells(field, values, field.missing)
+        if not conversion.is_text(values):
+            found = conversion.from_typed(field, values)
+        elif field.shape:
+            raise TableError(
+                f"Column {field.name!r} holds text, and its field an array. Give each element a "
+                "column of its own, or save the table as Parquet."
+            )
+        else:
+            found = conversion.parse_cells(field, values, field.missing)
         if self._sheet_mark and field.temporal in ("time", "duration"):
             # A sheet gives those that it stores as such in seconds.
-            return conversion.retry(found, values, NumberFormat(self._sheet_mark))
-        return found
+            found = conversion.retry(found, values, NumberFormat(self._sheet_mark))
+        return self._codes.of_integers(found) if self._codes else conversion.to_dtype(field, found)
 
     def refusal(self) -> str | None:
         """Why the column cannot be sealed, once all of it has been converted."""

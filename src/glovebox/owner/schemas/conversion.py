@@ -1,6 +1,7 @@
 """From a batch of one column, as text or as typed values, to what its field declares."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from glovebox.errors import TableError
 from glovebox.owner.reading import typed
-from glovebox.owner.reading.cells import composed, trim
+from glovebox.owner.reading.cells import PADDING, composed, trim
 from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.shapes import is_in
 from glovebox.owner.reading.source import MAX_EXACT_FLOAT
@@ -49,7 +50,7 @@ def _without_fractions(field: DeclaredField, found: Converted) -> Converted:
     """A date with a time of day is a misfit, and so is a month with a later day than the first."""
     if field.temporal != "date":
         return found
-    days, rest = np.divmod(np.nan_to_num(found.values), _DAY)
+    days, rest = np.divmod(np.where(found.missing | found.misfits, 0, found.values), _DAY)
     late = rest != 0
     if field.type == "yearmonth":
         dates = days.astype(np.int64).astype("M8[D]")
@@ -72,18 +73,16 @@ def from_typed(field: DeclaredField, values: Any) -> Converted:
             f"Column {field.name!r} has shape {numbers.shape[1:]} in each row, but {field.shape} "
             "in the schema. Make them agree."
         )
+    stored = getattr(values, "type", pa.null())
+    # A time is no plain number, nor the reverse, but dates and datetimes stand for each other.
+    meanings = {typed.temporal_kind(stored), field.temporal}
+    fits = np.full(numbers.shape, len(meanings) == 1 or meanings == {"date", "datetime"})
     missing = np.isnan(numbers)
-    codes = NumberFormat().convert(pa.array(field.missing, pa.string()), ()).values
-    if not field.temporal and len(codes := codes[~np.isnan(codes)]):
-        with np.errstate(over="ignore"):
-            missing |= np.isin(numbers, codes.astype(np.result_type(numbers.dtype, np.float32)))
-    stored = typed.temporal_kind(getattr(values, "type", pa.null()))
-    fits = np.full(numbers.shape, (stored or "").startswith("date") or stored == field.temporal)
-    fits &= bool((stored or "").startswith("date") == (field.temporal or "").startswith("date"))
-    if isinstance(field.format, BooleanFormat) and numbers.dtype != bool:
-        true, false = (_spelled_numbers(words) for words in (field.format.true, field.format.false))
-        stored_as_such = getattr(values, "type", None) == pa.bool_()
-        true, false = ([1], [0]) if stored_as_such else (true, false)
+    if not field.temporal and len(marks := _spelled_numbers(field.missing)):
+        with np.errstate(over="ignore"):  # -9.9 in float32 is not -9.9 in float64.
+            missing |= np.isin(numbers, marks.astype(np.result_type(numbers.dtype, np.float32)))
+    if isinstance(field.format, BooleanFormat) and numbers.dtype != bool and stored != pa.bool_():
+        true, false = _spelled_numbers(field.format.true), _spelled_numbers(field.format.false)
         fits &= np.isin(numbers, [*true, *false])
         numbers = np.isin(numbers, true)
     elif field.shape and not field.dtype.startswith("float"):
@@ -95,17 +94,36 @@ def from_typed(field: DeclaredField, values: Any) -> Converted:
     return _without_fractions(field, Converted(numbers, missing, ~fits & ~missing))
 
 
-def _spelled_numbers(words: Collection[str]) -> list[int]:
-    return [int(word) for word in words if re.fullmatch("-?[0-9]{1,15}", word)]
+def _spelled_numbers(texts: Collection[str]) -> np.ndarray:
+    numbers = NumberFormat().convert(pa.array(texts, pa.string()), ()).values
+    return np.asarray(numbers[~np.isnan(numbers)])
+
+
+def typed_texts(field: DeclaredField, values: Any) -> pa.Array:
+    """The ids or category names of a typed table."""
+    if field.kind == "id":
+        return typed.as_ids(values, field.name)
+    texts = typed.as_texts(values, field.name)
+    if getattr(values, "type", None) == pa.float64() or getattr(values, "dtype", None) == "f8":
+        # One gap makes pandas hold whole numbers as floats, which must not respell the others.
+        floats = np.asarray(values)
+        whole = (np.floor(floats) == floats) & (abs(floats) <= MAX_EXACT_FLOAT)
+        digits = pa.array(np.where(whole, floats, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(whole, digits, texts)
+    return texts
+
+
+def tidied(text: str) -> str:
+    """As a text file's cell is read."""
+    return unicodedata.normalize("NFC", text.strip(PADDING))
 
 
 def to_dtype(field: DeclaredField, found: Converted) -> Converted:
     """In the field's dtype, with NaN for no value. A whole number that it would round misfits."""
     values, misfits = found.values, found.misfits
-    if values.dtype == np.int64 and field.dtype == "float64" and field.type == "integer":
-        misfits = (
-            misfits | ((values > MAX_EXACT_FLOAT) | (values < -MAX_EXACT_FLOAT)) & ~found.missing
-        )
+    if values.dtype == np.int64 and field.dtype == "float64" and field.type != "number":
+        rounded = (values > MAX_EXACT_FLOAT) | (values < -MAX_EXACT_FLOAT)
+        misfits = misfits | (rounded & ~found.missing)
     if (absent := found.missing | misfits).any():
         values = np.where(absent, np.nan if field.dtype.startswith("float") else 0, values)
     with np.errstate(over="ignore"):
@@ -129,8 +147,8 @@ class CategoryCodes:
         codes = self._look_up(cells)
         if (unknown := codes == UNSEEN).any():
             encoded = cells.filter(unknown).dictionary_encode()
-            tidied = composed(trim(encoded.dictionary))
-            codes[unknown] = self._look_up(tidied)[encoded.indices.to_numpy()]
+            tidy = composed(trim(encoded.dictionary))
+            codes[unknown] = self._look_up(tidy)[encoded.indices.to_numpy()]
         return self._converted(codes)
 
     def of_integers(self, found: Converted) -> Converted:

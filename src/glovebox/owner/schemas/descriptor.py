@@ -2,7 +2,6 @@
 
 import math
 import os
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -14,14 +13,13 @@ import pyarrow as pa
 
 from glovebox.errors import TableError
 from glovebox.owner.paths import errors_with_path
-from glovebox.owner.reading.cells import PADDING
 from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import format_flag, format_names
 from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.reading.values import BooleanFormat
 from glovebox.owner.schemas import model
-from glovebox.owner.schemas.conversion import parse_cells
+from glovebox.owner.schemas.conversion import parse_cells, tidied
 from glovebox.owner.schemas.documents import Properties, find_schema, read_json
 from glovebox.owner.schemas.model import DeclaredField, DeclaredSchema, Limits, ValueFormat
 from glovebox.sealed.files import StrPath
@@ -35,6 +33,7 @@ _EXACT_DTYPES["boolean"] = "bool"
 _VALUE_TYPES = tuple(dict.fromkeys(("number", *_EXACT_DTYPES, *_TIME_TYPES)))
 _DATE_ORDERS = ("dmy", "mdy", "ymd")
 _OTHER_TYPES = ("array", "object", "list", "geopoint", "geojson")
+_LOWS, _HIGHS = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
 _MATCHES = ("exact", "equal", "subset", "superset", "partial")
 # These describe a table, and ask nothing of a reader.
 _DESCRIPTIVE = {"$schema", "name", "title", "description", "example", "examples", "rdfType"}
@@ -99,8 +98,8 @@ class _SchemaReader:
             )
 
     def _field(self, item: Properties) -> DeclaredField:
-        name = _clean(item.take("name", str, ""))
-        if not name:
+        name = item.take("name", str, "")
+        if not tidied(name):
             raise item.error("it has no name. Give it that of its column.")
         item.where = f"Field {name!r}"
         constraints = Properties(item.take("constraints", dict, {}), item.where)
@@ -108,7 +107,7 @@ class _SchemaReader:
         field = DeclaredField(
             name,
             item.choice("type", (*_TEXT_TYPES, *_VALUE_TYPES, *_OTHER_TYPES), "any"),
-            missing=("", *map(_clean, (*missing, *self._options.missing))),
+            missing=("", *map(tidied, (*missing, *self._options.missing))),
             required=constraints.take("required", bool, False) or name in self._key,
         )
         pattern = item.take("format", str, "default").removeprefix("fmt:") or "default"
@@ -118,15 +117,13 @@ class _SchemaReader:
             return replace(field, kind="dropped")
         if item.take(model.FROM_DATA):
             self._from_data.append(name)
-        if constraints.take("unique", bool, False):
+        if is_unique := constraints.take("unique", bool, False):
             self._unused["unique"].append(name)
-            identifies = True
-        else:
-            identifies = self._key == [name] or pattern == "uuid"
-        listed = "categories" in item.left() or "enum" in constraints.left()
-        if chosen == "id" or (
-            identifies and field.type in _TEXT_TYPES and not listed and not chosen
-        ):
+        is_listed = "categories" in item.left() or "enum" in constraints.left()
+        is_key = is_unique or self._key == [name] or pattern == "uuid"
+        if is_key and field.type in _TEXT_TYPES and not is_listed:
+            chosen = chosen or "id"
+        if chosen == "id":
             field = _id_field(field, constraints)
         elif field.type in _TEXT_TYPES or (field.type == "integer" and "categories" in item.left()):
             field = self._category_field(field, item, constraints)
@@ -161,7 +158,7 @@ class _SchemaReader:
         if not all(type(value) in (str, int) for value in values):
             raise item.error("its categories must be texts in quotes, or whole numbers.")
         if field.type == "integer":
-            values = [parse_bound(field, value) for value in values]
+            values = [_parse_value(field, value) for value in values]
             if not all(type(value) is int for value in values):
                 raise item.error("its type is integer, so its categories must be whole numbers.")
         names = [str(value) for value in values if value != ""]
@@ -174,17 +171,13 @@ class _SchemaReader:
                 f"{format_names(both)} is both a category and a missing value. Remove it from one "
                 "list, or give this field missingValues of its own."
             )
-        try:
-            "".join(names).encode()
-        except UnicodeEncodeError:
-            raise item.error("a category has half of a \\u escape pair. Correct it.") from None
         return replace(field, kind="category", categories=tuple(names))
 
     def _format(self, type: str, pattern: str, item: Properties) -> ValueFormat:
         """How a field's cells are written."""
         if type == "boolean":
-            true = tuple(map(_clean, item.texts("trueValues", BooleanFormat().true)))
-            false = tuple(map(_clean, item.texts("falseValues", BooleanFormat().false)))
+            true = tuple(map(tidied, item.texts("trueValues", BooleanFormat().true)))
+            false = tuple(map(tidied, item.texts("falseValues", BooleanFormat().false)))
             if both := sorted(set(true).intersection(false)):
                 raise item.error(f"{format_names(both)} is both true and false. Choose one.")
             return BooleanFormat(true, false)
@@ -205,26 +198,23 @@ class _SchemaReader:
 
     def _limits(self, field: DeclaredField, constraints: Properties) -> Limits | None:
         def value_of(name: str, given: Any) -> float:
-            if (value := parse_bound(field, given)) is None:
+            if (value := _parse_value(field, given)) is None:
                 raise constraints.error(f"its {name}, {given!r}, is not a finite {field.type}.")
             return value
 
-        keys = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
-        given = {key: value for key in keys if (value := constraints.take(key)) is not None}
-        bounds = {key: value_of(key, value) for key, value in given.items()}
+        keys = [key for key in constraints.left() if key in _LOWS | _HIGHS]
+        bounds = {key: value_of(key, constraints.take(key)) for key in keys}
         listed = constraints.values("enum")
         allowed = tuple(value_of("enum", value) for value in listed) if listed else None
         if not bounds and not allowed:
             return None
-        low = max(
-            (bounds[key] for key in keys[:2] if key in bounds), default=min(allowed or [-math.inf])
-        )
-        high = min(
-            (bounds[key] for key in keys[2:] if key in bounds), default=max(allowed or [math.inf])
-        )
+        lows, highs = ([bounds[key] for key in side & bounds.keys()] for side in (_LOWS, _HIGHS))
+        low = max(lows, default=min(allowed or [-math.inf]))
+        high = min(highs, default=max(allowed or [math.inf]))
         if low > high:
             raise constraints.error("its minimum is above its maximum.")
-        limits = Limits(low, high, tuple(bounds[k] for k in keys[1::2] if k in bounds), allowed)
+        excluded = tuple(bounds[key] for key in keys if key.startswith("exclusive"))
+        limits = Limits(low, high, excluded, allowed)
         if limits.range is None:
             self._notes.append(
                 f"Column {field.name!r} has a limit on one side only, so it has no public range."
@@ -232,10 +222,10 @@ class _SchemaReader:
         return limits
 
 
-def parse_bound(field: DeclaredField, given: Any) -> float | None:
-    """A constraint's value as it would be sealed, or None if it is not one of the field's type."""
+def _parse_value(field: DeclaredField, given: Any) -> float | None:
+    """A value in the schema as it would be sealed, or None if it is not one of the field's type."""
     if isinstance(given, str):
-        found = parse_cells(field, pa.array([_clean(given)], pa.string()), ("",))
+        found = parse_cells(field, pa.array([tidied(given)], pa.string()), ("",))
         given = None if found.misfits[0] or found.missing[0] else found.values[0].item()
     elif field.temporal or (isinstance(given, bool) and field.type != "boolean"):
         return None
@@ -261,8 +251,3 @@ def _array_field(field: DeclaredField, item: Properties) -> DeclaredField:
     if not 0 < len(shape) < MAX_RANK or not all(type(size) is int and size > 0 for size in shape):
         raise item.error(f"{model.SHAPE} must list sizes of 1 or more, as in [28, 28].")
     return replace(field, shape=tuple(shape), dtype=item.choice(model.DTYPE, DTYPES, "float64"))
-
-
-def _clean(text: str) -> str:
-    """As a text file's cell is read."""
-    return unicodedata.normalize("NFC", text.strip(PADDING)).encode(errors="replace").decode()

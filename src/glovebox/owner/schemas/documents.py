@@ -69,7 +69,9 @@ def read_json(path: StrPath) -> Any:
     if len(data) > _MAX_FILE_SIZE:
         raise TableError(f"A schema may take {_MAX_FILE_SIZE >> 20} MiB. Check that this is one.")
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        document = json.loads(data, object_pairs_hook=_without_repeats)
+        json.dumps(document, ensure_ascii=False).encode()  # JSON can escape half of a character.
+        return document
     except json.JSONDecodeError as error:
         raise TableError(
             f"Line {error.lineno}, character {error.colno}, is not valid JSON ({error.msg}). Check "

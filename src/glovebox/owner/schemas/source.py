@@ -20,7 +20,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, format_flag, format_names
 from glovebox.owner.reading.text import map_columns
 from glovebox.owner.schemas.columns import DeclaredColumn
-from glovebox.owner.schemas.conversion import blank_missing
+from glovebox.owner.schemas.conversion import blank_missing, tidied
 from glovebox.owner.schemas.model import DeclaredField, DeclaredSchema
 from glovebox.owner.schemas.spool import BatchSpool
 
@@ -81,7 +81,7 @@ class DeclaredSource:
         # A sheet's numbers become text with this mark, and must be read with it.
         commas = any(getattr(field.format, "decimal", "") == "," for field in fields)
         mark = options.decimal or ("," if commas else ".")
-        expected = [field.name for field in fields]
+        expected = [tidied(field.name) for field in fields]
         table = open_cells(path, replace(options, decimal=mark), expected)
         has_header = len(table.unnamed) < len(table.names)
         names = table.names if has_header else self._by_position(len(table.names))
@@ -92,15 +92,13 @@ class DeclaredSource:
         self.notes += table.notes
 
     def _values(self, source: Any, options: ReadingOptions) -> Iterator[Batch]:
-        replace(
-            options, numeric=(), missing=(), decimal=None, date_order=None
-        ).refuse_text_options()
+        layout = replace(options, numeric=(), missing=(), decimal=None, date_order=None)
+        layout.refuse_text_options()
         if isinstance(source, str | os.PathLike):
             names, batches = typed.parquet_columns(Path(source))
         else:
-            kept = {field.name for field in self._schema.fields if field.kind != "dropped"}
-            names, batches = typed.memory_columns(source, lambda name: name in kept)
-        typed.check_names(names)
+            kept = {tidied(field.name) for field in self._schema.fields if field.kind != "dropped"}
+            names, batches = typed.memory_columns(source, lambda name: tidied(name) in kept)
         for batch in batches(self._match(names, None)):
             yield batch, np.arange(self.rows, self.rows + len(batch[0])) + 1
 
@@ -115,8 +113,12 @@ class DeclaredSource:
 
     def _match(self, names: Sequence[str], sheet_mark: str | None) -> list[int]:
         """Set up the columns to seal, in the schema's order, and return their places in `names`."""
-        places = {name: place for place, name in enumerate(names)}
         fields = {field.name: field for field in self._schema.fields}
+        # A name matches as it is spelled, or else as a text file's header would give it.
+        spelled = {tidied(name): name for name in fields} | {name: name for name in fields}
+        names = [spelled.get(name) or spelled.get(tidied(name), name) for name in names]
+        typed.check_names(names)
+        places = {name: place for place, name in enumerate(names)}
         if unknown := sorted(set(self._drop).difference(fields, places)):
             raise TableError(
                 f"There is no column {format_names(unknown)}. It has {format_names(names)}."
@@ -158,7 +160,7 @@ def _field(index: int, field: DeclaredField) -> Field:
 def _header_notes(fields: Sequence[DeclaredField]) -> Iterator[str]:
     """A tool that infers a schema from a file without a header takes its first row for one."""
     numbers = [field.name for field in fields if field.type in ("integer", "number")]
-    if 2 * sum(bool(re.fullmatch("-?[0-9][0-9.,]*", name)) for name in numbers) > len(numbers):
+    if 2 * sum(bool(re.fullmatch(" *-?[0-9][0-9.,]*", name)) for name in numbers) > len(numbers):
         yield (
             "WARNING: the column names look like a row of data, and they are public. If the file "
             "has no header, give the schema's fields real names, and seal it again."
