@@ -165,7 +165,9 @@ def parse_header(raw: bytes) -> Header:
 
 
 def _result_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
-    arrays = tuple(_array(item) for item in _nonempty_list(body["arrays"], "arrays"))
+    listed = _nonempty_list(body["arrays"], "arrays")
+    items = (record(item, "name dtype shape", "array") for item in listed)
+    arrays = tuple(ArraySpec(*_name_dtype_shape(item, smallest=0)) for item in items)
     _require_unique_names(arrays)
     salt = binary(body["salt"], SALT_SIZE, "salt")
     return Header(raw, "result", tables, salt=salt, arrays=arrays)
@@ -217,10 +219,6 @@ def _column(value: Any) -> Column:
         names = tuple(typed(text, str, "category") for text in _nonempty_list(names, "categories"))
         integer(len(names), count, count, "category count")
     return Column(name, "category", dtype, shape, count, names)
-
-
-def _array(value: Any) -> ArraySpec:
-    return ArraySpec(*_name_dtype_shape(record(value, "name dtype shape", "array"), smallest=0))
 
 
 def _name_dtype_shape(item: dict[str, Any], smallest: int) -> tuple[str, str, tuple[int, ...]]:

@@ -26,11 +26,7 @@ _STORED_DTYPES = {name: np.dtype(name).newbyteorder("<") for name in DTYPES}
 
 def sealed_size(size: int) -> int:
     """The size in the file of a record with `size` bytes of plaintext."""
-    return size + TAG_SIZE * _chunk_count(size)
-
-
-def _chunk_count(size: int) -> int:
-    return max(1, -(-size // CHUNK_SIZE))
+    return size + TAG_SIZE * max(1, -(-size // CHUNK_SIZE))
 
 
 class RecordCipher:
@@ -78,7 +74,7 @@ class RecordCipher:
         return Cipher(algorithms.AES(self._key), modes.GCM(self._nonce(index, part))).encryptor()
 
     def _chunk_count(self, index: int) -> int:
-        return _chunk_count(self._header.record_size(index))
+        return -(-self.sealed_size(index) // (CHUNK_SIZE + TAG_SIZE))
 
     def _nonce(self, index: int, part: int) -> bytes:
         last = index == self._header.records - 1 and part == self._chunk_count(index) - 1
