@@ -284,3 +284,19 @@ def test_the_enclaves_writer_and_reader_agree_with_the_owners():
 def test_generated_table_keys_have_nothing_in_common():
     first, second = TableKey.generate(), TableKey.generate()
     assert len({first.id, first.key, second.id, second.key}) == 4
+
+
+@pytest.mark.parametrize("cuts", [[], [1], [3, 4, 30], [12, 24], [49]])
+def test_the_file_does_not_depend_on_how_rows_are_batched(cuts):
+    random = np.random.default_rng(0)
+    arrays = [random.random(50) < 0.5, random.random((50, 2)), np.arange(50, dtype=np.int32)]
+    columns = [Column(str(i), "number", a.dtype.name, a.shape[1:]) for i, a in enumerate(arrays)]
+    key = TableKey.generate()
+
+    def sealed(cuts):
+        writer = OwnerTableWriter(key, columns, 50, [None] * 3, block_size=4 * 21)
+        batches = zip(*(np.split(array, cuts) for array in arrays), strict=True)
+        pieces = [*writer.start(), *(piece for batch in batches for piece in writer.write(batch))]
+        return b"".join([*pieces, *writer.finish(np.zeros((3, 2)))])
+
+    assert sealed(cuts) == sealed(range(1, 50))

@@ -17,6 +17,7 @@ from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, Tabl
 
 # For each column: its category names in the order of their codes, or None if it has none.
 CategoryNames = tuple[tuple[str, ...] | None, ...]
+_FEW_ROWS = 1024
 
 
 class OwnerTableReader(TableReader):
@@ -54,6 +55,26 @@ class OwnerTableWriter(TableWriter):
         names, description = _encode_names(category_names), describe_table(columns, like)
         super().__init__(table_key, stored, rows, block_size, names, description=description)
         self.header = with_description(self.header)
+
+    def write(self, batch: Sequence[np.ndarray]) -> Iterator[bytes]:
+        """A wide table has few rows in a block, so each column is copied to many blocks at once."""
+        rows, size = len(batch[0]), self.header.block_rows
+        first = (self.rows_left - self.header.rows) % size  # These complete the current block.
+        blocks = (rows - first) // size
+        fits = rows <= self.rows_left and all(len(array) == rows for array in batch)
+        if size >= _FEW_ROWS or len(batch) == 1 or blocks < 2 or not fits:
+            yield from super().write(batch)
+            return
+        yield from super().write([array[:first] for array in batch])
+        last, offsets = first + blocks * size, self.header.column_offsets
+        plain = np.empty((blocks, size * offsets[-1]), np.uint8)
+        for array, (start, stop) in zip(batch, pairwise(offsets), strict=True):
+            data = np.frombuffer(encode_array(array[first:last]), np.uint8)
+            plain[:, size * start : size * stop] = data.reshape(blocks, -1)
+        for block in plain:
+            self.rows_left -= size
+            yield from self.seal_next(block.data)
+        yield from super().write([array[last:] for array in batch])
 
     def finish(self, statistics: np.ndarray) -> Iterator[bytes]:
         """The last record. A spool is read only by block, and has none."""
