@@ -44,6 +44,7 @@ def column(cells, separator="\t"):
         ["CAD-101", "CAD-102"],
         ["SET-01", "SET-02"],
         ["MAR-7001", "MAR-7002"],
+        ["DEC0001", "MAR0002"],
         ["12-34-56", "40-47-84"],
         ["1.2.3", "1.10.12"],
         ["2019-20", "2020-21"],
@@ -259,6 +260,7 @@ def test_the_flag_that_a_question_names_settles_it(tmp_path, cells, message, opt
         (["10", "11", "12O"], "Line 4.*not a number"),
         ([*(f"{n} kg" for n in range(20)), "unknown"], "Line 22.*--missing"),
         (["2023-01-01 08:00 XYZ"], "Line 2.*time zone"),
+        (["2023-01-01 08:00 Eastern Standard Time"], "Line 2.*time zone"),
     ],
     ids=str,
 )

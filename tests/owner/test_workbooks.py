@@ -91,7 +91,14 @@ def test_typed_cells():
 
 @pytest.mark.parametrize(
     ("text", "mark", "value"),
-    [("1,5", ",", 1.5), ("1,234", ",", 1.234), ("1,234", ".", 1234), ("1.234", ",", 1234)],
+    [
+        ("1,5", ",", 1.5),
+        ("1,234", ",", 1.234),
+        ("1,234", ".", 1234),
+        ("1.234", ",", 1234),
+        ("€1.234", ",", 1234),
+        ("137,25 €", ",", 137.25),
+    ],
 )
 def test_a_decimal_mark_in_text_does_not_change_stored_numbers(text, mark, value):
     save(staff=[["pay"], [2.125], [text]])

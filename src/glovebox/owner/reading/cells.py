@@ -128,9 +128,12 @@ class Spelling(NamedTuple):
 
 
 def suggests_decimal_comma(text: str) -> bool:
-    """Whether the text is a number in a file whose decimal mark is, or could be, a comma."""
-    cell_type = CellType.COMMA if "," in text else CellType.POINT_OR_GROUP
-    return re.fullmatch(_NUMBER_PATTERNS[cell_type], text) is not None
+    """Whether the text is a number or an amount whose decimal mark is, or could be, a comma."""
+    parts = split_number(text) if re.search("[0-9][.,]|,[0-9]", text) else None
+    if parts is None or not units.is_known(parts.before, parts.after):
+        return False
+    cell_type = CellType.COMMA if "," in parts.digits else CellType.POINT_OR_GROUP
+    return re.fullmatch(_NUMBER_PATTERNS[cell_type], parts.digits) is not None
 
 
 def trim(cells: pa.Array) -> pa.Array:

@@ -22,7 +22,9 @@ def is_plausible(date: DateSpelling, profile: ColumnProfile) -> bool:
     if date.form == DateForm.NAMED_MONTH:
         # SET-01 and OUT-2041 start with months, in Portuguese.
         names = {s.date.month_name for s in profile.counts if s.date}
-        likely = all(year < 100 or year in _LIKELY_YEARS for year in profile.date_numbers[2])
+        years = profile.date_numbers[2]
+        likely = date.short_year or any(year in _LIKELY_YEARS for year in years)
+        likely &= all(year < 100 or year in _LIKELY_YEARS for year in years)
         return likely and (len(names) > 2 or not names.isdisjoint(ENGLISH_MONTHS))
     if date.form == DateForm.UNORDERED:
         return any(_is_valid(order, profile) for order in ("dmy", "mdy", "ymd"))

@@ -47,7 +47,7 @@ _OFFSET = (
     f"(?::?{_digits('offset_minutes', '2')})?:?)"
 )
 _REGION = "[A-Z][A-Za-z]+(?:/[A-Z][A-Za-z_-]+){1,2}"
-_ZONE_NAME = f"(?P<zone>[Zz]|[A-Z]{{2,5}}|{_REGION})"
+_ZONE_NAME = f"(?P<zone>[Zz]|[A-Z]{{2,5}}|{_REGION}|(?:[A-Z][a-z]+ )+Time)"
 # Go, Java and JavaScript add the zone's name to an offset.
 _REMARK = f"(?: [A-Z]{{2,5}}| [(][A-Za-z ]+[)]|\\[(?:{_REGION}|UTC)\\])?"
 _ZONE = f"(?: ?(?:(?:UTC|GMT) ?)?{_OFFSET}{_REMARK}| ?{_ZONE_NAME})?"

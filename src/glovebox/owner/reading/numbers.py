@@ -79,7 +79,9 @@ def split_number(shape: str) -> NumberParts | None:
     right = parts and _RIGHT.fullmatch(parts["right"])
     if not (parts and left and right):
         return None
-    leading, trailing = _ascii_sign(left[1] + left[3]), _ascii_sign(right[1] + right[3])
+    # The dash of "10 Fr.-" is no sign either.
+    last = right[3].strip(DASHES) if (right[2] or "").endswith(".") else right[3]
+    leading, trailing = _ascii_sign(left[1] + left[3]), _ascii_sign(right[1] + last)
     if (leading, trailing) not in (("", ""), ("+", ""), ("-", ""), ("(", ")"), ("", "-")):
         return None
     before, after, digits = left[2] or "", right[2] or "", parts["digits"]
