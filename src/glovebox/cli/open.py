@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from glovebox.cli.display import aligned
 
 if TYPE_CHECKING:
-    from glovebox.owner.opening import Tally
+    from glovebox.owner.opening import ArrayTally
 
 _IN_MEMORY_BYTES = 1 << 26
 _KINDS = {"O": "text", "M": "datetime", "m": "time"}
@@ -34,6 +34,6 @@ def run(args: argparse.Namespace) -> None:
     print(aligned([(name, _describe(tally)) for name, tally in tallies.items()]))
 
 
-def _describe(tally: "Tally") -> str:
+def _describe(tally: "ArrayTally") -> str:
     kind = "date" if tally.dtype == "datetime64[D]" else _KINDS.get(tally.dtype.kind, tally.dtype)
     return ", ".join(filter(None, [f"{kind} {list(tally.shape)}", tally.remark()]))

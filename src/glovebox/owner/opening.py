@@ -19,7 +19,7 @@ from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import CategoryNames, OwnerTableReader
 
 
-class Tally:
+class ArrayTally:
     """An array's type, and how many of the elements that have been read are NaN or infinite."""
 
     def __init__(self, array: LazyArray) -> None:
@@ -60,7 +60,7 @@ def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str
     owner = read_owner_key(key)
     with sealed_file(path) as (header, stream):
         stored, decoded = _decrypt(header, stream, owner, in_order=True)
-    tallies = {name: Tally(array) for name, array in decoded.items()}
+    tallies = {name: ArrayTally(array) for name, array in decoded.items()}
     arrays = {name: tally.counted().whole() for name, tally in tallies.items()}
     if output is not None:
         with atomic_write(output, private=True) as file:
@@ -76,7 +76,7 @@ def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str
 
 def convert(
     path: StrPath, key: StrPath, output: StrPath, in_order: bool = False
-) -> dict[str, Tally]:
+) -> dict[str, ArrayTally]:
     """Write what `open` would, a part at a time. `in_order` reads a pipe too, but holds it all."""
     refuse_overwriting(output, path, key)
     write = writer_for(output)
@@ -84,7 +84,7 @@ def convert(
         owner = read_owner_key(key)
         with sealed_file(path) as (header, stream):
             _, decoded = _decrypt(header, stream, owner, in_order)
-            tallies = {name: Tally(array) for name, array in decoded.items()}
+            tallies = {name: ArrayTally(array) for name, array in decoded.items()}
             write({name: tally.counted() for name, tally in tallies.items()}, file)
     return tallies
 
