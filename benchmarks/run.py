@@ -6,7 +6,7 @@ import importlib
 from timing import machine
 
 # Each is a module here with a function `run(rounds)`. TensorFlow is loaded as late as can be.
-PARTS = ["overheads", "sealing", "streaming", "products", "train_step"]
+PARTS = ["overheads", "sealing", "sealing_csv", "streaming", "products", "train_step"]
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import timeit
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -71,6 +72,8 @@ def run(rounds: int) -> None:
                 "with": lambda: gb.owner.seal(path, key, output(), schema=schema),
             }
             found = in_turn(sides, rounds) | {"MB": path.stat().st_size / 1e6}
+            # Read after read, pyarrow reuses its pages instead of asking the system for new ones.
+            found["repeated"] = min(timeit.repeat(sides["pyarrow"], number=1, repeat=3))
             for side, more in {"without": [], "with": [schema]}.items() if memory else ():
                 command = [sys.executable, "-c", PEAK, path, key, output(), *more]
                 found[f"peak {side}"] = int(subprocess.check_output(command)) * 1024 / 1e6
@@ -88,6 +91,10 @@ def run(rounds: int) -> None:
     print(f"Sealing a CSV file of {large['MB']:.0f} MB and {ROWS:,} rows, on {machine()}\n")
     print("| Work | Seconds | Times pyarrow's | Peak memory |\n|---|---|---|---|")
     print(f"| `pyarrow.csv.read_csv` | {large['pyarrow']:.2f} | 1 | |")
+    repeated = large["repeated"]
+    print(
+        f"| the same, best of 3 in a row | {repeated:.2f} | {repeated / large['pyarrow']:.1f} | |"
+    )
     for side in sides:
         print(
             f"| `seal`, {side} a schema | {large[side]:.2f} | {large[side] / large['pyarrow']:.1f} "

@@ -22,21 +22,23 @@ _PENDING_TEXTS = 1 << 16
 _BATCH_OVERHEAD = 64
 
 
-class _Tally(NamedTuple):
+class _TextCounts(NamedTuple):
     """Texts, with how many rows have each and the line of the first. None counts one for each."""
 
     texts: pa.Array
     counts: np.ndarray | None
     lines: np.ndarray
 
-    def distinct(self) -> "_Tally":
+    def distinct(self) -> "_TextCounts":
         encoded = self.texts.dictionary_encode()
         indices = encoded.indices.to_numpy()
         # The dictionary is in the order in which the texts first occur.
         firsts = np.maximum.accumulate(indices).searchsorted(
             np.arange(len(encoded.dictionary), dtype=indices.dtype)
         )
-        return _Tally(encoded.dictionary, np.bincount(indices, self.counts), self.lines[firsts])
+        return _TextCounts(
+            encoded.dictionary, np.bincount(indices, self.counts), self.lines[firsts]
+        )
 
 
 class ColumnProfile:
@@ -52,7 +54,7 @@ class ColumnProfile:
         self.first_lines: dict[Spelling, int] = {}
         self.texts = DistinctTexts() if kind == "category" else None
         # A column of categories repeats its texts, so many batches are classified at once.
-        self._pending: list[_Tally] = []
+        self._pending: list[_TextCounts] = []
         # Complete only while it has one member.
         self.lengths: set[int] = set()
         self.exceeds_float64 = self.exceeds_int64 = False
@@ -69,14 +71,14 @@ class ColumnProfile:
             self.has_two_letter_codes = self.has_two_letter_codes or has_two_letter_codes(cells)
         elif self.texts is None:
             is_first = not self.counts
-            self._add_spellings(_Tally(cells, None, lines))
+            self._add_spellings(_TextCounts(cells, None, lines))
             if is_first and self.kind is None and self._looks_like_text():
                 self.texts = DistinctTexts()
                 self.texts.add(cells.unique())
         elif self.kind == "category":
             self.texts.add(cells.unique())
         else:
-            self._pending.append(_Tally(cells, None, lines).distinct())
+            self._pending.append(_TextCounts(cells, None, lines).distinct())
             if sum(len(tally.texts) + _BATCH_OVERHEAD for tally in self._pending) > _PENDING_TEXTS:
                 self.flush()
 
@@ -84,7 +86,7 @@ class ColumnProfile:
         """Complete the summary of the cells that were added."""
         if self.texts and self._pending:
             parts: list[Any] = list(zip(*self._pending, strict=True))
-            tally = _Tally(pa.concat_arrays(parts[0]), *map(np.concatenate, parts[1:]))
+            tally = _TextCounts(pa.concat_arrays(parts[0]), *map(np.concatenate, parts[1:]))
             tally = tally.distinct() if len(self._pending) > 1 else tally
             self._pending = []
             self.texts.add(tally.texts)
@@ -105,7 +107,7 @@ class ColumnProfile:
         has_codes = any(spelling.type == CellType.ID for spelling in self.counts)
         return has_codes or 2 * self.count(words) > self.counts.total() - self.count(gaps)
 
-    def _add_spellings(self, tally: _Tally) -> None:
+    def _add_spellings(self, tally: _TextCounts) -> None:
         shapes, lines = CellShapes(tally.texts, self.missing), tally.lines
         spellings, codes = spell_shapes(shapes, self.any_unit)
         by_shape = np.bincount(shapes.indices, tally.counts)
