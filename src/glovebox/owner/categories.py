@@ -84,8 +84,10 @@ def _sorted_names(names: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 def _search(ordered: pa.Array, texts: pa.Array) -> np.ndarray:
     """For each text, the last place in `ordered` that is not above it: a binary search of all."""
-    places, size = np.zeros(len(texts), np.int64), len(ordered)
+    order = pc.sort_indices(texts).to_numpy()  # Then each round reads `ordered` from start to end.
+    texts, places, size = texts.take(order), np.zeros(len(texts), np.int64), len(ordered)
     while half := size // 2:
         places += half * to_mask(pc.less_equal(ordered.take(places + half), texts))
         size -= half
+    places[order] = places.copy()
     return places
