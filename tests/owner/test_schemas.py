@@ -306,6 +306,8 @@ A_B = [{"name": "a", "type": "integer"}, {"name": "b", "type": "integer"}]
     ("text", "match", "options", "expected"),
     [
         ("b,a\n2,1\n", "exact", {}, {"a": [1], "b": [2]}),
+        ("B,A\n2,1\n", "exact", {}, {"a": [1], "b": [2]}),
+        ("A,a,b\n0,1,2\n", "subset", {}, {"a": [1], "b": [2]}),
         ("1,2\n3,4\n", "exact", {}, {"a": [1, 3], "b": [2, 4]}),
         ("x,y\n1,2\n", "exact", {"skip_rows": 1, "header": False}, {"a": [1], "b": [2]}),
         ("a,c,b\n1,x,2\n", "subset", {}, {"a": [1], "b": [2]}),

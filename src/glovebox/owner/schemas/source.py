@@ -97,8 +97,12 @@ class DeclaredSource:
         if isinstance(source, str | os.PathLike):
             names, batches = typed.parquet_columns(Path(source))
         else:
-            kept = {tidied(field.name) for field in self._schema.fields if field.kind != "dropped"}
-            names, batches = typed.memory_columns(source, lambda name: tidied(name) in kept)
+            kept = {
+                _loosely(field.name) for field in self._schema.fields if field.kind != "dropped"
+            }
+            names, batches = typed.memory_columns(
+                source, lambda name: _loosely(name) in kept and name not in self._drop
+            )
         for batch in batches(self._match(names, None)):
             yield batch, np.arange(self.rows, self.rows + len(batch[0])) + 1
 
@@ -114,9 +118,10 @@ class DeclaredSource:
     def _match(self, names: Sequence[str], sheet_mark: str | None) -> list[int]:
         """Set up the columns to seal, in the schema's order, and return their places in `names`."""
         fields = {field.name: field for field in self._schema.fields}
-        # A name matches as it is spelled, or else as a text file's header would give it.
-        spelled = {tidied(name): name for name in fields} | {name: name for name in fields}
-        names = [spelled.get(name) or spelled.get(tidied(name), name) for name in names]
+        # A field that no column spells exactly takes the one that is spelled nearly like it.
+        unmatched = {_loosely(name): name for name in sorted(fields.keys() - set(names))}
+        exact = {*fields, *self._drop}
+        names = [name if name in exact else unmatched.get(_loosely(name), name) for name in names]
         typed.check_names(names)
         places = {name: place for place, name in enumerate(names)}
         if unknown := sorted(set(self._drop).difference(fields, places)):
@@ -149,6 +154,10 @@ class DeclaredSource:
         if not self._columns:
             raise TableError("No column is left to seal. Check the schema's names, and any --drop.")
         return [places[column.field.name] for column in self._columns]
+
+
+def _loosely(name: str) -> str:
+    return tidied(name).casefold()
 
 
 def _field(index: int, field: DeclaredField) -> Field:
