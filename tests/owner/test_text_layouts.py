@@ -249,6 +249,14 @@ def test_the_first_ragged_row_is_the_one_reported(cells, monkeypatch):
         cells(TABLE + ("a,1\n" + joined(ROWS[:5])) * 20)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_bad_byte_in_a_later_piece_is_named_by_its_line(cells, monkeypatch, end):
+    monkeypatch.setattr(lines, "_PIECE_SIZE", 7)
+    text = (TABLE + joined(ROWS) + "café,Ayr,1\n").replace("\n", end)
+    with pytest.raises(TableError, match="Line 62 is not valid utf-8"):
+        cells(text.encode("cp1252"))
+
+
 # Footers
 
 FOOTERS = [

@@ -3,8 +3,9 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -126,33 +127,38 @@ def without_last_lines(pieces: Iterable[bytes], count: int) -> Iterator[bytes]:
 
 
 def _read_pieces(path: Path, encoding: str | None) -> Pieces:
-    line, rest = 1, b""
+    given, count, rest = encoding, 0, b""
+
+    def next_line() -> int:
+        """Only a message needs it, so the pieces so far are read again to count their lines."""
+        with closing(_read_pieces(path, given)) as pieces:
+            return 1 + sum(map(count_lines, islice(pieces, count)))
+
     try:
         with path.open("rb") as file:
             packed = file.peek(2).startswith(b"\x1f\x8b")
             stream = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if packed else file
-            encoding = _encoding(stream.read(4096), encoding)
+            encoding = _encoding(stream.read(4096), given)
             stream.seek(0)
             for chunk in _utf8_chunks(stream, encoding):
-                text = rest + chunk
-                if b"\r" in text:
-                    text = _with_plain_line_ends(text)
-                first = text.find(b"\n")
-                if (len(text) if first < 0 else first) > limits.MAX_LINE_BYTES:
-                    raise limits.line_too_long(line)
-                stop = text.rfind(b"\n") + 1
-                piece, rest = text[:stop], text[stop:]
-                if not piece:
+                if b"\r" in chunk or rest.endswith(b"\r"):
+                    chunk, rest = _with_plain_line_ends(rest + chunk), b""
+                first, stop = chunk.find(b"\n"), chunk.rfind(b"\n") + 1
+                if len(rest) + (first if stop else len(chunk)) > limits.MAX_LINE_BYTES:
+                    raise limits.line_too_long(next_line())
+                if not stop:
+                    rest += chunk
                     continue
+                piece, rest = b"".join([rest, memoryview(chunk)[:stop]]), chunk[stop:]
                 if packed and stream.tell() - len(rest) > limits.MAX_PACKING_RATIO * file.tell():
                     _check_gzip(path)
                     packed = False
-                yield _checked(piece, line, encoding)
-                line += count_lines(piece)
+                yield _checked(piece, next_line, encoding)
+                count += 1
             if rest:
-                yield _checked(rest.removesuffix(b"\r") + b"\n", line, encoding)
+                yield _checked(rest.removesuffix(b"\r") + b"\n", next_line, encoding)
     except UnicodeError:
-        raise _not_decodable(f"Line {line} or a later one", encoding) from None
+        raise _not_decodable(f"Line {next_line()} or a later one", encoding) from None
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise TableError("The gzip file is damaged or cut short. Get a fresh copy.") from None
 
@@ -183,12 +189,12 @@ def _with_plain_line_ends(text: bytes) -> bytes:
     return text.replace(b"\r", b"") + last
 
 
-def _checked(piece: bytes, line: int, encoding: str) -> bytes:
+def _checked(piece: bytes, first_line: Callable[[], int], encoding: str) -> bytes:
     if not piece.isascii():
         try:
             piece.decode()
         except UnicodeDecodeError as error:
-            line += piece.count(b"\n", 0, error.start)
+            line = first_line() + piece.count(b"\n", 0, error.start)
             raise _not_decodable(f"Line {line}", encoding) from None
     return piece
 
