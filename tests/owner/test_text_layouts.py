@@ -95,6 +95,10 @@ def test_other_comments_are_titles(cells):
     assert cells(savetxt(VALUES[:, 0], header="depth"))[0] == ["depth"]
 
 
+def test_a_count_is_not_split_into_names(cells):
+    assert cells("# of rooms\n1;\n2;\n")[0][0] == "# of rooms"
+
+
 def test_numbers_in_a_comment_are_not_made_public(cells):
     with pytest.raises(TableError, match="Line 1 could be column names"):
         cells("# 0.5 10\n1.5 20\n2.5 30\n")
@@ -241,6 +245,11 @@ def test_cells_and_lines_match_the_csv_module(cells, monkeypatch, seed):
     found = cells(text.replace("\n", end), separator=separator, quoting="standard", header=True)
     assert found == [row for row, _ in records if row]
     assert cells.lines == [records[n][1] + 1 for n, (row, _) in enumerate(records[1:]) if row]
+
+
+def test_a_last_cell_on_two_lines_is_sampled_whole(cells):
+    text = joined([NAMES]) + joined([*ROWS, *ROWS]).replace("\n", ",\n") + '"a\nb",Ayr,1,'
+    assert cells(text)[-1] == ["a\nb", "Ayr", "1", ""]
 
 
 def test_the_first_ragged_row_is_the_one_reported(cells, monkeypatch):

@@ -29,8 +29,9 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.rows import CellBatch, RowBlock, read_blocks, split_blocks
 from glovebox.owner.reading.stray_quotes import StrayQuotes
 
-# The layout is judged from the first piece, or from more if that has fewer lines than this.
+# The layout is judged from the first pieces, which have at least this many lines and bytes.
 _SAMPLE_LINES = 50
+_SAMPLE_BYTES = 1 << 19
 
 
 class CellTable:
@@ -93,7 +94,8 @@ class CellTable:
         with closing(self._lines_after(self._options.skip_rows or 0)) as pieces:
             for piece in pieces:
                 text += piece
-                if count_lines(text) >= _SAMPLE_LINES or len(text) > 2 * limits.MAX_LINE_BYTES:
+                enough = len(text) >= _SAMPLE_BYTES and count_lines(text) >= _SAMPLE_LINES
+                if enough or len(text) > 2 * limits.MAX_LINE_BYTES:
                     break
         return text
 

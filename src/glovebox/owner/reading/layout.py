@@ -153,7 +153,8 @@ def _below_comments(
     width, comment = table_width(rows), start.text_of(line)
     # "#" can also be a column's name, or begin one, as in "#id" and "# of rooms".
     cells = start.after(line - start.line).rows(separator, 1)[0].cells
-    named = len(cells) == width and (cells[0] == "#" or not re.match("# (?!of )", comment))
+    named = len(cells) == width and (cells[0] == "#" or not comment.startswith("# "))
+    named |= comment.startswith("# of ")
     names = comment_names(comment, separator, width)
     notes: tuple[str, ...] = (title_note(line),) if line > start.line else ()
     if not are_numbers(rows[:1], missing):
