@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from glovebox.owner.reading import dates
 from glovebox.owner.reading.calendar_names import MONTHS, ZONES
 from glovebox.owner.reading.dates import DateForm
+from glovebox.owner.reading.pattern_checks import check_pattern
 from glovebox.owner.reading.shapes import NO_SPAN, CellShapes, Span, byte_span
 from glovebox.owner.reading.values import Converted
 
@@ -39,13 +40,8 @@ class TimeFormat:
     order: str | None = None
 
     def __post_init__(self) -> None:
-        if self.pattern in ("default", "any"):
-            return
-        parts = set(dates.compile_strptime(self.pattern)[0].groupindex)
-        if self.temporal in ("date", "datetime") and "year" not in parts:
-            raise ValueError("it has no year")
-        if "%I" in self.pattern and "half" not in parts:
-            raise ValueError("%I needs %p, to tell morning from afternoon")
+        if self.pattern not in ("default", "any"):
+            check_pattern(self.pattern, self.temporal)
 
     def convert(self, cells: pa.Array, missing: Collection[str]) -> Converted:
         if not len(cells):
