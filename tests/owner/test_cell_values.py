@@ -370,3 +370,15 @@ def test_amounts_tell_a_header_from_a_row(read):
     assert list(read("1 year,Jan-20\n1.5,2\n2.5,3\n")) == ["1 year", "Jan-20"]
     with pytest.raises(TableError, match="--no-header"):
         read("Ann,70 kg\n" + "Bob,50 kg\nCy,60 kg\n" * 50)
+
+
+@pytest.mark.parametrize(
+    ("cells", "missing"),
+    [(["1.5", "-999.0"], "-999"), (["1,5", "-999,00"], "-999"), (["1", "-999"], "-999.0")],
+)
+def test_another_spelling_of_a_missing_number_is_counted(read, cells, missing):
+    assert read(column([*cells, missing]), missing=[missing])["x"][1] == -999
+    assert f"1 cell, in line 3, had the value of the missing text '{missing}'" in read.notes
+    assert "pass --missing" in read.notes
+    assert np.isnan(read(column(cells), missing=[missing, cells[1]])["x"][1])
+    assert "spelling" not in read.notes

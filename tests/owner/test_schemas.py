@@ -209,6 +209,40 @@ def test_misfits_are_counted_with_their_cause_and_refused_if_they_are_most(field
     assert Path("table").read_bytes() == before
 
 
+AMOUNT = {"type": "number", "bareNumber": False}
+ANY_DATE = {"type": "date", "format": "any", "glovebox:dateOrder": "dmy"}
+YEARS = ["01/02/29", "01/02/30", "31/12/68", "01/01/69", "", "31/02/55"]
+
+
+@pytest.mark.parametrize(
+    ("field", "cells", "note"),
+    [
+        ({"type": "date", "format": "%d/%m/%y"}, YEARS, "2 cells, from line 3, had a two-digit"),
+        (ANY_DATE, [*YEARS, "1 Feb 55", "01/02/2055"], "3 cells, from line 3, had a two-digit"),
+        (ANY_DATE, ["01/02/2055", "01/02/24"], None),
+        (AMOUNT, ["$900K", "$1.5M", "\u20ac5"], "2 cells, from line 3, had another.*glovebox:unit"),
+        (AMOUNT, ["", "10 CR", "10 DR"], "1 cell, in line 4, had another unit.* than line 3"),
+        (AMOUNT, ["0", "0.15", "12%"], "1 cell, in line 3, had no unit, unlike line 4"),
+        (AMOUNT, ["$5", "6", "($7)"], None),
+        (AMOUNT, ["5 kg", "6 Kgs"], None),
+        (
+            {"type": "integer", "missingValues": ["-999", "0"]},
+            ["-999", "-999.0", "5", "", "-999.00"],
+            "2 cells, from line 3, had the value of the missing text '-999' in.*missingValues",
+        ),
+        (
+            {"type": "datetime", "missingValues": ["1900-01-01"]},
+            ["1900-01-01", "1900-01-01 00:00:00"],
+            "1 cell, in line 3, had the value of the missing text",
+        ),
+        ({"type": "number", "missingValues": ["-999"]}, ["-999", "-999.5"], None),
+    ],
+)
+def test_cells_that_fit_but_may_mean_something_else_are_counted(field, cells, note):
+    found = [text for text in seal_cells(field, cells).notes if " had " in text]
+    assert [bool(re.match(f"Column 'x': {note}", text)) for text in found] == [True] * bool(note)
+
+
 @pytest.mark.parametrize(("cell", "problem"), [("", "had no value"), ("1.5", "did not fit")])
 def test_a_required_integer_cannot_hold_a_gap(cell, problem):
     with pytest.raises(TableError, match=f"1 cell, in line 4, {problem}.*take required out"):

@@ -9,10 +9,14 @@ from glovebox.owner.reading.column_format import ColumnFormat
 from glovebox.owner.reading.column_profile import ColumnProfile
 from glovebox.owner.reading.dates import DateForm, DateSpelling
 from glovebox.owner.reading.source import format_flag
-from glovebox.owner.reading.times import FIRST_YEAR, Temporal, TimeFormat, time_layout
+from glovebox.owner.reading.times import (
+    FIRST_YEAR,
+    UNCLEAR_YEARS,
+    Temporal,
+    TimeFormat,
+    time_layout,
+)
 
-# Spreadsheets put these years in the 1900s, and strptime in the 2000s.
-_UNCLEAR_YEARS = range(30, FIRST_YEAR % 100)
 _LIKELY_YEARS = range(1800, 2200)
 _LIMITS = {"d": range(1, 32), "m": range(1, 13), "y": range(100)}
 
@@ -116,8 +120,8 @@ class DateColumn:
         if not (short := [spelling for spelling, date in self._dates.items() if date.short_year]):
             return []
         years = self._profile.date_numbers[0 if order == "ymd" else 2]
-        if not self._confirmed and not years.isdisjoint(_UNCLEAR_YEARS):
-            low, high = _UNCLEAR_YEARS[0], _UNCLEAR_YEARS[-1]
+        if not self._confirmed and not years.isdisjoint(UNCLEAR_YEARS):
+            low, high = UNCLEAR_YEARS[0], UNCLEAR_YEARS[-1]
             raise self._profile.error(
                 short,
                 f"starts the two-digit years, of which {low} to {high} could be in either century",

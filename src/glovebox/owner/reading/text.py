@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from glovebox.owner.reading.cells import (
 from glovebox.owner.reading.column_format import ColumnFormat
 from glovebox.owner.reading.column_profile import ColumnProfile, cell_error
 from glovebox.owner.reading.distinct import DistinctTexts
+from glovebox.owner.reading.doubts import RespelledGaps
 from glovebox.owner.reading.number_inference import FileMarks
+from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.shapes import has_digit, is_in
 from glovebox.owner.reading.source import Field, changed_while_reading, format_names
@@ -75,8 +78,17 @@ class TextSource:
                 self.notes.append(f"Column {profile.name!r} {column_format.note}.")
 
     def read(self, fields: Sequence[Field]) -> Iterator[list[Any]]:
+        """The notes on values are added once this has run to its end."""
+        remedy = "pass --missing for that spelling too"
+        gaps = {
+            name: RespelledGaps(found.values, self._extra_missing, remedy)
+            for name, found in self.formats.items()
+            if isinstance(found.values, NumberFormat | TimeFormat)
+        }
         for batch in self._table.batches([field.index for field in fields]):
-            yield map_columns(self._convert, fields, batch.columns, batch.lines)
+            yield map_columns(partial(self._convert, gaps), fields, batch.columns, batch.lines)
+        notes = [f"Column {name!r}: {note}" for name in gaps for note in gaps[name].notes("line")]
+        self.notes += [note for note in notes if note not in self.notes]
 
     def distinct(self, field: Field) -> pa.Array:
         texts = self._profiles[field.index].texts
@@ -143,13 +155,19 @@ class TextSource:
         absent |= set() if has_two_letter_codes(texts) else {"NA"}
         return tuple(sorted(texts.filter(is_in(texts, absent)).to_pylist()))
 
-    def _convert(self, field: Field, cells: pa.Array, lines: np.ndarray) -> Any:
+    def _convert(
+        self, gaps: Mapping[str, RespelledGaps], field: Field, cells: pa.Array, lines: np.ndarray
+    ) -> Any:
         column_format = self.formats[field.name]
         if column_format.holds == "ids":
             return pc.if_else(is_in(cells, column_format.missing), "", cells)
         if column_format.values is None:
             return cells
-        values, missing, misfits = column_format.values.convert(cells, column_format.missing)
+        values, missing, misfits = found = column_format.values.convert(
+            cells, column_format.missing
+        )
+        if field.name in gaps:
+            gaps[field.name].add(cells, found, lines)
         if misfits.any():
             problem = "is too large for float64"
             if column_format.holds == "dates":

@@ -21,6 +21,8 @@ Temporal = Literal["date", "datetime", "time", "duration"]
 
 # As in strptime, a year of two digits is the one that ends in them from this year on.
 FIRST_YEAR = 1969
+# Spreadsheets put these years in the 1900s, and strptime in the 2000s.
+UNCLEAR_YEARS = range(30, FIRST_YEAR % 100)
 
 _DAY = 86_400
 _LAST_YEAR = 9999

@@ -10,12 +10,14 @@ import pyarrow as pa
 from glovebox.errors import TableError
 from glovebox.owner.reading import typed
 from glovebox.owner.reading.cells import trim
+from glovebox.owner.reading.doubts import CellCount, Doubt, MixedUnits, RespelledGaps, UnclearYears
 from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.shapes import is_in
+from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.reading.values import Converted
 from glovebox.owner.schemas import conversion
-from glovebox.owner.schemas.misfits import SAMPLE_SIZE, CellCount, explain
-from glovebox.owner.schemas.model import DeclaredField
+from glovebox.owner.schemas.misfits import SAMPLE_SIZE, explain
+from glovebox.owner.schemas.model import UNIT, DeclaredField
 
 
 class DeclaredColumn:
@@ -35,6 +37,7 @@ class DeclaredColumn:
         self._codes = None if field.categories is None else conversion.CategoryCodes(field)
         self._gaps, self._misfits, self._outside = CellCount(), CellCount(), CellCount()
         self._cells, self._sample = 0, list[str]()
+        self._doubts = list(_doubts(field))
 
     def convert(self, values: Any, lines: np.ndarray) -> Any:
         """Numbers, codes of declared categories, or the texts of ids and of other categories."""
@@ -42,7 +45,7 @@ class DeclaredColumn:
         if field.format or field.shape:
             if self._is_typed and conversion.is_text(values):
                 values = trim(typed.as_texts(values, field.name))
-            found = self._values(values)
+            found = self._values(values, lines)
         else:
             values = conversion.typed_texts(field, values) if self._is_typed else values
             if self._codes is None:
@@ -66,7 +69,7 @@ class DeclaredColumn:
         self._gaps.add(missing, lines)
         return cells
 
-    def _values(self, values: Any) -> Converted:
+    def _values(self, values: Any, lines: np.ndarray) -> Converted:
         field = self.field
         if not conversion.is_text(values):
             found = conversion.from_typed(field, values)
@@ -77,6 +80,8 @@ class DeclaredColumn:
             )
         else:
             found = conversion.parse_cells(field, values, field.missing)
+            for doubt in self._doubts:
+                doubt.add(values, found, lines)
         if self._sheet_mark and field.temporal in ("time", "duration"):
             # A sheet gives those that it stores as such in seconds.
             found = conversion.retry(found, values, NumberFormat(self._sheet_mark))
@@ -107,6 +112,8 @@ class DeclaredColumn:
                 f"Column {field.name!r}: {self._outside.describe(self._place)} broke its limits. "
                 "Such values are sealed as they are."
             )
+        for doubt in self._doubts:
+            yield from (f"Column {field.name!r}: {note}" for note in doubt.notes(self._place))
 
     def _misfit_count(self) -> str:
         what = "categories" if self._codes else f"type, {self.field.type}"
@@ -119,3 +126,13 @@ class DeclaredColumn:
 
     def _cause(self) -> str:
         return explain(self.field, self._sample)
+
+
+def _doubts(field: DeclaredField) -> Iterator[Doubt]:
+    format = field.format
+    if isinstance(format, NumberFormat | TimeFormat) and field.kind == "number":
+        yield RespelledGaps(format, field.missing, "list that spelling in missingValues too")
+    if isinstance(format, NumberFormat) and not format.bare and format.unit is None:
+        yield MixedUnits(f"name one in {UNIT}, so that the others are sealed as missing")
+    if isinstance(format, TimeFormat) and field.temporal in ("date", "datetime"):
+        yield UnclearYears(format)

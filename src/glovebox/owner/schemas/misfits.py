@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,23 +16,6 @@ from glovebox.owner.schemas import model
 from glovebox.owner.schemas.model import DeclaredField
 
 SAMPLE_SIZE = 200
-
-
-@dataclass
-class CellCount:
-    """A number of cells, and the line or row of the first."""
-
-    count: int = 0
-    first: int = 0
-
-    def add(self, mask: np.ndarray, lines: np.ndarray) -> None:
-        if count := int(np.count_nonzero(mask)):
-            self.first = self.first or int(lines[np.unravel_index(mask.argmax(), mask.shape)[0]])
-            self.count += count
-
-    def describe(self, place: str) -> str:
-        where = f"{place} {self.first}"
-        return f"1 cell, in {where}," if self.count == 1 else f"{self.count:,} cells, from {where},"
 
 
 def explain(field: DeclaredField, sample: list[str]) -> str:
