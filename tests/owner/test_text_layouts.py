@@ -331,6 +331,45 @@ def test_a_last_row_with_gaps_is_a_row(cells, last):
     assert cells(f"{TABLE}{last}\n")[-1] == last.split(",")
 
 
+def sales(rows=12):
+    return "item,qty,price\n" + "".join(f"item {n},{n},{n - 0.5}\n" for n in range(1, rows + 1))
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        "Total 2023,78,72",
+        "Totals (12),78,$72.00",
+        "All,78,72",
+        "All,78,6",
+        "Mean,6.5,6",
+        "Yhteens\xe4,78,72",
+        "All,78,72\nMean,6.5,6",
+    ],
+)
+@pytest.mark.parametrize("expected", [None, ["item", "qty", "price"]])
+def test_a_full_row_of_sums_or_means_is_refused(cells, last, expected):
+    count = len(last.splitlines())
+    with pytest.raises(TableError, match=rf"Line 14\b.* totals or averages.*-footer {count}\."):
+        cells(f"{sales()}{last}\n", expected)
+    assert len(cells(f"{sales()}{last}\n", expected, skip_footer=0)) == 13 + count
+
+
+@pytest.mark.parametrize(
+    "last", ["Total Recall,7,3", "All,7,6", "bulk,78,5", "plain,6.5,6", "item 3,78,72"]
+)
+def test_a_last_row_that_adds_up_by_chance_is_a_row(cells, last):
+    assert cells(f"{sales()}{last}\n")[-1] == last.split(",")
+    assert not cells.notes
+
+
+def test_a_summary_of_more_rows_than_are_in_view(cells):
+    with pytest.raises(TableError, match=r"Line 502, the last, looks like a row of totals"):
+        cells(sales(500) + "All,125250,125000\n")
+    assert len(cells(sales(500) + "Mean,250.5,250\n")) == 502
+    assert "Line 502, the last, is labelled like a total or an average" in cells.notes
+
+
 def test_a_gap_that_other_rows_have_marks_no_footer(cells):
     text = joined([["size", "kind"], *([str(n or ""), "a"] for n in range(9))]) + "\n,b\n"
     assert cells(text)[-1] == ["", "b"]

@@ -1,9 +1,7 @@
 """Totals and notes below a table, which must not pass for rows."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice, pairwise
 
 import numpy as np
@@ -14,6 +12,7 @@ from glovebox.owner.reading.lines import BLANK, count_lines
 from glovebox.owner.reading.quoting import TextDialect
 from glovebox.owner.reading.rows import RowBlock, ragged_error
 from glovebox.owner.reading.sample import SampleRow, classify, sample_rows
+from glovebox.owner.reading.totals import has_a_sum, has_only_sums, is_summary
 
 # How many of the last rows are looked at, and about how many cells.
 _TAIL_ROWS = 100
@@ -54,13 +53,19 @@ def check_footer(
     first = used[-max(min(_TAIL_ROWS, _TAIL_CELLS // width), 10) :][0]
     text, line = block.text(first, len(block)), int(block.lines[first])
     tail = sample_rows(text[: text.find(b"\n", len(text.rstrip(BLANK))) + 1], line, dialect, None)
-    start, what = _footer(block, tail, dialect, width)
+    is_whole = bool(first == used[0])
+    start, what = _footer(block, tail, dialect, width, is_whole)
     if early := [found for found in _sparse_ends(block, tail, dialect, width) if found[0] < start]:
         start, what = early[0]
     if start == len(tail):
         plain = _data(tail, width)
         totals = (row for row in tail if _TOTAL.fullmatch(_label(row)) and _has_new_gap(row, plain))
         note = "Line {} is labelled as a total, and was kept as a row. Delete any such lines."
+        if not is_whole and tail and _has_summary_label(block, tail[-1], dialect):
+            return [
+                f"Line {tail[-1].line}, the last, is labelled like a total or an average, and was "
+                "kept as a row. If it is one, leave it out with --skip-footer."
+            ]
         return [note.format(row.line) for row in islice(totals, 1)]
     row = tail[start]
     index = int(block.lines.searchsorted(row.line))
@@ -78,7 +83,7 @@ def check_footer(
 
 
 def _footer(
-    block: RowBlock, tail: Sequence[SampleRow], dialect: TextDialect, width: int
+    block: RowBlock, tail: Sequence[SampleRow], dialect: TextDialect, width: int, is_whole: bool
 ) -> tuple[int, str | None]:
     """Where in `tail` a footer starts, and the sign of it: None for a wrong number of fields."""
     found: tuple[int, str | None] = len(tail), None
@@ -89,10 +94,10 @@ def _footer(
             found = index, "is labelled as a total"
             continue
         above = _data(tail[:index], width)
-        summary = _SUMMARY.fullmatch(label) and not _occurs_above(block, row, label, dialect)
+        summary = _has_summary_label(block, row, dialect)
         if not above:
             break
-        if (summary or _adds_up(row, above)) and _has_new_gap(row, above) and _has_one_word(row):
+        if _sums_up(row, above, summary, is_whole):
             found = index, "looks like a row of totals or averages"
         elif _is_note(row, above):
             found = index, "looks like a note"
@@ -101,6 +106,22 @@ def _footer(
         elif not summary and not _STATISTIC.fullmatch(label) and _fits(row, above):
             break
     return found
+
+
+def _has_summary_label(block: RowBlock, row: SampleRow, dialect: TextDialect) -> bool:
+    label = _label(row)
+    return bool(_SUMMARY.fullmatch(label)) and not _occurs_above(block, row, label, dialect)
+
+
+def _sums_up(row: SampleRow, above: Sequence[list[str]], labelled: bool, is_whole: bool) -> bool:
+    """The less that a row's label and gaps suggest a summary, the more its numbers must."""
+    if _has_new_gap(row, above) and _has_one_word(row):
+        if labelled or (not row.cells[0] and has_a_sum(row.cells, above)):
+            return True
+    if labelled:
+        return is_summary(row.cells, above, is_whole)
+    is_new = all(cells[0] != row.cells[0] for cells in above)
+    return is_whole and is_new and _is_word(row.cells[:1])[0] and has_only_sums(row.cells, above)
 
 
 def _sparse_ends(
@@ -169,18 +190,6 @@ def _has_new_gap(row: SampleRow, above: Sequence[list[str]]) -> bool:
     """Whether it lacks a cell in a column that has one in each row above."""
     columns = zip(row.cells, zip(*above, strict=True), strict=False)
     return len(above) > 1 and any(not cell and all(column) for cell, column in columns)
-
-
-def _adds_up(row: SampleRow, above: Sequence[list[str]]) -> bool:
-    """Whether a row without a label has the sum of a column, in a table that is in view whole."""
-    if row.cells[0]:
-        return False
-    for cell, column in zip(row.cells, zip(*above, strict=True), strict=False):
-        with suppress(ValueError):
-            total, *terms = (float(t.replace(",", ".")) for t in [cell, *filter(None, column)])
-            if sum(term > 0 for term in terms) > 2 and math.isclose(total, sum(terms)):
-                return True
-    return False
 
 
 def _is_note(row: SampleRow, above: Sequence[list[str]]) -> bool:
