@@ -382,3 +382,17 @@ def test_another_spelling_of_a_missing_number_is_counted(read, cells, missing):
     assert "pass --missing" in read.notes
     assert np.isnan(read(column(cells), missing=[missing, cells[1]])["x"][1])
     assert "spelling" not in read.notes
+
+
+@pytest.mark.parametrize(
+    ("cells", "count"),
+    [
+        (["New York", "New\xa0York", "Ely"], 1),
+        (["S\xe3o\u202fPaulo", "S\xe3o\xa0Paulo", "Ely", "E\u200bly"], 2),
+        (["New\xa0York", "S\xe3o Paulo"], 0),
+    ],
+)
+def test_categories_that_differ_only_in_their_kind_of_space_get_a_note(read, cells, count):
+    assert read(column(cells))["x"].tolist() == cells
+    assert (f"no-break or invisible space: {count}." if count else "") in read.notes
+    assert ("no-break" in read.notes) == bool(count)

@@ -192,6 +192,8 @@ MISFITS = [
     ({"type": "date", "format": "%d/%m/%Y"}, "01/02/2024", "01/31/2024", "have the month first"),
     ({"categories": ["nurse"]}, "nurse", "NURSE", "capitals"),
     ({"categories": ["nurse"]}, "nurse", "nurse.", "full stop"),
+    ({"categories": ["a nurse"]}, "a nurse", "a\xa0nurse", "no-break"),
+    ({"categories": ["a\u202fnurse"]}, "a\u202fnurse", "a nurse", "no-break"),
     ({"categories": ["nurse"]}, "nurse", "actor", "Add their names"),
 ]
 

@@ -1,11 +1,12 @@
 """Turning the text of a category column into codes. Names stay in Arrow: there may be millions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from glovebox.owner.reading.cells import with_plain_spaces
 from glovebox.owner.reading.shapes import to_mask
 from glovebox.owner.reading.source import changed_while_reading
 from glovebox.sealed.table import UNSEEN
@@ -15,15 +16,16 @@ _MAX_HASHED = 1 << 18
 
 
 class Codebook:
-    """The codes of one column. It counts its gaps, and the cells that it had no code for.
+    """The codes of one column. It counts its gaps, and the cells and names that had no code.
 
     `texts` are the column's distinct texts, and `names` the category of each, or "" if it means
     no value. The categories are `known`, if given, and otherwise those names in sorted order.
     """
 
     def __init__(self, texts: pa.Array, names: pa.Array, known: Sequence[str] | None) -> None:
-        self.dropped_full_stops, self.unseen_names = False, 0
+        self.dropped_full_stops = False
         self.unseen_cells = self.gaps = 0
+        self.unseen = names[:0]
         if len(texts) > _MAX_HASHED:
             order, same = pc.sort_indices(texts), names.equals(texts)
             texts = texts.take(order)
@@ -40,7 +42,7 @@ class Codebook:
             stripped = pc.index_in(pc.replace_substring_regex(names, r"[.]$", ""), self.names)
             self.dropped_full_stops = not stripped.null_count
             codes = stripped if self.dropped_full_stops else codes
-        self.unseen_names = len(names.filter(codes.is_null()).unique())
+        self.unseen = names.filter(codes.is_null()).unique()
         self._codes = codes.fill_null(UNSEEN).to_numpy()
 
     def encode(self, cells: pa.Array) -> np.ndarray:
@@ -68,6 +70,21 @@ def with_order(order: tuple[str, ...] | None, names: pa.Array) -> tuple[str, ...
     if order is None:
         return None
     return tuple(dict.fromkeys([*order, *([""] if pc.any(pc.equal(names, "")).as_py() else [])]))
+
+
+def lookalike_notes(column: str, names: pa.Array) -> Iterator[str]:
+    """A note if some of these distinct names differ only in spaces that nobody can tell apart."""
+    others = names.filter(pc.invert(pc.string_is_ascii(names)))
+    plain = with_plain_spaces(others)
+    if not len(changed := plain.filter(pc.not_equal(plain, others))):
+        return
+    distinct = changed.unique()
+    if count := len(changed) - len(distinct) + int(to_mask(pc.is_in(names, distinct)).sum()):
+        yield (
+            f"Column {column!r} has category names that differ from another only in a no-break or "
+            f"invisible space: {count:,}. They are separate categories. If they mean the same, "
+            "write them with ordinary spaces."
+        )
 
 
 def _sorted_names(names: pa.Array) -> tuple[pa.Array, np.ndarray]:

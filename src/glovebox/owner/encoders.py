@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from glovebox.errors import TableError
-from glovebox.owner.categories import Codebook
+from glovebox.owner.categories import Codebook, lookalike_notes
 from glovebox.owner.ids import encode_ids
 from glovebox.owner.reading.source import fits_float64_exactly
 from glovebox.owner.statistics import Moments
@@ -100,13 +100,17 @@ class CategoryEncoder(ColumnEncoder):
         elif codebook.unseen_cells:
             yield (
                 f"Column {name!r}: {codebook.unseen_cells:,} of {rows:,} rows get code -1, for "
-                f"categories ({codebook.unseen_names:,}) that the table given to --like lacks."
+                f"categories ({len(codebook.unseen):,}) that the table given to --like lacks."
             )
         elif len(codebook.names) == rows > 20:
             yield (
                 f"Column {name!r} differs in every row, as ids and free text do. Consider --id or "
                 "--drop for it."
             )
+        names, unseen = codebook.names, codebook.unseen
+        yield from lookalike_notes(
+            name, pa.concat_arrays([names, unseen]) if len(unseen) else names
+        )
 
 
 class CodeEncoder(ColumnEncoder):
@@ -124,6 +128,9 @@ class CodeEncoder(ColumnEncoder):
     @property
     def gaps(self) -> int:
         return self._gaps
+
+    def notes(self, rows: int) -> Iterator[str]:
+        return lookalike_notes(self.column.name, self.names)
 
 
 class IdEncoder(ColumnEncoder):

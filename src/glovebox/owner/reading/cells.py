@@ -140,6 +140,12 @@ def trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim(cells, PADDING)
 
 
+def with_plain_spaces(texts: pa.Array) -> pa.Array:
+    """The texts as they look: with ordinary spaces, and without those that have no width."""
+    visible = pc.replace_substring_regex(texts, "[\xad\u200b\u2060\ufeff]", "")
+    return trim(pc.replace_substring_regex(visible, "[\xa0\u2000-\u200a\u202f\u205f\u3000]", " "))
+
+
 def classify_cells(cells: pa.Array, missing: Collection[str]) -> np.ndarray:
     """The CellType of each trimmed cell."""
     shapes = CellShapes(cells, missing)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from glovebox.owner.reading.cells import MISSING_NUMBER
+from glovebox.owner.reading.cells import MISSING_NUMBER, with_plain_spaces
 from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.shapes import is_in, to_mask
 from glovebox.owner.reading.times import TimeFormat
@@ -54,6 +54,10 @@ def _causes(field: DeclaredField, cells: pa.Array) -> Iterator[tuple[np.ndarray,
         yield (
             to_mask(pc.is_in(pc.utf8_rtrim(cells, "."), pc.utf8_rtrim(names, "."))),
             "They differ from its categories by a final full stop: spell both alike.",
+        )
+        yield (
+            to_mask(pc.is_in(with_plain_spaces(cells), with_plain_spaces(names))),
+            "They differ from its categories in a no-break or invisible space: spell both alike.",
         )
 
 
