@@ -356,6 +356,7 @@ A_B = [{"name": "a", "type": "integer"}, {"name": "b", "type": "integer"}]
     [
         ("b,a\n2,1\n", "exact", {}, {"a": [1], "b": [2]}),
         ("B,A\n2,1\n", "exact", {}, {"a": [1], "b": [2]}),
+        ("Sales\nfor 2024\nB,A\n2,1\n", "exact", {}, {"a": [1], "b": [2]}),
         ("A,a,b\n0,1,2\n", "subset", {}, {"a": [1], "b": [2]}),
         ("1,2\n3,4\n", "exact", {}, {"a": [1, 3], "b": [2, 4]}),
         ("x,y\n1,2\n", "exact", {"skip_rows": 1, "header": False}, {"a": [1], "b": [2]}),
@@ -524,3 +525,19 @@ def test_the_example_of_the_manual():
     report = seal("patient,name,age,job,admitted\nC1,Ada,,nurse,02/01/1970\n", json.loads(example))
     assert [column.declared for column in report.schema] == [True] * 4
     assert (stored()["job"], stored()["admitted"]) == (2, DAY)
+
+
+def test_a_header_in_other_capitals_is_found_above_words():
+    fields = [{"name": "job", "categories": ["nurse"]}, {"name": "town", "categories": ["Ely"]}]
+    assert seal("Town,JOB\nEly,nurse\n", fields).rows == 1
+
+
+@pytest.mark.parametrize(
+    ("field", "column"), [("age", "Age (years)"), ("birth_year", "Birth Year"), ("salary", "salry")]
+)
+def test_a_column_that_is_spelled_nearly_like_a_field_is_named(field, column):
+    fields, text = [*A_B, {"name": field, "type": "integer"}], f"a,b,c,{column}\n1,2,3,4\n"
+    message = f"lacks the schema's {field!r}, but has {column!r}. If they are one column"
+    with pytest.raises(TableError, match=re.escape(message)):
+        seal(text, fields)
+    assert message in " ".join(seal(text, {"fields": fields, "fieldsMatch": "partial"}).notes)

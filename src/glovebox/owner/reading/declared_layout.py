@@ -93,7 +93,8 @@ def _header(
             break
         for row in start.rows(separator, 2 * MAX_TITLE_ROWS)[:depth]:
             row = _without_comment_mark(row, named)
-            count = len(named.intersection(_as_declared(row, expected)))
+            cells = {name.casefold() for name in _as_declared(row, expected)}
+            count = sum(name.casefold() in cells for name in named)
             if 2 * count > len(named):
                 candidates.append((row.line, -count, len(candidates), separator, row))
                 break

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from glovebox.owner.schemas.spool import BatchSpool
 
 # The columns of a batch, and the number of each row or of its line.
 Batch = tuple[Sequence[Any], np.ndarray]
+# How many absent fields are searched for among a table's other columns, which may be thousands.
+_MAX_COMPARED = 20
 
 
 class DeclaredSource:
@@ -131,6 +134,10 @@ class DeclaredSource:
         wanted = [field for field in fields.values() if field.kind != "dropped"]
         absent = [field.name for field in wanted if field.name not in places]
         extra = [name for name in names if name not in fields and name not in self._drop]
+        near = _near_match(absent, extra)
+        if near and not (self._partial and self._schema.allows_extra):
+            raise TableError(near)
+        self.notes += [near] if near else []
         if absent and not self._partial:
             instead = f", but has {format_names(extra)}" if extra else ""
             raise TableError(
@@ -158,6 +165,24 @@ class DeclaredSource:
 
 def _loosely(name: str) -> str:
     return tidied(name).casefold()
+
+
+def _near_match(absent: Sequence[str], extra: Sequence[str]) -> str:
+    """A message on the first absent field that is spelled much like a column without a field."""
+
+    def words(name: str) -> str:
+        return " ".join(re.findall("[^\\W_]+", _loosely(name))) or name
+
+    columns = {words(name): name for name in extra}
+    for name in absent[:_MAX_COMPARED]:
+        own = words(name)
+        longer = [other for other in columns if f"{other} ".startswith(f"{own} ")]
+        if close := get_close_matches(own, columns, 1, 0.8) or longer:
+            return (
+                f"The table lacks the schema's {name!r}, but has {columns[close[0]]!r}. If they "
+                "are one column, spell the names alike. Otherwise pass --drop for each."
+            )
+    return ""
 
 
 def _field(index: int, field: DeclaredField) -> Field:
