@@ -541,3 +541,22 @@ def test_a_column_that_is_spelled_nearly_like_a_field_is_named(field, column):
     with pytest.raises(TableError, match=re.escape(message)):
         seal(text, fields)
     assert message in " ".join(seal(text, {"fields": fields, "fieldsMatch": "partial"}).notes)
+
+
+@pytest.mark.parametrize(
+    ("field", "hint"),
+    [
+        ({"type": "integer", "minimum": 0}, """in the field's "constraints": {"minimum": ...}"""),
+        ({"type": "integer", "required": True}, '"constraints": {"required": ...}'),
+        ({"constraints": {"categories": ["1"]}}, 'outside "constraints"'),
+        ({"type": "number", "categories": [1]}, "for the types string and integer"),
+        ({"constraints": {"maximum": 5}}, "for numbers and times"),
+    ],
+)
+def test_a_misplaced_property_is_shown_its_place(field, hint):
+    assert hint in seal_cells(field, ["1"]).notes[0]
+
+
+def test_a_constraint_beside_the_fields_is_shown_its_place():
+    note = seal("a,b\n1,2\n", {"fields": A_B, "required": ["a"]}).notes[0]
+    assert """'required' (it belongs in a field's "constraints")""" in note

@@ -18,7 +18,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import format_flag, format_names
 from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.reading.values import BooleanFormat
-from glovebox.owner.schemas import model
+from glovebox.owner.schemas import misplaced, model
 from glovebox.owner.schemas.conversion import parse_cells, tidied
 from glovebox.owner.schemas.documents import Properties, find_schema, read_json
 from glovebox.owner.schemas.model import DeclaredField, DeclaredSchema, Limits, ValueFormat
@@ -56,8 +56,8 @@ class _SchemaReader:
             [*options.categorical, *options.numeric, *options.id, *options.drop], {}
         )
         self._notes: list[str] = []
-        # The fields that have each property which is not acted on.
-        self._unused: dict[str, list[str]] = defaultdict(list)
+        # The fields that have each property which is not acted on, by its name and a hint.
+        self._unused: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._from_data: list[str] = []
 
     def read(self, document: Any) -> DeclaredSchema:
@@ -85,9 +85,12 @@ class _SchemaReader:
         return DeclaredSchema(fields, extra, absent, tuple(self._notes))
 
     def _add_notes(self, unused: list[str]) -> None:
-        parts = [f"its {name!r}" for name in unused]
+        parts = [f"its {name!r}{misplaced.hint_in_schema(name)}" for name in unused]
         parts += ["that its 'primaryKey' is unique"] if self._key else []
-        parts += [f"{name!r} of {format_names(fields)}" for name, fields in self._unused.items()]
+        parts += [
+            f"{name!r} of {format_names(fields)}{hint}"
+            for (name, hint), fields in self._unused.items()
+        ]
         if parts:
             self._notes.append(f"Not checked or used, in the schema: {'; '.join(parts)}.")
         if self._from_data:
@@ -118,7 +121,7 @@ class _SchemaReader:
         if item.take(model.FROM_DATA):
             self._from_data.append(name)
         if is_unique := constraints.take("unique", bool, False):
-            self._unused["unique"].append(name)
+            self._unused["unique", ""].append(name)
         is_listed = "categories" in item.left() or "enum" in constraints.left()
         is_key = is_unique or self._key == [name] or pattern == "uuid"
         if is_key and field.type in _TEXT_TYPES and not is_listed:
@@ -138,9 +141,11 @@ class _SchemaReader:
             raise item.error(
                 f"{flag} contradicts its type. Edit the schema, and leave the flag out."
             )
-        unused = [*(key for key in item.left() if key not in _DESCRIPTIVE), *constraints.left()]
+        left = [key for key in item.left() if key not in _DESCRIPTIVE]
+        unused = [(key, misplaced.hint_in_field(key)) for key in left]
+        unused += [(key, misplaced.hint_in_constraints(key)) for key in constraints.left()]
         if pattern != "default" and not (field.temporal and field.type in _TIME_TYPES):
-            unused.append("format")
+            unused.append(("format", ""))
         for key in unused:
             self._unused[key].append(name)
         return field
