@@ -115,9 +115,9 @@ def _has_summary_label(block: RowBlock, row: SampleRow, dialect: TextDialect) ->
 
 def _sums_up(row: SampleRow, above: Sequence[list[str]], labelled: bool, is_whole: bool) -> bool:
     """The less that a row's label and gaps suggest a summary, the more its numbers must."""
-    if _has_new_gap(row, above) and _has_one_word(row):
-        if labelled or (not row.cells[0] and has_a_sum(row.cells, above)):
-            return True
+    is_sparse = _has_new_gap(row, above) and _has_one_word(row)
+    if is_sparse and (labelled or (not row.cells[0] and has_a_sum(row.cells, above))):
+        return True
     if labelled:
         return is_summary(row.cells, above, is_whole)
     is_new = all(cells[0] != row.cells[0] for cells in above)
