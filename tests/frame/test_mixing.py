@@ -5,6 +5,7 @@ import pytest
 from described import declared, numbers, write
 
 import glovebox as gb
+from glovebox.owner.opening import convert
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -91,3 +92,16 @@ def test_columns_of_one_table_have_codes_of_their_own(owner, box):
         gb.equal(table["home"], table["work"])
     assert box.decrypt(table["home"] * 2 + table["work"]).tolist() == [0, 3]
     assert box.decrypt(gb.stack([table["home"], table["work"]])).tolist() == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("opener", [gb.owner.open, convert])
+def test_a_result_of_two_owners_tables_says_why_neither_opens_it(owner, box, opener):
+    gb.owner.keygen(other := owner.path())
+    gb.owner.seal(SOUTH, other, south := owner.path())
+    a, b = box.load(owner.seal(NORTH), key=owner.key), box.load(south, key=other)
+    box.export({"pay": gb.concatenate([a["pay"][:2], b["pay"]])}, path := owner.path())
+    output = path.with_suffix(".csv")
+    for key in owner.key, other:
+        with pytest.raises(gb.IntegrityError, match=r"depends on 2 tables.*sealed them all"):
+            opener(path, key, output)
+    assert not output.exists()

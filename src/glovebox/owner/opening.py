@@ -7,14 +7,15 @@ from typing import BinaryIO
 
 import numpy as np
 
+from glovebox.errors import IntegrityError
 from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, lazy_columns
 from glovebox.owner.decoding import decode_result, decode_table
 from glovebox.owner.paths import read_pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
 from glovebox.sealed.arrays import ArrayReader
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
-from glovebox.sealed.header import Header
-from glovebox.sealed.keys import TableKey
+from glovebox.sealed.header import Header, authenticate
+from glovebox.sealed.keys import TableKey, combine
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import CategoryNames, OwnerTableReader
 
@@ -94,6 +95,8 @@ def _decrypt(
 ) -> tuple[dict[str, LazyArray], dict[str, LazyArray]]:
     """The arrays as they are stored, and as they are shown."""
     tables = [owner.table_key(id) for id in header.tables]
+    if len(tables) > 1:
+        _require_one_owner(header, tables)
     if header.kind != "table":
         arrays = _arrays(header, stream, tables) if in_order else lazy_arrays(header, stream, owner)
         return arrays, decode_result(header, arrays, owner)
@@ -102,6 +105,19 @@ def _decrypt(
     else:
         arrays, names = lazy_columns(header, stream, owner, BATCH_BYTES)
     return arrays, decode_table(header, arrays, names)
+
+
+def _require_one_owner(header: Header, tables: list[TableKey]) -> None:
+    """The file's key comes from all its tables together, so a failure cannot single one out."""
+    try:
+        authenticate(header, combine(tables, header.salt))
+    except IntegrityError:
+        raise IntegrityError(
+            f"This {header.kind} depends on {len(tables)} tables, and opens only with a key that "
+            "sealed them all. At least one was sealed under another key, or the header was "
+            "altered. If the tables have different keys, no key opens it: ask the analyst for a "
+            f"{header.kind} from each owner's tables alone, or seal all the tables with one key."
+        ) from None
 
 
 def _arrays(header: Header, stream: BinaryIO, tables: list[TableKey]) -> dict[str, LazyArray]:
