@@ -1,19 +1,29 @@
 """Compares ids by their hashes, and categories by their names where those are public."""
 
 import difflib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from glovebox.core.secret import Secret, constant, node_of
+from glovebox.core import tree
+from glovebox.core.secret import Secret, constant, node_of, snapshot
 from glovebox.core.types import INT32, require
 from glovebox.errors import ShapeError
-from glovebox.ops.encodings import Encoding, warn_of_mixing
+from glovebox.ops.encodings import Encoding, calling_modules, warn, warn_of_mixing
 from glovebox.ops.meaning import check_mixing, has_kind, meaning_of
 from glovebox.primitives.index import gather
 from glovebox.sealed.description import HASH_WORDS, NO_CODE, hash_id
+from glovebox.sealed.table import UNSEEN
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+# What lies between a user's comparison and this module. Ops such as one_hot compare codes too.
+_OPERATOR_MODULES = {
+    __name__,
+    "glovebox.core.function",
+    "glovebox.core.secret",
+    "glovebox.ops.elementwise",
+}
 
 
 def compare(name: str, a: Any, b: Any) -> Secret | None:
@@ -32,7 +42,42 @@ def compare(name: str, a: Any, b: Any) -> Secret | None:
         warn_of_mixing([] if pair[0].matches(pair[1]) else [pair])
     elif first and second:
         check_mixing([a, b])
+    elif name in _COMPARISONS and (meaning := first or second) and meaning.kind == "category":
+        _check_numbers(meaning.encodings[0], b if first else a, name not in ("equal", "not_equal"))
     return None
+
+
+def _check_numbers(encoding: Encoding, other: Any, ordering: bool) -> None:
+    """Warn if plain numbers that a user compares with codes seem to be meant as names."""
+    if any(isinstance(leaf, Secret) for leaf in tree.leaves(other)):
+        return
+    if not _OPERATOR_MODULES.issuperset(calling_modules()):
+        return
+    numbers, count = np.unique(snapshot(other)).astype(float), encoding.categories
+    if count > 1 and np.array_equal(np.ravel(other), np.arange(count)):
+        return  # Every code in turn, as for a one-hot.
+    start = f"{encoding.column!r} holds categories, so a number is compared with their codes"
+    end = "To compare codes with no warning, add 0 to the column first."
+    given = set(numbers.tolist())
+    for code, name in enumerate(encoding.public or ()):
+        with suppress(ValueError):
+            if float(name) in given and float(name) != code:
+                warn(
+                    f"{start}, and the name {name!r} has code {code}. Compare with the name as "
+                    f"text: == {name!r}. {end}"
+                )
+                return
+    if ordering:  # A bound may lie between two codes, or just past the last.
+        valid = (numbers >= UNSEEN) & (numbers <= count)
+    else:
+        valid = (numbers >= UNSEEN) & (numbers < count) & (numbers == np.floor(numbers))
+    if not valid.all():
+        remedy = (
+            f"Compare with a name as text, as in == {encoding.public[0]!r}."
+            if encoding.public
+            else "To compare with a name, ask the owner to seal with --publish or --schema."
+        )
+        warn(f"{start}, 0 to {count - 1}, and {numbers[~valid][0]:.15g} is none. {remedy} {end}")
 
 
 def _equal(a: Any, b: Any) -> Secret | None:

@@ -25,6 +25,7 @@ class Encoding:
     public: tuple[Any, ...] | None = field(default=None, hash=False)
     # Whether the table's format shows what it was sealed like.
     shows_like: bool = True
+    categories: int = 0
 
     def related(self, other: "Encoding") -> bool:
         return not self.origins.isdisjoint(other.origins)
@@ -48,6 +49,7 @@ def sealed_encodings(header: Header) -> list[Encoding]:
             origins,
             column.category_names,
             header.version > 1,
+            column.categories or 0,
         )
         for column in header.columns
     ]
@@ -84,10 +86,21 @@ def warn_of_mixing(pairs: Iterable[tuple[Encoding, Encoding]], consequence: str 
             sentences += [fault.format(shown), remedy]
     if not all(encoding.shows_like for pair in pairs for encoding in pair):
         sentences.append("A table of format 1 does not show whether it was sealed --like another.")
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "glovebox":
-        level, frame = level + 1, frame.f_back
-    warnings.warn(" ".join(sentences), stacklevel=level)
+    warn(" ".join(sentences))
+
+
+def warn(message: str) -> None:
+    """A UserWarning at the user's own line."""
+    warnings.warn(message, stacklevel=len(calling_modules()) + 1)
+
+
+def calling_modules() -> list[str]:
+    """For each of Glovebox's frames from the caller out to the user's code, its module."""
+    modules, frame = [], sys._getframe(1)
+    while frame.f_back and (name := frame.f_globals.get("__name__", "")).startswith("glovebox."):
+        modules.append(name)
+        frame = frame.f_back
+    return modules
 
 
 _ADVICE = {
