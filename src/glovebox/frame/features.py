@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT32, FLOAT64
-from glovebox.errors import TableError
+from glovebox.errors import ShapeError, TableError
 from glovebox.ops.elementwise import clip, isfinite, isnan
 from glovebox.ops.select import where
+from glovebox.ops.times import is_time, seconds
 from glovebox.sealed.header import Column
 
 _MAX_LEVELS = 1 << 16
@@ -76,9 +78,18 @@ def _given(name: str, pair: Any, numbers: Mapping[str, Column]) -> tuple[float, 
     if name not in numbers:
         raise TableError(f"ranges names {name!r}, which is not a number among the columns")
     try:
-        low, high = map(float, pair)
+        low, high = (_bound(given, numbers[name]) for given in pair)
+    except ShapeError as error:
+        raise TableError(f"in the range of {name!r}, {error}") from None
     except (TypeError, ValueError):
         low = high = math.nan
     if not 0 < high - low < math.inf:
         raise TableError(f"the range of {name!r} must be finite (low, high), not {pair!r}")
     return low, high
+
+
+def _bound(given: Any, column: Column) -> float:
+    if isinstance(given, str):
+        with suppress(ValueError):
+            return float(given)
+    return float(seconds(given, column.temporal) if column.temporal and is_time(given) else given)

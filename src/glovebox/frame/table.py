@@ -98,7 +98,7 @@ class Table:
     def features(
         self,
         columns: Iterable[str],
-        ranges: Mapping[str, tuple[float, float]] | Literal["schema"] | None = None,
+        ranges: Mapping[str, tuple[Any, Any]] | Literal["schema"] | None = None,
         categorical: Iterable[str] = (),
     ) -> Secret:
         """A float32 matrix: numbers standardised, gaps filled and categories one-hot.
@@ -106,6 +106,7 @@ class Table:
         A number is scaled by the mean and deviation that were sealed with the whole table, and a
         gap becomes 0, the mean. One with a public (low, high) in `ranges` is instead clipped and
         scaled to [0, 1], and a gap becomes 0.5. "schema" takes every range that the owner declared.
+        The bounds of a column of times may be times, as in ("2024-01-01", "2025-01-01").
 
         A column in `categorical` is one-hot over the whole numbers in its given or declared range.
         Any other value gives zeros.

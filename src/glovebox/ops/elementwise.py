@@ -14,6 +14,7 @@ from glovebox.ops.comparing import compare
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.operands import convert, is_weak, operand
 from glovebox.ops.select import astype
+from glovebox.ops.times import in_units_of
 from glovebox.primitives import elementwise as primitives
 
 
@@ -38,8 +39,11 @@ def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
         return apply(x)
 
     def binary(a: Any, b: Any) -> Secret:
-        if (meaning_of(a) or meaning_of(b)) and (result := compare(op.name, a, b)) is not None:
-            return result
+        if meaning_of(a) or meaning_of(b):
+            if op.predicate or op.name in ("add", "subtract", "maximum", "minimum"):
+                a, b = in_units_of(b, a, op.name), in_units_of(a, b, op.name)
+            if (result := compare(op.name, a, b)) is not None:
+                return result
         return apply(a, b)
 
     body: Callable[..., Secret] = unary if op.arity == 1 else binary
@@ -99,4 +103,4 @@ invert = _promoting(primitives.invert)
 def clip(x: Any, min: Any = None, max: Any = None) -> Secret:
     """Limit to [min, max]; either may be None. At a limit, x keeps its gradient."""
     clipped = as_secret(x) if min is None else maximum(x, min)
-    return clipped if max is None else minimum(clipped, max)
+    return clipped if max is None else minimum(clipped, in_units_of(x, max, "minimum"))
