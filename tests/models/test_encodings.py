@@ -12,6 +12,11 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 OLD, NEW, COLUMNS = people(), people(seed=1), ["age", "job"]
 JOBS = ["nurse", "clerk", "welder"]
+BUILDS = {
+    "features": lambda t, names: t.features(names),
+    "plain columns": lambda t, names: t[names].astype("float32"),
+    "stacked": lambda t, names: gb.stack([gb.log1p(t[n]) for n in names], 1).astype("float32"),
+}
 
 
 def new_model(box):
@@ -70,6 +75,36 @@ def test_declared_ranges_and_categories_need_no_like(owner, box):
     for x in other.features(COLUMNS, "schema"), old.features(COLUMNS):
         with pytest.warns(UserWarning, match="'age'.*same arguments"):
             net.predict(x, verbose=0)
+
+
+@pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
+def test_the_same_columns_in_another_order_warn(owner, box, build):
+    names = ["a", "b", "c", "d"]
+    table = owner.lend(dict(zip(names, np.arange(32.0).reshape(4, 8), strict=True)), box)
+    train, test = table.split(0.5, seed=0)
+    net = new_model(box)
+    net.fit(build(train, names), train["a"], verbose=0)
+    plain = net.to_keras()
+    uses = [
+        lambda x: net.predict(x, verbose=0),
+        lambda x: net.predict(box.compute(x * 2)[:3], verbose=0),
+        lambda x: gb.keras.SecretModel(plain, box).predict(x, verbose=0),
+        gb.tensorflow.function(plain),
+    ]
+    for use in uses:
+        use(build(test, names))
+        use(build(test, names[::-1])[:, ::-1])
+        use(build(test, names[::-1])[:, [3, 2, 1, 0]])
+        with pytest.warns(UserWarning, match="another order.*'c' stands where 'b'") as caught:
+            use(build(test, ["a", "c", "b", "d"]))
+        assert [w.filename for w in caught if w.category is UserWarning] == [__file__]
+
+
+def test_a_category_out_of_order_warns(tables, box):
+    net = new_model(box)
+    net.fit(tables[0].features(COLUMNS), OLD["rich"], verbose=0)
+    with pytest.warns(UserWarning, match="'job' stands where 'age'"):
+        net.evaluate(tables[1].features(COLUMNS[::-1]), NEW["rich"], verbose=0)
 
 
 def test_a_model_takes_no_ids(owner, box):

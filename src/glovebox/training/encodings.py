@@ -6,9 +6,10 @@ from weakref import WeakKeyDictionary
 
 from glovebox.core.graph import ancestors
 from glovebox.core.secret import Secret, node_of
-from glovebox.ops.encodings import Encoding, sealed_encodings, warn_of_mixing
+from glovebox.ops.encodings import Encoding, sealed_encodings, warn, warn_of_mixing
 from glovebox.rows.row_rules import operands
 from glovebox.sealed.header import Header
+from glovebox.training.column_order import Order, column_orders
 
 
 class TrainedOn:
@@ -18,6 +19,7 @@ class TrainedOn:
         self._encodings = dict.fromkeys(encodings)
         # Encodings that a checkpoint's tables offer. It does not say which were used.
         self._assumed: set[Encoding] = set()
+        self._orders: dict[Order, None] = {}
 
     @classmethod
     def tables(cls, headers: Iterable[Header]) -> "TrainedOn":
@@ -29,12 +31,31 @@ class TrainedOn:
     def copy(self) -> "TrainedOn":
         trained = TrainedOn(self._encodings)
         trained._assumed.update(self._assumed)
+        trained._orders.update(self._orders)
         return trained
 
     def add(self, data: Sequence[Secret]) -> None:
         self._encodings.update(dict.fromkeys(_encodings_in(data)))
+        self._orders.update(dict.fromkeys(column_orders(data)))
 
     def check(self, data: Sequence[Secret]) -> None:
+        self._check_encodings(data)
+        self._check_orders(data)
+
+    def _check_orders(self, data: Sequence[Secret]) -> None:
+        if not self._orders:
+            return
+        by_columns = {tuple(sorted(order)): order for order in self._orders}
+        for order in column_orders(data):
+            if order not in self._orders and (known := by_columns.get(tuple(sorted(order)))):
+                found, wanted = next(p for p in zip(order, known, strict=True) if p[0] != p[1])
+                warn(
+                    "These columns are in another order than the model was trained on, so its "
+                    f"outputs may be wrong: {', '.join(found)!r} stands where "
+                    f"{', '.join(wanted)!r} stood. Name the columns in the same order each time."
+                )
+
+    def _check_encodings(self, data: Sequence[Secret]) -> None:
         if not self._encodings:
             return
         by_name: dict[str, list[Encoding]] = {}
