@@ -42,7 +42,7 @@ MIXING = {
     "op gather": lambda t: t["hours"][t["job"]],
     "op argsort": lambda t: gb.argsort(t["hours"]),
     "several stored rows": lambda t: t["hours"][1:] - t["hours"][:-1],
-    "public `ranges`": lambda t: t.features(["age"]),
+    'public `ranges`.*ranges="schema"': lambda t: t.features(["age"]),
 }
 
 

@@ -138,7 +138,7 @@ class RowWise:
         if any(isinstance(node.op, Stored) and node.op.column is None for node in whole):
             raise UnsupportedError(
                 "table.features scales numbers by statistics of all rows. Give it public `ranges` "
-                "for every column of numbers"
+                'for every column of numbers, or ranges="schema" for those that the owner declared'
             )
         own = [leaf for leaf in self.leaves if _is_column(node_of(leaf.value))]
         if len({node_of(leaf.value).op.source for leaf in own}) != 1:

@@ -112,6 +112,6 @@ def _check_public(name: str, values: Sequence[Value], types: Sequence[TensorType
     if any(value.label for value in values):
         raise PolicyError(
             "a private run starts from public values, but some of these weights, optimizer states, "
-            "hyperparameters or statistics depend on a sealed table. Start from a model that has "
-            "been trained on it only with privacy=, and give table.features public `ranges`"
+            "hyperparameters or statistics depend on a sealed table. Start from a model trained on "
+            'it only with privacy=, and give table.features public `ranges`, as in ranges="schema"'
         )
