@@ -140,3 +140,23 @@ def test_names_are_gathered_from_every_batch(tmp_path):
     pq.write_table(pa.table({"job": names}), tmp_path / "table")
     table = read_table(tmp_path / "table", ReadingOptions(), {})
     assert sorted(table.distinct(table.fields[0]).to_pylist()) == ["", "actor", "clerk"]
+
+
+@pytest.mark.parametrize("wrap", [pd.DataFrame, pa.Table.from_pandas])
+@pytest.mark.parametrize(
+    "bins",
+    [
+        pd.cut([1, 20, 500, 5], [0, 5, 10, 100]),
+        pd.cut([1, 20, 500, 5], [-np.inf, 2.5, 10, np.inf], right=False),
+        pd.qcut([1, 20, 500, 5], 3),
+    ],
+)
+def test_bins_are_categories_in_their_order(wrap, bins):
+    field, found = cells(wrap(pd.DataFrame({"x": bins})))["x"]
+    assert field.order == tuple(map(str, bins.categories))
+    assert found == ["" if code < 0 else str(bins.categories[code]) for code in bins.codes]
+
+
+def test_intervals_are_their_text(saved):
+    frame = pd.DataFrame({"x": pd.arrays.IntervalArray.from_tuples([(0, 1.5), None, (2, 3)])})
+    assert cells(saved(frame))["x"][1] == ["(0.0, 1.5]", "", "(2.0, 3.0]"]

@@ -1,8 +1,9 @@
-"""What pandas keeps in an Arrow table's metadata: its index, and the meaning of periods."""
+"""What pandas keeps in an Arrow table's metadata: its index, its periods and its intervals."""
 
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,21 @@ def range_index(schema: pa.Schema, rows: int) -> tuple[str, range] | None:
 
 
 def decoder(field: pa.Field) -> Callable[[pa.Array], pa.Array]:
-    """Turns periods into the times at which they start, and leaves other values as they are."""
-    # Arrow knows the type only once pandas has used it in this process.
-    if isinstance(field.type, pa.ExtensionType) and field.type.extension_name == "pandas.period":
-        details = field.type.__arrow_ext_serialize__()
-    elif (field.metadata or {}).get(b"ARROW:extension:name") == b"pandas.period":
-        details = field.metadata[b"ARROW:extension:metadata"]
+    """Turns periods into the times at which they start, and intervals into their text."""
+    if pa.types.is_dictionary(field.type) and has_extension(field.type):
+        inner = decoder(pa.field(field.name, field.type.value_type))
+        return lambda values: pa.DictionaryArray.from_arrays(
+            values.indices, inner(values.dictionary), ordered=field.type.ordered
+        )
+    # Arrow knows a type only once pandas has used it in this process.
+    if isinstance(field.type, pa.ExtensionType):
+        name, details = field.type.extension_name, field.type.__arrow_ext_serialize__()
     else:
+        name = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+        details = (field.metadata or {}).get(b"ARROW:extension:metadata")
+    if name == "pandas.interval":
+        return partial(_interval_texts, closed=json.loads(details)["closed"])
+    if name != "pandas.period":
         return lambda values: values
     frequency = json.loads(details)["freq"]
 
@@ -54,6 +63,21 @@ def decoder(field: pa.Field) -> Callable[[pa.Array], pa.Array]:
         return pa.array(starts, mask=ordinals.is_null().to_numpy(zero_copy_only=False))
 
     return decode
+
+
+def has_extension(kind: pa.DataType | None) -> bool:
+    """Whether the values, or the categories, are of a type that `decoder` may have to convert."""
+    values = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+    return isinstance(values, pa.ExtensionType)
+
+
+def _interval_texts(intervals: pa.Array, closed: str) -> pa.Array:
+    """As pandas prints them: (0, 18]."""
+    opening = "[" if closed in ("left", "both") else "("
+    closing = "]" if closed in ("right", "both") else ")"
+    pairs = getattr(intervals, "storage", intervals).to_pylist()
+    texts = [pair and f"{opening}{pair['left']}, {pair['right']}{closing}" for pair in pairs]
+    return pa.array(texts, pa.string())
 
 
 def _starts(ordinals: np.ndarray, frequency: str, name: str) -> Any:

@@ -174,7 +174,7 @@ def memory_columns(table: Any, is_kept: Callable[[str], bool]) -> tuple[list[str
 def _as_array(values: Any, name: str) -> Any:
     """A NumPy array of plain numbers, or else a pyarrow array."""
     array = _from_python(values, name)
-    if isinstance(getattr(array, "type", None), pa.ExtensionType):
+    if pandas_types.has_extension(getattr(array, "type", None)):
         whole = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
         return pandas_types.decoder(pa.field(name, array.type))(whole)
     return array
