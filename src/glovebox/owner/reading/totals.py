@@ -66,7 +66,9 @@ def has_only_sums(cells: Sequence[str], above: Sequence[list[str]]) -> bool:
 
 
 def _numbers(texts: Sequence[str], format: NumberFormat) -> np.ndarray:
-    return format.convert(pa.array(texts, pa.string()), ("",)).values if texts else np.zeros(0)
+    if not texts:
+        return np.zeros(0)
+    return format.convert(pa.array(texts, pa.string()), ("",)).values
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ def _candidates(format: TimeFormat) -> list[TimeFormat]:
     dates += [date.replace("%Y", "%y") for date in dates]
     patterns = {
         "date": dates,
-        "datetime": [" ".join(pair) for pair in product(dates, _CLOCKS)],
+        "datetime": [" ".join(pair) for pair in product(dates, _CLOCKS) if "%d" in pair[0]],
         "time": list(_CLOCKS),
     }
     return [TimeFormat(format.temporal, p) for p in ("default", *patterns.get(format.temporal, ()))]
