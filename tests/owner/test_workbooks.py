@@ -184,3 +184,21 @@ def test_a_workbook_that_unpacks_past_the_limit_is_refused():
             member.write(b" " * 2**20)
     with pytest.raises(TableError, match="unpacks to more than 256 MiB"):
         read()
+
+
+def test_times_and_durations_are_marked_and_drafted_as_such():
+    eight, late = datetime.time(8), datetime.time(17, 30, 0, 500_000)
+    rows = [
+        [None, "starts", "ends", "lasted", "mixed"],
+        [None, eight, late, datetime.timedelta(hours=25), eight],
+        [None, datetime.time(0), None, datetime.timedelta(minutes=1), 5],
+    ]
+    save(shifts=rows)
+    draft = owner.schema("book", "draft").schema
+    assert [field["type"] for field in draft["fields"]] == ["time", "time", "duration", "integer"]
+    for schema in None, draft:
+        columns = owner.seal("book", "key", "sealed", schema=schema).schema
+        assert [column.temporal for column in columns] == ["time", "time", "duration", None]
+        opened = owner.open("sealed", "key")
+        seconds = [opened[name] for name in rows[0][1:4]]
+        np.testing.assert_equal(seconds, [[28800, 0], [63000.5, np.nan], [90000, 60]])

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
@@ -49,7 +49,9 @@ class CellTable:
         options: ReadingOptions,
         expected: Sequence[str] | None = None,
         decimal_mark: str | None = None,
+        count_times: Callable[[int, Literal["time", "duration"], range], int] | None = None,
     ) -> None:
+        self._count_times = count_times
         self._pieces, self._options, self.decimal_mark = pieces, options, decimal_mark
         text = self._first_text()
         if expected is None:
@@ -83,6 +85,14 @@ class CellTable:
                 for batch in batches if self.rows else self._check_batches(batches):
                     if len(batch.lines):
                         yield CellBatch([batch.columns[index] for index in indices], batch.lines, 0)
+
+    def stored_as(self, index: int, values: int) -> Literal["time", "duration"] | None:
+        """What a sheet's column of this many numbers holds, if all are seconds of one kind."""
+        lines = range(self._layout.lines_before + 1, self._last_line + 1)
+        for kind in "time", "duration":
+            if self._count_times and 0 < values <= self._count_times(index, kind, lines):
+                return kind
+        return None
 
     def _lines_after(self, count: int) -> Pieces:
         with closing(self._pieces()) as pieces:
@@ -196,8 +206,10 @@ def open_cells(
         # Importing openpyxl takes longer than sealing a small table.
         from glovebox.owner.reading.workbook import workbook_lines
 
-        lines, options, mark = workbook_lines(path, options)
-        return CellTable(lambda: pieces_of_rows(lines()), options, expected, mark)
+        sheet, options, mark = workbook_lines(path, options)
+        return CellTable(
+            lambda: pieces_of_rows(sheet.pieces()), options, expected, mark, sheet.count_times
+        )
     if options.sheet is not None:
         raise TableError("--sheet is for xlsx workbooks, and this is none. Leave the option out.")
     return CellTable(TextFile(path, options.encoding).pieces, options, expected)

@@ -73,7 +73,11 @@ class TextSource:
             profile = self._profiles[index]
             missing_texts = self._missing_texts(profile, column_format)
             self.formats[profile.name] = replace(column_format, missing=missing_texts)
-            self.fields.append(_field(index, profile.name, column_format, index in table.unnamed))
+            field = _field(index, profile.name, column_format, index in table.unnamed)
+            if column_format.holds == "numbers":
+                values = profile.count(s for s in profile.counts if s.type != CellType.MISSING)
+                field = replace(field, temporal=table.stored_as(index, values))
+            self.fields.append(field)
             if column_format.note:
                 self.notes.append(f"Column {profile.name!r} {column_format.note}.")
 

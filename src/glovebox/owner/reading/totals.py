@@ -72,4 +72,4 @@ def _numbers(texts: Sequence[str], format: NumberFormat) -> np.ndarray:
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.isclose(first, second, rtol=1e-12, atol=0)
+    return np.asarray(np.isclose(first, second, rtol=1e-12, atol=0))

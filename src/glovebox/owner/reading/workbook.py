@@ -7,12 +7,14 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from array import array
+from collections import defaultdict
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from xml.etree import ElementTree
 
 import msgpack
@@ -35,10 +37,11 @@ _STRICT_NAMESPACE = "{http://purl.oclc.org/ooxml/"
 # are left: openpyxl has already made a cell's literal "_x0020_" look like one.
 _ESCAPED_CONTROL = re.compile("_x00[01][0-9A-Fa-f]_")
 
+# The rows in which a column has times of day, or durations, by the column's index and that kind.
+_TimeRows = dict[tuple[int, Literal["time", "duration"]], "array[int]"]
 
-def workbook_lines(
-    path: Path, options: ReadingOptions
-) -> tuple[Callable[[], Generator[list[str], None, None]], ReadingOptions, str]:
+
+def workbook_lines(path: Path, options: ReadingOptions) -> tuple["SheetLines", ReadingOptions, str]:
     """The sheet that `options` names, or else the only one with anything in it.
 
     Returns its lines, and the options and the decimal mark with which to read them.
@@ -55,8 +58,9 @@ def workbook_lines(
         _open_workbook(path, data_only=False) as formulas,
     ):
         name = _choose_sheet(formulas, options.sheet)
-        sheet = _SheetLines(_text_rows(values[name], formulas[name], options))
-    return sheet.pieces, replace(options, separator=",", quoting="standard"), "."
+        times: _TimeRows = defaultdict(lambda: array("i"))
+        sheet = SheetLines(_text_rows(values[name], formulas[name], options, times), times)
+    return sheet, replace(options, separator=",", quoting="standard"), "."
 
 
 def _refuse_strict(path: Path) -> None:
@@ -132,7 +136,10 @@ def _values(row: Any) -> Iterator[Any]:
     return (cell.value for cell in row)
 
 
-def _text_rows(values: Any, formulas: Any, options: ReadingOptions) -> Iterator[list[str]]:
+def _text_rows(
+    values: Any, formulas: Any, options: ReadingOptions, times: _TimeRows
+) -> Iterator[list[str]]:
+    """Each row's texts. Those of times and durations are seconds, so they are listed in `times`."""
     # A formula that was never calculated looks like a formatted blank. Only a second pass, over
     # the formulas, tells them apart. That pass advances only as far as there are such cells.
     formula_rows = enumerate(_rows(formulas), 1)
@@ -148,6 +155,11 @@ def _text_rows(values: Any, formulas: Any, options: ReadingOptions) -> Iterator[
                         f"Cell {written[index].coordinate} has a formula with no saved value. "
                         "Open the workbook in a spreadsheet, and save it again."
                     )
+        for index, value in enumerate(_values(row)):
+            if isinstance(value, datetime.time | datetime.timedelta):
+                times[index, "time" if isinstance(value, datetime.time) else "duration"].append(
+                    number
+                )
         yield [_cell_text(cell, options) for cell in row]
 
 
@@ -194,14 +206,15 @@ def _checked_text(cell: Any, text: str, options: ReadingOptions) -> str:
     return text
 
 
-class _SheetLines:
+class SheetLines:
     """A sheet as lines of CSV, one for each row, without the blank columns on either side.
 
     Parsing a sheet is slow and a temporary file would leave plaintext on disk, so the rows are
     kept compressed in memory, where they take less room than the workbook's file.
     """
 
-    def __init__(self, rows: Iterator[list[str]]) -> None:
+    def __init__(self, rows: Iterator[list[str]], times: _TimeRows) -> None:
+        self._times = times
         self._pieces: list[bytes] = []
         columns: set[int] = set()
         count = 0
@@ -215,6 +228,10 @@ class _SheetLines:
     def pieces(self) -> Generator[list[str], None, None]:
         for piece in self._pieces:
             yield [self._line(row) for row in msgpack.unpackb(zlib.decompress(piece))]
+
+    def count_times(self, column: int, kind: Literal["time", "duration"], lines: range) -> int:
+        """How many of a column's cells on these lines the sheet stores as that kind."""
+        return sum(row in lines for row in self._times.get((self._start + column, kind), ()))
 
     def _line(self, row: list[str]) -> str:
         if not any(row):

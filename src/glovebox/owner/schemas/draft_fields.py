@@ -116,7 +116,7 @@ class FieldDraft:
             return {"type": "boolean"} | ({} if is_usual else words)
         types = {"bool": "boolean", "int32": "integer", "int64": "integer"}
         type = field.temporal or types.get(field.dtype, "number")
-        if not isinstance(format, NumberFormat):
+        if field.temporal or not isinstance(format, NumberFormat):
             return {"type": type}
         # Version 1 of the standard has thousands marks only for numbers.
         type = "number" if format.group and not self._is_long() else type
