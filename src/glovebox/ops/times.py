@@ -69,7 +69,7 @@ def _since_1970(value: Any) -> float:
     offset = dt.timedelta()
     if isinstance(value, dt.datetime):
         value, offset = value.replace(tzinfo=None), value.utcoffset() or offset
-    elapsed = (np.datetime64(value, "us") - _EPOCH).astype(np.int64).item()
+    elapsed = np.asarray(np.datetime64(value, "us")).astype(np.int64).item()
     return (dt.timedelta(microseconds=elapsed) - offset).total_seconds()
 
 
