@@ -54,13 +54,16 @@ def machine(target=_native.targets[0], threads=2, poison=0xFF):
         yield
 
 
-def plan(program, owned=0):
-    return planner.plan(program, check(program), owned)
+def plan(program, owned=0, guarded=False):
+    """`guarded` is True for every input, or else the inputs to guard."""
+    inputs = range(len(program.inputs)) if guarded is True else guarded or ()
+    return planner.plan(program, check(program), owned, guarded=inputs)
 
 
-def run(program, inputs, loop=None, **setting):
+def run(program, inputs, loop=None, guarded=False, **setting):
     with machine(**setting):
-        frame = executor.Frame(plan(program, loop.carried + loop.scanned if loop else 0), inputs)
+        planned = plan(program, loop.carried + loop.scanned if loop else 0, guarded)
+        frame = executor.Frame(planned, inputs)
         return frame.run_loop(loop) if loop else frame.run()
 
 

@@ -42,7 +42,6 @@ SAYINGS = [
     "too many reservations",
     "reservation cannot be negative",
     "has no program",
-    "not the program's inputs",
     "names more inputs",
     "must keep its type",
     "does not take",

@@ -106,6 +106,14 @@ class Op:
         """Write the result into `out`, which is contiguous. Inputs may have any strides."""
         raise NotImplementedError
 
+    def constant_time(self, *guarded: bool) -> "Op | None":
+        """The op to run if no branch or address may depend on the inputs that are `guarded`.
+
+        That is this op if its `kernel` qualifies, or else a twin that only the planner makes. None
+        says that only its step in the C++ core does. Asked only of an enclave with the core.
+        """
+        return None
+
     def gradient(self, *args: Any, **unused: Any) -> InputGrads:
         """Each input's gradient, from the cotangent, the output and the inputs. By default none."""
         return [None] * (len(args) - 2)
@@ -142,6 +150,9 @@ class View(Op):
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 0
+
+    def constant_time(self, *guarded: bool) -> Op:
+        return self
 
     def kernel(self, x: Array, out: Array) -> None:
         out[...] = self.view(x)

@@ -117,6 +117,11 @@ def is_free(label: Label) -> bool:
     return all(account.grant.policy.open and not account.void for account in label)
 
 
+def is_guarded(label: Label) -> bool:
+    """Whether work on such a value must take a time that depends only on shapes."""
+    return not all(x.grant.policy.open or x.grant.policy.allow_timing for x in label)
+
+
 def authorize(releases: Sequence[tuple[Label, int]]) -> None:
     """Allow one reply to hold plain values of these labels and sizes, or raise PolicyError.
 

@@ -17,8 +17,9 @@ _BYTES_PER_VALUE = 1024
 
 
 def run(state: SessionState, request: wire.RunRequest) -> wire.RunReply:
-    store, (planned, loop) = state.store, _plan(state, request)
-    inputs = store.operands(request.inputs)
+    store, inputs = state.store, state.store.operands(request.inputs)
+    given = [value.label for value in inputs]
+    planned, loop, labels = _plan(state, request, given)
     types = _result_types(planned, loop, inputs)
     require(len(request.keep) == len(types), f"the program has {len(types)} outputs")
     returned = [index for index, id in enumerate(request.keep) if id is None]
@@ -31,10 +32,9 @@ def run(state: SessionState, request: wire.RunRequest) -> wire.RunReply:
     if loop:  # Its stacked outputs are allocated apart. Any other output is one of the buffers.
         probe(working + sum(type.nbytes for type in types[loop.carried :]))
 
-    given, carried = [value.label for value in inputs], loop.carried if loop else 0
-    labels = policy.propagate(planned.program, given, carried)
     policy.require_live(policy.join(given))
     policy.authorize([(labels[index], types[index].nbytes) for index in returned])
+    carried = loop.carried if loop else 0
     offloaded = state.router.bind(planned, given, carried) if state.router else {}
     with policy.void_grants_on_error(policy.join(given)):
         frame = Frame(planned, [value.array for value in inputs], offloaded, store.stop)
@@ -49,29 +49,39 @@ def run(state: SessionState, request: wire.RunRequest) -> wire.RunReply:
 
 
 def routes(state: SessionState, request: wire.RoutesRequest) -> wire.RoutesReply:
-    planned, loop = _plan(state, request)
-    fits = len(request.inputs) == len(planned.program.inputs)
-    require(fits, "these are not the program's inputs")
     given = [policy.PUBLIC if id is None else state.store.get(id).label for id in request.inputs]
+    planned, loop, _ = _plan(state, request, given)
     carried = loop.carried if loop else 0
     return wire.RoutesReply(state.router.explain(planned, given, carried) if state.router else [])
 
 
 def _plan(
-    state: SessionState, request: wire.RunRequest | wire.RoutesRequest
-) -> tuple[Plan, LoopSpec | None]:
+    state: SessionState, request: wire.RunRequest | wire.RoutesRequest, given: list[policy.Label]
+) -> tuple[Plan, LoopSpec | None, list[policy.Label]]:
+    """A plan that suits inputs with the `given` labels, the loop, and the outputs' labels."""
     id, loop = request.program, LoopSpec(*request.loop) if request.loop else None
     require(not loop or (loop.steps > 0 and min(loop) >= 0), "malformed loop")
-    owned = loop.carried + loop.scanned if loop else 0
+    carried, owned = (loop.carried, loop.carried + loop.scanned) if loop else (0, 0)
+    planned = None
     if request.define is not None:
         program = programs.decode(request.define)
         types = programs.check(program)
         require(owned <= len(program.inputs), "the loop names more inputs than there are")
         lease = state.store.lease(_BYTES_PER_VALUE * len(types))
-        state.plans[id] = plan(program, types, owned, state.router is not None), lease
-    if id not in state.plans or state.plans[id][0].owned != owned:
+    elif id in state.plans and state.plans[id][0].owned == owned:
+        planned, lease = state.plans[id]
+        program, types = planned.program, planned.types
+    else:
         raise EnclaveError(f"this connection has no program {id} for such a run")
-    return state.plans[id][0], loop
+    require(len(given) == len(program.inputs), f"the program takes {len(program.inputs)} inputs")
+    labels = policy.propagate(program, given, carried)
+    # From a loop's second step on, a carried input has the label of its output.
+    both = [*enumerate(given), *enumerate(labels[:carried])]
+    guarded = {index for index, label in both if label and policy.is_guarded(label)}
+    if planned is None or planned.guarded != guarded:
+        planned = plan(program, types, owned, state.router is not None, guarded)
+        state.plans[id] = planned, lease
+    return planned, loop, labels
 
 
 def _result_types(planned: Plan, loop: LoopSpec | None, inputs: list[Value]) -> list[TensorType]:
@@ -85,7 +95,6 @@ def _result_types(planned: Plan, loop: LoopSpec | None, inputs: list[Value]) -> 
         results[loop.carried :] = map(loop.stacked, results[loop.carried :])
         for type in results:
             check_shape(type.shape)
-    require(len(inputs) == len(expected), f"the program takes {len(expected)} inputs")
     for index, (value, type) in enumerate(zip(inputs, expected, strict=True)):
         if (value.array.shape, value.array.dtype) != type:
             require(False, f"input {index} must be {type}")

@@ -8,7 +8,7 @@ from typing import Any, final
 import numpy as np
 
 from glovebox.core.expr import E, Expr, constant
-from glovebox.core.op import Batched, InputGrads, RowAxes, View
+from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
 from glovebox.core.types import Array, Shape, TensorType, broadcast_shapes, require
 from glovebox.primitives.families import AlongAxis, broadcast_axes, unbroadcast
 
@@ -116,6 +116,9 @@ class Concatenate(AlongAxis, name="concatenate"):
             )
         length = sum(part.shape[self.axis] for part in (first, *rest))
         return TensorType((*before, length, *after), first.dtype)
+
+    def constant_time(self, *guarded: bool) -> Op:
+        return self
 
     def kernel(self, *parts: Array, out: Array) -> None:
         np.concatenate(parts, self.axis, out=out)

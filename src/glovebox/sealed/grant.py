@@ -33,6 +33,8 @@ class Policy:
     delta: float = 0.0
     # The fingerprints of the workers that may get secret shares, in increasing order.
     workers: tuple[str, ...] = ()
+    # Whether kernels may take a time that depends on cells.
+    allow_timing: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ def parse_policy(value: Any) -> Policy:
         epsilon=typed(encoded.get("epsilon", 0.0), float, "policy"),
         delta=typed(encoded.get("delta", 0.0), float, "policy"),
         workers=_parse_workers(encoded.get("workers", [])),
+        allow_timing=typed(encoded.get("allow_timing", False), bool, "policy"),
     )
     private = 0 < policy.epsilon < math.inf and 0 < policy.delta < 1
     if (policy.open and (policy.reveal_bytes or private)) or (

@@ -1,5 +1,6 @@
 """Decides, once for each program and from shapes alone, what runs and where every value lives."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,13 +59,23 @@ class Plan:
     body: list[Call | range]
     routine: Any
     products: list[Product]
+    guarded: Collection[int]
 
 
-def plan(program: Program, types: list[TensorType], owned: int, sharing: bool = False) -> Plan:
-    """With `sharing`, large products are kept apart, so that a run can offload them to workers."""
+def plan(
+    program: Program,
+    types: list[TensorType],
+    owned: int,
+    sharing: bool = False,
+    guarded: Collection[int] = (),
+) -> Plan:
+    """With `sharing`, large products are kept apart, so that a run can offload them to workers.
+
+    All that depends on the `guarded` inputs gets constant-time kernels, if the C++ core is there.
+    """
     kernels = native.kernels()
     simple, simple_types, constant, numbers = simplify(program, types, owned)
-    lowering = Lowering(simple, simple_types, kernels is not None, sharing)
+    lowering = Lowering(simple, simple_types, kernels is not None, sharing, guarded)
     lowering.advance(constant)
     cut = len(lowering.stages)
     lowering.advance(len(simple.instructions))
@@ -78,9 +89,8 @@ def plan(program: Program, types: list[TensorType], owned: int, sharing: bool = 
     results = [buffers.buffer_of[block] for block in outputs]
     products = trace_back(program, types, numbers, lowering.products)
     scratch = max((_scratch(task) for stage in stages for task in stage), default=0)
-    return Plan(
-        program, types, owned, buffers.sizes, scratch, results, once, repeated, routine, products
-    )
+    work = once, repeated, routine, products
+    return Plan(program, types, owned, buffers.sizes, scratch, results, *work, guarded)
 
 
 def _scratch(task: Task) -> int:

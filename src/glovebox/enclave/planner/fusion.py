@@ -34,7 +34,9 @@ _BOOLEAN_REWRITES = {
 _MAX_CHAIN = 48
 
 
-def translate(op: Op, dtypes: Sequence[DType], result: DType) -> tuple[int, Sequence[int]] | None:
+def translate(
+    op: Op, dtypes: Sequence[DType], result: DType, guarded: bool
+) -> tuple[int, Sequence[int]] | None:
     """The opcode that does an op, and the indices of its operands. None if no opcode does."""
     name, dtype = op.name, dtypes[0]
     places: Sequence[int] = range(len(dtypes))

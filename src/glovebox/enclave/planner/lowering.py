@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Collection
 
 from glovebox.core.op import Op
 from glovebox.core.program import Program
@@ -32,8 +33,14 @@ class Lowering:
     """
 
     def __init__(
-        self, program: Program, types: list[TensorType], native: bool, sharing: bool
+        self,
+        program: Program,
+        types: list[TensorType],
+        native: bool,
+        sharing: bool,
+        guarded: Collection[int],
     ) -> None:
+        self._guarded = set(guarded if native else ())
         self.sizes: list[int] = []
         self.stages: list[Stage] = []
         self.products: list[int] = []
@@ -71,6 +78,10 @@ class Lowering:
         type, operands = self._types[value], [self._layouts[arg] for arg in args]
         if not type.size:
             return self._new(type)
+        guarded = [arg in self._guarded and self._types[arg].size > 0 for arg in args]
+        if any(guarded):
+            self._guarded.add(value)
+            op = op.constant_time(*guarded) or op
         if isinstance(op, VIEWS):
             found = operands[0].view(op) or self._dense(operands[0]).view(op)
             assert found
@@ -94,10 +105,10 @@ class Lowering:
     def _natively(
         self, value: int, op: Op, args: tuple[int, ...], operands: list[Layout]
     ) -> Layout | None:
-        type = self._types[value]
+        type, dtypes = self._types[value], [x.dtype for x in operands]
         if op.name == "add" and (found := self._add_product(args, type)):
             return found
-        if translated := translate(op, [x.dtype for x in operands], type.dtype):
+        if translated := translate(op, dtypes, type.dtype, value in self._guarded):
             for x in operands:
                 if x.block in self._deferred:
                     self._materialize(x.block)
