@@ -14,7 +14,7 @@ import glovebox as gb
 from glovebox.attest import snp
 from glovebox.attest.evidence import report_data
 from glovebox.cli.trust import add_trust_options, trust_options
-from glovebox.client.connection import grant_key
+from glovebox.client.connection import welcome
 from glovebox.wire import codec, tls
 from glovebox.wire.channel import Channel
 
@@ -82,8 +82,8 @@ def test_the_command_line_options_reach_the_same_grant_key(guest, folder):
     flags = f"--measurement {MEASUREMENT} --min-tcb snp=20 --token-file".split()
     options = trust_options(parser.parse_args([*flags, str(folder / "token")]))
     assert options == TRUST
-    by_key = grant_key(guest.address, guest.fingerprint, token=TOKEN)
-    assert grant_key(guest.address, **options) == by_key
+    by_key = welcome(guest.address, guest.fingerprint, token=TOKEN).grant_key
+    assert welcome(guest.address, **options).grant_key == by_key
 
 
 @pytest.mark.parametrize(
@@ -140,10 +140,10 @@ def test_the_grant_key_must_be_the_attested_one():
     def answer(hello, fingerprint):
         if "nonce" in hello:
             return evidence_over(report_data(hello["nonce"], fingerprint, bytes(32)))
-        return {"grant_key": b"k" * 32}
+        return {"grant_key": b"k" * 32, "constant_time": True}
 
     with impostor(answer) as (address, _), pytest.raises(gb.AttestationError, match="not attest"):
-        grant_key(address, **TRUST)
+        welcome(address, **TRUST)
 
 
 def test_a_malformed_challenge_is_refused(guest):

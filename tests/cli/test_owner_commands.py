@@ -18,6 +18,7 @@ from glovebox.sealed import files
 from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.files import read_owner_key
 from glovebox.sealed.grant import Policy, open_grant
+from glovebox.wire.handshake import EnclaveWelcome
 
 TABLE = "age,job\n34,baker\n41,smith\n29,baker\n"
 GRANT = "grant t.sealed --enclave 127.0.0.1:1 -o t.grant"
@@ -45,13 +46,13 @@ def run(tmp_path, monkeypatch, capsys):
 def enclave_key(monkeypatch):
     key = X25519PrivateKey.generate()
 
-    def grant_key(address, trust_key, measurement=None, **trust):
+    def welcome(address, trust_key, measurement=None, **trust):
         assert address == "127.0.0.1:1"
         if trust_key != "right" and measurement != MEASUREMENT:
             raise AttestationError("The enclave has another key.")
-        return key.public_key().public_bytes_raw()
+        return EnclaveWelcome(key.public_key().public_bytes_raw(), constant_time=True)
 
-    monkeypatch.setattr(connection, "grant_key", grant_key)
+    monkeypatch.setattr(connection, "welcome", welcome)
     return key
 
 

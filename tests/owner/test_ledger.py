@@ -11,15 +11,16 @@ from glovebox.client import connection
 from glovebox.errors import IntegrityError, PolicyError, ShapeError, UnsupportedError
 from glovebox.sealed.files import read_owner_key
 from glovebox.sealed.ledger import parse_ledger
+from glovebox.wire.handshake import EnclaveWelcome
 
 LEDGER = Path("owner.key.ledger")
-PUBLIC = X25519PrivateKey.generate().public_key().public_bytes_raw()
+WELCOME = EnclaveWelcome(X25519PrivateKey.generate().public_key().public_bytes_raw(), True)
 
 
 @pytest.fixture(autouse=True)
 def tables(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(connection, "grant_key", lambda *_, **__: PUBLIC)
+    monkeypatch.setattr(connection, "welcome", lambda *_, **__: WELCOME)
     owner.keygen("owner.key")
     for name in ("a", "b"):
         owner.seal({"x": [1, 2, 3]}, "owner.key", name)
@@ -79,7 +80,7 @@ def test_a_broken_link_is_not_an_empty_ledger():
 @pytest.mark.parametrize(("again", "granted"), [(False, 1), (True, 6)])
 def test_racing_grants_are_all_counted(monkeypatch, again, granted):
     together = threading.Barrier(6, timeout=30)
-    monkeypatch.setattr(connection, "grant_key", lambda *_, **__: (together.wait(), PUBLIC)[1])
+    monkeypatch.setattr(connection, "welcome", lambda *_, **__: (together.wait(), WELCOME)[1])
     with ThreadPoolExecutor(6) as pool:
         runs = [pool.submit(grant, output=f"g{n}", reveal_bytes=8, again=again) for n in range(6)]
     assert sum(isinstance(run.exception(), PolicyError) for run in runs) == 6 - granted

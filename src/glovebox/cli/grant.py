@@ -41,6 +41,11 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "the bytes of tables sealed --like it count too",
     )
     group.add_argument(
+        "--allow-timing",
+        action="store_true",
+        help="use the fastest kernels; a host that times them can read the table",
+    )
+    group.add_argument(
         "--again", action="store_true", help="add a budget to those that this table has had"
     )
     parser.add_argument(
@@ -72,6 +77,7 @@ def run(args: argparse.Namespace) -> None:
         void_guarantee=args.void_guarantee,
         again=args.again,
         workers=args.worker,
+        allow_timing=args.allow_timing,
         **trust_options(args),
     )
     print(f"Wrote {args.output}. Send it to the host privately.\n{summary}")

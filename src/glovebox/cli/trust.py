@@ -33,7 +33,7 @@ def add_trust_options(parser: argparse.ArgumentParser) -> None:
 
 
 def trust_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The trust options that were given, as keywords for `Enclave.connect` and `grant_key`."""
+    """The trust options that were given, as keywords for `Enclave.connect` and `owner.grant`."""
     names = "trust_key", "measurement", "collateral", "min_tcb"
     options = {name: getattr(args, name) for name in names} | {"token": read_token(args.token_file)}
     return {name: value for name, value in options.items() if value is not None}

@@ -55,7 +55,8 @@ class Connection:
                 raise
             if hello.get("worker") is True:
                 raise EnclaveError(f"{address} is a worker; give the address of `glovebox serve`")
-            self.grant_key = EnclaveWelcome.parse(hello).grant_key
+            self.welcome = EnclaveWelcome.parse(hello)
+            self.grant_key = self.welcome.grant_key
         except BaseException:
             self.close()
             raise
@@ -189,10 +190,10 @@ def connect(
     return connection
 
 
-def grant_key(address: str, trust_key: str | None = None, **trust: Any) -> bytes:
-    """The key to which grants for that enclave are encrypted. Takes the options of `connect`."""
+def welcome(address: str, trust_key: str | None = None, **trust: Any) -> EnclaveWelcome:
+    """What an owner needs to know of that enclave for a grant. Takes the options of `connect`."""
     with closing(connect(address, trust_key=trust_key, **trust)) as connection:
-        return connection.grant_key
+        return connection.welcome
 
 
 def _refuse_leaking(address: str, refusal: str) -> None:

@@ -164,7 +164,8 @@ class Server(Listener):
         self._state = EnclaveState(Memory(memory or default_limit()), workers)
 
     def welcome(self) -> handshake.EnclaveWelcome:
-        return handshake.EnclaveWelcome(self._state.grant_key.public_key().public_bytes_raw())
+        key = self._state.grant_key.public_key().public_bytes_raw()
+        return handshake.EnclaveWelcome(key, native.kernels() is not None)
 
     def evidence(self, nonce: bytes) -> handshake.ChallengeReply:
         grant_key = self.welcome().grant_key

@@ -22,6 +22,19 @@ _WORKERS = (
     "learns only sizes and timing. Any two that pool what they get can read the table, whatever "
     "else this grant says, and so can anyone who controls two of their machines."
 )
+_TIMING_ALLOWED = (
+    "WARNING: the enclave's time will depend on the cells. A host that times its own programs can "
+    "read the whole table, whatever else this grant says, so you are trusting the host not to."
+)
+NO_CONSTANT_TIME = (
+    "This enclave cannot compute in constant time, because it was installed without its C++ core. "
+    "So this grant is as with --allow-timing. If you do not trust the host, delete the grant "
+    "unsent, and have the operator install Glovebox again with a C++ compiler."
+)
+_TIMING_VOIDS = (
+    "A grant of this table, or of one sealed --like it, allows timing. So the bound holds only for "
+    "a host that does not time the enclave."
+)
 _HOLDS_ORIGIN_STATISTICS = (
     "This table was sealed --like another, and holds that table's exact statistics and category "
     "names, so {}."
@@ -66,6 +79,10 @@ def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attest
     lines = _what_the_host_learns(table, policy, exposure)
     trust = _TRUST_BY_MEASUREMENT if attested else _TRUST_BY_KEY
     lines.append(f"{trust} The grant ends when that enclave stops.")
+    if policy.allow_timing:
+        lines.append(_TIMING_ALLOWED)
+        if exposure.borrowed:
+            lines.append(_HOLDS_ORIGIN_STATISTICS.format("timing can reveal them too"))
     if policy.workers:
         lines.append(_WORKERS.format(len(policy.workers)))
     if exposure.budgeted_by_0_1:
@@ -78,7 +95,7 @@ def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attest
 
 
 def unrecorded_warning(error: Exception) -> str:
-    """The warning for an open grant that the ledger could not take."""
+    """The warning for a grant without a budget that the ledger could not take."""
     return (
         "WARNING: this grant is not in the ledger. It voids any privacy guarantee of this table, "
         "and of a table that it was sealed --like, and later grants will not say so. Grant it "
@@ -93,10 +110,7 @@ def _what_the_host_learns(table: Header, policy: Policy, exposure: Exposure) -> 
         if total.epsilon:
             lines.append(f"This table {_void_notice(total)}")
         return [*lines, *_origin_lines(policy, exposure)]
-    public = (
-        f"{_what_is_public(table)} They may learn more by timing the enclave, and a result that "
-        "you hand back may encode rows."
-    )
+    public = f"{_what_is_public(table)} A result that you hand back may encode rows."
     if policy.epsilon and not policy.reveal_bytes:
         return [*_privacy_lines(table, policy, exposure), public]
     if not policy.reveal_bytes:
@@ -192,6 +206,8 @@ def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[st
         "coin is right 50. This protects one row, not one person: whoever has several rows is "
         "protected less."
     )
+    if total.timing:
+        lines.append(_TIMING_VOIDS)
     if inferred:
         whole = len(inferred) == len(table.columns)
         names = "this table's columns" if whole else format_names([c.name for c in inferred])

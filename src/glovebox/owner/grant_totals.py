@@ -36,6 +36,8 @@ class GrantTotal:
     # How many of those bytes were granted on this table's copies, and whether one is open.
     bytes_via_copies: int
     open_via_copies: bool
+    # Whether a grant of this table, or of a copy, lets the host time kernels that vary.
+    timing: bool
 
     @property
     def privacy(self) -> str:
@@ -84,7 +86,7 @@ def compute_exposure(earlier: Sequence[Entry], new: Entry, owner: OwnerKey) -> E
     return Exposure(
         before=tables.total(earlier, table),
         total=tables.total(entries, table),
-        has_earlier_budget=any(e.table == table and not e.policy.open for e in earlier),
+        has_earlier_budget=any(e.table == table and e.is_budget for e in earlier),
         borrowed=borrowed,
         origins=origins,
         copy_has_epsilon=any(
@@ -135,4 +137,5 @@ class _Lineage:
             reveal_bytes=sum(policy.reveal_bytes for policy in (*own, *copies)),
             bytes_via_copies=sum(policy.reveal_bytes for policy in copies),
             open_via_copies=any(policy.open for policy in copies),
+            timing=any(policy.allow_timing for policy in (*own, *copies)),
         )

@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from glovebox.errors import Error, ShapeError
-from glovebox.owner.grant_summary import summarize_grant, unrecorded_warning
+from glovebox.owner.grant_summary import NO_CONSTANT_TIME, summarize_grant, unrecorded_warning
 from glovebox.owner.grant_totals import compute_exposure
 from glovebox.owner.ledger import Ledger
 from glovebox.owner.paths import refuse_overwriting, sealed_file
 from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS, Policy
+from glovebox.sealed.header import Header
+from glovebox.sealed.keys import TableKey
 from glovebox.sealed.ledger import Entry
 from glovebox.sealed.lineage import is_other_table, recorded_origin
 from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import OwnerTableReader
 
 
@@ -39,6 +42,7 @@ def grant(
     void_guarantee: bool = False,
     again: bool = False,
     workers: Iterable[str] = (),
+    allow_timing: bool = False,
     **trust: Any,
 ) -> str:
     """Let the enclave at "HOST:PORT" use a table, and return in words what the host can learn.
@@ -59,50 +63,74 @@ def grant(
     `workers` are the fingerprints of two or more `glovebox worker`s that may multiply random shares
     of the table. Any two of them together could read it.
 
+    `allow_timing` lets the enclave use its fastest kernels. A host that times them can read cells.
+
     Raises, before connecting, IntegrityError if the key does not open the table or a budget meets a
     damaged ledger, and PolicyError if `again` or `void_guarantee` is needed. Then raises
     AttestationError if the enclave is not the one named, and EnclaveError if it cannot be reached.
     """
     # Only this command needs the network.
-    from glovebox.client.connection import grant_key
+    from glovebox.client.connection import welcome
 
     policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
-    policy = dataclasses.replace(policy, workers=_worker_keys(workers))
-    budgeted = bool(policy.reveal_bytes or policy.epsilon)
-    goes_in_ledger = budgeted or policy.open
+    if not isinstance(allow_timing, bool):
+        raise TypeError("allow_timing must be True or False")
+    policy = dataclasses.replace(
+        policy, workers=_worker_keys(workers), allow_timing=allow_timing and not open
+    )
     if measurement is not None:
         trust["measurement"] = measurement
     refuse_overwriting(output, sealed, key)
     owner = read_owner_key(key)
     ledger = Ledger(key, owner)
-    with sealed_file(sealed) as (header, stream):
-        table = owner.table_key(header.tables[0])
-        OwnerTableReader(header, table)  # Authenticates the header.
-        entry = Entry(table.id, policy)
-        is_copy = is_other_table(recorded_origin(owner, table.id), table.id)
-        if goes_in_ledger and not is_copy and not ledger.has_column_digests(table.id):
-            # An older Glovebox recorded no origins, so its copies are matched by column digests.
-            contents = SchemaTemplate.from_stream(header, stream, owner)
-            entry = Entry(table.id, policy, contents.digests(owner), contents.origin is None)
+    header, table, entry = _ledger_entry(sealed, policy, owner, ledger)
     if os.path.realpath(output) == os.path.realpath(ledger.path):
         raise FileExistsError(errno.EEXIST, "It is the key's ledger", os.fspath(output))
-    if budgeted:
+    if entry.is_budget:
         ledger.check(entry, again, void_guarantee)
-    exposure, warnings = compute_exposure([], entry, owner), []
+    warnings = []
     with atomic_write(output, private=True) as stream:
-        blob = seal_grant(table, policy, grant_key(enclave, trust_key, **trust))
+        offer = welcome(enclave, trust_key, **trust)
+        if not (offer.constant_time or policy.open or policy.allow_timing):
+            # The ledger and the summary must say what this enclave will really do.
+            policy = dataclasses.replace(policy, allow_timing=True)
+            *_, entry = _ledger_entry(sealed, policy, owner, ledger)
+            warnings.append(NO_CONSTANT_TIME)
+        blob = seal_grant(table, policy, offer.grant_key)
+        exposure = compute_exposure([], entry, owner)
         # Even the temporary file would be a usable grant, so the ledger is written first.
         try:
-            if goes_in_ledger:
+            if _discloses(policy):
                 exposure = ledger.record(entry, again, void_guarantee)
         except (Error, OSError) as error:
-            # An open grant has no budget to count, and works with a key in a read-only folder.
-            if budgeted:
+            # Any other grant has no budget to count, and works with a key in a read-only folder.
+            if entry.is_budget:
                 raise
             warnings.append(unrecorded_warning(error))
         stream.write(blob)
     summary = summarize_grant(header, policy, exposure, attested=measurement is not None)
     return "\n".join([summary, *warnings])
+
+
+def _discloses(policy: Policy) -> bool:
+    """Whether the ledger records such a grant."""
+    return bool(policy.reveal_bytes or policy.epsilon or policy.open or policy.allow_timing)
+
+
+def _ledger_entry(
+    sealed: StrPath, policy: Policy, owner: OwnerKey, ledger: Ledger
+) -> tuple[Header, TableKey, Entry]:
+    """A table's authenticated header, its key, and the entry for this grant of it."""
+    with sealed_file(sealed) as (header, stream):
+        table = owner.table_key(header.tables[0])
+        OwnerTableReader(header, table)
+        entry = Entry(table.id, policy)
+        is_copy = is_other_table(recorded_origin(owner, table.id), table.id)
+        if _discloses(policy) and not is_copy and not ledger.has_column_digests(table.id):
+            # An older Glovebox recorded no origins, so its copies are matched by column digests.
+            contents = SchemaTemplate.from_stream(header, stream, owner)
+            entry = Entry(table.id, policy, contents.digests(owner), contents.origin is None)
+    return header, table, entry
 
 
 def _worker_keys(workers: Iterable[str]) -> tuple[str, ...]:

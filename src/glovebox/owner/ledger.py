@@ -1,4 +1,4 @@
-"""The ledger: a file beside the owner's key that records every budget and open grant."""
+"""The ledger: a file beside the owner's key that records every grant that discloses anything."""
 
 import os
 import sys
@@ -58,7 +58,7 @@ class Ledger:
 
 
 def _require_consent(new: Entry, exposure: Exposure, again: bool, void_guarantee: bool) -> None:
-    if new.policy.open:
+    if not new.is_budget:
         return
     if not void_guarantee:
         _require_guarantees(new, exposure)

@@ -1,4 +1,4 @@
-"""The ledger: the budgets and open grants of one owner key, under a MAC that shows damage."""
+"""The ledger: the grants of one owner key that disclose anything, under a MAC that shows damage."""
 
 import re
 from collections.abc import Sequence
@@ -42,6 +42,10 @@ class Entry:
     policy: Policy
     columns: frozenset[bytes] = frozenset()
     borrowed: bool = False
+
+    @property
+    def is_budget(self) -> bool:
+        return bool(self.policy.reveal_bytes or self.policy.epsilon)
 
 
 def encode_ledger(entries: Sequence[Entry], owner: OwnerKey) -> bytes:

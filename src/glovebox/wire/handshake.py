@@ -15,6 +15,7 @@ class Hello(Greeting):
 
 class EnclaveWelcome(Record):
     grant_key: bytes
+    constant_time: bool  # Only the C++ core has constant-time kernels.
 
 
 class WorkerWelcome(Record):
@@ -27,7 +28,8 @@ class Challenge(Greeting):
     nonce: bytes
 
 
-class ChallengeReply(EnclaveWelcome):
+class ChallengeReply(Record):
+    grant_key: bytes
     kind: str
     report: bytes
     certificates: bytes
