@@ -8,7 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 nanobind_add_module(
-  _native NB_STATIC native/module.cpp native/shares/bindings.cpp native/steps/bindings.cpp)
+  _native NB_STATIC NOSTRIP native/module.cpp native/shares/bindings.cpp native/steps/bindings.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are built once for each instruction set, and the module picks one at run time.
