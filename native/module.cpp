@@ -52,6 +52,7 @@ struct Squares {
     template <class Work>
     void run(int threads, Work work) const {
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         in_parts(count, threads, work);
     }
 };

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include "../steps/pool.h"
 #include "passes.h"
 
 namespace nb = nanobind;
@@ -52,6 +53,7 @@ void bind_checksums(nb::module_& module, AddChecksums<T> kernel) {
     module.def("add_checksums", [kernel](Matrix<const std::int32_t> x, std::size_t start, bool down,
                                          Matrix<const T> vectors, Matrix<std::int64_t> sums) {
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         const Rows<std::int64_t> to = part_for(sums, x, start, !down);
         kernel(rows_of(x), down, part_for(vectors, x, start, down),
                {reinterpret_cast<std::uint64_t*>(to.data), to.rows, to.columns, to.stride});
@@ -68,12 +70,14 @@ void bind_passes(nb::module_& module, const Passes& passes) {
     module.def("add_powers", [&passes](Floats x, bool down, bool squared, bool skip_nan,
                                        Scales weights, List<double> sums) {
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         passes.add_powers(rows_of(x), down, squared, skip_nan, one_each(weights, x, down),
                           one_each(sums, x, !down));
     }, exact, exact, exact, exact, exact, exact);
     module.def("bound", [&passes](Floats x, bool down, Scales weights, Scales units, Scales norms,
                                   Size missing, Matrix<double> out) {
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         return passes.bound(rows_of(x), down, one_each(weights, x, down), one_each(units, x, !down),
                             one_each(norms, x, !down), missing, shaped(out, kBounds, units.shape(0)));
     }, exact, exact, exact, exact, exact, exact, exact);
@@ -82,6 +86,7 @@ void bind_passes(nb::module_& module, const Passes& passes) {
     module.def("to_integers", [&passes](Floats x, Scales rows, Scales columns,
                                         Matrix<std::int32_t> out) {
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         passes.to_integers(rows_of(x), one_each(rows, x, true), one_each(columns, x, false),
                            shaped(out, x.shape(0), x.shape(1)));
     }, exact, exact, exact, exact);
@@ -90,6 +95,7 @@ void bind_passes(nb::module_& module, const Passes& passes) {
                                       Matrix<float> out) {
         const std::size_t m = x.shape(0), n = x.shape(1);
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         passes.to_floats(rows_of(x), shaped(rows, kBounds, m), shaped(columns, kBounds, n),
                          shaped(local, m, n), add, shaped(out, m, n));
     }, exact, exact, exact, exact, exact, exact);

@@ -34,6 +34,7 @@ class Bound {
         require(last <= stages_);
         const char* flag = stop.is_none() ? nullptr : nb::cast<nb::bytearray>(stop).c_str();
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         routine_.run(starts_.data(), first, last, flag);
     }
 
@@ -95,6 +96,7 @@ void bind_stepper(nb::module_& module, const Stepper& stepper) {
     module.def("normal", [&stepper](Flat<const std::uint64_t> words, Flat<double> out) {
         require(words.size() == out.size() && out.size() % 2 == 0);
         nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
         stepper.normal(out.size() / 2, words.data(), out.data());
     }, exact, exact);
 }

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cfenv>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -36,6 +37,27 @@ inline void set_float_mode(std::uint64_t) {}
 inline void relax() {}
 constexpr std::uint64_t kFlushDenormals = 0;
 #endif
+
+// The processor notes whether any result was inexact, overflowed or was NaN, and NumPy branches on
+// those flags when it next runs. So every call of a kernel puts them back as they were. On x86 they
+// are all raised meanwhile, since raising one for the first time can cost cycles too.
+class FixedFloatFlags {
+  public:
+    FixedFloatFlags(const FixedFloatFlags&) = delete;
+#if defined(__x86_64__)
+    FixedFloatFlags() { set_float_mode(before_ | 0x3F); }
+    ~FixedFloatFlags() { set_float_mode(before_); }
+
+  private:
+    const std::uint64_t before_ = float_mode();
+#else
+    FixedFloatFlags() { std::fegetexceptflag(&before_, FE_ALL_EXCEPT); }
+    ~FixedFloatFlags() { std::fesetexceptflag(&before_, FE_ALL_EXCEPT); }
+
+  private:
+    std::fexcept_t before_;
+#endif
+};
 
 class Pool {
     struct alignas(64) Scratch {

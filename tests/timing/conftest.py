@@ -1,5 +1,4 @@
 import pytest
-
 from timing import tracer
 
 

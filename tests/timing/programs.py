@@ -1,47 +1,63 @@
 """Turns the canary's programs, or any function of Secrets, into jobs for the tracer."""
 
 import functools
+import os
+from unittest import mock
 
 import numpy as np
 import planning
 from kernel_cases import linalg_kernels
 from leaks.canary_cases import _case as case_of
+from timing import tracer
 from timing_cases import CLASSES, filled
 
 from glovebox.enclave import executor
-from timing import tracer
+from glovebox.enclave.executor import allocate
+
+# Inputs of more elements than this get only a few classes of values, unless all are asked for.
+_SMALL = np.inf if os.environ.get("GLOVEBOX_CLASSES") == "all" else 2000
+_FEW = "ordinary", "spread", "wild"
 
 
-@functools.lru_cache(256)
-def _variants(type, place, name):
-    random = np.random.default_rng(place)
-    return {kind: filled(kind, type, random, name) for kind in CLASSES}
+@functools.lru_cache(1024)
+def _values(kind, type, place, name):
+    return filled(kind, type, np.random.default_rng(place), name)
 
 
-def job_of(case, guarded=True):
-    """Call it within `planning.machine`. Inputs that are not `guarded` keep one value."""
-    guarded = range(len(case.types)) if guarded is True else guarded
-    arrays = [_variants(type, place, case.name) for place, type in enumerate(case.types)]
-    inputs = [x["ordinary"].copy() for x in arrays]
+def _job(case, guarded, kinds):
+    places = range(len(case.types))
+    guarded = places if guarded is True else guarded
+    arrays = {kind: [_values(kind, case.types[i], i, case.name) for i in places] for kind in kinds}
+    inputs = [x.copy() for x in arrays["ordinary"]]
     frame = executor.Frame(planning.plan(case.program, guarded=guarded), inputs + case.constants)
-    varied = guarded or range(len(inputs))
-    variants = {kind: [arrays[place][kind] for place in varied] for kind in CLASSES}
-    return tracer.Job(str(case), frame.run, [inputs[place] for place in varied], variants)
+    varied = guarded or places
+    variants = {kind: [arrays[kind][i] for i in varied] for kind in kinds}
+    return tracer.Job(str(case), frame.run, [inputs[i] for i in varied], variants)
 
 
-def differences(cases, guarded=True, targets=planning.TARGETS, threads=2, most=3):
-    """The tracer's findings on each instruction set. With `guarded` empty, on the fast kernels."""
-    cases, found = list(cases), []
+def differences(cases, guarded=True, targets=planning.TARGETS, threads=2, most=2):
+    """The tracer's findings on each instruction set, at most `most` for each set and size.
+
+    `guarded` is True, or lists the inputs that are guarded, and only those vary. If it is empty
+    they all vary, under the fast kernels.
+    """
+    small, large, found = [], [], []
+    for case in cases:
+        (small if sum(type.size for type in case.types) <= _SMALL else large).append(case)
     for target in targets:
-        kernels = planning.TARGETS[target]
-        with planning.machine(kernels, threads), linalg_kernels(kernels):
-            jobs = [job_of(case, guarded) for case in cases]
-            jobs[0].call()  # Whatever it imports must be loaded in the translator's process too.
-            found += [f"[{target}] {text}" for text in tracer.differences(jobs, most)]
+        with (
+            planning.machine(planning.TARGETS[target], threads),
+            linalg_kernels(planning.TARGETS[target]),
+            mock.patch.object(executor, "allocate", allocate),  # Fences cost page faults.
+        ):
+            for group, kinds in (small, CLASSES), (large, _FEW):
+                if jobs := [_job(case, guarded, kinds) for case in group]:
+                    jobs[0].call()  # What it imports must be loaded in this process too.
+                    found += [f"[{target}] {text}" for text in tracer.differences(jobs, most)]
     return found
 
 
 def check(function, *types, **options):
     """Fail unless a function of Secrets with these types is constant-time."""
-    found = differences([case_of(getattr(function, "name", "function"), function, *types)], **options)
-    assert not found, "\n".join(found)
+    case = case_of(getattr(function, "name", "function"), function, *types)
+    tracer.expect_none(differences([case], **options))

@@ -2,17 +2,16 @@
 
 import pytest
 from leaks import canary_cases
+from timing.programs import differences
+from timing.tracer import expect_none
 
 from glovebox.core.op import OPS
-from timing import programs
 
 
 @pytest.mark.parametrize("name", sorted(OPS))
 def test_an_op(name):
-    found = programs.differences(canary_cases.of_op(name))
-    assert not found, "\n".join(found)
+    expect_none(differences(canary_cases.of_op(name)))
 
 
 def test_fused_steps():
-    found = programs.differences(canary_cases.fused())
-    assert not found, "\n".join(found)
+    expect_none(differences(canary_cases.fused()))

@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from threadpoolctl import ThreadpoolController
 
 SUPPORTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
@@ -62,8 +63,9 @@ def differences(jobs, most=3):
     return found
 
 
-def count_events(job):
-    return int(_tracer().run([job], 1)[0][0, 0, 1])
+def expect_none(found):
+    if found:
+        pytest.fail("\n".join(found), pytrace=False)
 
 
 def _explain(job):
@@ -93,7 +95,9 @@ def _describe(address):
     base = next(start for (start, _), name in spans if name == file)
     # An executable of ELF type 2 is not relocated.
     offset = address - base * (ctypes.string_at(base + 16, 1) != b"\2")
-    lookup = subprocess.run(["addr2line", "-fCe", file, hex(offset)], capture_output=True, text=True)
+    lookup = subprocess.run(
+        ["addr2line", "-fCe", file, hex(offset)], capture_output=True, text=True
+    )
     function = lookup.stdout.partition("\n")[0]
     return f"`{decode(address)[0]}` in {function} ({Path(file).name}+{offset:#x})"
 
@@ -108,7 +112,9 @@ class _Tracer:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/tracer.so"
             flags = "-std=c++17", "-O2", "-shared", "-fPIC", "-mgeneral-regs-only"
-            subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+            subprocess.run(
+                [os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True
+            )
             self._library = ctypes.PyDLL(library)
         # Translated code names the state by 32-bit addresses, as it has no register to spare.
         everything = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
@@ -168,7 +174,9 @@ class _Tracer:
                     kept.append(stack := np.ascontiguousarray(np.stack(arrays)))
                     assert buffer.flags.c_contiguous
                     assert (stack.dtype, stack.shape[1:]) == (buffer.dtype, buffer.shape)
-                    copies.append((buffer.ctypes.data, stack.ctypes.data, buffer.nbytes, len(stack)))
+                    copies.append(
+                        (buffer.ctypes.data, stack.ctypes.data, buffer.nbytes, len(stack))
+                    )
                 kept.append(copies := np.array(copies, np.uint64))
                 table.append((id(job.call), copies.ctypes.data, len(copies)))
             table = np.array(table, np.uint64)

@@ -123,7 +123,9 @@ class Block:
     def _note_vector(self, register):
         size = Registers.size(register)
         code = (_VECTOR_STORES if Registers.number(register) < 16 else _UPPER_VECTOR_STORES)[size]
-        return _encoded(Instruction.create_mem_reg(code, _absolute(self._slot(size // 8)), register))
+        return _encoded(
+            Instruction.create_mem_reg(code, _absolute(self._slot(size // 8)), register)
+        )
 
     def _notes(self, x):
         if x.is_string_instruction:
