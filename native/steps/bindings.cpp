@@ -2,6 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <string_view>
+
 #include "routine.h"
 
 namespace nb = nanobind;
@@ -75,6 +77,23 @@ void add_step(Routine& routine, int kind, int width, nb::list reads, nb::list wr
     routine.add(Kind(kind), width, reads.size(), std::move(draft));
 }
 
+int dtype_number(std::string_view name) {
+    const auto found = std::find(std::begin(kDTypes), std::end(kDTypes), name);
+    require(found != std::end(kDTypes));
+    return found - kDTypes;
+}
+
+// The opcode for an op with these dtypes of its first operand and its result, or None.
+nb::object find_opcode(const char* name, const char* operand, const char* result, bool guarded) {
+    const std::string_view op = name;
+    const int from = dtype_number(operand);
+    Opcode found = op == "cast" ? kCasts[from][dtype_number(result)] : kNone;
+    for (const Translation& row : kTranslations)
+        if (op == row.op) found = from == 0 ? row.booleans : from < 3 ? row.integers : row.floats;
+    if (found == kNone || (!guarded && numpy_is_faster(found))) return nb::none();
+    return nb::int_(int(found));
+}
+
 }  // namespace
 
 void bind_routines(nb::module_& module) {
@@ -87,6 +106,8 @@ void bind_routines(nb::module_& module) {
         .def("add", add_step)
         .def("end_stage", &Routine::end_stage)
         .def_prop_ro("stages", &Routine::stages);
+    module.def("opcode", find_opcode);
+    module.attr("OPCODES") = int(kOpcodes);
     module.def("flush_denormals", [] { set_float_mode(float_mode() | kFlushDenormals); });
 }
 

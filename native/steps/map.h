@@ -4,11 +4,7 @@
 // stays in the L1 cache, so each op rounds just as it would alone.
 #pragma once
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
-#include "functions.h"
+#include "apply.h"
 #include "walk.h"
 
 namespace glovebox {
@@ -19,94 +15,27 @@ constexpr Size kTileBytes = 2048;
 // Not a power of two, or all registers would compete for the same sets of the cache.
 constexpr Size kRegisterBytes = kTileBytes + 64;
 static_assert(kRegisters * kRegisterBytes <= kScratchBytes);
-template <class T>
-constexpr Size kGroup = 4 * kLanes<T>;
 
-// A register that holds a broadcast scalar has a step of 0.
-template <class T>
-struct Source {
-    const T* at;
-    Size step;
-};
-
-template <class T, class Function>
-ALWAYS_INLINE void each(T* to, Size count, Source<T> a, Source<T> b, Source<T> c, Function f) {
-    for (T* end = to + count; to < end; to += kGroup<T>) {
-        UNROLL for (Size i = 0; i < kGroup<T>; i += kLanes<T>)
-            store(to + i, f(load(a.at + i), load(b.at + i), load(c.at + i)));
-        a.at += a.step, b.at += b.step, c.at += c.step;
-    }
+// A byte is a boolean. Any other value keeps its bits, or as many of the lowest as there is room for.
+template <class To, class From>
+ALWAYS_INLINE To convert(From value) {
+    if constexpr (sizeof(From) == 1) return To((0 - std::int32_t(value)) >> 31);
+    else if constexpr (sizeof(To) == 1) return value & 1;
+    else return To(value);
 }
 
-template <class T>
-ALWAYS_INLINE Vector<T> square_root(Vector<T> x) {
-#if defined(__AVX512F__) && VECTOR_BYTES == 64
-    if constexpr (sizeof(T) == 4) return _mm512_maskz_sqrt_ps(-1, x);
-    else return _mm512_maskz_sqrt_pd(-1, x);
-#elif defined(__AVX2__) && VECTOR_BYTES == 32
-    if constexpr (sizeof(T) == 4) return _mm256_sqrt_ps(x);
-    else return _mm256_sqrt_pd(x);
-#else
-    UNROLL for (Size lane = 0; lane < kLanes<T>; ++lane) x[lane] = root(x[lane]);
-    return x;
-#endif
-}
-
-template <class T>
-void apply(Opcode opcode, T* to, Size count, Source<T> x, Source<T> y, Source<T> z) {
-    using V = Vector<T>;
-    const V zero = {}, one = splat<T>(1);
-#define CASE(name, result) \
-    case name:             \
-        return each(to, count, x, y, z, [=](V a, [[maybe_unused]] V b, [[maybe_unused]] V c) \
-                                            LAMBDA_INLINE -> V { return result; })
-    if constexpr (sizeof(T) == 4) switch (opcode) {
-        CASE(kExp, functions::exp(a));
-        CASE(kTanh, functions::tanh(a));
-        CASE(kSigmoid, functions::sigmoid(a));
-        CASE(kErf, functions::erf(a));
-        CASE(kErfc, functions::erfc(a));
-        default: break;
-    }
-    switch (opcode) {
-        CASE(kCopy, a);
-        CASE(kAdd, a + b);
-        CASE(kSubtract, a - b);
-        CASE(kMultiply, a * b);
-        CASE(kDivide, a / b);
-        CASE(kMaximum, (a > b) | (a != a) ? a : b);
-        CASE(kMinimum, (a < b) | (a != a) ? a : b);
-        CASE(kNegative, -a);
-        CASE(kAbs, magnitude<T>(a));
-        CASE(kSqrt, square_root<T>(a));
-        CASE(kRelu, a <= 0 ? zero : a);
-        CASE(kEqual, a == b ? one : zero);
-        CASE(kNotEqual, a != b ? one : zero);
-        CASE(kLess, a < b ? one : zero);
-        CASE(kLessEqual, a <= b ? one : zero);
-        CASE(kIsFinite, a - a == 0 ? one : zero);
-        CASE(kNonZero, a != 0 ? one : zero);
-        CASE(kNot, one - a);
-        CASE(kMask, b != 0 ? a : zero);
-        CASE(kWhere, a != 0 ? b : c);
-        default: break;
-    }
-#undef CASE
-}
-
-// A narrower value is converted. Any other keeps its bits, so integers can be copied as floats.
 template <class T, class Stored>
 void read(T* __restrict to, const Stored* from, const Walk& walk, Size first, Size count) {
     const Size stride = inner_stride(walk);
     runs(walk, first, count, [=](Size offset, Size done, Size length) LAMBDA_INLINE {
         const Stored* __restrict run = from + offset;
         if (stride == 0) {
-            const T value = *run;
+            const T value = convert<T>(*run);
             for (Size i = 0; i < length; ++i) to[done + i] = value;
         } else if (stride != 1) {
-            for (Size i = 0; i < length; ++i) to[done + i] = run[i * stride];
+            for (Size i = 0; i < length; ++i) to[done + i] = convert<T>(run[i * stride]);
         } else if constexpr (sizeof(Stored) < sizeof(T)) {
-            for (Size i = 0; i < length; ++i) to[done + i] = run[i];
+            for (Size i = 0; i < length; ++i) to[done + i] = convert<T>(run[i]);
         } else {
             copy_run(to + done, run, length);
         }
@@ -118,12 +47,12 @@ void write(Stored* to, const T* __restrict from, const Walk& walk, Size first, S
     const Size stride = inner_stride(walk);
     runs(walk, first, count, [=](Size offset, Size done, Size length) LAMBDA_INLINE {
         Stored* __restrict run = to + offset;
-        if constexpr (sizeof(Stored) == 1) {
-            if (stride == 1) for (Size i = 0; i < length; ++i) run[i] = from[done + i] != 0;
-            else for (Size i = 0; i < length; ++i) run[i * stride] = from[done + i] != 0;
+        if (stride != 1) {
+            for (Size i = 0; i < length; ++i) run[i * stride] = convert<Stored>(from[done + i]);
+        } else if constexpr (sizeof(Stored) < sizeof(T)) {
+            for (Size i = 0; i < length; ++i) run[i] = convert<Stored>(from[done + i]);
         } else {
-            if (stride == 1) copy_run(run, from + done, length);
-            else for (Size i = 0; i < length; ++i) run[i * stride] = from[done + i];
+            copy_run(run, from + done, length);
         }
     });
 }
@@ -136,7 +65,7 @@ void run(const Step& step, const Part& part) {
     const auto fetch = [&](int index, Size first, Size count) {
         const Operand& x = step.operands[index];
         if (x.width == 1) read(own(index), start<std::uint8_t>(x, part), x.columns, first, count);
-        else if (x.width == 4) read(own(index), start<float>(x, part), x.columns, first, count);
+        else if (x.width == 4) read(own(index), start<std::uint32_t>(x, part), x.columns, first, count);
         else read(own(index), start<T>(x, part), x.columns, first, count);
     };
     const Operand* outputs = step.operands + step.reads;
@@ -176,6 +105,7 @@ void run(const Step& step, const Part& part) {
             const Operand& y = outputs[i];
             const T* result = own(step.results[i]);
             if (y.width == 1) write(start<std::uint8_t>(y, part), result, y.columns, first, count);
+            else if (y.width == 4) write(start<std::uint32_t>(y, part), result, y.columns, first, count);
             else write(start<T>(y, part), result, y.columns, first, count);
         }
     }

@@ -138,13 +138,13 @@ class Routine {
         require(step.reads <= kRegisters && step.length > 0 && results == step.writes);
         for (int i = 0; i < step.reads + step.writes; ++i) {
             const Operand& x = step.operands[i];
-            require(x.width == 1 || x.width == step.width || (x.width == 4 && i < step.reads));
+            require(x.width <= step.width);
             require(x.columns.size == step.operands->columns.size);
         }
         bool set[256] = {};
         std::fill_n(set, step.reads, true);
         for (const Code* code = step.code; code < step.code + step.length; ++code) {
-            require(code->opcode < (step.width == 4 ? kOpcodes : kExp));
+            require(fits_lanes(code->opcode, step.width));
             require(set[code->a] && set[code->b] && set[code->c]);
             require(code->to >= step.reads && code->to < kRegisters);
             set[code->to] = true;
@@ -167,7 +167,8 @@ class Routine {
             has(x, x.width == 4 ? 4 : 8, 1, count, 1);
         };
         const Operand* x = step.operands;
-        const bool unary = step.kind == kSum || step.kind == kUniform || step.kind == kSquares;
+        const bool random = step.kind == kUniform || step.kind == kNormal;
+        const bool unary = step.kind == kSum || random || step.kind == kSquares;
         require(step.writes == 1 && step.reads == (unary ? 1 : 2));
         const Operand& y = x[step.reads];
         const Size stack = y.stack.size, rows = y.rows.size, columns = y.columns.size;
@@ -182,9 +183,9 @@ class Routine {
             strides(z->stack, z->rows.size * z->columns.size);
         }
         require(step.kind == kSum ? rows == 1 : stack == 1);
-        if (step.kind == kUniform) {
+        if (random) {
             integers(x[0], 2);
-            has(y, 4, 1, 1, columns);
+            has(y, step.width, 1, 1, columns);
         } else if (step.kind == kSquares) {
             has(x[0], 4, 1, rows, x[0].columns.size);
             has(y, 8, 1, rows, 1);

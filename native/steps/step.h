@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "../kernels.h"
+#include "opcodes.h"
 
 namespace glovebox {
 
@@ -33,13 +34,6 @@ struct Operand {
     Walk stack, rows, columns;
 };
 
-// Opcodes act on registers of floats, where a boolean is 0 or 1. From kExp on, float32 only.
-enum Opcode : unsigned char {
-    kCopy, kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kNegative, kAbs, kSqrt, kRelu,
-    kEqual, kNotEqual, kLess, kLessEqual, kIsFinite, kNonZero, kNot, kMask, kWhere,
-    kExp, kTanh, kSigmoid, kErf, kErfc, kOpcodes
-};
-
 struct Code {
     Opcode opcode;
     unsigned char to, a, b, c;
@@ -54,6 +48,7 @@ enum Kind {
     kGather,      // table, ids, out
     kScatterAdd,  // ids, rows, table
     kUniform,     // seed, out
+    kNormal,      // seed, out
     kSquares,     // x, out: each float32 row's sum of squares, in float64.
 };
 

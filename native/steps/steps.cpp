@@ -16,7 +16,7 @@ double cost(const Step& step) {
     switch (step.kind) {
         case kMap: {
             double each = 0.1 * (step.reads + step.writes);
-            for (int i = 0; i < step.length; ++i) each += step.code[i].opcode < kExp ? 0.05 : 0.7;
+            for (int i = 0; i < step.length; ++i) each += nanoseconds(step.code[i].opcode, step.width);
             return size * each;
         }
         case kProduct:
@@ -28,6 +28,7 @@ double cost(const Step& step) {
         case kSquares: return first / 4;
         case kGather: return size / 4 + 2 * step.operands[1].rows.size;
         case kScatterAdd: return elements(step.operands[1]) / 2.0;
+        case kNormal: return 5 * size;
         default: return size;
     }
 }
@@ -51,13 +52,14 @@ Size most_parts(const Step& step) {
 template <class T>
 void run_as(const Step& step, const Part& part) {
     switch (step.kind) {
-        case kMap: return map::run<T>(step, part);
+        case kMap: return map::run<std::make_unsigned_t<Integer<T>>>(step, part);
         case kProduct:
         case kProductAdd: return product::run<T>(step, part);
         case kSum: return rows::sum<T>(step, part);
         case kGather: return rows::gather<T>(step, part);
         case kScatterAdd: return rows::scatter_add<T>(step, part);
-        case kUniform: return uniform::run(step, part);
+        case kUniform:
+        case kNormal: return uniform::run<T>(step, part);
         case kSquares: return rows::squares(step, part);
     }
 }

@@ -1,8 +1,9 @@
-// The uniform values of the random ops, for dropout and the like. The host knows the seed, so these
-// are not secret.
+// The values of the random ops, for dropout and the like, in the layout of TensorFlow's stateless
+// ops. The seed decides no branch or address, since it may have been computed from a table.
 #pragma once
 
 #include "rows.h"
+#include "trigonometry.h"
 
 namespace glovebox {
 namespace {
@@ -24,27 +25,50 @@ void philox(Word (&words)[4][Count], Word first_key, Word second_key) {
         }
 }
 
-inline void run(const Step& step, const Part& part) {
-    constexpr Size counters = 64;
+// The Box-Muller transform of each pair of neighbours.
+template <Size Count, class T>
+void make_normal(T (&values)[Count], Size used) {
+    using namespace functions;
+    constexpr Size lanes = kLanes<T>;
+    for (T* pairs = values; pairs < values + used; pairs += 2 * lanes) {
+        T first[lanes], second[lanes];
+        for (Size i = 0; i < lanes; ++i) first[i] = pairs[2 * i], second[i] = pairs[2 * i + 1];
+        const Vector<T> radius = square_root(-2 * functions::log(at_least(load(first), 1e-7)));
+        const Vector<T> angle = T(6.283185307179586) * load(second);
+        store(first, radius * functions::sin(angle));
+        store(second, radius * functions::cos(angle));
+        for (Size i = 0; i < lanes; ++i) pairs[2 * i] = first[i], pairs[2 * i + 1] = second[i];
+    }
+}
+
+template <class T>
+void run(const Step& step, const Part& part) {
+    constexpr Size counters = 64, each = 16 / sizeof(T), block = each * counters;
     const Wide low = rows::integer(step.operands[0], part, 0);
     const Wide high = rows::integer(step.operands[0], part, 1);
     Word mixed[4][1] = {{Word(low)}, {Word(low >> 32)}, {Word(high)}, {Word(high >> 32)}};
     philox(mixed, 0x3EC8F720, 0x02461E29);
-    const Range range = share(step.operands[1].columns.size, 4 * counters, part.index, part.count);
-    for (Size first = range.first; first < range.last; first += 4 * counters) {
+    const Range range = share(step.operands[1].columns.size, block, part.index, part.count);
+    for (Size first = range.first; first < range.last; first += block) {
         Word words[4][counters];
-        float values[4 * counters];
+        T values[block];
         for (Size i = 0; i < counters; ++i) {
-            const Wide counter = first / 4 + i;
+            const Wide counter = first / each + i;
             words[0][i] = Word(counter), words[1][i] = Word(counter >> 32);
             words[2][i] = mixed[2][0], words[3][i] = mixed[3][0];
         }
         philox(words, mixed[0][0], mixed[1][0]);
         for (Size i = 0; i < counters; ++i)
-            for (Size j = 0; j < 4; ++j)
-                values[4 * i + j] = std::int32_t(words[j][i] & 0x7FFFFF) * 0x1p-23f;
-        const Size count = smaller(4 * counters, range.last - first);
-        copy_run(start<float>(step.operands[1], part) + first, values, count);
+            for (Size j = 0; j < each; ++j)
+                if constexpr (sizeof(T) == 4) {
+                    values[4 * i + j] = std::int32_t(words[j][i] & 0x7FFFFF) * 0x1p-23f;
+                } else {
+                    const Wide digits = Wide(words[2 * j][i] & 0xFFFFF) << 32 | words[2 * j + 1][i];
+                    values[2 * i + j] = std::int64_t(digits) * 0x1p-52;
+                }
+        const Size count = smaller(block, range.last - first);
+        if (step.kind == kNormal) make_normal(values, count);
+        copy_run(start<T>(step.operands[1], part) + first, values, count);
     }
 }
 

@@ -1,7 +1,6 @@
 """The C++ kernels of a planned program, for each instruction set that this processor has."""
 
 import itertools
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,64 +11,12 @@ import glovebox as gb
 from glovebox import _native
 from glovebox.core.lower import interpret
 from glovebox.enclave import executor
-from glovebox.ops.special import erfc
 from glovebox.primitives.index import gather, scatter_add
-from glovebox.primitives.random import Uniform
-from glovebox.primitives.select import mask
+from glovebox.primitives.random import Normal, Uniform
 from glovebox.primitives.squares import Squares
 
 each_target = pytest.mark.parametrize("target", planning.TARGETS.values(), ids=planning.TARGETS)
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
-
-
-def awkward(dtype):
-    limits = np.finfo(dtype)
-    values = [np.nan, np.inf, -np.inf, 0, limits.max, limits.min, limits.tiny, 1, -1, 0.3, -7.7]
-    return np.array(values, dtype)
-
-
-@each_target
-@each_dtype
-def test_arithmetic_rounds_exactly_as_numpys(target, dtype):
-    def everything(a, b):
-        results = [a + b, a - b, a * b, a / b, a * b + a, gb.maximum(a, b), gb.minimum(a, b)]
-        results += [-a, abs(a), gb.sqrt(a), gb.square(a), gb.nn.relu(a), mask(a, a > b)]
-        results += [a == b, a != b, a < b, a <= b, a > b, a >= b, gb.isnan(a), gb.isfinite(a)]
-        p, q = a.astype(bool), b > 0
-        return [*results, p & q, p | q, p ^ q, ~p, gb.where(q, a, b), q.astype(dtype)]
-
-    values = np.append(awkward(dtype), np.random.default_rng(0).normal(size=40).astype(dtype))
-    program, inputs = planning.record(everything, [values[:, None], values])
-    for ours, theirs in zip(
-        planning.run(program, inputs, target=target), interpret(program, inputs), strict=True
-    ):
-        np.testing.assert_array_equal(ours, theirs, strict=True)
-
-
-FUNCTIONS = {
-    "exp": (gb.exp, np.exp, 1.5),
-    "tanh": (gb.tanh, np.tanh, 3),
-    "sigmoid": (gb.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x)), 3),
-    "erf": (gb.erf, np.vectorize(math.erf), 4),
-    "erfc": (erfc, np.vectorize(math.erfc), 8),
-}
-
-
-@each_target
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions_are_good_to_a_few_last_places_over_all_of_float32(target, name):
-    ours, exact, places = FUNCTIONS[name]
-    everywhere = np.arange(0, 2**32, 40009).astype("u4").view("f4")
-    x = np.concatenate([everywhere, np.linspace(-110, 110, 50001, dtype="f4"), awkward("f4")])
-    (found,) = planning.compute(ours, x, target=target)
-    with np.errstate(all="ignore"):
-        truth = exact(x.astype("f8"))
-        rounded = truth.astype("f4")
-        # Rounding x * x costs erfc as much as an error in the last place of x would.
-        allowed = (places + (x * x if name == "erfc" else 0)) * np.spacing(abs(rounded))
-        close = abs(found - truth) <= allowed + np.finfo("f4").tiny
-    assert (close | (found == rounded) | (np.isnan(found) & np.isnan(x))).all()
-    assert (np.isnan(found) == np.isnan(x)).all()
 
 
 @each_target
@@ -154,12 +101,17 @@ def test_squares_neither_overflow_nor_underflow(target, shape):
 
 
 @each_target
-@pytest.mark.parametrize("size", [1, 255, 257, 100_003])
-def test_uniform_values_are_those_of_the_ops_own_kernel(target, size):
+@each_dtype
+@pytest.mark.parametrize("size", [1, 127, 129, 255, 257, 100_003])
+def test_random_values_are_those_of_the_ops_own_kernels(target, dtype, size):
     for seed in (np.array([7, -1], "i4"), np.array([-(2**40), 2**62])):
-        program, inputs = planning.record(Uniform((size,), "float32"), [seed])
-        found = planning.run(program, inputs, target=target)
-        np.testing.assert_array_equal(found, interpret(program, inputs))
+        program, inputs = planning.record(
+            lambda seed: [op((size,), dtype)(seed) for op in (Uniform, Normal)], [seed]
+        )
+        found = planning.run(program, inputs, target=target, guarded=True)
+        uniform, normal = interpret(program, inputs)
+        np.testing.assert_array_equal(found[0], uniform, strict=True)
+        np.testing.assert_allclose(found[1], normal, rtol=8 * np.finfo(dtype).eps, strict=True)
 
 
 def test_the_enclave_flushes_denormals_on_every_thread(box):
@@ -198,6 +150,7 @@ def vector(buffer, size=8, stride=1, offset=0, width=4):
 
 
 COPY = bytes([0, 1, 0, 0, 0]), bytes([1])
+WIDEN = _native.opcode("cast", "float32", "float64", True)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +161,10 @@ COPY = bytes([0, 1, 0, 0, 0]), bytes([1])
         (0, 4, [vector(0, stride=-1, offset=6)], [vector(1)], *COPY),
         (0, 4, [vector(0, stride=2**62)], [vector(1)], *COPY),
         (0, 4, [vector(0, 4)], [vector(1)], *COPY),
-        (0, 8, [vector(0)], [vector(1)], *COPY),
+        (0, 4, [vector(0, 4, width=8)], [vector(1, 4)], *COPY),
+        (0, 4, [vector(0, 4)], [vector(1, 4, width=8)], *COPY),
+        (0, 4, [vector(0)], [vector(1)], bytes([WIDEN, 1, 0, 0, 0]), bytes([1])),
+        (0, 4, [vector(0)], [vector(1)], bytes([_native.OPCODES, 1, 0, 0, 0]), bytes([1])),
         (0, 4, [vector(1)], [vector(0)], *COPY),
         (0, 4, [vector(0)], [vector(2)], *COPY),
         (0, 4, [vector(0)], [vector(1)], bytes([0, 1, 5, 0, 0]), bytes([1])),

@@ -102,12 +102,14 @@ def _chain(a, b, flags):
     return y, y > a, y.astype(FLOAT64) * 3 - b[::-1], gb.nn.relu(y).T + 1
 
 
-def _every_opcode(a, b):
+def _mixed_chain(a, b):
+    """Floats, integers and booleans in the registers of one step."""
     p, q = a.astype(BOOL), gb.isfinite(b)
     curves = [f(a) for f in (gb.exp, gb.tanh, gb.nn.sigmoid, gb.erf, erfc, gb.nn.relu, gb.sqrt)]
     pairs = [a + b, a - b, a * b, a / b, gb.maximum(a, b), gb.minimum(-a, abs(b))]
     tests = [a == b, a != b, a < b, a <= b, ~p, q.astype(a.dtype)]
-    return curves, pairs, tests, mask(a, q), gb.where(p, a, b)
+    casts = [a.astype(INT32).astype(a.dtype), b.astype(FLOAT32).astype(FLOAT64)]
+    return curves, pairs, tests, casts, mask(a, q), gb.where(p, a, b)
 
 
 def _long_chain(a):
@@ -132,7 +134,7 @@ def fused() -> Iterator[Case]:
 
         for grid in GRIDS:
             yield _case("chain", _chain, *floats(grid, grid), TensorType(grid, BOOL))
-            yield _case("every opcode", _every_opcode, *floats(grid, grid))
+            yield _case("mixed chain", _mixed_chain, *floats(grid, grid))
             yield _case("long chain", _long_chain, *floats(grid))
             yield _case("softmax", _with_gradients(gb.nn.softmax), *floats(grid))
             ids = TensorType(grid[:1], INT32)

@@ -92,7 +92,7 @@ void test(Kind kind, Size line) {
     std::vector<bool> is_input(given.size());
     for (int i = 0; i < inputs; ++i) {
         const Operand& x = step.operands[i];
-        const bool ids = i == (kind == kGather ? 1 : kind == kScatterAdd || kind == kUniform ? 0 : -1);
+        const bool ids = i == (kind == kGather ? 1 : kind == kScatterAdd || kind == kUniform || kind == kNormal ? 0 : -1);
         fill_input(given[x.buffer], x.width, ids, rarities[line % 3]);
         is_input[x.buffer] = true;
     }

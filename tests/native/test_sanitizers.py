@@ -17,10 +17,10 @@ from kernel_cases import linalg_kernels
 from leaks import canary_cases
 from support import ROOT
 
+from glovebox import _native
 from glovebox.core.op import OPS
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import FLOAT32, TensorType
-from glovebox.enclave.planner.fusion import OPCODES
 from glovebox.enclave.planner.tasks import Kind
 from glovebox.primitives.squares import Squares
 
@@ -67,6 +67,7 @@ def planned_steps():
     with planning.machine(core), linalg_kernels(core):  # Else linalg would remember this core.
         for program in programs:
             planning.plan(program)
+            planning.plan(program, guarded=True)
     return [call.args for call in core.routine().add.call_args_list]
 
 
@@ -99,4 +100,6 @@ def test_the_steps_of_planned_programs(target, tmp_path):
 
 def test_those_programs_reach_every_kind_of_step_and_every_opcode():
     assert {kind for kind, *_ in planned_steps()} == set(Kind)
-    assert {op for *_, code, _ in planned_steps() for op in code[::5]} == set(OPCODES.values())
+    assert {op for *_, code, _ in planned_steps() for op in code[::5]} == set(
+        range(_native.OPCODES)
+    )

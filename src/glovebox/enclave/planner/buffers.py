@@ -4,7 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Sequence
 
-from glovebox.enclave.planner.fusion import OPCODES
+from glovebox.enclave.planner.fusion import COPY
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 
 # A task that writes more bytes than this keeps all threads busy by itself.
@@ -111,7 +111,7 @@ class Buffers:
 
     def is_noop(self, task: Task) -> bool:
         """Whether this copies a block onto itself."""
-        if len(task.fused) != 1 or task.fused[0][0] != OPCODES["copy"]:
+        if len(task.fused) != 1 or task.fused[0][0] != COPY:
             return False
         (x,), (y,) = task.reads, task.writes
         return self.buffer_of[x.block] == self.buffer_of[y.block] and x[1:] == y[1:]

@@ -3,61 +3,22 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from glovebox.core import native
 from glovebox.core.op import Op
-from glovebox.core.types import BOOL, FLOAT32, FLOAT64, DType
+from glovebox.core.types import DType
 from glovebox.enclave.planner.layout import Layout
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
 
-# In the order of native/steps/step.h.
-_NAMES = [
-    *("copy", "add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs"),
-    *("sqrt", "relu", "equal", "not_equal", "less", "less_equal", "isfinite", "nonzero", "not"),
-    *("mask", "where", "exp", "tanh", "sigmoid", "erf", "erfc"),
-]
-OPCODES = {name: code for code, name in enumerate(_NAMES)}
-# These name no op, so an op that is given one of the names must not be taken for the opcode.
-_INTERNAL = ("copy", "nonzero", "not")
-# Other ops, as an opcode and the indices of its operands.
-_FLOAT_REWRITES = {
-    "square": ("multiply", 0, 0),
-    "isnan": ("not_equal", 0, 0),
-    "greater": ("less", 1, 0),
-    "greater_equal": ("less_equal", 1, 0),
-}
-_BOOLEAN_REWRITES = {
-    **dict.fromkeys(("logical_and", "bitwise_and"), "multiply"),
-    **dict.fromkeys(("logical_or", "bitwise_or"), "maximum"),
-    **dict.fromkeys(("logical_xor", "bitwise_xor"), "not_equal"),
-    **dict.fromkeys(("logical_not", "invert"), "not"),
-}
+# The first opcode of native/steps/opcodes.h, which also says what each op becomes.
+COPY = 0
 # The most ops and operands of one chain. The kernel has 64 registers, and these stay in the cache.
 _MAX_CHAIN = 48
 
 
-def translate(
-    op: Op, dtypes: Sequence[DType], result: DType, guarded: bool
-) -> tuple[int, Sequence[int]] | None:
-    """The opcode that does an op, and the indices of its operands. None if no opcode does."""
-    name, dtype = op.name, dtypes[0]
-    places: Sequence[int] = range(len(dtypes))
-    if name in _INTERNAL:
-        return None
-    if name == "cast":
-        kinds = dtype.kind + result.kind
-        widens = (dtype, result) == (FLOAT32, FLOAT64)  # A chain does that as it reads.
-        name = "copy" if widens else {"bf": "copy", "fb": "nonzero"}.get(kinds, "")
-    elif name in ("mask", "where"):  # These only move bits, so any dtype will do.
-        pass
-    elif dtype == BOOL:
-        name = _BOOLEAN_REWRITES.get(name, "")
-    elif dtype.kind != "f":
-        return None
-    elif name in _FLOAT_REWRITES:
-        name, *places = _FLOAT_REWRITES[name]
-    code = OPCODES.get(name)
-    if code is None or (code >= OPCODES["exp"] and dtype != FLOAT32):
-        return None
-    return code, places
+def translate(op: Op, dtypes: Sequence[DType], result: DType, guarded: bool) -> int | None:
+    """The opcode that does an op. None if none does, or if its own kernel is allowed and faster."""
+    opcode: int | None = native.module().opcode(op.name, dtypes[0].name, result.name, guarded)
+    return opcode
 
 
 def width_of(layouts: Sequence[Layout]) -> int:
@@ -65,10 +26,12 @@ def width_of(layouts: Sequence[Layout]) -> int:
     return max(4, *[layout.dtype.itemsize for layout in layouts])
 
 
-def single(opcode: str, reads: list[Layout], out: Layout) -> Task:
-    """A map of one op, between any layouts of the same size."""
+def single(name: str, reads: list[Layout], out: Layout) -> Task:
+    """A map of one op, or a "copy", between any layouts of the same size."""
+    dtypes = reads[0].dtype.name, out.dtype.name
+    opcode = COPY if name == "copy" else native.module().opcode(name, *dtypes, True)
     reads = [layout.matrices(0, 0) for layout in reads]
-    return Task(Kind.MAP, reads, [out.matrices(0, 0)], [(OPCODES[opcode], -1, tuple(reads))])
+    return Task(Kind.MAP, reads, [out.matrices(0, 0)], [(opcode, -1, tuple(reads))])
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from glovebox.core.op import Op
 from glovebox.core.program import Program
-from glovebox.core.types import BOOL, FLOAT32, TensorType
+from glovebox.core.types import BOOL, TensorType
 from glovebox.enclave.planner.fusion import Chains, single, translate
 from glovebox.enclave.planner.layout import VIEWS, Layout
 from glovebox.enclave.planner.sharing import can_offload
@@ -108,12 +108,12 @@ class Lowering:
         type, dtypes = self._types[value], [x.dtype for x in operands]
         if op.name == "add" and (found := self._add_product(args, type)):
             return found
-        if translated := translate(op, dtypes, type.dtype, value in self._guarded):
+        if (opcode := translate(op, dtypes, type.dtype, value in self._guarded)) is not None:
             for x in operands:
                 if x.block in self._deferred:
                     self._materialize(x.block)
-            chosen = [operands[place].broadcast(type.shape) for place in translated[1]]
-            self._chains.extend(translated[0], chosen, out := self._new(type))
+            chosen = [x.broadcast(type.shape) for x in operands]
+            self._chains.extend(opcode, chosen, out := self._new(type))
             return out
         floats = type.dtype.kind == "f"
         match op:
@@ -147,9 +147,9 @@ class Lowering:
                 return out
             case PatchesAdd() if floats and math.prod(op.window(operands[1].shape)) <= _MAX_TAPS:
                 return self._add_patches(op, operands)
-            case Uniform() if op.name == "uniform" and type.dtype == FLOAT32:
+            case Uniform() if op.name in ("uniform", "normal"):
                 seed, out = self._dense(operands[0]), self._new(type)
-                self._emit(Task(Kind.UNIFORM, [seed.matrices(0, 1)], [out.matrices(0, 0)]))
+                self._emit(Task(Kind[op.name.upper()], [seed.matrices(0, 1)], [out.matrices(0, 0)]))
                 return out
         return None
 

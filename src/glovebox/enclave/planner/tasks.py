@@ -17,7 +17,8 @@ class Kind(IntEnum):
     GATHER = 4
     SCATTER_ADD = 5
     UNIFORM = 6
-    SQUARES = 7
+    NORMAL = 7
+    SQUARES = 8
 
 
 @dataclass(eq=False, slots=True)
