@@ -1,8 +1,23 @@
 """Inputs of equal types and very different values, on which a kernel must take the same time."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import kernel_cases
 import numpy as np
 from kernel_cases import MATRIX_OPS
+
+
+class Trial(NamedTuple):
+    """`call` reads the `buffers`. `make(kind, random)` gives contents of that class for them.
+
+    `before` has to precede each call, and reads no cell.
+    """
+
+    call: Callable[[], object]
+    buffers: list[np.ndarray]
+    make: Callable[[str, np.random.Generator], list[np.ndarray]]
+    before: Callable[[], object] = lambda: None
 
 
 def _limits(type):

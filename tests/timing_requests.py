@@ -1,0 +1,219 @@
+"""Every request that touches cells, as a call to repeat on a session in this process."""
+
+import numpy as np
+from timing_cases import Trial, filled
+
+import glovebox as gb
+from glovebox.core.lower import encode, lower
+from glovebox.core.secret import placeholder
+from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType, named_dtype
+from glovebox.enclave.memory import Memory
+from glovebox.enclave.session import EnclaveSession
+from glovebox.enclave.state import EnclaveState
+from glovebox.sealed.checkpoint import seal_checkpoint
+from glovebox.sealed.grant import Policy
+from glovebox.sealed.header import Column, byte_size, parse_header
+from glovebox.sealed.keys import TableKey, combine
+from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.owner_table import OwnerTableWriter
+from glovebox.sealed.records import RecordCipher, encode_array
+from glovebox.sealed.table import BLOCK_SIZE
+from glovebox.wire import requests as wire
+
+# These take only ids, shapes, headers and grants.
+WITHOUT_CELLS = {
+    *("memory", "reserve", "routes", "free", "budget"),
+    *("load", "restore", "fetch", "spool", "export_start", "private"),
+}
+_CATEGORIES = 12
+_COLUMNS = [
+    Column("features", "number", "float32", (8,)),
+    Column("job", "category", "int32", (), _CATEGORIES),
+    Column("flag", "number", "bool"),
+    Column("weight", "number", "float64"),
+    Column("count", "number", "int64"),
+]
+ROW_BYTES = sum(map(byte_size, _COLUMNS))
+_IDS = list(range(len(_COLUMNS)))
+_STATISTICS, _STREAM, _OTHER = range(len(_IDS), len(_IDS) + 3)
+_NEW = [100 + id for id in _IDS]
+
+
+class _Host:
+    """A session that has loaded a table, both whole and as a stream."""
+
+    def __init__(self, rows, guarded):
+        enclave, self.key, self.rows = (
+            EnclaveState(Memory(1 << 30), None),
+            TableKey.generate(),
+            rows,
+        )
+        self._session = EnclaveSession(enclave)
+        policy = Policy(reveal_bytes=1 << 62, epsilon=100.0, delta=0.01, allow_timing=not guarded)
+        self._grant = seal_grant(
+            self.key, policy, enclave.grant_key.public_key().public_bytes_raw()
+        )
+        self.types = [TensorType((rows, *c.shape), named_dtype(c.dtype)) for c in _COLUMNS]
+        self.header, pieces = self.seal("ordinary", np.random.default_rng(0))
+        for load in self.load([_STREAM, _STATISTICS], True), self.load([*_IDS, _STATISTICS]):
+            self.asks(load, *_uploads(_joined(pieces)))()
+        self.columns = [self._session._state.store.get(id).array for id in _IDS]
+        for column in self.columns:
+            column.flags.writeable = True
+
+    def load(self, ids, streamed=False):
+        return wire.LoadRequest(self.header.raw, self._grant, ids, streamed)
+
+    def asks(self, *requests):
+        """A function that makes these requests, none of which may be refused."""
+        messages = [_as_decoded(request.to_message()) for request in requests]
+
+        def ask():
+            for message in messages:
+                reply = self._session.answer(message)
+                self._session.end_request()
+                assert "error" not in reply, reply
+
+        return ask
+
+    def cells(self, kind, random):
+        cells = [filled(kind, type, random) for type in self.types]
+        cells[1] = (cells[1] % (_CATEGORIES + 1) - 1).astype(np.int32)
+        return cells
+
+    def seal(self, kind, random):
+        """The table's header, which is always the same, and its records."""
+        names = tuple(f"{code}{kind[: random.integers(9)]}" for code in range(_CATEGORIES))
+        names = [names if column.categories else None for column in _COLUMNS]
+        block = min(BLOCK_SIZE, self.rows * ROW_BYTES // 2)
+        writer = OwnerTableWriter(self.key, _COLUMNS, self.rows, names, block)
+        statistics = np.nan_to_num(filled(kind, TensorType((len(_IDS), 2), FLOAT64), random))
+        statistics[:, 1] = abs(statistics[:, 1])
+        _, start = writer.start()
+        blocks = b"".join(writer.write(self.cells(kind, random)))
+        return writer.header, [start, blocks, *writer.finish(statistics)]
+
+    def on_cells(self, requests, before=()):
+        """A trial of requests that read the stored columns."""
+        return Trial(self.asks(*requests), self.columns, self.cells, self.asks(*before))
+
+    def on_bytes(self, sealed, requests, before):
+        """A trial of `requests(data)`, where `sealed(kind, random)` gives the pieces of `data`."""
+
+        def make(kind, random):
+            return [_joined(sealed(kind, random))]
+
+        (data,) = make("ordinary", np.random.default_rng(0))
+        return Trial(self.asks(*requests(data)), [data], make, self.asks(before))
+
+
+def _as_decoded(x):
+    if isinstance(x, dict):
+        return {key: _as_decoded(value) for key, value in x.items()}
+    return tuple(map(_as_decoded, x)) if isinstance(x, list | tuple) else x
+
+
+def _joined(pieces):
+    return np.frombuffer(bytearray().join(pieces), np.uint8)
+
+
+def _uploads(data):
+    return [wire.LoadDataRequest(data), wire.LoadDataRequest(b"")]
+
+
+def _table(host, ids=(*_NEW, _OTHER), streamed=False):
+    return host.on_bytes(lambda *how: host.seal(*how)[1], _uploads, host.load(ids, streamed))
+
+
+def _checkpoint(host):
+    names = [column.name for column in _COLUMNS]
+    arrays = dict(zip(names, host.columns, strict=True))
+    header = parse_header(next(seal_checkpoint(arrays, dict.fromkeys(names, (host.key,)))))
+    cipher = RecordCipher(header, combine([host.key], header.salt))
+
+    def sealed(*how):
+        cells = enumerate(host.cells(*how))
+        return [piece for index, x in cells for piece in cipher.seal(index, encode_array(x))]
+
+    return host.on_bytes(sealed, _uploads, wire.RestoreRequest(header.raw, _NEW))
+
+
+def _fetch(host, pick=None):
+    blocks = list(range(host.header.blocks))
+    rows = host.rows if pick is None else len(pick) * len(blocks)
+    return host.on_bytes(
+        lambda *how: host.seal(*how)[1][1:2],
+        lambda data: [wire.FetchDataRequest(_OTHER, _NEW, blocks, [pick] * len(blocks), data)],
+        wire.FetchRequest(_OTHER, _STREAM, _IDS, rows),
+    )
+
+
+def _spool(host):
+    types = [(column.dtype, column.shape) for column in _COLUMNS]
+    start = wire.SpoolRequest(_OTHER, host.rows, types, BLOCK_SIZE)
+    return host.on_cells([wire.SpoolDataRequest(_OTHER, _IDS)], [start])
+
+
+def _result(host):
+    types = [(type.dtype.name, type.shape) for type in host.types]
+    start = wire.ExportStartRequest(_OTHER, list(map(str, _IDS)), types, _IDS)
+    parts = [wire.ExportDataRequest(_OTHER, id, id, 0, host.types[id].size) for id in _IDS]
+    return host.on_cells(parts, [start])
+
+
+def _weights():
+    weights = np.random.default_rng(0).normal(size=(_CATEGORIES, 8)).astype(FLOAT32)
+    return weights, placeholder(TensorType(weights.shape, FLOAT32))
+
+
+def _loss_and_gradient(table, features, job, flag, weight, count):
+    """Of a logistic model with an embedding."""
+    logits = gb.sum(gb.nn.embedding_lookup(table, job) * features, 1) + (count % 3).astype(FLOAT32)
+    losses = gb.nn.sigmoid_cross_entropy_with_logits(flag.astype(FLOAT32), logits)
+    loss = gb.sum(losses * weight.astype(FLOAT32))
+    return loss, *gb.grad(loss, [table])
+
+
+def _run(host, loop=None):
+    (weights, table), columns = _weights(), list(map(placeholder, host.types))
+    loss, gradient = _loss_and_gradient(table, *columns)
+    program, sources = lower([table - gradient, loss], [table, *columns])
+    fields = _OTHER, [weights, *_IDS, *sources[1 + len(_IDS) :]], _NEW[:2], loop
+    host.asks(wire.RunRequest(*fields, encode(program)))()
+    return host.on_cells([wire.RunRequest(*fields)])
+
+
+def _private(host):
+    (weights, table), (_, mean) = _weights(), _weights()
+    place = placeholder(TensorType((1,), INT64))
+    row = [placeholder(TensorType((1, *type.shape[1:]), type.dtype)) for type in host.types]
+    loss, gradient = _loss_and_gradient(table, *row)
+    program, sources = lower([table - mean, gradient, loss], inputs := [table, mean, place, *row])
+    start = wire.PrivateRequest(
+        *(_OTHER, encode(program), 1, 1, _IDS, None, [weights], sources[len(inputs) :]),
+        **{"epsilon": 50.0, "delta": 1e-3, "clip_norm": 1.0, "steps": 10**7},
+        rate=min(1 / 8, 64 / host.rows),
+    )
+    host.asks(start)()
+    return host.on_cells([wire.PrivateStepsRequest(_OTHER, 1, [weights], _NEW[:2])])
+
+
+# Each name starts with the kind of request.
+TRIALS = {
+    "run": _run,
+    "run in a loop": lambda host: _run(host, (2, 1, 0)),
+    "read": lambda host: host.on_cells([wire.ReadRequest(_IDS)]),
+    "export": lambda host: host.on_cells([wire.ExportRequest(list(map(str, _IDS)), _IDS)]),
+    "export_data": _result,
+    "load_data of a table": _table,
+    "load_data of a streamed table": lambda host: _table(host, _NEW[:2], True),
+    "load_data of a checkpoint": _checkpoint,
+    "fetch_data": _fetch,
+    "fetch_data of some rows": lambda host: _fetch(host, np.zeros(3, np.int64)),
+    "spool_data": _spool,
+    "private_steps": _private,
+}
+
+
+def trial(name, rows, guarded=True):
+    return TRIALS[name](_Host(rows, guarded))
