@@ -12,6 +12,7 @@ from glovebox.cli.deep_crossing import deep_crossing
 # The shape of Criteo's click logs.
 CATEGORIES, NUMBERS, VOCABULARY = 26, 13, 500
 LENGTH, WORDS = 64, 2000
+ITEMS = 1_000_000
 
 
 class Workload(NamedTuple):
@@ -35,6 +36,16 @@ def _images(random: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
 def _texts(random: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
     words = random.integers(WORDS, size=(rows, LENGTH), dtype="i4")
     return {"x": words, "label": random.integers(2, size=rows)}
+
+
+def _items(random: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+    items = random.integers(ITEMS, size=rows, dtype="i4")
+    return {"x": items, "label": random.integers(2, size=rows)}
+
+
+def _embedding() -> keras.Model:
+    ids, hidden = keras.Input((), dtype="int32"), layers.Dense(64, "relu")
+    return keras.Sequential([ids, layers.Embedding(ITEMS, 32), hidden, layers.Dense(1, "sigmoid")])
 
 
 def _cnn() -> keras.Model:
@@ -86,4 +97,5 @@ WORKLOADS = {
     "CNN": Workload(_cnn, "sparse_categorical_crossentropy", _images),
     "LSTM": Workload(_lstm, "binary_crossentropy", _texts),
     "Transformer": Workload(_transformer, "binary_crossentropy", _texts),
+    "Large embedding": Workload(_embedding, "binary_crossentropy", _items),
 }

@@ -10,12 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from grants import grant
 from timing import in_turn, machine
 
 import glovebox as gb
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "adult_private.py"))
 BATCH, EPOCHS, PRIVACY = 512, 10, EXAMPLE["PRIVACY"]
+# Enough for every run and for reading the models back. The kernels are the default grant's.
+POLICY = {"epsilon": 1e4, "delta": 0.1, "reveal_bytes": 2**40, "void_guarantee": True}
 Model = Callable[[np.ndarray], object]
 
 
@@ -75,7 +78,7 @@ def main() -> None:
         gb.owner.seal(options.test, key, paths[1], like=paths[0])
         train, test = (
             [table.features(EXAMPLE["FEATURES"], EXAMPLE["RANGES"]), table[EXAMPLE["LABEL"]]]
-            for table in (box.load(path, key=key) for path in paths)
+            for table in (box.load(path, grant=grant(box, path, key, **POLICY)) for path in paths)
         )
         plain, (x, y) = box.decrypt([train, test])
 

@@ -1,12 +1,14 @@
 """Rates of sealing and loading arrays, beside the machine's raw AES-GCM rate and other floors."""
 
 import argparse
+import functools
 import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from grants import grant
 from timing import in_turn, machine
 
 import glovebox as gb
@@ -58,7 +60,9 @@ def run(rounds: int) -> None:
         sides["`encrypt`"] = lambda: box.encrypt(wide)
         for name, table in tables.items():
             gb.owner.seal(table, key, path := Path(folder, name))
-            sides[f"`load`, {name}"] = lambda path=path: box.load(path, key=key)
+            sides[f"`load`, {name}"] = functools.partial(
+                box.load, path, grant=grant(box, path, key)
+            )
         seconds = in_turn(sides, min(rounds, 5))
 
     print(f"Sealing and loading {SIZE >> 20} MiB in {tempfile.gettempdir()}, on {machine()}\n")

@@ -65,7 +65,8 @@ class Side:
         sealed, grant = next(self._paths), next(self._paths)
         gb.owner.seal({"x": values}, self._key, sealed)
         where = {"enclave": self.server.address, "trust_key": self.server.key}
-        gb.owner.grant(sealed, self._key, grant, **where, open=True, workers=self._keys)
+        # The bytes are for checking results. The kernels are the default grant's.
+        gb.owner.grant(sealed, self._key, grant, **where, reveal_bytes=2**40, workers=self._keys)
         return self.box.compute(self.box.load(sealed, grant=grant)["x"])
 
     def timed(self, call: Callable[[], object]) -> tuple[float, float]:

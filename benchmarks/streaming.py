@@ -14,6 +14,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pyarrow as pa
+from grants import grant
 from timing import machine
 
 import glovebox as gb
@@ -57,8 +58,8 @@ def megabytes(pid: int | str, field: str = "VmHWM") -> float:
 def passes(key: Path, path: Path, rounds: int) -> list[str]:
     """Seconds for each kind of pass, and the peaks after the epochs and after all."""
     with gb.Enclave() as box:
-        start = time.perf_counter()
-        table = box.load(path, key=key)
+        granted, start = grant(box, path, key), time.perf_counter()
+        table = box.load(path, grant=granted)
         load, net = time.perf_counter() - start, wrapped(box)
         x, y = table.features(["x", "town"]), table["label"]
         net.fit(x[:1024], y[:1024], **OPTIONS)
@@ -81,7 +82,7 @@ def passes(key: Path, path: Path, rounds: int) -> list[str]:
 def fifty_epochs(key: Path, path: Path) -> None:
     ends, sizes = [time.perf_counter()], []
     with gb.Enclave() as box:
-        table = box.load(path, key=key)
+        table = box.load(path, grant=grant(box, path, key))
 
         def note(*_: object) -> None:
             ends.append(time.perf_counter())
@@ -103,7 +104,7 @@ def fifty_epochs(key: Path, path: Path) -> None:
 def second_calls(key: Path, path: Path) -> None:
     print("\n| Whole call, on a few batches | `fit` | `predict` |\n|---|---|---|")
     with gb.Enclave() as box:
-        table, net = box.load(path, key=key), wrapped(box)
+        table, net = box.load(path, grant=grant(box, path, key)), wrapped(box)
         x, y = table.features(["x", "town"]), table["label"]
         for name, rows in {
             "first": slice(1024),

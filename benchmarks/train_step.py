@@ -9,6 +9,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from grants import grant
 from models import WORKLOADS
 from timing import in_turn
 
@@ -20,7 +21,7 @@ class Case(NamedTuple):
     optimizer: str | None  # None for predict.
     batch: int
     steps: int
-    target: float
+    target: float | None
 
     @property
     def name(self) -> str:
@@ -33,18 +34,20 @@ CASES = [
     Case("DeepCrossing", "SGD", 512, 30, 1.0),
     Case("DeepCrossing", "Adam", 512, 30, 1.0),
     Case("DeepCrossing", None, 512, 60, 1.0),
-    Case("CNN", "Adam", 128, 30, 1.5),
-    Case("LSTM", "Adam", 32, 40, 1.5),
-    Case("Transformer", "Adam", 32, 30, 1.5),
+    Case("CNN", "Adam", 128, 30, 1.0),
+    Case("LSTM", "Adam", 32, 40, 1.0),
+    Case("Transformer", "Adam", 32, 30, 1.0),
+    Case("Large embedding", "SGD", 512, 20, None),
 ]
 
 
-def sealed_table(box: gb.Enclave, columns: dict[str, np.ndarray]) -> object:
+def sealed_tables(box: gb.Enclave, columns: dict[str, np.ndarray]) -> list[gb.Table]:
+    """Under the default grant, and under an open one."""
     with tempfile.TemporaryDirectory() as folder:
         key, sealed = Path(folder, "owner.key"), Path(folder, "table.sealed")
         gb.owner.keygen(key)
         gb.owner.seal(columns, key, sealed)
-        return box.load(sealed, key=key)
+        return [box.load(sealed, grant=grant(box, sealed, key)), box.load(sealed, key=key)]
 
 
 def compiled(case: Case, xla: bool = False) -> keras.Model:
@@ -73,11 +76,15 @@ def products_alone(case: Case) -> Callable[[], None]:
 def measure(box: gb.Enclave, case: Case, rounds: int) -> dict[str, float]:
     """Each side's milliseconds for one step."""
     workload = WORKLOADS[case.model]
-    table = sealed_table(box, workload.columns(np.random.default_rng(0), case.batch * case.steps))
-    secret = [workload.inputs(table), table["label"]][: 2 if case.optimizer else 1]
-    plain = box.decrypt(secret)
+    columns = workload.columns(np.random.default_rng(0), case.batch * case.steps)
+    secret, opened = (
+        [workload.inputs(table), table["label"]][: 2 if case.optimizer else 1]
+        for table in sealed_tables(box, columns)
+    )
+    plain = box.decrypt(opened)
     sides = {
         "ours": (gb.keras.SecretModel(compiled(case), box), secret),
+        "open": (gb.keras.SecretModel(compiled(case), box), opened),
         "keras": (compiled(case), plain),
         "xla": (compiled(case, xla=True), plain),
     }
@@ -96,15 +103,18 @@ def run(rounds: int, only: str = "") -> dict[Case, float]:
     """Print the table, and return our time over the faster Keras's."""
     tf.get_logger().setLevel("ERROR")
     print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}\n")
-    print("| One step | Glovebox, ms | Keras, ms | Keras with XLA, ms | Ratio | Target |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "| One step | Glovebox, ms | Open grant, ms | Keras, ms | Keras with XLA, ms | Over open "
+        "| Over Keras | Target |\n" + "|---" * 8 + "|"
+    )
     ratios, floors = {}, []
     with gb.Enclave() as box:
         for case in (case for case in CASES if only in case.name):
             found = measure(box, case, rounds)
             ratios[case] = found["ours"] / min(found["keras"], found["xla"])
-            times = " | ".join(f"{found[side]:.1f}" for side in ("ours", "keras", "xla"))
-            print(f"| {case.name} | {times} | {ratios[case]:.2f} | {case.target} |", flush=True)
+            cells = [f"{found[side]:.1f}" for side in ("ours", "open", "keras", "xla")]
+            cells += [f"{found['ours'] / found['open']:.2f}", f"{ratios[case]:.2f}"]
+            print(f"| {case.name} | {' | '.join(cells)} | {case.target or ''} |", flush=True)
             if floor := found.get("floor"):
                 floors.append(f"| {case.name} | {floor:.1f} | {found['ours'] / floor:.2f} |")
     if floors:
@@ -116,12 +126,13 @@ def run(rounds: int, only: str = "") -> dict[Case, float]:
 def plot(ratios: dict[Case, float], path: str) -> None:
     from matplotlib.figure import Figure
 
+    ratios = {case: ratio for case, ratio in ratios.items() if case.target}
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes, names = figure.subplots(), [case.name for case in ratios]
     axes.bar_label(axes.barh(names, list(ratios.values()), 0.6), fmt="%.2f", padding=3)
     axes.scatter([case.target for case in ratios], names, 160, "C3", "|", label="target")
     axes.axvline(1, color="gray", linestyle=":", label="plain Keras")
-    axes.set(xlabel="our time over the faster of Keras with and without XLA", xlim=(0, 1.6))
+    axes.set(xlabel="our time over the faster of Keras with and without XLA", xlim=(0, 1.4))
     axes.invert_yaxis()
     axes.legend(loc="upper right")
     figure.savefig(path, dpi=110)
