@@ -14,6 +14,7 @@ from models import WORKLOADS
 from timing import in_turn
 
 import glovebox as gb
+from glovebox.frame.table import Table
 
 
 class Case(NamedTuple):
@@ -41,7 +42,7 @@ CASES = [
 ]
 
 
-def sealed_tables(box: gb.Enclave, columns: dict[str, np.ndarray]) -> list[gb.Table]:
+def sealed_tables(box: gb.Enclave, columns: dict[str, np.ndarray]) -> list[Table]:
     """Under the default grant, and under an open one."""
     with tempfile.TemporaryDirectory() as folder:
         key, sealed = Path(folder, "owner.key"), Path(folder, "table.sealed")
