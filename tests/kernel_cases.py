@@ -17,7 +17,7 @@ from glovebox import _native
 from glovebox.core.op import OPS
 from glovebox.core.types import BOOL, DTYPES, FLOAT32, INT32, INT64, TensorType
 from glovebox.errors import ShapeError
-from glovebox.primitives import factorizations
+from glovebox.primitives import factorizations, numpy_kernels  # noqa: F401
 from glovebox.primitives.families import Elementwise
 from glovebox.primitives.matrix import MatrixPrimitive
 from glovebox.primitives.squares import Squares

@@ -14,6 +14,7 @@ from glovebox.core.program import check
 from glovebox.core.secret import placeholder
 from glovebox.core.types import TensorType
 from glovebox.enclave import executor, planner
+from glovebox.primitives import numpy_kernels  # noqa: F401  For a machine without the core.
 
 TARGETS = {target.__name__.split(".")[-1]: target for target in _native.targets}
 _protect = ctypes.CDLL(None).mprotect

@@ -43,6 +43,7 @@ ABSENT = {
         "owner sealed.files sealed.ledger sealed.offsets sealed.owner_grant sealed.owner_key "
         "sealed.owner_result sealed.owner_table"
     ),
+    "the kernels that stand in for the core": "primitives.numpy_kernels",
     "the GPU": "linalg.gpu",
     "the worker": "worker",
     "the verifier": "attest.intel attest.snp attest.verify",

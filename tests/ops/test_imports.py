@@ -11,7 +11,7 @@ CHECKS = {
     "primitives need no host code": f"""
 import glovebox.primitives
 from glovebox import errors
-assert {LOADED} == {{"core", "errors", "primitives"}}
+assert {LOADED} == {{"_native", "core", "errors", "primitives"}}
 host = "autodiff function graph lower pending registry secret tree".split()
 assert not [name for name in host if "glovebox.core." + name in sys.modules]
 """,

@@ -4,6 +4,7 @@ The enclave trusts this package, so it imports nothing that only the host needs.
 composed of these ops are in `ops`, `nn` and `linalg`.
 """
 
+from glovebox.core import native
 from glovebox.primitives import (  # noqa: F401
     activations,
     elementwise,
@@ -18,3 +19,6 @@ from glovebox.primitives import (  # noqa: F401
     shape,
     special,
 )
+
+if native.module() is None:
+    from glovebox.primitives import numpy_kernels  # noqa: F401

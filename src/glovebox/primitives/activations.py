@@ -1,12 +1,8 @@
 """The activation functions that need a kernel of their own, for speed or for stability."""
 
-import numpy as np
-
 from glovebox.core.expr import Expr
-from glovebox.core.types import Array
 from glovebox.primitives.families import Elementwise
 from glovebox.primitives.select import mask
-from glovebox.primitives.tiles import tiles
 
 
 class Relu(Elementwise, name="relu"):
@@ -14,9 +10,6 @@ class Relu(Elementwise, name="relu"):
 
     kinds = "if"
     in_place = (0,)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        np.maximum(x, 0, out=out)
 
     def partials(self, g: Expr, y: Expr, x: Expr) -> list[Expr]:
         return [mask(g, y > 0)]
@@ -27,12 +20,6 @@ class Sigmoid(Elementwise, name="sigmoid"):
 
     in_place = (0,)
 
-    def kernel(self, x: Array, out: Array) -> None:
-        np.multiply(x, -1, out=out)
-        np.exp(out, out=out)
-        out += 1
-        np.reciprocal(out, out=out)
-
     def partials(self, g: Expr, y: Expr, x: Expr) -> list[Expr]:
         return [g * y * (1 - y)]
 
@@ -41,10 +28,6 @@ class Softplus(Elementwise, name="softplus"):
     """log(1 + exp(x)), without overflow."""
 
     temporaries = 3
-
-    def kernel(self, x: Array, out: Array) -> None:
-        for tile in tiles(out.shape):
-            np.add(np.maximum(x[tile], 0), np.log1p(np.exp(-np.abs(x[tile]))), out=out[tile])
 
     def partials(self, g: Expr, y: Expr, x: Expr) -> list[Expr]:
         return [g * Sigmoid()(x)]

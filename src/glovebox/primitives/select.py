@@ -1,12 +1,9 @@
 """Choosing between values, and converting between dtypes."""
 
-import numpy as np
-
 from glovebox.core.expr import Expr, lift
 from glovebox.core.op import InputGrads
 from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, named_dtype, require
 from glovebox.primitives.families import Broadcasting, unbroadcast
-from glovebox.primitives.tiles import tiles
 
 
 def bits(x: Array) -> Array:
@@ -23,9 +20,6 @@ class Mask(Broadcasting, name="mask"):
         require(keep.dtype == BOOL, "the condition must be boolean")
         return TensorType(broadcast_shapes(x.shape, keep.shape), x.dtype)
 
-    def kernel(self, x: Array, keep: Array, out: Array) -> None:
-        np.multiply(bits(x), keep, out=bits(out))
-
     def gradient(self, g: Expr, y: Expr, x: Expr, keep: Expr) -> InputGrads:
         return [unbroadcast(mask(g, keep), x.shape), None]
 
@@ -40,12 +34,6 @@ class Where(Broadcasting, name="where"):
         require(condition.dtype == BOOL, "the condition must be boolean")
         require(a.dtype == b.dtype, "both values must have one dtype")
         return TensorType(broadcast_shapes(condition.shape, a.shape, b.shape), a.dtype)
-
-    def kernel(self, condition: Array, a: Array, b: Array, out: Array) -> None:
-        result = bits(out)
-        np.bitwise_xor(bits(a), bits(b), out=result)
-        result *= condition
-        result ^= bits(b)
 
     def gradient(self, g: Expr, y: Expr, condition: Expr, a: Expr, b: Expr) -> InputGrads:
         return [
@@ -69,17 +57,6 @@ class Cast(Broadcasting, name="cast"):
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.shape, named_dtype(self.dtype))
 
-    def kernel(self, x: Array, out: Array) -> None:
-        np.copyto(out, x, casting="unsafe")
-        if x.dtype.kind == "f" and out.dtype.kind == "i":
-            # What the processor gives for these differs from one architecture to the next.
-            limits = np.iinfo(out.dtype)
-            for tile in tiles(out.shape):
-                values, result = x[tile], out[tile]
-                np.copyto(result, limits.max, where=values >= -float(limits.min))
-                np.copyto(result, limits.min, where=values <= float(limits.min))
-                np.copyto(result, 0, where=np.isnan(values))
-
     def gradient(self, g: Expr, y: Expr, x: Expr) -> InputGrads:
         return [g.astype(x.dtype)]
 
@@ -94,6 +71,3 @@ class Bitcast(Broadcasting, name="bitcast"):
         require(dtype.itemsize == x.dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
         require(dtype != x.dtype, "the dtype must change")
         return TensorType(x.shape, dtype)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        bits(out)[...] = bits(x)

@@ -1,0 +1,59 @@
+"""Activations, selects and casts."""
+
+import numpy as np
+
+from glovebox.core.types import Array
+from glovebox.primitives.activations import Relu, Sigmoid, Softplus
+from glovebox.primitives.numpy_kernels.binding import kernel_of
+from glovebox.primitives.select import Bitcast, Cast, Mask, Where, bits
+from glovebox.primitives.tiles import tiles
+
+
+@kernel_of(Relu)
+def relu(op: Relu, x: Array, out: Array) -> None:
+    np.maximum(x, 0, out=out)
+
+
+@kernel_of(Sigmoid)
+def sigmoid(op: Sigmoid, x: Array, out: Array) -> None:
+    np.multiply(x, -1, out=out)
+    np.exp(out, out=out)
+    out += 1
+    np.reciprocal(out, out=out)
+
+
+@kernel_of(Softplus)
+def softplus(op: Softplus, x: Array, out: Array) -> None:
+    for tile in tiles(out.shape):
+        np.add(np.maximum(x[tile], 0), np.log1p(np.exp(-np.abs(x[tile]))), out=out[tile])
+
+
+@kernel_of(Mask)
+def mask(op: Mask, x: Array, keep: Array, out: Array) -> None:
+    np.multiply(bits(x), keep, out=bits(out))
+
+
+@kernel_of(Where)
+def where(op: Where, condition: Array, a: Array, b: Array, out: Array) -> None:
+    result = bits(out)
+    np.bitwise_xor(bits(a), bits(b), out=result)
+    result *= condition
+    result ^= bits(b)
+
+
+@kernel_of(Cast)
+def cast(op: Cast, x: Array, out: Array) -> None:
+    np.copyto(out, x, casting="unsafe")
+    if x.dtype.kind == "f" and out.dtype.kind == "i":
+        # What the processor gives for these differs from one architecture to the next.
+        limits = np.iinfo(out.dtype)
+        for tile in tiles(out.shape):
+            values, result = x[tile], out[tile]
+            np.copyto(result, limits.max, where=values >= -float(limits.min))
+            np.copyto(result, limits.min, where=values <= float(limits.min))
+            np.copyto(result, 0, where=np.isnan(values))
+
+
+@kernel_of(Bitcast)
+def bitcast(op: Bitcast, x: Array, out: Array) -> None:
+    bits(out)[...] = bits(x)
