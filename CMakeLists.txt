@@ -14,6 +14,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # The kernels are built once for each instruction set, and the module picks one at run time.
 function(add_target symbol name vector_bytes)
   add_library(${symbol} OBJECT native/kernels.cpp native/shares/passes.cpp native/steps/steps.cpp)
+  target_sources(${symbol} PRIVATE native/guarded/kernels.cpp)
   target_compile_definitions(
     ${symbol} PRIVATE TARGET=${symbol} TARGET_NAME="${name}" VECTOR_BYTES=${vector_bytes})
   target_compile_options(${symbol} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})

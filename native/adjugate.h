@@ -22,7 +22,7 @@ void adjugate(Size count, Size n, const T* input, T* output) {
     Scratch<V> a(n * n), x(n * n), origins(n);
     Scratch<Mask<T>> zero(n);
     const auto clear = [n](V* row, Mask<T> where) {
-        for (Size j = 0; j < n; ++j) row[j] = choose<T>(where, V{}, row[j]);
+        for (Size j = 0; j < n; ++j) row[j] = blend<T>(where, V{}, row[j]);
     };
     for (Size first = 0; first < count; first += kLanes<T>) {
         const Group<T> group(first, count);
@@ -35,14 +35,14 @@ void adjugate(Size count, Size n, const T* input, T* output) {
             step.apply_to_factors(a, origins);
             // A zero pivot ties with all below it, so no rows were swapped.
             zero[k] = step.signed_pivot == 0;
-            a[k * n + k] = choose<T>(zero[k], splat<T>(1), a[k * n + k]);
-            product.multiply(choose<T>(zero[k], splat<T>(1), step.signed_pivot));
+            a[k * n + k] = blend<T>(zero[k], splat<T>(1), a[k * n + k]);
+            product.multiply(blend<T>(zero[k], splat<T>(1), step.signed_pivot));
         }
         invert_lower<T>(a, origins, x, n);
         for (Size i = 0; i < n; ++i) {
             Mask<T> passed = {};
             for (Size j = i + 1; j < n; passed |= zero[j++])
-                a[i * n + j] = choose<T>(passed, V{}, a[i * n + j]);
+                a[i * n + j] = blend<T>(passed, V{}, a[i * n + j]);
             clear(x + i * n, passed);
         }
         substitute<T, false>(a, x, n, n);

@@ -1,6 +1,7 @@
-// The Cholesky factor of medium matrices, one at a time.
+// The Cholesky factor of medium matrices, one at a time. No branch or address depends on a value.
 #pragma once
 
+#include "masks.h"
 #include "matrix.h"
 
 namespace glovebox {
@@ -26,9 +27,9 @@ void read_lower(const T* from, Matrix<T>& u) {
     }
 }
 
-// The inverse of `read_lower`, with zeros above the diagonal.
+// The inverse of `read_lower`, with zeros above the diagonal. All is NaN if it `failed`.
 template <class T>
-void write_lower(const Matrix<T>& u, T* to) {
+void write_lower(const Matrix<T>& u, Mask<T> failed, T* to) {
     constexpr Size W = kLanes<T>;
     const Size n = u.rows;
     for (Size i = 0; i < n; i += W) {
@@ -41,6 +42,7 @@ void write_lower(const Matrix<T>& u, T* to) {
             UNROLL for (Size w = 0; w < W; ++w) {
                 if (i + w >= n) break;
                 if (j == i) square[w] = lane_numbers<T>(0) <= Integer<T>(w) ? square[w] : Vector<T>{};
+                square[w] = blend<T>(failed, splat(kNaN<T>), square[w]);
                 T* const row = to + (i + w) * n + j;
                 j + W <= n ? store(row, square[w]) : store_first(row, square[w], n - j);
             }
@@ -84,7 +86,7 @@ void cholesky(Size count, Size n, const T* input, T* output) {
                 }
             }
         }
-        failed ? u.write(output, true) : write_lower(u, output);
+        write_lower(u, everywhere<T>(failed), output);
     }
 }
 

@@ -1,7 +1,7 @@
-// Determinants from pivots, as sign, logarithm and value.
+// Determinants from pivots, as sign, logarithm and value. No branch depends on a pivot.
 #pragma once
 
-#include "simd.h"
+#include "masks.h"
 
 namespace glovebox {
 namespace {
@@ -32,10 +32,13 @@ struct PivotProduct {
     // x times the product, which may itself be out of range. Three powers of two span twice the range.
     ALWAYS_INLINE V times(V x) const {
         constexpr Integer<T> kBias = std::numeric_limits<T>::max_exponent - 1, kMost = kBias - 1;
+        constexpr int kSign = 8 * sizeof(T) - 1;
         x *= fraction;
         M rest = exponent;
         UNROLL for (int part = 0; part < 3; ++part) {
-            const M power = rest > kMost ? M{} + kMost : rest < -kMost ? M{} - kMost : rest;
+            // Clamped by signs, as SSE2 cannot compare wide integers.
+            const M above = kMost - rest, below = kMost + rest;
+            const M power = rest + (above & opaque<T>(above >> kSign)) - (below & opaque<T>(below >> kSign));
             x *= (V)((power + kBias) << (std::numeric_limits<T>::digits - 1));
             rest -= power;
         }
@@ -45,17 +48,13 @@ struct PivotProduct {
     ALWAYS_INLINE void write(Determinants<T> out, Size first, Size count) const {
         constexpr T kInfinity = std::numeric_limits<T>::infinity();
         const auto put = [&](T* to, V regular, T if_singular) LAMBDA_INLINE {
-            const V values = spoilt ? splat(kNaN<T>) : singular ? splat(if_singular) : regular;
+            const V values = blend<T>(spoilt, splat(kNaN<T>), blend<T>(singular, splat(if_singular), regular));
             if (count == kLanes<T>) return store(to + first, values);
             for (Size lane = 0; lane < count; ++lane) to[first + lane] = values[lane];
         };
-        if (out.sign) put(out.sign, fraction < 0 ? splat<T>(-1) : splat<T>(1), 0);
+        if (out.sign) put(out.sign, blend<T>(fraction < 0, splat<T>(-1), splat<T>(1)), 0);
         if (out.log) put(out.log, logarithm(), -kInfinity);
-        if (out.value) {
-            V values = {};
-            for (Size w = 0; w < count; ++w) values[w] = T(__builtin_ldexp(fraction[w], int(exponent[w])));
-            put(out.value, values, 0);
-        }
+        if (out.value) put(out.value, times(splat<T>(1)), 0);
     }
 
   private:

@@ -41,7 +41,7 @@ struct Group {
 
     // The inverse of `gather`, with NaN in the lanes that `failed`.
     ALWAYS_INLINE void scatter(const V* from, Size size, Mask<T> failed, T* batch) const {
-        const auto element = [&](Size e) { return failed ? splat(kNaN<T>) : from[e]; };
+        const auto element = [&](Size e) { return blend<T>(failed, splat(kNaN<T>), from[e]); };
         if (size < W || count < W) {
             for (Size e = 0; e < size; ++e)
                 for (Size w = 0; w < count; ++w) batch[(first + w) * size + e] = element(e)[w];

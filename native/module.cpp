@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "batches.h"
+#include "guarded/kernels.h"
 #include "kernels.h"
 #include "shares/passes.h"
 #include "steps/step.h"
@@ -112,16 +113,22 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
     }, exact, exact, exact, exact, threads);
 }
 
+void bind(nb::module_ module, const Target& target) {
+    bind(module, target.float32);
+    bind(module, target.float64);
+}
+
 }  // namespace
 
 // `targets` has one submodule for each instruction set that this processor has, the best first.
 NB_MODULE(_native, module) {
     bind_routines(module);
     nb::list targets;
-    const auto offer = [&](const Target& target, const Stepper& stepper, const Passes& passes) {
+    const auto offer = [&](const Target& target, const Target& guarded, const Stepper& stepper,
+                           const Passes& passes) {
         nb::module_ submodule = module.def_submodule(target.name);
-        bind(submodule, target.float32);
-        bind(submodule, target.float64);
+        bind(submodule, target);
+        bind(submodule.def_submodule("guarded"), guarded);
         bind_stepper(submodule, stepper);
         bind_passes(submodule, passes);
         targets.append(submodule);
@@ -129,9 +136,9 @@ NB_MODULE(_native, module) {
 #ifdef GLOVEBOX_X86
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        offer(avx512, steppers::avx512, passes::avx512);
-    if (has_avx2) offer(avx2, steppers::avx2, passes::avx2);
+        offer(avx512, guarded_targets::avx512, steppers::avx512, passes::avx512);
+    if (has_avx2) offer(avx2, guarded_targets::avx2, steppers::avx2, passes::avx2);
 #endif
-    offer(baseline, steppers::baseline, passes::baseline);
+    offer(baseline, guarded_targets::baseline, steppers::baseline, passes::baseline);
     module.attr("targets") = targets;
 }

@@ -1,6 +1,7 @@
 // Triangular systems of medium size, one at a time.
 #pragma once
 
+#include "masks.h"
 #include "matrix.h"
 
 namespace glovebox {
@@ -26,6 +27,7 @@ void substitute(Strided<T> a, Matrix<T>& b, bool lower) {
 
 // A single right-hand side would use only one lane. So for kLanes rows at a time, the known unknowns
 // are taken out by dot products, and the square on the diagonal is then solved by columns.
+// No branch or address depends on a value.
 template <class T, bool Lower>
 void solve_vector(Size n, const T* a, const T* b, T* x) {
     using V = Vector<T>;
@@ -68,8 +70,19 @@ void solve_vector(Size n, const T* a, const T* b, T* x) {
             rest -= unknown * square[k];
         }
     }
-    if (singular | (lane_sum<T>(checks[0] + checks[1] + checks[2] + checks[3]) != 0))
-        for (Size i = 0; i < n; ++i) x[i] = kNaN<T>;
+    spoil(singular | (lane_sum<T>(checks[0] + checks[1] + checks[2] + checks[3]) != 0), x, n);
+}
+
+// Whether one triangle of a is singular or not finite. It reads all of it, whatever it finds.
+template <class T>
+bool is_irregular(Size n, const T* a, bool lower) {
+    int found = 0;
+    for (Size i = 0; i < n; ++i) {
+        const T* const row = a + i * n;
+        found |= row[i] == 0;
+        for (Size j = lower ? 0 : i; j < (lower ? i + 1 : n); ++j) found |= row[j] - row[j] != 0;
+    }
+    return found;
 }
 
 template <class T>
@@ -81,12 +94,7 @@ void solve_triangular(Size count, Size n, Size m, bool lower, const T* left, con
             solve(n, left, right + index * n, x + index * n);
             continue;
         }
-        int failed = 0;
-        for (Size i = 0; i < n; ++i) {
-            const T* const row = left + i * n;
-            failed |= row[i] == 0;
-            for (Size j = lower ? 0 : i; j < (lower ? i + 1 : n); ++j) failed |= row[j] - row[j] != 0;
-        }
+        const bool failed = is_irregular(n, left, lower);
         b.read(right + index * n * m);
         substitute<T>({left, n, 1}, b, lower);
         b.write(x + index * n * m, failed);

@@ -72,6 +72,7 @@ def of_op(name, sampler=None) -> Iterator[Case]:
         stacks = [((19 if n <= 33 else len(_DAMAGES),), n, (3, 1)[n % 2]) for n in SIDES]
         stacks += [((19,), 8, 32), ((19,), 8, 33), ((2,), 0, 1), ((2,), 5, 0)]
         stacks += [((), 48, 8), ((), 48, 9), ((), 48, 17)]
+        stacks += [((), 5, 129)]  # Guarded matrices and right sides go in strips of up to 128.
         for op, types, _ in kernel_cases.calls(name, *GRIDS[0], stacks):
             yield _case(name, op, *types)
         return

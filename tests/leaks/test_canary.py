@@ -27,6 +27,20 @@ def test_nor_do_the_kernels_of_the_other_instruction_sets(owner, core):
     assert list(differences(CORES[core], cases, owner, seed=1)) == []
 
 
+# Only values with a label get these kernels, so the server is made to use them for all.
+GUARDS_MATRICES = """
+import glovebox.enclave
+from glovebox.primitives.factorizations import _Square
+_Square.guarded = True
+"""
+
+
+@pytest.mark.parametrize("core", TARGETS)
+def test_nor_do_the_constant_time_kernels_of_matrices(owner, core):
+    cases = canary_cases.of_ops(MATRIX_OPS)
+    assert list(differences(CORES[core] + GUARDS_MATRICES, cases, owner, seed=2)) == []
+
+
 def test_an_op_without_cases_fails_the_canary(monkeypatch):
     monkeypatch.setitem(OPS, "new", OPS["where"])
     monkeypatch.setitem(canary_cases.kernel_cases.KERNELS, "new", OPS["where"])

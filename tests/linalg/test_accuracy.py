@@ -10,9 +10,12 @@ from glovebox import _native, linalg
 from glovebox.linalg import dispatch
 from glovebox.primitives import factorizations, lapack
 
-BACKENDS = {target.__name__.split(".")[-1]: target for target in _native.targets} | {
-    "lapack": lapack
+CORES = {
+    core.__name__.split("_native.")[-1]: core
+    for target in _native.targets
+    for core in (target, target.guarded)
 }
+BACKENDS = CORES | {"lapack": lapack}
 HARD = {"float32": 1e5, "float64": 1e12}
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -133,7 +136,7 @@ def test_hard_matrices(dtype, n, monkeypatch):
 @pytest.mark.parametrize("n", [256, 512, 770])
 def test_large_matrices(n, monkeypatch):
     chosen = {"chosen by size": factorizations._kernels(np.empty((0, n, n), np.float32))}
-    check_size(n, 2, np.float32, 1e5, monkeypatch, chosen)
+    check_size(n, 2, np.float32, 1e5, monkeypatch, chosen | {"guarded": _native.targets[0].guarded})
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -163,7 +166,7 @@ def test_a_bad_matrix_changes_no_bit_of_its_neighbours(backend, dtype, n):
 
 
 @pytest.mark.parametrize("n", [3, 17, 40, 69, 132])
-@pytest.mark.parametrize("target", _native.targets, ids=lambda target: target.__name__)
+@pytest.mark.parametrize("target", CORES.values(), ids=CORES)
 def test_extreme_pivots_and_repeated_rows(target, n, monkeypatch):
     monkeypatch.setattr(factorizations, "_kernels", lambda a: target)
     diagonal = np.resize(np.float32([1e-42, -3e38, 1e-42]), n)
@@ -187,7 +190,7 @@ def adjugate_by_svd(a):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("n", [1, 2, 3, 5, 8, 16, 17, 24, 25, 40, 70])
+@pytest.mark.parametrize("n", [1, 2, 3, 5, 8, 16, 17, 24, 25, 40, 70, 131])
 def test_the_adjugate_at_every_rank(backend, dtype, n):
     random = np.random.default_rng(n)
     a = np.linalg.qr(random.normal(size=(45, n, n)))[0]
@@ -207,7 +210,7 @@ def test_the_adjugate_at_every_rank(backend, dtype, n):
     assert_allclose(adjugate(a), expected, 0, 20 * n * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("n", [3, 30])
+@pytest.mark.parametrize("n", [3, 30, 40])
 def test_the_adjugate_where_the_determinant_is_out_of_range(backend, n):
     diagonals = np.ones((5, n), np.float32)
     diagonals[:, :3] = [[1e-18] * 3, [1e18] * 3, [1e30, 0, 1e-30], [0, np.nan, 1], [1, 0, np.inf]]
@@ -237,7 +240,7 @@ def test_a_matrix_gives_the_same_bits_anywhere_in_any_batch(backend, dtype, n):
 @pytest.mark.parametrize("n", [12, 30, 70, 131])
 def test_a_zero_never_beats_the_smallest_number_as_a_pivot(dtype, n, monkeypatch):
     diagonal = np.append(np.finfo(dtype).smallest_subnormal, np.ones(n - 1, dtype))
-    for target in _native.targets:
+    for target in CORES.values():
         monkeypatch.setattr(factorizations, "_kernels", lambda a, target=target: target)
         sign, log = linalg.slogdet(np.diag(diagonal)[::-1])
         assert sign == (-1) ** (n // 2)

@@ -2,7 +2,12 @@
 #include <cmath>
 
 #include "driver.h"
-#include "kernels.cpp"
+
+#ifndef KERNELS
+#define KERNELS_FILE "kernels.cpp"
+#define KERNELS glovebox::TARGET
+#endif
+#include KERNELS_FILE
 
 template <class T>
 void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
@@ -120,7 +125,7 @@ void test_awkward(const glovebox::Kernels<T>& kernels, Size n, Size m) {
 
 // Arrays are computed in the caller's own mode, and Secrets with denormals flushed.
 int main() {
-    const glovebox::Target& target = glovebox::TARGET;
+    const glovebox::Target& target = KERNELS;
     for (const bool flushed : {false, true}) {
         if (flushed) flush_denormals();
         for (const Size n : {1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 48, 65, 129}) {

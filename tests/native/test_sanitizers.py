@@ -82,8 +82,9 @@ def as_text(kind, width, reads, writes, code, results):
 
 
 @each_target
-def test_linear_algebra(target, tmp_path):
-    assert run_driver("linalg", target, tmp_path) == "2177 checks, 0 wrong\n"
+@pytest.mark.parametrize("driver", ["linalg", "guarded_linalg"])
+def test_linear_algebra(driver, target, tmp_path):
+    assert run_driver(driver, target, tmp_path) == "2177 checks, 0 wrong\n"
 
 
 @each_target

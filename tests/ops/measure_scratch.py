@@ -52,8 +52,9 @@ def allocated(kernel, inputs, out):
     return PEAK.value - start, REQUESTED.value
 
 
-def measure(name, matrices, layouts):
+def measure(name, matrices, layouts, guarded=False):
     for op, types, result in kernel_cases.calls(name, 400, 600, matrices):
+        op = op.constant_time(*[True] * len(types)) if guarded else op
         out, runs = np.empty(*result), {}
         matrix_name = name if name in kernel_cases.MATRIX_OPS else None
         for layout in layouts:
@@ -89,6 +90,9 @@ def main(names):
                 with threadpool_limits(threads), kernel_cases.linalg_kernels(target):
                     setting = {"threads": threads, "core": bool(target)}
                     report[name] += [x | setting for x in measure(name, matrices, layouts)]
+                    if is_matrix_op and target:
+                        twins = measure(name, SMALL[2:] + LARGE, ["reversed"], guarded=True)
+                        report[name] += [x | setting for x in twins]
     json.dump(report, sys.stdout)
 
 

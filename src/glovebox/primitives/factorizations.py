@@ -9,6 +9,7 @@ import numpy as np
 
 from glovebox.core import native
 from glovebox.core.expr import Expr, constant
+from glovebox.core.op import Op
 from glovebox.core.types import BOOL, Array, Shape, require
 from glovebox.errors import UnsupportedError
 from glovebox.primitives import lapack
@@ -51,6 +52,12 @@ def _kernels(a: Array) -> Any:
     return lapack if _uses_lapack(a.shape[-1]) else _native()
 
 
+@functools.cache
+def _twin(op: type[Op]) -> Op:
+    twin: Op = type(op.__name__, (op,), {"guarded": True})()
+    return twin
+
+
 def _triangle(x: Expr, lower: bool) -> Expr:
     ones = np.tri(x.shape[-1], dtype=bool)
     return mask(x, constant(ones if lower else ones.T, x, BOOL))
@@ -61,6 +68,14 @@ class _Square(MatrixPrimitive):
 
     takes_batches = takes_threads = True
     cubic = 2.0
+    guarded = False  # Whether it is the twin that runs the kernels of native/guarded/.
+
+    def constant_time(self, *guarded: bool) -> Op | None:
+        # A subclass from elsewhere may compute in another way, so it has to answer for itself.
+        return _twin(type(self)) if type(self).__module__ == __name__ else None
+
+    def _core(self, a: Array) -> Any:
+        return native.kernels().guarded if self.guarded else _kernels(a)
 
     def _side(self, a: Shape) -> int:
         require(a[0] == a[1], f"the matrices must be square, not {a[0]} x {a[1]}")
@@ -71,7 +86,7 @@ class _Square(MatrixPrimitive):
 
     def flops(self, a: Shape, b: Shape = (0, 0)) -> int:
         n, m = a[0], b[1]
-        if _uses_lapack(n):  # LAPACK has threads of its own.
+        if not self.guarded and _uses_lapack(n):  # LAPACK has threads of its own.
             return 0
         if not self.cubic and n > _LANE_SIZE and m:  # A triangle is read in place, just once.
             return n * n * m // 2
@@ -79,6 +94,10 @@ class _Square(MatrixPrimitive):
 
     def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
         n, m = a[0], b[1]
+        if self.guarded and max(n, m) > _LANE_SIZE:
+            # Padded strips of the matrix and of b or the identity, and a sorting network.
+            columns = (n + max(n, m)) * 4 // 3 + 4 * _PANEL_ROWS
+            return (n + _PANEL_ROWS) * columns * itemsize + 3 * n * n.bit_length() ** 2
         if _uses_lapack(n):
             return lapack.workspace(itemsize, n, m)
         # As in native/lanes.h, columns.h and matrix.h, for the widest vectors.
@@ -89,14 +108,14 @@ class _Square(MatrixPrimitive):
         return max(in_lanes, matrices + rows * (m + 2 * lanes)) * itemsize
 
 
-def _invert(threads: int, a: Array, inverse: Array, log: Array | None = None) -> None:
+def _invert(core: Any, threads: int, a: Array, inverse: Array, log: Array | None = None) -> None:
     if a.size:
-        _kernels(a).invert(a, inverse, np.empty(0, a.dtype) if log is None else log, threads)
+        core.invert(a, inverse, np.empty(0, a.dtype) if log is None else log, threads)
     elif log is not None:
         log.fill(0)
 
 
-def _eliminate(threads: int, a: Array, *sides: Array, **forms: Array) -> None:
+def _eliminate(core: Any, threads: int, a: Array, *sides: Array, **forms: Array) -> None:
     """LU, for the `sides` b and x of a system, or the determinant's `sign`, `log` or `value`."""
     if not a.size:
         for form, out in forms.items():
@@ -104,14 +123,14 @@ def _eliminate(threads: int, a: Array, *sides: Array, **forms: Array) -> None:
         return
     b, x = sides or [np.empty((*a.shape[:2], 0), a.dtype)] * 2
     outputs = [forms.get(form, np.empty(0, a.dtype)) for form in ("sign", "log", "value")]
-    _kernels(a).solve(a, b, x, *outputs, threads)
+    core.solve(a, b, x, *outputs, threads)
 
 
 class Inverse(_Square, name="inv"):
     """The inverse; all NaN for a matrix that is singular or not finite."""
 
     def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _invert(threads, a, out[0])
+        _invert(self._core(a), threads, a, out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         turned = outputs[-1].mT
@@ -125,7 +144,7 @@ class LogdetInverse(Inverse, name="logdet_inverse"):
         return [(), *super().output_shapes(a)]
 
     def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _invert(threads, a, out[1], out[0])
+        _invert(self._core(a), threads, a, out[1], out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         terms = [] if cotangents[1] is None else super().partials(cotangents, outputs, inputs)
@@ -144,7 +163,7 @@ class Slogdet(_Square, name="slogdet"):
         return [(), ()]
 
     def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _eliminate(threads, a, sign=out[0], log=out[1])
+        _eliminate(self._core(a), threads, a, sign=out[0], log=out[1])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         g = cotangents[1]
@@ -158,7 +177,7 @@ class Determinant(Slogdet, name="det"):
         return super().output_shapes(a)[:1]
 
     def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _eliminate(threads, a, value=out[0])
+        _eliminate(self._core(a), threads, a, value=out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         return [cotangents[0][..., None, None] * adjugate(inputs[0]).mT]
@@ -171,7 +190,7 @@ class Adjugate(_Square, name="adjugate"):
         return super().workspace(itemsize, a, a)
 
     def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _kernels(a).adjugate(a, out[0], threads)
+        self._core(a).adjugate(a, out[0], threads)
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         g, turned = cotangents[0], inverse(inputs[0]).mT
@@ -193,7 +212,7 @@ class Solve(_Square, name="solve"):
         return [b]
 
     def compute(self, a: Array, b: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _eliminate(threads, a, b, out[0])
+        _eliminate(self._core(a), threads, a, b, out[0])
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         for_b = solve(inputs[0].mT, cotangents[0])
@@ -207,7 +226,7 @@ class SolveLower(Solve, name="solve_lower"):
     lower: ClassVar[bool] = True
 
     def compute(self, a: Array, b: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _kernels(a).solve_triangular(a, b, out[0], self.lower, threads)
+        self._core(a).solve_triangular(a, b, out[0], self.lower, threads)
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         other = solve_upper if self.lower else solve_lower
@@ -227,7 +246,7 @@ class Cholesky(_Square, name="cholesky"):
     cubic = 1 / 3
 
     def compute(self, a: Array, out: Sequence[Array], threads: int = 1) -> None:
-        _kernels(a).cholesky(a, out[0], threads)
+        self._core(a).cholesky(a, out[0], threads)
 
     def partials(self, cotangents: Any, outputs: Exprs, inputs: Exprs) -> Any:
         """L^-T S L^-1, where S is half of the lower triangle of L^T G, mirrored."""
