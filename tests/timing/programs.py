@@ -6,13 +6,15 @@ from unittest import mock
 
 import numpy as np
 import planning
-from kernel_cases import linalg_kernels
+from kernel_cases import KERNELS, linalg_kernels
+from leaks import canary_cases
 from leaks.canary_cases import _case as case_of
 from timing import tracer
 from timing_cases import CLASSES, filled
 
 from glovebox.enclave import executor
 from glovebox.enclave.executor import allocate
+from glovebox.primitives.families import Elementwise
 
 # Inputs of more elements than this get only a few classes of values, unless all are asked for.
 _SMALL = np.inf if os.environ.get("GLOVEBOX_CLASSES") == "all" else 2000
@@ -22,6 +24,10 @@ _FEW = "ordinary", "spread", "wild"
 @functools.lru_cache(1024)
 def _values(kind, type, place, name):
     return filled(kind, type, np.random.default_rng(place), name)
+
+
+def _is_small(case):
+    return sum(type.size for type in case.types) <= _SMALL
 
 
 def _job(case, guarded, kinds):
@@ -43,7 +49,7 @@ def differences(cases, guarded=True, targets=planning.TARGETS, threads=2, most=2
     """
     small, large, found = [], [], []
     for case in cases:
-        (small if sum(type.size for type in case.types) <= _SMALL else large).append(case)
+        (small if _is_small(case) else large).append(case)
     for target in targets:
         with (
             planning.machine(planning.TARGETS[target], threads),
@@ -61,3 +67,15 @@ def check(function, *types, **options):
     """Fail unless a function of Secrets with these types is constant-time."""
     case = case_of(getattr(function, "name", "function"), function, *types)
     tracer.expect_none(differences([case], **options))
+
+
+def check_op(name):
+    """Fail unless an op is constant-time on the canary's cases."""
+    cases = list(canary_cases.of_op(name))
+    found = differences(cases)
+    # An op may choose its kernel by which of its inputs are guarded.
+    if not issubclass(KERNELS[name], Elementwise):
+        for place in range(3):
+            some = [x for x in cases if _is_small(x) and len(x.types) > max(place, 1)]
+            found += [f"Guarding input {place}: {text}" for text in differences(some, [place])]
+    tracer.expect_none(found)

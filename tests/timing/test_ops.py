@@ -1,17 +1,16 @@
 """On guarded inputs, every op executes the same instructions and touches the same addresses."""
 
 import pytest
-from leaks import canary_cases
-from timing.programs import differences
-from timing.tracer import expect_none
-
-from glovebox.core.op import OPS
+from kernel_cases import KERNELS, MATRIX_OPS
+from timing.programs import check_op
 
 
-@pytest.mark.parametrize("name", sorted(OPS))
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() - MATRIX_OPS))
 def test_an_op(name):
-    expect_none(differences(canary_cases.of_op(name)))
+    check_op(name)
 
 
-def test_fused_steps():
-    expect_none(differences(canary_cases.fused()))
+def test_an_op_without_a_case_fails(monkeypatch):
+    monkeypatch.setitem(KERNELS, "new", KERNELS["concatenate"])
+    with pytest.raises(AssertionError, match="add a case for new"):
+        check_op("new")

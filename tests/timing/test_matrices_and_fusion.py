@@ -1,0 +1,16 @@
+"""As test_ops.py, for the longest cases. A file of their own lets them run on another core."""
+
+import pytest
+from kernel_cases import MATRIX_OPS
+from leaks import canary_cases
+from timing.programs import check_op, differences
+from timing.tracer import expect_none
+
+
+@pytest.mark.parametrize("name", MATRIX_OPS)
+def test_a_matrix_op(name):
+    check_op(name)
+
+
+def test_fused_steps():
+    expect_none(differences(canary_cases.fused()))
