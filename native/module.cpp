@@ -7,6 +7,7 @@
 #include "batches.h"
 #include "guarded/kernels.h"
 #include "kernels.h"
+#include "oblivious/oblivious.h"
 #include "shares/passes.h"
 #include "steps/step.h"
 
@@ -14,6 +15,7 @@ namespace nb = nanobind;
 using namespace glovebox;
 
 namespace glovebox {
+void bind_oblivious(nb::module_& module, const Networks&, const Arithmetic&, const Stepper&);
 void bind_passes(nb::module_& module, const Passes& passes);
 void bind_routines(nb::module_& module);
 void bind_stepper(nb::module_& module, const Stepper& stepper);
@@ -125,20 +127,25 @@ NB_MODULE(_native, module) {
     bind_routines(module);
     nb::list targets;
     const auto offer = [&](const Target& target, const Target& guarded, const Stepper& stepper,
-                           const Passes& passes) {
+                           const Passes& passes, const Networks& networks, const Arithmetic& arithmetic) {
         nb::module_ submodule = module.def_submodule(target.name);
         bind(submodule, target);
         bind(submodule.def_submodule("guarded"), guarded);
         bind_stepper(submodule, stepper);
         bind_passes(submodule, passes);
+        bind_oblivious(submodule, networks, arithmetic, stepper);
         targets.append(submodule);
     };
 #ifdef GLOVEBOX_X86
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        offer(avx512, guarded_targets::avx512, steppers::avx512, passes::avx512);
-    if (has_avx2) offer(avx2, guarded_targets::avx2, steppers::avx2, passes::avx2);
+        offer(avx512, guarded_targets::avx512, steppers::avx512, passes::avx512,
+              networks::avx512, arithmetic::avx512);
+    if (has_avx2)
+        offer(avx2, guarded_targets::avx2, steppers::avx2, passes::avx2,
+              networks::avx2, arithmetic::avx2);
 #endif
-    offer(baseline, guarded_targets::baseline, steppers::baseline, passes::baseline);
+    offer(baseline, guarded_targets::baseline, steppers::baseline, passes::baseline,
+          networks::baseline, arithmetic::baseline);
     module.attr("targets") = targets;
 }

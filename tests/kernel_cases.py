@@ -74,12 +74,14 @@ def _chosen(name, m, n):
     grid, line, thin, flags = (m, n), (m * n,), (m * n // 3, 3), TensorType((m, n), BOOL)
     along = [((0,), grid), ((1,), grid), ((0,), line), ((0,), thin), ((1,), thin)]
     along += [((1,), (m * n // side, side)) for side in (32, 33) if name == "argsort"]
+    carrying = [((0,), grid, TensorType((m,), INT64)), ((1,), (m, n // 3, 3), (m, n // 3))]
     lookups = [(grid, (m,), INT64), (line, grid, INT32), (thin[::-1], (2,), INT64)]
     lookups = [(table, TensorType(*ids), ids[0] + table[1:]) for table, *ids in lookups]
     images, patches = (2, m // 2, n // 3, 3), (2, m // 2 - 1, n // 3 - 2, 2, 2, 3)
     seed = TensorType((2,), INT64)
     known = {
         "argsort argmax argmin cumsum": along,
+        "sort": [(axis, x, x) for axis, x in along] + carrying,
         "sum max min": [((axis,), x) for axis, x in along] + [(((0, 2),), images)],
         "mask": [((), grid, flags), ((), (n,), flags)],
         "where": [((), flags, grid, (n,))],
@@ -153,6 +155,13 @@ def awkward(dtype):
 def wild(type, random):
     values = awkward(type.dtype)
     return values[random.integers(0, len(values), type.shape)]
+
+
+def mixed(type, random):
+    """Ties, awkward values, and values that differ only in their last bits."""
+    x = ordinary(type, random)
+    near = x * 0 + 1 + (x * 20).astype(int) * np.spacing(x * 0 + 1) if x.dtype.kind == "f" else ~x
+    return np.choose(random.integers(0, 3, x.shape), [x, near.astype(x.dtype), wild(type, random)])
 
 
 def linalg_kernels(target):

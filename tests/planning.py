@@ -14,7 +14,8 @@ from glovebox.core.program import check
 from glovebox.core.secret import placeholder
 from glovebox.core.types import TensorType
 from glovebox.enclave import executor, planner
-from glovebox.primitives import numpy_kernels  # noqa: F401  For a machine without the core.
+from glovebox.primitives import compiled
+from glovebox.primitives.numpy_kernels import uncompiled
 
 TARGETS = {target.__name__.split(".")[-1]: target for target in _native.targets}
 _protect = ctypes.CDLL(None).mprotect
@@ -49,6 +50,7 @@ def machine(target=_native.targets[0], threads=2, poison=0xFF):
     """With no target, as if the C++ core had not been built."""
     with (
         mock.patch.object(native, "kernels", return_value=target),
+        mock.patch.object(compiled, "kernels", target or uncompiled),
         mock.patch.object(planner, "thread_count", return_value=threads),
         mock.patch.object(executor, "allocate", lambda size: fenced(size, poison)),
     ):

@@ -67,7 +67,7 @@ Operand read_operand(nb::handle fields, Routine::Draft& draft) {
 
 void add_step(Routine& routine, int kind, int width, nb::list reads, nb::list writes,
               nb::bytes code, nb::bytes results) {
-    require(kind >= kMap && kind <= kSquares && code.size() % sizeof(Code) == 0);
+    require(kind >= kMap && kind <= kObliviousScatterAdd && code.size() % sizeof(Code) == 0);
     auto draft = std::make_unique<Routine::Draft>();
     for (const nb::list& operands : {reads, writes})
         for (nb::handle operand : operands) draft->operands.push_back(read_operand(operand, *draft));

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "../oblivious/oblivious.h"
 #include "pool.h"
 
 namespace glovebox {
@@ -189,12 +190,16 @@ class Routine {
         } else if (step.kind == kSquares) {
             has(x[0], 4, 1, rows, x[0].columns.size);
             has(y, 8, 1, rows, 1);
-        } else if (step.kind == kScatterAdd) {
+        } else if (step.kind == kScatterAdd || step.kind == kObliviousScatterAdd) {
             integers(x[0], x[1].rows.size);
             has(x[1], step.width, 1, x[1].rows.size, columns);
         } else {
             has(x[0], step.width, stack, x[0].rows.size, columns);
-            if (step.kind == kGather) integers(x[1], rows);
+            if (step.kind != kSum) integers(x[1], rows);
+        }
+        if (step.kind == kObliviousGather || step.kind == kObliviousScatterAdd) {
+            const Size heights[] = {x[0].rows.size, rows};
+            require(std::min(heights[0], heights[1]) <= kStepRows && std::max(heights[0], heights[1]) < kTooLong);
         }
     }
 

@@ -50,6 +50,8 @@ enum Kind {
     kUniform,     // seed, out
     kNormal,      // seed, out
     kSquares,     // x, out: each float32 row's sum of squares, in float64.
+    kObliviousGather,      // As kGather and kScatterAdd, at secret ids. See native/oblivious/.
+    kObliviousScatterAdd,
 };
 
 struct Step {

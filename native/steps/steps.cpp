@@ -1,4 +1,5 @@
 // Picks a step's kernel. Compiled once for each TARGET, with that target's VECTOR_BYTES.
+#include "lookups.h"
 #include "map.h"
 #include "normal.h"
 #include "product.h"
@@ -28,6 +29,8 @@ double cost(const Step& step) {
         case kSquares: return first / 4;
         case kGather: return size / 4 + 2 * step.operands[1].rows.size;
         case kScatterAdd: return elements(step.operands[1]) / 2.0;
+        case kObliviousGather:
+        case kObliviousScatterAdd: return lookups::cost(step);
         case kNormal: return 5 * size;
         default: return size;
     }
@@ -40,6 +43,8 @@ Size most_parts(const Step& step) {
         case kScatterAdd: return y.stack.size * ceiling(y.columns.size, rows::kStrip);
         case kGather:
         case kSquares: return y.rows.size;
+        case kObliviousGather:
+        case kObliviousScatterAdd: return lookups::most_parts(step);
         case kProduct:
         case kProductAdd:
             // One row times a matrix is memory-bound, so each part should read long runs.
@@ -61,6 +66,8 @@ void run_as(const Step& step, const Part& part) {
         case kUniform:
         case kNormal: return uniform::run<T>(step, part);
         case kSquares: return rows::squares(step, part);
+        case kObliviousGather:
+        case kObliviousScatterAdd: return lookups::run(step, part);
     }
 }
 

@@ -34,6 +34,9 @@ PRODUCTS = [
     *[(1, 1, 1), (1, 63, 1), (1, 257, 2049), (257, 65, 1), (1, 16_385, 1), (5, 1, 7)],
     *[(6, 16, 64), (7, 17, 65), (48, 288, 128), (49, 289, 129), (13, 5, 256), (9, 260, 257)],
 ]
+# A table's rows and columns, and the ids. At guarded ids, a small table is scanned. Others go in
+# blocks and batches, by strips of 16 or 32 words, and are steps up to 2,048 rows or ids.
+LOOKUPS = [(7, 35, 300), (700, 35, 40), (200, 9, 600), (2048, 17, 2049), (2049, 2, 2049)]
 
 
 class Case(NamedTuple):
@@ -140,6 +143,9 @@ def fused() -> Iterator[Case]:
             yield _case("softmax", _with_gradients(gb.nn.softmax), *floats(grid))
             ids = TensorType(grid[:1], INT32)
             yield _case("lookup", _with_gradients(lambda x, ids: x[ids]), *floats(grid), ids)
+        for rows, width, count in LOOKUPS:
+            both, ids = _with_gradients(lambda x, ids: x[ids]), TensorType((count,), INT32)
+            yield _case("long lookup", both, *floats((rows, width)), ids)
         for m, k, n in PRODUCTS:
             yield _case("a @ b", gb.matmul, *floats((m, k), (k, n)))
             yield _case("a.T @ b.T", lambda a, b: a.T @ b.T, *floats((k, m), (n, k)))

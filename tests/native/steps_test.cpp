@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "driver.h"
+#include "oblivious/networks.cpp"
 #include "steps/routine.h"
 #include "steps/steps.cpp"
 
@@ -92,7 +93,9 @@ void test(Kind kind, Size line) {
     std::vector<bool> is_input(given.size());
     for (int i = 0; i < inputs; ++i) {
         const Operand& x = step.operands[i];
-        const bool ids = i == (kind == kGather ? 1 : kind == kScatterAdd || kind == kUniform || kind == kNormal ? 0 : -1);
+        const bool gathers = kind == kGather || kind == kObliviousGather;
+        const bool scatters = kind == kScatterAdd || kind == kObliviousScatterAdd;
+        const bool ids = i == (gathers ? 1 : scatters || kind == kUniform || kind == kNormal ? 0 : -1);
         fill_input(given[x.buffer], x.width, ids, rarities[line % 3]);
         is_input[x.buffer] = true;
     }

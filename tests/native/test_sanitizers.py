@@ -63,7 +63,7 @@ def planned_steps():
             Program((TensorType(grid, FLOAT32),), (Instruction(Squares(), (0,)),), (1,))
         )
     core = mock.Mock()
-    core.routine().stages = 0
+    core.routine().stages = core.workspace.return_value = 0
     with planning.machine(core), linalg_kernels(core):  # Else linalg would remember this core.
         for program in programs:
             planning.plan(program)

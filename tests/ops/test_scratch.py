@@ -64,7 +64,7 @@ def test_values_do_not_change_what_is_allocated(report, name):
             assert call["threads"] > 1 or len(set(requested)) == 1, call
 
 
-@pytest.mark.parametrize("name", sorted(KERNELS.keys() - {"argsort", *MATRIX_OPS}))
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() - {"argsort", "sort", *MATRIX_OPS}))
 def test_a_kernel_that_works_in_tiles_needs_little(report, name):
     assert max(call["bound"] for call in report[name]) < 5 << 19
 

@@ -5,12 +5,19 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
-from kernel_cases import KERNELS, in_float_mode, ordinary, wild
+from kernel_cases import KERNELS, in_float_mode, mixed, ordinary, wild
 
 from glovebox.core.types import DTYPES, FLOAT32, FLOAT64, INT64, TensorType
-from glovebox.primitives import sorting
+from glovebox.primitives import compiled
+from glovebox.primitives.numpy_kernels import sorting, uncompiled
 
 SHAPES = [(70001,), (3, 40000), (40000, 3), (700, 33), (5, 32, 300), (2, 0), (1, 1)]
+
+
+@pytest.fixture(autouse=True)
+def _without_the_core(monkeypatch):
+    """The kernels that stand in for it work in tiles. Its own are tested in test_oblivious.py."""
+    monkeypatch.setattr(compiled, "kernels", uncompiled)
 
 
 @pytest.fixture
@@ -23,13 +30,6 @@ def run(op, *inputs):
     with np.errstate(all="ignore"):
         op.kernel(*inputs, out=out)
     return out
-
-
-def mixed(type, random):
-    """Ties, awkward values, and values that differ only in their last bits."""
-    x = ordinary(type, random)
-    near = x * 0 + 1 + (x * 20).astype(int) * np.spacing(x * 0 + 1) if x.dtype.kind == "f" else ~x
-    return np.choose(random.integers(0, 3, x.shape), [x, near.astype(x.dtype), wild(type, random)])
 
 
 @pytest.mark.parametrize("flushed", [False, True])

@@ -6,10 +6,9 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import require
 from glovebox.ops.axes import as_axis
-from glovebox.ops.index import take_along_axis
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import reshape, squeeze
-from glovebox.primitives.order import Argmax, Argmin, Argsort
+from glovebox.primitives.order import Argmax, Argmin, Argsort, Sort
 
 
 def _on_axis(x: Any, axis: int | None) -> tuple[Secret, int]:
@@ -50,4 +49,4 @@ def argsort(x: Any, axis: int | None = -1) -> Secret:
 def sort(x: Any, axis: int | None = -1) -> Secret:
     """Ascending order along an axis. NaN sorts last."""
     values, along = _on_axis(x, axis)
-    return take_along_axis(values, Argsort(along)(values), along)
+    return Sort(along)(values, values)

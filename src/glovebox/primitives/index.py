@@ -7,10 +7,12 @@ import numpy as np
 from glovebox.core.expr import E, Expr, constant
 from glovebox.core.node import Constant, ExprNode
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
+from glovebox.core.threads import thread_count
 from glovebox.core.types import INT64, Array, Shape, TensorType, require
-from glovebox.primitives.select import bits, where
+from glovebox.primitives import compiled
+from glovebox.primitives.compiled import Compiled
+from glovebox.primitives.select import where
 from glovebox.primitives.shape import merge_rows
-from glovebox.primitives.tiles import tile_bytes, tiles
 
 
 class _Windowed(Op):
@@ -71,7 +73,7 @@ class Slice(_Windowed, View, name="slice"):
 
 
 @final
-class SliceAdd(_Windowed, name="slice_add"):
+class SliceAdd(_Windowed, Compiled, name="slice_add"):
     """The first input, with the second added to a slice of it."""
 
     in_place = (0,)
@@ -86,8 +88,7 @@ class SliceAdd(_Windowed, name="slice_add"):
 
     def kernel(self, base: Array, update: Array, out: Array) -> None:
         out[...] = base  # Free when they are the same memory.
-        window = self.window(out, update.shape)
-        window += update
+        compiled.kernels.add_to(self.window(out, update.shape), update)
 
     def gradient(self, g: Expr, y: Expr, base: Expr, update: Expr) -> InputGrads:
         return [g, Slice(self.starts, self.steps, update.shape)(g)]
@@ -103,13 +104,8 @@ def _rows(table: TensorType, ids: TensorType) -> TensorType:
     return TensorType(ids.shape + table.shape[1:], table.dtype)
 
 
-def _in_range(ids: Array, table: Array) -> Array:
-    valid = (ids >= 0) & (ids < len(table))
-    return np.reshape(valid, ids.shape + (1,) * (table.ndim - 1))
-
-
 @final
-class Gather(Op, name="gather"):
+class Gather(Compiled, name="gather"):
     """Rows of a table. An index outside [0, rows) gives zeros."""
 
     rearranges = True
@@ -120,22 +116,11 @@ class Gather(Op, name="gather"):
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 2 * out.size
 
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        temporaries = tile_bytes(out.size, out.dtype.itemsize) + tile_bytes(inputs[1].size, 24)
-        return super().scratch(out, inputs[1]) + temporaries
+    def constant_time(self, *guarded: bool) -> Op:
+        return ObliviousGather() if guarded[1] else self
 
     def kernel(self, table: Array, ids: Array, out: Array) -> None:
-        if not len(table) or not out.size:
-            out.fill(0)
-            return
-        dense = table.flags.c_contiguous  # Any other table, `take` would first copy whole.
-        for tile in tiles(ids.shape if dense else out.shape):
-            own, rows = ids[*tile[: ids.ndim], ...], out[tile]
-            if dense:
-                table.take(own, 0, rows, "clip")
-            else:
-                rows[...] = table[np.clip(own, 0, len(table) - 1), *tile[ids.ndim :]]
-            np.multiply(bits(rows), _in_range(own, table), out=bits(rows))
+        compiled.kernels.gather(table, ids, out)
 
     def gradient(self, g: Expr, y: Expr, table: Expr, ids: Expr) -> InputGrads:
         return [lambda total: scatter_add(total, ids, g), None]
@@ -162,7 +147,7 @@ class Gather(Op, name="gather"):
 
 
 @final
-class ScatterAdd(Op, name="scatter_add"):
+class ScatterAdd(Compiled, name="scatter_add"):
     """A table with updates added to some rows. Repeats add up; indices out of range are skipped."""
 
     in_place = (0,)
@@ -175,39 +160,42 @@ class ScatterAdd(Op, name="scatter_add"):
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 5 * inputs[2].size
 
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        _, ids, updates = inputs
-        temporaries = tile_bytes(updates.size, 16 + out.dtype.itemsize) + tile_bytes(ids.size, 32)
-        return super().scratch(updates._replace(dtype=INT64)) + temporaries
+    def constant_time(self, *guarded: bool) -> Op:
+        return ObliviousScatterAdd() if guarded[1] else self
 
     def kernel(self, table: Array, ids: Array, updates: Array, out: Array) -> None:
         out[...] = table  # Free when they are the same memory.
-        if not out.size or not updates.size:
-            return
-        # add.at is many times faster on a flat array than on rows.
-        flat, width, done = out.reshape(-1), out.size // len(out), 0
-        # Leaving out the skipped updates would allocate by their number, and no addend keeps all
-        # bits: 0.0 changes -0.0, and -0.0 flushes a denormal. So they all go to the first element,
-        # whose true value is summed in `first[0]` and put back.
-        first = flat[:1].repeat(2)
-        for tile in tiles(updates.shape):
-            own = ids[*tile[: ids.ndim], ...].reshape(-1, 1)
-            values, column = updates[tile].reshape(len(own), -1), done % width
-            valid = ((own >= 0) & (own < len(out))).astype(np.intp)
-            places = valid * np.arange(column, column + values.shape[1])
-            places += valid * own * width
-            np.add.at(flat, places.reshape(-1), values.reshape(-1))
-            if not column:
-                np.add.at(first, (own[:, 0] != 0).astype(np.intp), values[:, 0])
-            done += values.size
-            del places, values
-        flat[:1] = first[:1]
+        compiled.kernels.scatter_add(out, ids, updates)
 
     def gradient(self, g: Expr, y: Expr, table: Expr, ids: Expr, updates: Expr) -> InputGrads:
         return [g, None, gather(g, ids)]
 
     def batch(self, shape: Shape, *inputs: Batched) -> Expr:
         return _in_own_tables(self, shape, *inputs)
+
+
+class _ObliviousLookup(Compiled):
+    """A twin for guarded indices. It scans the table or sorts them, by its operands' shapes."""
+
+    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
+        fits = inputs[0].shape[0] < 2**31 - 1
+        require(fits, "the table has too many rows for a constant-time lookup; split it")
+        return super().scratch(out, *inputs)
+
+
+class ObliviousGather(_ObliviousLookup):
+    name = "oblivious_gather"
+
+    def kernel(self, table: Array, ids: Array, out: Array) -> None:
+        compiled.kernels.oblivious_gather(table, ids, out, thread_count())
+
+
+class ObliviousScatterAdd(_ObliviousLookup):
+    name, in_place = "oblivious_scatter_add", (0,)
+
+    def kernel(self, table: Array, ids: Array, updates: Array, out: Array) -> None:
+        out[...] = table
+        compiled.kernels.oblivious_scatter_add(out, ids, updates, thread_count())
 
 
 gather = Gather()

@@ -8,6 +8,8 @@ import numpy as np
 from glovebox.core.expr import Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes, View
 from glovebox.core.types import Array, Shape, TensorType, require
+from glovebox.primitives import compiled
+from glovebox.primitives.compiled import Compiled
 from glovebox.primitives.shape import merge_rows
 
 
@@ -54,7 +56,7 @@ class Patches(_OfImages, View, name="patches"):
 
 
 @final
-class PatchesAdd(_OfImages, name="patches_add"):
+class PatchesAdd(_OfImages, Compiled, name="patches_add"):
     """The first input, with each patch of the second added where it was taken from."""
 
     strides: tuple[int, ...]
@@ -82,7 +84,7 @@ class PatchesAdd(_OfImages, name="patches_add"):
         places = op.view(out)
         for tap in itertools.product(*map(range, op.window if out.size else [0])):
             index: Any = (..., *tap, slice(None))
-            places[index] += patches[index]
+            compiled.kernels.add_to(places[index], patches[index])
 
     def gradient(self, g: Expr, y: Expr, base: Expr, patches: Expr) -> InputGrads:
         return [g, self._patches(patches.shape)(g)]

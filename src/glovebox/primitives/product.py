@@ -10,6 +10,8 @@ from glovebox.core.expr import E, Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
 from glovebox.core.threads import thread_count
 from glovebox.core.types import BOOL, Array, Shape, TensorType, broadcast_shapes, require
+from glovebox.primitives import compiled
+from glovebox.primitives.compiled import Compiled
 from glovebox.primitives.families import broadcast_axes, unbroadcast
 from glovebox.primitives.tiles import tiles
 
@@ -81,6 +83,9 @@ class Matmul(Op, name="matmul"):
         flops = 2 * math.prod(out.shape[-2:]) * inputs[0].shape[-1]
         return super().scratch(out, *inputs) + blocks * out.dtype.itemsize + blas_scratch(flops)
 
+    def constant_time(self, *guarded: bool) -> Op:
+        return ObliviousMatmul()
+
     def kernel(self, a: Array, b: Array, out: Array) -> None:
         if a.shape[-1] == 1:  # NumPy does not hand outer products to BLAS.
             np.multiply(a, b, out=out)
@@ -103,6 +108,16 @@ class Matmul(Op, name="matmul"):
         if axis == len(out) - 2:
             return [len(a) - 2, None]
         return broadcast_axes(axis, out, inputs)
+
+
+class ObliviousMatmul(Compiled):
+    """A twin for guarded operands: BLAS may skip zeros, and NumPy's own loop promises nothing."""
+
+    name = "oblivious_matmul"
+
+    def kernel(self, a: Array, b: Array, out: Array) -> None:
+        a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
+        compiled.kernels.multiply(a, b, out, thread_count())
 
 
 def multiply_stacks(a: E, b: E) -> E:

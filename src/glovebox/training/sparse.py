@@ -6,10 +6,10 @@ from glovebox.core.autodiff import full
 from glovebox.core.graph import Constant, Node
 from glovebox.core.secret import Secret, node_of, type_of
 from glovebox.core.types import INT64
-from glovebox.ops.order import argsort
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate
 from glovebox.primitives.index import ScatterAdd, gather, scatter_add
+from glovebox.primitives.order import Sort
 from glovebox.primitives.shape import Broadcast
 
 
@@ -21,11 +21,10 @@ class SparseGradient(NamedTuple):
 
     def coalesced(self) -> "SparseGradient":
         """With each row's whole gradient in one place and zeros at its repeats, fit to square."""
-        order = argsort(self.ids)
-        ids = gather(self.ids, order)
+        ids, values = Sort(0)(self.ids, self.ids), Sort(0)(self.values, self.ids)
         is_first = concatenate([[True], ids[1:] != ids[:-1]])
         runs = is_first.cumsum() - 1
-        totals = scatter_add(full(type_of(self.values), 0), runs, gather(self.values, order))
+        totals = scatter_add(full(type_of(self.values), 0), runs, values)
         return SparseGradient(gather(totals, where(is_first, runs, -1)), ids)
 
 

@@ -12,9 +12,15 @@ from glovebox.enclave.planner.fusion import Chains, single, translate
 from glovebox.enclave.planner.layout import VIEWS, Layout
 from glovebox.enclave.planner.sharing import can_offload
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
-from glovebox.primitives.index import Gather, ScatterAdd, SliceAdd
+from glovebox.primitives.index import (
+    Gather,
+    ObliviousGather,
+    ObliviousScatterAdd,
+    ScatterAdd,
+    SliceAdd,
+)
 from glovebox.primitives.patches import Patches, PatchesAdd
-from glovebox.primitives.product import Matmul
+from glovebox.primitives.product import Matmul, ObliviousMatmul
 from glovebox.primitives.random import Uniform
 from glovebox.primitives.reduce import Sum
 from glovebox.primitives.shape import Concatenate, Reshape
@@ -24,6 +30,11 @@ from glovebox.primitives.squares import Squares
 _FEW_CHANNELS = 8
 # Each tap of a window is a task, and one instruction must not make very many.
 _MAX_TAPS = 128
+
+
+def _fits_a_step(table: Layout, ids: Layout) -> bool:
+    """Whether an oblivious lookup fits in a thread's scratch: see native/oblivious/oblivious.h."""
+    return min(table.shape[0], ids.type.size) <= 2048 and max(table.shape[0], ids.type.size) < 2**30
 
 
 class Lowering:
@@ -87,8 +98,8 @@ class Lowering:
             assert found
             return found
         usable = self._native and all(self._types[arg].size for arg in args)
-        product = None
-        if self._sharing and isinstance(op, Matmul) and self._can_offload(value, operands):
+        product, is_product = None, isinstance(op, Matmul | ObliviousMatmul)
+        if self._sharing and is_product and self._can_offload(value, operands):
             product = len(self.products)
             self.products.append(value)
         elif usable and (found := self._natively(value, op, args, operands)):
@@ -117,15 +128,17 @@ class Lowering:
             return out
         floats = type.dtype.kind == "f"
         match op:
+            case ObliviousGather() | ObliviousScatterAdd() if not _fits_a_step(*operands[:2]):
+                return None
             case Concatenate():
                 return self._concatenate(op.axis, operands, type)
-            case Gather() if type.dtype != BOOL and operands[0].is_dense:
+            case Gather() | ObliviousGather() if type.dtype != BOOL and operands[0].is_dense:
                 table, ids = operands[0], self._dense(operands[1])
                 rank, out = len(ids.axes), self._new(type)
                 reads = [table.matrices(0, 1), ids.matrices(0, rank)]
-                self._emit(Task(Kind.GATHER, reads, [out.matrices(0, rank)]))
+                self._emit(Task(Kind[op.name.upper()], reads, [out.matrices(0, rank)]))
                 return out
-            case Matmul() if floats:
+            case Matmul() | ObliviousMatmul() if floats:
                 return self._multiply(value, operands, type)
             case Sum() if floats and operands[0].is_dense:
                 return self._sum(op.axes, operands[0], type)
@@ -133,13 +146,13 @@ class Lowering:
                 rows, out = self._dense(operands[0]), self._new(type)
                 self._emit(Task(Kind.SQUARES, [rows.matrices(0, 1)], [out.matrices(0, 1)]))
                 return out
-            case ScatterAdd() if floats:
+            case ScatterAdd() | ObliviousScatterAdd() if floats:
                 ids, rows = map(self._dense, operands[1:])
                 reads, out = (
                     [x.matrices(0, len(ids.axes)) for x in (ids, rows)],
                     self._writable_copy(operands),
                 )
-                self._emit(Task(Kind.SCATTER_ADD, reads, [out.matrices(0, 1)]))
+                self._emit(Task(Kind[op.name.upper()], reads, [out.matrices(0, 1)]))
                 return out
             case SliceAdd() if floats:
                 out = self._writable_copy(operands)

@@ -19,6 +19,8 @@ class Kind(IntEnum):
     UNIFORM = 6
     NORMAL = 7
     SQUARES = 8
+    OBLIVIOUS_GATHER = 9
+    OBLIVIOUS_SCATTER_ADD = 10
 
 
 @dataclass(eq=False, slots=True)

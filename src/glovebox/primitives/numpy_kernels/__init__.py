@@ -4,4 +4,7 @@ An enclave with the core never loads this package. One without it does, and so d
 interprets programs on plain values. Importing it gives each of those ops its `kernel`.
 """
 
-from glovebox.primitives.numpy_kernels import elementwise, random, special  # noqa: F401
+from glovebox.primitives import compiled
+from glovebox.primitives.numpy_kernels import elementwise, random, special, uncompiled  # noqa: F401
+
+compiled.kernels = compiled.kernels or uncompiled

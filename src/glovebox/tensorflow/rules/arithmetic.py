@@ -186,8 +186,9 @@ def _einsum(context: RuleContext, *operands: Any) -> Secret:
 @rule("TopKV2")
 def _top_k(context: RuleContext, x: Secret, k: Any) -> list[Secret]:
     # Sorting the reversed axis, and reading from the end, keeps ties in their original order.
-    positions = (x.shape[-1] - 1) - flip(order.argsort(flip(x, -1)), -1)[..., : static(k)]
-    return [take_along_axis(x, positions), positions]
+    keys = flip(x, -1)
+    best = [flip(y, -1)[..., : static(k)] for y in (order.sort(keys), order.argsort(keys))]
+    return [best[0], (x.shape[-1] - 1) - best[1]]
 
 
 @rule("InTopKV2")

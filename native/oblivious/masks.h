@@ -1,0 +1,93 @@
+// What the oblivious kernels share: selection by masks, elements' types, and the use of threads.
+#pragma once
+
+#include "../steps/walk.h"
+#include "oblivious.h"
+
+namespace glovebox {
+namespace {
+namespace oblivious {
+
+using Word = std::int32_t;
+using Words = Vector<Word>;
+constexpr Size kWords = kLanes<Word>;
+
+constexpr Size larger(Size a, Size b) { return a < b ? b : a; }
+
+// The compiler must not learn that a scalar is a mask, or it might branch on it.
+template <class T>
+ALWAYS_INLINE T opaque(T x) {
+    __asm__("" : "+r"(x));
+    return x;
+}
+
+// For integers and vectors of them. Each lane of `mask` has all its bits set, or none.
+template <class T>
+ALWAYS_INLINE T blend(T mask, T chosen, T otherwise) {
+    return otherwise ^ ((chosen ^ otherwise) & mask);
+}
+
+template <class To, class From>
+ALWAYS_INLINE To bits_as(From x) {
+    static_assert(sizeof(To) == sizeof(From));
+    To bits;
+    __builtin_memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+template <class T>
+ALWAYS_INLINE T read_at(const char* from) {
+    T x;
+    __builtin_memcpy(&x, from, sizeof x);
+    return x;
+}
+
+template <class T>
+ALWAYS_INLINE void write_at(char* to, T x) {
+    __builtin_memcpy(to, &x, sizeof x);
+}
+
+// Calls `visit` with a zero of the type in which elements are added: unsigned, for integers.
+template <class Visit>
+ALWAYS_INLINE void with_addend(Element element, Visit visit) {
+    switch (element) {
+        case Element::kBool: return visit(std::uint8_t());
+        case Element::kInt32: return visit(std::uint32_t());
+        case Element::kInt64: return visit(std::uint64_t());
+        case Element::kFloat32: return visit(float());
+        case Element::kFloat64: return visit(double());
+    }
+}
+
+// Of scalars or vectors, whose elements were T in memory.
+template <class T, class X>
+ALWAYS_INLINE X plus(X a, X b) {
+    if constexpr (sizeof(T) == 1) return a | b;
+    else return a + b;
+}
+
+inline Size offset_of(const Walk& walk, Size index) {
+    Size offset;
+    list_offsets(walk, index, 1, &offset);
+    return offset;
+}
+
+constexpr Team kAlone = {1, nullptr};
+
+template <class Work>
+void in_parallel(Team team, Size count, const Work& work) {
+    if (team.threads > 1 && count > 1) {
+        const auto call = [](const void* own, Size index) { (*(const Work*)own)(index); };
+        return team.run(team.threads, count, call, &work);
+    }
+    for (Size index = 0; index < count; ++index) work(index);
+}
+
+// How many threads a job of so many nanoseconds is worth.
+inline Size threads_worth(double cost, int threads) {
+    return cost < 2e4 * threads ? larger(1, Size(cost / 2e4)) : threads;
+}
+
+}  // namespace oblivious
+}  // namespace
+}  // namespace glovebox
