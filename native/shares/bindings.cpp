@@ -1,6 +1,7 @@
 // Python bindings of the secret-sharing kernels. Each checks shapes and releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 
 #include "../steps/pool.h"
 #include "passes.h"
@@ -21,7 +22,7 @@ void require(bool condition) {
 
 template <class T>
 Rows<T> rows_of(const Matrix<T>& x) {
-    require(x.shape(1) <= 1 || x.stride(1) == 1);
+    require(!x.size() || x.shape(1) == 1 || x.stride(1) == 1);
     return {x.data(), Size(x.shape(0)), Size(x.shape(1)), Size(x.stride(0))};
 }
 
@@ -66,21 +67,34 @@ void bind_passes(nb::module_& module, const Passes& passes) {
     using Floats = Matrix<const float>;
     using Integers = Matrix<const std::int32_t>;
     using Scales = List<const double>;
+    using Marks = List<const std::uint8_t>;
     const auto exact = nb::arg().noconvert();
-    module.def("add_powers", [&passes](Floats x, bool down, bool squared, bool skip_nan,
-                                       Scales weights, List<double> sums) {
+    module.def("equilibrate", [&passes](Floats x, bool down, List<double> balance, List<double> factors) {
         nb::gil_scoped_release released;
         const FixedFloatFlags flags;
-        passes.add_powers(rows_of(x), down, squared, skip_nan, one_each(weights, x, down),
-                          one_each(sums, x, !down));
-    }, exact, exact, exact, exact, exact, exact);
-    module.def("bound", [&passes](Floats x, bool down, Scales weights, Scales units, Scales norms,
-                                  Size missing, Matrix<double> out) {
+        passes.equilibrate(rows_of(x), down, one_each(balance, x, down), one_each(factors, x, down));
+    }, exact, exact, exact, exact);
+    module.def("choose", [&passes](Floats x, bool down, Scales balance, std::size_t count,
+                                   List<std::uint8_t> local) {
         nb::gil_scoped_release released;
         const FixedFloatFlags flags;
-        return passes.bound(rows_of(x), down, one_each(weights, x, down), one_each(units, x, !down),
-                            one_each(norms, x, !down), missing, shaped(out, kBounds, units.shape(0)));
-    }, exact, exact, exact, exact, exact, exact, exact);
+        require(count <= local.shape(0));
+        passes.choose(rows_of(x), down, one_each(balance, x, down), count, one_each(local, x, down));
+    }, exact, exact, exact, exact, exact);
+    module.def("take", [&passes](Floats x, bool down, Marks local, Matrix<float> out) {
+        nb::gil_scoped_release released;
+        require(out.shape(0) <= kMostLocal);
+        passes.take(rows_of(x), down, one_each(local, x, down), shaped(out, out.shape(0), x.shape(down)));
+    }, exact, exact, exact, exact);
+    module.def("measure", [&passes](Floats x, bool down, List<double> weights, Marks local, Size missing,
+                                    std::optional<double> other_peak, List<double> scales,
+                                    Matrix<double> bounds) {
+        nb::gil_scoped_release released;
+        const FixedFloatFlags flags;
+        return passes.measure(rows_of(x), down, one_each(weights, x, down), one_each(local, x, down),
+                              missing, other_peak ? &*other_peak : nullptr, one_each(scales, x, !down),
+                              shaped(bounds, kBounds, scales.shape(0)));
+    }, exact, exact, exact, exact, exact, nb::arg().none(), exact, exact);
     bind_checksums(module, passes.add_narrow_checksums);
     bind_checksums(module, passes.add_wide_checksums);
     module.def("to_integers", [&passes](Floats x, Scales rows, Scales columns,

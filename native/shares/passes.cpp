@@ -1,7 +1,8 @@
 // The kernels of passes.h. Compiled once for each TARGET, with that target's VECTOR_BYTES.
 #include "passes.h"
 
-#include "../simd.h"
+#include "../masks.h"
+#include "outliers.h"
 
 namespace glovebox {
 namespace {
@@ -64,7 +65,7 @@ ALWAYS_INLINE Doubles rounded(Doubles x) { return x + 0x1.8p52 - 0x1.8p52; }
 
 // What is too large for an int32, or NaN, becomes 0.
 ALWAYS_INLINE Doubles in_range(Doubles x) {
-    return magnitude<double>(x) < 0x1p30 ? x : Doubles{};
+    return only_where<double>(opaque<double>(magnitude<double>(x) < 0x1p30), x);
 }
 
 template <bool Squared, bool SkipNaN>
@@ -97,6 +98,46 @@ void add_powers(Rows<const float> x, bool down, bool squared, bool skip_nan, con
                 double* sums) {
     if (squared) (skip_nan ? powers<true, true> : powers<true, false>)(x, down, weights, sums);
     else (skip_nan ? powers<false, true> : powers<false, false>)(x, down, weights, sums);
+}
+
+// The number of weights that x takes, and of sums that it gives.
+Size terms_of(Rows<const float> x, bool down) { return down ? x.rows : x.columns; }
+Size lines_of(Rows<const float> x, bool down) { return down ? x.columns : x.rows; }
+
+void norms(Rows<const float> x, bool down, bool skip_nan, const double* weights, double* out) {
+    const Size lines = lines_of(x, down);
+    for (Size i = 0; i < lines; ++i) out[i] = 0;
+    add_powers(x, down, true, skip_nan, weights, out);
+    for (Size i = 0; i < lines; ++i) out[i] = root(out[i]);
+}
+
+void term_sizes(Rows<const float> x, bool down, const double* weights, double* out) {
+    const Size lines = lines_of(x, down);
+    Scratch<double> scales(lines);
+    norms(x, down, false, weights, scales);
+    for (Size i = 0; i < lines; ++i) scales[i] = 1 / scales[i];
+    norms(x, !down, true, scales, out);
+}
+
+void equilibrate(Rows<const float> x, bool down, double* balance, double* factors) {
+    const Size terms = terms_of(x, down);
+    for (Size k = 0; k < terms; ++k) factors[k] = 1;
+    term_sizes(x, down, factors, balance);
+    along(terms, [&](Size k, Size n) LAMBDA_INLINE {
+        const Doubles size = widen(balance + k, n);
+        narrow(factors + k, blend<double>(size > 0, 1 / size, Doubles{}), n);
+    });
+}
+
+void choose_local(Rows<const float> x, bool down, const double* balance, Size count, std::uint8_t* local) {
+    const Size terms = terms_of(x, down);
+    Scratch<double> sizes(terms);
+    term_sizes(x, down, balance, sizes);
+    along(terms, [&](Size k, Size n) LAMBDA_INLINE {
+        const Doubles size = widen<double>(sizes + k, n) * widen(balance + k, n);
+        narrow<double>(sizes + k, blend<double>(size > 0, size, Doubles{}), n);
+    });
+    mark_extremes(sizes, terms, count, local);
 }
 
 // On [0, 1], log2(1 + f) is within 0.008 of f + kBend f (1 - f), and 2^f as near to 1 + f less that
@@ -216,6 +257,29 @@ double bound(Rows<const float> x, bool down, const double* weights, const double
     return peak + 0.5;
 }
 
+// 46,340 is the root of the largest int32, and rounding adds at most 1/2 to each term.
+constexpr double kLongest = 46340 - 64 / 2 - 1;
+static_assert(kTile == 64 * 64);
+
+double measure(Rows<const float> x, bool down, double* weights, const std::uint8_t* local, Size missing,
+               const double* other_peak, double* scales, Rows<double> bounds) {
+    const Size lines = lines_of(x, down);
+    for (Size k = 0; k < terms_of(x, down); ++k)
+        weights[k] = blend<double>(everywhere<double>(local[k]), Doubles{}, splat(weights[k]))[0];
+    Scratch<double> lengths(lines), units(lines), masses(lines);
+    norms(x, down, false, weights, lengths);
+    if (other_peak) add_powers(x, down, false, false, weights, masses);
+    along(lines, [&](Size i, Size n) LAMBDA_INLINE {
+        Doubles unit = widen<double>(lengths + i, n) / kLongest;
+        if (other_peak) {
+            const Doubles finer = widen<double>(masses + i, n) / ((0x1p31 - 1) / *other_peak - kTile / 2 - 1);
+            unit = blend<double>(finer < unit, finer, unit);
+        }
+        narrow<double>(units + i, unit, n), narrow(scales + i, 1 / unit, n);
+    });
+    return bound(x, down, weights, units, lengths, missing, bounds);
+}
+
 ALWAYS_INLINE std::uint64_t times(std::int32_t a, std::int32_t b) { return std::int64_t(a) * b; }
 ALWAYS_INLINE std::uint64_t times(std::int32_t a, std::int64_t b) { return std::uint64_t(a) * b; }
 
@@ -276,7 +340,7 @@ void to_floats(Rows<const std::int32_t> x, Rows<const double> rows, Rows<const d
 }  // namespace
 
 const Passes passes::TARGET = {
-    add_powers, bound, add_checksums<std::int32_t>, add_checksums<std::int64_t>,
+    equilibrate, choose_local, take, measure, add_checksums<std::int32_t>, add_checksums<std::int64_t>,
     to_integers, to_floats};
 
 }  // namespace glovebox

@@ -43,7 +43,7 @@ void test(Size rows, Size columns, Size stride, unsigned rarity) {
         for (const int options : {0, 1, 2, 3}) {
             const bool squared = options & 1, skip_nan = options & 2;
             std::vector<double> sums(count, 7), expected = sums;
-            passes.add_powers(x, down, squared, skip_nan, weights.data(), sums.data());
+            add_powers(x, down, squared, skip_nan, weights.data(), sums.data());
             for (Size i = 0; i < rows; ++i)
                 for (Size j = 0; j < columns; ++j) {
                     const double term = std::abs(floats[i * stride + j] * weights[down ? i : j]);
@@ -61,8 +61,8 @@ void test(Size rows, Size columns, Size stride, unsigned rarity) {
                 const double size = std::abs(floats[i * stride + j] * row * column);
                 if (size < 0x1p30) peak = std::max(peak, size);
             }
-        const double found = passes.bound(x, down, weights.data(), units.data(), units.data(), 3,
-                                          {bounds.data(), kBounds, count, count});
+        const double found = bound(x, down, weights.data(), units.data(), units.data(), 3,
+                                   {bounds.data(), kBounds, count, count});
         expect(close(found, peak + 0.5), "peak", columns);
         const auto finite = [](double value) { return std::isfinite(value); };
         expect(std::all_of(bounds.begin() + count, bounds.end(), finite), "bounds", columns);
@@ -98,9 +98,39 @@ void test(Size rows, Size columns, Size stride, unsigned rarity) {
     }
 }
 
+// The local terms of a matrix with `lines` rows, or of its transpose.
+void test_local_terms(Size lines, Size terms, bool down, unsigned rarity) {
+    const Passes& passes = passes::TARGET;
+    const auto floats = values<float>(lines * terms, rarity);
+    const Rows<const float> x = {floats.data(), down ? terms : lines, down ? lines : terms, down ? lines : terms};
+    std::vector<double> balance(terms, -1), factors(terms, -1), scales(lines), bounds(kBounds * lines);
+    passes.equilibrate(x, down, balance.data(), factors.data());
+    expect(std::all_of(factors.begin(), factors.end(), [](double f) { return f >= 0; }), "factors", terms);
+
+    const Size count = std::min(kMostLocal, terms / 2);
+    std::vector<std::uint8_t> local(terms, 7);
+    passes.choose(x, down, balance.data(), count, local.data());
+    std::vector<float> taken(count * lines, 7), expected;
+    passes.take(x, down, local.data(), {taken.data(), count, lines, lines});
+    for (Size k = 0; k < terms; ++k)
+        for (Size i = 0; local[k] && i < lines; ++i) expected.push_back(floats[down ? k * lines + i : i * terms + k]);
+    expect(same_bits(taken, expected), "take", terms);
+
+    const double peak = 100;
+    std::vector<double> weights(terms, 1);
+    passes.measure(x, down, weights.data(), local.data(), 0, rarity ? &peak : nullptr, scales.data(),
+                   {bounds.data(), kBounds, lines, lines});
+    const auto opposite = [](double weight, int mark) { return weight == 1 - mark; };
+    expect(std::equal(weights.begin(), weights.end(), local.begin(), opposite), "measure", terms);
+}
+
 int main() {
     flush_denormals();
     for (Size columns = 1; columns <= 35; ++columns)
         for (const unsigned rarity : {0, 20, 1}) test(1 + columns % 10, columns, columns + columns % 3, rarity);
+    for (const Size terms : {1, 7, 63, 64, 65, 200})
+        for (const Size lines : {1, 17, 1025})
+            for (const bool down : {false, true})
+                for (const unsigned rarity : {0, 20, 1}) test_local_terms(lines, terms, down, rarity);
     return report();
 }

@@ -89,7 +89,7 @@ def test_linear_algebra(driver, target, tmp_path):
 
 @each_target
 def test_the_passes_of_sharing(target, tmp_path):
-    assert run_driver("shares", target, tmp_path) == "1996 checks, 0 wrong\n"
+    assert run_driver("shares", target, tmp_path) == "2320 checks, 0 wrong\n"
 
 
 @each_target

@@ -9,7 +9,7 @@ from crew import error, keys, normal, rounded_product, serving
 from scipy.special import erf, softmax
 
 import glovebox as gb
-from glovebox.enclave.shares import numpy_passes, passes
+from glovebox.enclave.shares import numpy_passes, outliers, passes
 
 TILE = 256  # That of `crew.serving`.
 WITHOUT_CORE = "import sys; sys.modules['glovebox._native'] = None\n"
@@ -105,14 +105,35 @@ def test_the_core_and_numpy_find_the_same_bounds():
     """The core's typical sizes are up to 6% lower, which can only widen a bound."""
     for seed, a, _ in wild_products(40, [5, 67, 500]):
         weights = np.random.default_rng(seed).uniform(-0.1, 1, a.shape[1]).clip(0)
-        lengths, expected = passes.norms(a, weights), np.empty((5, len(a)))
-        peak = numpy_passes.bound(a, False, weights, lengths / 46_000, lengths, 3, expected)
+        local, other_peak = np.uint8(np.arange(len(weights)) % 9 == 4), (None, 3000.0)[seed % 2]
+        scales, bounds = np.empty(len(a)), np.empty((5, len(a)))
+        peak = numpy_passes.measure(a, False, weights.copy(), local, 3, other_peak, scales, bounds)
         for order in "CF":
-            found = passes.bounds(a.copy(order), weights, lengths / 46_000, lengths, 3)
-            np.testing.assert_allclose(found[1], peak)
-            np.testing.assert_allclose(found[0][[0, 2, 3]], expected[[0, 2, 3]])
-            assert (found[0][[1, 4]] >= expected[[1, 4]] * (1 - 1e-9)).all()
-            np.testing.assert_allclose(found[0][4].sum(), expected[4].sum(), 0.1)
+            found = passes.measure(a.copy(order), weights.copy(), local, 3, other_peak)
+            np.testing.assert_allclose(found[0], scales)
+            np.testing.assert_allclose(found[2], peak)
+            np.testing.assert_allclose(found[1][[0, 2, 3]], bounds[[0, 2, 3]])
+            assert (found[1][[1, 4]] >= bounds[[1, 4]] * (1 - 1e-9)).all()
+            np.testing.assert_allclose(found[1][4].sum(), bounds[4].sum(), 0.1)
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize("k", [1, 8, 63, 64, 65, 511, 4096])
+@pytest.mark.parametrize("zeros", [0, 0.3, 0.95, 1])
+def test_the_largest_terms_and_the_smallest_that_are_not_zero_are_local(k, zeros):
+    random, count = np.random.default_rng(k), min(64, k // 8)
+    sizes = random.permutation(1.01 ** np.arange(k) * (np.arange(k) >= zeros * k))
+    a = np.float32(random.choice([-1, 1], (19, k)) * sizes)
+    b = np.float32(random.normal(size=(k, 1030)) / 1e10)
+    start, ranked = min(np.sum(sizes == 0), k - count), np.sort(sizes)
+    expected = [*ranked[start : start + count // 4], *ranked[k - count + count // 4 :]]
+    for order in "CF":
+        local = outliers.choose(a.copy(order), np.ones(k))
+        chosen = np.flatnonzero(local)
+        assert sorted(sizes[chosen]) == expected
+        found = outliers.product(a.copy(order), b.copy(order), local, order == "F")
+        exact = a[:, chosen].astype(float) @ b[chosen]
+        np.testing.assert_allclose(found, exact, atol=1e-5 * np.abs(exact).max(), rtol=0)
 
 
 @pytest.mark.usefixtures("target")

@@ -14,8 +14,8 @@ from glovebox.enclave.stopping import Stop
 _CACHE_LINE = 64
 
 # Replaces the kernel of a product that goes to workers. It takes both operands; for each, the
-# loop-invariant input of which it is a view, or None; and the output.
-Multiply: TypeAlias = Callable[[Array, Array, Sequence[Array | None], Array], None]
+# loop-invariant input of which it is a view, or None; and the output. False leaves it to the op.
+Multiply: TypeAlias = Callable[[Array, Array, Sequence[Array | None], Array], bool]
 
 
 class LoopSpec(NamedTuple):
@@ -125,12 +125,13 @@ class Frame:
     def _bind(self, work: Call | range) -> Callable[[], None]:
         if isinstance(work, range):
             return functools.partial(self._native.run, work.start, work.stop, self._stop.flag)
-        operands = map(self._array, work.operands)
+        operands, out = list(map(self._array, work.operands)), self._array(work.out)
+        kernel = functools.partial(work.op.kernel, *operands, out=out)
         if work.product is not None and (multiply := self._offloaded.get(work.product)):
             fixed, (a, b) = range(self._plan.owned, len(self._inputs)), operands
             bases = [self._buffers[x.buffer] if x.buffer in fixed else None for x in work.operands]
-            return functools.partial(multiply, a, b, bases, self._array(work.out))
-        return functools.partial(work.op.kernel, *operands, out=self._array(work.out))
+            return lambda: None if multiply(a, b, bases, out) else kernel()
+        return kernel
 
     def _array(self, place: Place) -> Array:
         shape, dtype, buffer, offset, strides = place

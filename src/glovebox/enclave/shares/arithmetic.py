@@ -15,14 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from glovebox.core.types import Array, Shape
-from glovebox.enclave.planner.sharing import TILE
 from glovebox.enclave.randomness import Generator
 from glovebox.enclave.shares import outliers, passes
-from glovebox.enclave.shares.passes import is_transposed, norms
+from glovebox.enclave.shares.passes import is_transposed
 
 SEED_SIZE = 32
-# Rounding adds at most 1/2 to each of TILE elements.
-_NORM = math.isqrt(2**31 - 1) - math.sqrt(TILE) / 2 - 1
 # Freivalds' random vectors. A wrong element is off by less than 2^32. Times the 2^32 values that
 # its entry of a vector can take, that gives 2^32 integers that differ modulo 2^64. At most one
 # makes its row's checksums agree, so each vector misses with a probability of at most 2^-32.
@@ -93,11 +90,11 @@ class Scales(NamedTuple):
     """What the enclave keeps of a right operand. None of it ever leaves."""
 
     balance: Array  # Its rows were divided by these, so the left's columns are multiplied by them.
-    bounds: Array  # For each column: see `passes.bounds`.
+    bounds: Array  # For each column: see `passes.measure`.
     peak: float  # No rounded entry is larger.
     vectors: Array
     checksums: Array  # Those of its Split, valid once that has made its last share.
-    local: Array | None  # The rows that were left out, to be multiplied in the enclave.
+    local: Array | None  # Marks the rows that were left out, to be multiplied in the enclave.
 
     @property
     def is_noisy(self) -> bool:
@@ -110,30 +107,26 @@ def split_right(b: Array, parts: int, a: Array | None = None) -> tuple[Split, Sc
     Their norms are taken over normalised columns, so that no single column decides them. If `b` is
     multiplied only by `a`, the rows that are computed locally are left out of it too.
     """
-    balance = norms(b, 1 / norms(b.T, np.ones(len(b))), skip_nan=True)
-    factors, local = np.where(balance > 0, 1 / balance, 0), None
-    if a is not None:
-        factors[local := outliers.choose(a, balance)] = 0
-    units = (lengths := norms(b.T, factors)) / _NORM
-    bounds, peak = passes.bounds(b.T, factors, units, lengths, 0)
-    vectors = Generator().integers(_VECTORS * len(units), np.int32).reshape(_VECTORS, -1)
-    split = Split(b, factors, 1 / units, vectors, parts)
+    balance, factors = np.empty(len(b)), np.empty(len(b))
+    passes.kernels.equilibrate(*passes.as_stored(b.T), balance, factors)
+    local = None if a is None else outliers.choose(a, balance)
+    left_out = np.zeros(len(b), np.uint8) if local is None else local
+    scales, bounds, peak = passes.measure(b.T, factors, left_out)
+    vectors = Generator().integers(_VECTORS * len(scales), np.int32).reshape(_VECTORS, -1)
+    split = Split(b, factors, scales, vectors, parts)
     return split, Scales(balance, bounds, peak, vectors, split.checksums, local)
 
 
 def split_left(a: Array, right: Scales, parts: int) -> tuple[Split, Array, Array]:
-    """Also gives the bounds of its rows, and the columns that are left out: see `outliers`.
+    """Also gives the bounds of its rows, and marks of the columns left out: see `outliers`.
 
     The product's checksums must equal those of the Split.
     """
     weights = right.balance.copy()
     local = outliers.choose(a, weights) if right.local is None else right.local
-    weights[local] = 0
-    # A row with a few large entries can have finer steps, as its L1 norm also bounds its results.
-    lengths, most = norms(a, weights), (2**31 - 1) / right.peak - TILE / 2 - 1
-    units = np.minimum(lengths / _NORM, norms(a, weights, 1) / most)
-    bounds, _ = passes.bounds(a, weights, units, lengths, len(local) * (right.local is None))
-    return Split(a, 1 / units, weights, right.checksums, parts), bounds, local
+    missing = outliers.count(len(local)) if right.local is None else 0
+    scales, bounds, _ = passes.measure(a, weights, local, missing, right.peak)
+    return Split(a, scales, weights, right.checksums, parts), bounds, local
 
 
 def combine(

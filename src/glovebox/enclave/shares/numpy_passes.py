@@ -1,7 +1,8 @@
 """The passes of native/shares/, for an enclave without the C++ core.
 
 Each takes a matrix whose rows are contiguous. With `down`, it sums each column and has a weight for
-each row, and otherwise the reverse. None raises, whatever the elements are.
+each row, and otherwise the reverse. What a weight goes with is a term of the product. None raises,
+whatever the elements are. Unlike the core's, they do not take constant time.
 """
 
 import math
@@ -10,7 +11,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from glovebox.core.types import Array
+from glovebox.enclave.planner.sharing import TILE
 
+# Rounding adds at most 1/2 to each of TILE elements.
+_NORM = math.isqrt(2**31 - 1) - math.sqrt(TILE) / 2 - 1
 _BLOCK = 1 << 16
 # Together they keep a finite result's error below 0.03 S: see `to_floats`.
 _COARSE, _TOLERANCE = 50, 1 / 120
@@ -18,19 +22,59 @@ _COARSE, _TOLERANCE = 50, 1 / 120
 _LEVEL = 0.4
 
 
-def add_powers(
-    x: Array, down: bool, squared: bool, skip_nan: bool, weights: Array, sums: Array
-) -> None:
-    """Add up the float64 squares of `x * weights`, or their magnitudes."""
-    x = x.T if down else x
-    for rows in _blocks(x):
-        terms = (np.square if squared else np.abs)(x[rows] * weights)
-        sums[rows] += (np.fmax(terms, 0) if skip_nan else terms).sum(1)
+def equilibrate(x: Array, down: bool, balance: Array, factors: Array) -> None:
+    """Each term's size, and the factor that brings it to 1, or 0 for a term that is 0."""
+    balance[...] = _term_sizes(x.T if down else x, np.ones(len(balance)))
+    factors[...] = np.where(balance > 0, 1 / balance, 0)
 
 
-def bound(
-    x: Array, down: bool, weights: Array, units: Array, norms: Array, missing: int, out: Array
+def choose(x: Array, down: bool, balance: Array, count: int, local: Array) -> None:
+    """Mark `count` terms of `x * balance` with 1: the largest, and for a quarter the smallest."""
+    sizes = np.fmax(_term_sizes(x.T if down else x, balance) * balance, 0)
+    order, rest = sizes.argsort(kind="stable"), len(sizes) - count
+    # Terms that are 0 lose nothing, so the small ones start after them.
+    start, local[...] = np.minimum(np.sum(sizes == 0), rest), 0
+    local[order[start : start + count // 4]] = local[order[rest + count // 4 :]] = 1
+
+
+def take(x: Array, down: bool, local: Array, out: Array) -> None:
+    """Copy each marked term to a row of `out`, in order."""
+    out[...] = (x if down else x.T)[np.flatnonzero(local)]
+
+
+def measure(
+    x: Array,
+    down: bool,
+    weights: Array,
+    local: Array,
+    missing: int,
+    other_peak: float | None,
+    scales: Array,
+    bounds: Array,
 ) -> float:
+    """Set the `local` weights to 0, and scale the rows of `x * weights` so that no sum overflows.
+
+    `other_peak` is what this returned for the other operand, if that came first. See `bound`.
+    """
+    x, weights[local != 0] = x.T if down else x, 0
+    units = (lengths := norms(x, weights)) / _NORM
+    if other_peak is not None:
+        # A row with a few large entries can have finer steps, as its L1 norm also bounds results.
+        units = np.minimum(units, norms(x, weights, 1) / ((2**31 - 1) / other_peak - TILE / 2 - 1))
+    scales[...] = 1 / units
+    return bound(x, weights, units, lengths, missing, bounds)
+
+
+def norms(x: Array, weights: Array, order: int = 2, skip_nan: bool = False) -> Array:
+    """The L1 or L2 norm of each row of `x * weights`, in float64."""
+    sums = np.zeros(len(x))
+    for rows in _blocks(x):
+        terms = (np.square if order == 2 else np.abs)(x[rows] * weights)
+        sums[rows] = (np.fmax(terms, 0) if skip_nan else terms).sum(1)
+    return sums ** (1 / order)
+
+
+def bound(x: Array, weights: Array, units: Array, norms: Array, missing: int, out: Array) -> float:
     """What `to_floats` needs to know of each row of `x * weights`, once rounded to its `units`.
 
     `norms` are those of the rows. The other operand has `missing` terms that `weights` leaves out.
@@ -43,7 +87,7 @@ def bound(
     mass:  the row's L1 norm times `level`.
     gap:   the norm of what its entries lack to reach `level`.
     """
-    x, peak, level = x.T if down else x, 0.0, _LEVEL * math.sqrt(2**31 / len(weights))
+    peak, level = 0.0, _LEVEL * math.sqrt(2**31 / len(weights))
     (by_row, by_column), scales, (unit, noise, norm, mass, gap) = _typical_sizes(x), 1 / units, out
     for rows in _blocks(x):
         sizes = np.abs(_in_range(x[rows] * scales[rows, None] * weights))
@@ -90,6 +134,11 @@ def to_floats(x: Array, rows: Array, columns: Array, local: Array, add: bool, ou
     value, terms = x * unit + local, np.maximum(mass_a - gap_b * norm_a, mass_b - gap_a * norm_b)
     drowned = (noise > terms) & (noise * unit > np.abs(value))
     out[...] = np.where(drowned, np.nan, value) + (out if add else 0)
+
+
+def _term_sizes(x: Array, weights: Array) -> Array:
+    """The norms of the columns, over normalised rows, so that no single row decides them."""
+    return norms(x.T, 1 / norms(x, weights), skip_nan=True)
 
 
 def _typical_sizes(x: Array) -> tuple[Array, Array]:

@@ -11,25 +11,37 @@ from glovebox.core.program import Instruction, Program, check
 from glovebox.core.types import FLOAT32, Array, TensorType
 from glovebox.enclave.executor import Frame
 from glovebox.enclave.planner import plan
-from glovebox.enclave.shares.passes import norms
+from glovebox.enclave.shares import passes
+from glovebox.primitives.elementwise import add
 from glovebox.primitives.product import Matmul
 
 _MAX_LOCAL_TERMS = 64
 
 
+def count(terms: int) -> int:
+    return min(_MAX_LOCAL_TERMS, terms // 8)
+
+
 def choose(a: Array, balance: Array) -> Array:
-    """The indices, on the inner axis, of the terms to compute locally. A quarter are small ones."""
-    sizes = np.fmax(norms(a.T, 1 / norms(a, balance), skip_nan=True) * balance, 0)
-    count, order = min(_MAX_LOCAL_TERMS, len(sizes) // 8), sizes.argsort()
-    # Terms that are 0 lose nothing, so the small ones start after them.
-    start = np.minimum(np.sum(sizes == 0), len(sizes) - count)
-    return np.append(order[start : start + count // 4], order[len(sizes) - count + count // 4 :])
+    """A 1 for each term, on the inner axis, to compute locally. A quarter are small ones."""
+    local = np.empty(len(balance), np.uint8)
+    passes.kernels.choose(*passes.as_stored(a), balance, count(len(local)), local)
+    return local
 
 
-def product(a: Array, b: Array, indices: Array, transposed: bool) -> Array:
-    """Uses the planner's kernel, as BLAS's threads would spin for longer than this takes."""
-    operands = [b[indices].T, a[:, indices].T] if transposed else [a[:, indices], b[indices]]
-    types = tuple(TensorType(operand.shape, FLOAT32) for operand in operands)
-    program = Program(types, (Instruction(Matmul(), (0, 1)),), (2,))
-    (found,) = Frame(plan(program, check(program), 0), operands).run()
-    return found.T if transposed else found
+def product(a: Array, b: Array, local: Array, transposed: bool) -> Array:
+    """The sum of the `local` terms of `a @ b`."""
+    left, right = (np.empty((count(len(local)), len(x)), FLOAT32) for x in (a, b.T))
+    for x, terms in [(a, left), (b.T, right)]:
+        passes.kernels.take(*passes.as_stored(x), local, terms)
+    return multiply(right.T, left).T if transposed else multiply(left.T, right)
+
+
+def multiply(a: Array, b: Array, *base: Array) -> Array:
+    """`a @ b`, plus `base` if there is one, by the planner's constant-time kernels."""
+    types = tuple(TensorType(x.shape, FLOAT32) for x in (a, b, *base))
+    steps = Instruction(Matmul(), (0, 1)), *[Instruction(add, (2, 3)) for _ in base]
+    program = Program(types, steps, (len(types) + len(base),))
+    return Frame(plan(program, check(program), 0, guarded=range(len(types))), [a, b, *base]).run()[
+        0
+    ]

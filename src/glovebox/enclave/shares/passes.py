@@ -1,4 +1,7 @@
-"""The passes over a matrix that sharing takes: in the C++ core, or else in NumPy."""
+"""The passes over a matrix that sharing takes: in the C++ core, or else in NumPy.
+
+All arithmetic on secret floats is in them, as NumPy's does not take constant time.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ if kernels is None:
     from glovebox.enclave.shares import numpy_passes
 
     kernels = numpy_passes
-# The row of `bounds` without which no result becomes NaN.
+# The row of the bounds without which no result becomes NaN.
 NOISE = 1
 
 
@@ -26,13 +29,10 @@ def as_stored(x: Array) -> tuple[Array, bool]:
     return (x.T, True) if is_transposed(x) else (x, False)
 
 
-def norms(x: Array, weights: Array, order: int = 2, skip_nan: bool = False) -> Array:
-    """The L1 or L2 norm of each row of `x * weights`."""
-    kernels.add_powers(*as_stored(x), order == 2, skip_nan, weights, sums := np.zeros(len(x)))
-    return sums ** (1 / order)
-
-
-def bounds(x: Array, weights: Array, units: Array, norms: Array, lost: int) -> tuple[Array, float]:
-    """What decides which results are NaN, and the largest entry: see `numpy_passes.bound`."""
-    found = np.empty((5, len(x)))
-    return found, kernels.bound(*as_stored(x), weights, units, norms, lost, found)
+def measure(
+    x: Array, weights: Array, local: Array, missing: int = 0, other_peak: float | None = None
+) -> tuple[Array, Array, float]:
+    """Each row's scale, its bounds, and the largest entry: see `numpy_passes.measure`."""
+    scales, bounds = np.empty(len(x)), np.empty((5, len(x)))
+    peak = kernels.measure(*as_stored(x), weights, local, missing, other_peak, scales, bounds)
+    return scales, bounds, peak

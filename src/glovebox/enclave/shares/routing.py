@@ -16,6 +16,7 @@ from glovebox.enclave.planner.sharing import Product, tiles
 from glovebox.enclave.policy import Label
 from glovebox.enclave.shares.exchange import WrongAnswer, exchange
 from glovebox.enclave.shares.links import Link, Links, Workers
+from glovebox.enclave.shares.outliers import multiply
 from glovebox.enclave.shares.weights import WeightCache
 from glovebox.enclave.stopping import Stop
 from glovebox.wire.codec import NoRoomError
@@ -108,7 +109,7 @@ class Router:
 
     def _multiply(
         self, route: Route, a: Array, b: Array, sources: Sequence[Array | None], out: Array
-    ) -> None:
+    ) -> bool:
         lease = None
         if self._choose_links(route):
             try:
@@ -116,8 +117,7 @@ class Router:
             except NoRoomError:
                 self._troubles.setdefault("the enclave lacks the memory for shares", False)
         if not lease:
-            np.matmul(a, b, out=out)
-            return
+            return False
         source = None if route.plain is None else sources[route.plain]
         a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
         if route.plain == 0:
@@ -127,6 +127,7 @@ class Router:
                 self._stop.check()
                 x, y = a[matrix][rows, inner], b[matrix][inner, columns]
                 self._tile(route, x, y, source, inner.start > 0, out[matrix][rows, columns])
+        return True
 
     def _tile(
         self, route: Route, a: Array, b: Array, source: Array | None, add: bool, out: Array
@@ -134,7 +135,7 @@ class Router:
         try:
             links = self._choose_links(route)
             if not links or not exchange(links, self._weights, a, b, source, add, out):
-                out[...] = out + a @ b if add else a @ b
+                out[...] = multiply(a, b, out) if add else multiply(a, b)
                 if links and not any(link.failure for link in links):
                     self._troubles.setdefault("a plain operand is too uneven for shares", False)
         except WrongAnswer as wrong:
