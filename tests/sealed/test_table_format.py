@@ -200,7 +200,9 @@ def forge(key, names=(1, 1, b"ab"), block=(1, 0), statistics=(0, 0, 0, 0)):
         {"names": (1, 1, b"a\xff")},
         {"names": (1, 1, b"abc")},
         {"statistics": (np.nan, 0, 0, 0)},
+        {"statistics": (0, 0, -np.inf, 0)},
         {"statistics": (0, -1, 0, 0)},
+        {"statistics": (0, 0, 0, -5e-324)},
     ],
     ids=str,
 )

@@ -177,7 +177,8 @@ def encode_array(array: np.ndarray) -> memoryview:
 
 def view_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """The inverse of `encode_array`, without a copy: it may be read-only and unaligned."""
-    if dtype == "bool" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
+    # A maximum would be a Python int, whose address tells its value. Valid cells all compare alike.
+    if dtype == "bool" and (np.frombuffer(data, np.uint8) > 1).any():
         raise malformed("boolean")
     return np.frombuffer(data, _STORED_DTYPES[dtype]).reshape(shape)
 

@@ -24,6 +24,8 @@ UNSEEN = -1
 # Small enough that reading blocks in random order shuffles a sorted table well.
 BLOCK_SIZE = 1 << 18
 NAMES_BASE_SIZE = 4096
+# Of a float64. Only infinity and NaN have all those bits, and only negative numbers lie above -0.
+_EXPONENT, _MINUS_ZERO = 0x7FF << 52, 1 << 63
 
 
 class TableReader:
@@ -147,7 +149,7 @@ def view_block(plain: bytes, header: Header, indices: Iterable[int]) -> list[np.
         column = header.columns[index]
         data = view[rows * offsets[index] : rows * offsets[index + 1]]
         array = view_array(data, column.dtype, (rows, *column.shape))
-        if column.categories and not UNSEEN <= array.min() <= array.max() < column.categories:
+        if column.categories and ((array < UNSEEN) | (array >= column.categories)).any():
             raise malformed("category code")
         block.append(array)
     return block
@@ -155,6 +157,7 @@ def view_block(plain: bytes, header: Header, indices: Iterable[int]) -> list[np.
 
 def decode_statistics(plain: bytes) -> np.ndarray:
     statistics = view_array(plain, "float64", (-1, 2)).astype(np.float64)
-    if not np.isfinite(statistics).all() or (statistics[:, 1] < 0).any():
+    bits = statistics.view(np.uint64)  # NumPy's work on floats is not constant-time.
+    if (bits & _EXPONENT == _EXPONENT).any() or (bits[:, 1] > _MINUS_ZERO).any():
         raise malformed("statistics")
     return statistics
