@@ -217,3 +217,12 @@ def test_lists_of_tensors_give_tensors():
         x = tf.Variable(2.0)
         y = linalg.solve([x * tf.eye(2)], [x * x, x])
     assert (y.numpy().tolist(), float(tape.gradient(y, x))) == ([[2, 1]], 1)
+
+
+def test_without_the_core_the_first_use_says_that_it_is_slow():
+    code = (
+        "import sys; sys.modules['glovebox._native'] = None; import glovebox as gb;"
+        "print(gb.linalg.det([[2, 1], [4, 3]]), gb.linalg.det([[5]]))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr.count("gb.linalg is slow")) == ("2.0 5.0\n", 1)

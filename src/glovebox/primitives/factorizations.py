@@ -1,8 +1,7 @@
 """Inverses, determinants, solvers and the Cholesky factor, on stacks of matrices."""
 
 import functools
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +10,6 @@ from glovebox.core import native
 from glovebox.core.expr import Expr, constant
 from glovebox.core.op import Op
 from glovebox.core.types import BOOL, Array, Shape, require
-from glovebox.errors import UnsupportedError
 from glovebox.primitives import lapack
 from glovebox.primitives.matrix import MatrixPrimitive
 from glovebox.primitives.select import mask
@@ -29,19 +27,8 @@ _TEAM_SIZE = 48
 _PANEL_ROWS = 40
 
 Exprs = Sequence[Expr]
-
-
-@functools.cache
-def _native() -> Any:
-    """The kernels for this processor's best instruction set, if the C++ core was built."""
-    if native.kernels() is None:
-        if not lapack.is_available():
-            raise UnsupportedError("gb.linalg needs Glovebox's C++ core or LAPACK")
-        logging.getLogger("glovebox").warning(
-            "Glovebox was built without its C++ core, so gb.linalg is slow on small matrices. "
-            "Install a C++17 compiler, and then Glovebox again."
-        )
-    return native.kernels()
+# The core's kernels. Without the core, `numpy_kernels.linalg` replaces this.
+_native: Callable[[], Any] = functools.cache(native.kernels)
 
 
 def _uses_lapack(n: int) -> bool:

@@ -15,11 +15,9 @@ from glovebox.enclave.shares import passes
 from glovebox.primitives.elementwise import add
 from glovebox.primitives.product import Matmul
 
-_MAX_LOCAL_TERMS = 64
-
 
 def count(terms: int) -> int:
-    return min(_MAX_LOCAL_TERMS, terms // 8)
+    return min(64, terms // 8)  # As kMostLocal in native/shares/passes.h.
 
 
 def choose(a: Array, balance: Array) -> Array:
@@ -42,6 +40,5 @@ def multiply(a: Array, b: Array, *base: Array) -> Array:
     types = tuple(TensorType(x.shape, FLOAT32) for x in (a, b, *base))
     steps = Instruction(Matmul(), (0, 1)), *[Instruction(add, (2, 3)) for _ in base]
     program = Program(types, steps, (len(types) + len(base),))
-    return Frame(plan(program, check(program), 0, guarded=range(len(types))), [a, b, *base]).run()[
-        0
-    ]
+    planned = plan(program, check(program), 0, guarded=range(len(types)))
+    return Frame(planned, [a, b, *base]).run()[0]

@@ -5,6 +5,6 @@ interprets programs on plain values. Importing it gives each of those ops its `k
 """
 
 from glovebox.primitives import compiled
-from glovebox.primitives.numpy_kernels import elementwise, random, special, uncompiled  # noqa: F401
+from glovebox.primitives.numpy_kernels import elementwise, linalg, random, special, uncompiled  # noqa: F401
 
 compiled.kernels = compiled.kernels or uncompiled
