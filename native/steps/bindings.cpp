@@ -86,11 +86,11 @@ int dtype_number(std::string_view name) {
 // The opcode for an op with these dtypes of its first operand and its result, or None.
 nb::object find_opcode(const char* name, const char* operand, const char* result, bool guarded) {
     const std::string_view op = name;
-    const int from = dtype_number(operand);
+    const int from = dtype_number(operand), width = from % 2 ? 4 : 8;
     Opcode found = op == "cast" ? kCasts[from][dtype_number(result)] : kNone;
     for (const Translation& row : kTranslations)
         if (op == row.op) found = from == 0 ? row.booleans : from < 3 ? row.integers : row.floats;
-    if (found == kNone || (!guarded && numpy_is_faster(found))) return nb::none();
+    if (found == kNone || (!guarded && numpy_is_faster(found, width))) return nb::none();
     return nb::int_(int(found));
 }
 

@@ -1,7 +1,7 @@
 // Floor division and its remainder, for integers and floats, with NumPy's results.
 //
 // The time of an integer divide instruction depends on its operands, and so does that of fmod's
-// loop. Here a quotient is estimated in floats, and its remainder is found exactly in integers.
+// loop. Here a quotient is estimated in floats, and its remainder is then found exactly.
 #pragma once
 
 #include "lanewise.h"
@@ -75,11 +75,10 @@ struct Unpacked {
     }
 };
 
-// a mod b, for finite a >= b > 0 that came from lanes of V. If their exponents differ by d, that is
-// a's digits times 2^d, modulo b's digits, and 2^d is found by repeated squaring.
-template <class V>
-ALWAYS_INLINE Doubles exact_remainder(Doubles a, Doubles b) {
-    constexpr int squarings = kSingle<V> ? 3 : 6;  // d is below 277, or below 2046.
+// a mod b, for finite a >= b > 0. If their exponents differ by d, which is below 2046, that is a's
+// digits times 2^d, modulo b's digits. 2^d is found by repeated squaring.
+ALWAYS_INLINE Doubles double_remainder(Doubles a, Doubles b) {
+    constexpr int squarings = 6;
     const Unpacked top(a), bottom(b);
     const Modulus modulus(bottom.digits);
     const Longs d = top.exponent - bottom.exponent;
@@ -90,9 +89,20 @@ ALWAYS_INLINE Doubles exact_remainder(Doubles a, Doubles b) {
     return to_real(rest + (has_sign(rest) & bottom.digits)) * 0x1p-52 * (Doubles)(bottom.exponent << 52);
 }
 
+// The same for operands that were floats, whose ratio is below 2^277. It is long division with
+// digits of 28 bits, since a double holds such a digit times a float exactly.
+ALWAYS_INLINE Doubles float_remainder(Doubles a, Doubles b) {
+    Doubles divisor = b * 0x1p252, inverse = 1 / divisor;
+    UNROLL for (int digit = 0; digit < 10; ++digit, divisor *= 0x1p-28, inverse *= 0x1p28)
+        a -= (a * inverse + kRounder<Doubles> - kRounder<Doubles>) * divisor;
+    return a + only(a < 0, b);
+}
+
 template <class V>
 ALWAYS_INLINE Division<V> divide_floats(V a, V b) {
-    const auto of_sizes = [](Doubles a, Doubles b) LAMBDA_INLINE { return exact_remainder<V>(a, b); };
+    const auto of_sizes = [](Doubles a, Doubles b) LAMBDA_INLINE {
+        return kSingle<V> ? float_remainder(a, b) : double_remainder(a, b);
+    };
     const V size = where(abs(a) < abs(b), abs(a), in_doubles(of_sizes, abs(a), abs(b)));
     const Bits<V> defined = is_finite(a) & holds(abs(b) > 0);
     const V rest = where(defined, times_sign_of(a, size), splat(kNaN<Lane<V>>));

@@ -6,7 +6,7 @@
 
 namespace glovebox {
 
-// In order of cost: see `nanoseconds`.
+// Those from kExp on are long functions, and those from kSin on the longest.
 enum Opcode : unsigned char {
     kCopy, kAnd, kOr, kXor, kNot, kAndNot, kOrNot, kNotAnd, kNotOr, kSame, kWhere, kFalse, kTrue,
     kOneIf, kIntegerOneIf,
@@ -32,7 +32,7 @@ constexpr bool fits_lanes(Opcode opcode, int width) {
 // About how long one element takes.
 constexpr double nanoseconds(Opcode opcode, int width) {
     if (opcode < kExp) return 0.05;
-    return (opcode < kSin ? 0.7 : opcode < kIntegerPower ? 3 : 12) * (width == 8 ? 3 : 1);
+    return (opcode < kSin ? 0.7 : 6) * (width == 8 ? 3 : 1);
 }
 
 constexpr Opcode kNone = kOpcodes;
@@ -106,6 +106,10 @@ constexpr Opcode kCasts[5][5] = {
 };
 
 // Whether NumPy's kernel, whose time depends on the values, is clearly faster for ordinary ones.
-constexpr bool numpy_is_faster(Opcode opcode) { return opcode >= kSin; }
+constexpr bool numpy_is_faster(Opcode opcode, int width) {
+    if (opcode == kSin || opcode == kCos) return width == 4;
+    if (opcode == kFloorDivide || opcode == kRemainder || opcode == kIntegerRemainder) return width == 8;
+    return opcode == kPower || opcode == kIntegerFloorDivide;
+}
 
 }  // namespace glovebox

@@ -150,7 +150,7 @@ def test_a_byte_that_shows_through_would_be_caught(monkeypatch):
     program, inputs = planning.record(lambda x: np.sin(x) + 1, [np.ones(9)])
     monkeypatch.setattr(OPS["sin"], "kernel", staticmethod(lambda x, out: np.sin(x[1:], out[1:])))
     with pytest.raises(AssertionError):
-        assert_no_trace(planning.run(program, inputs), program, inputs, None, None)
+        assert_no_trace(planning.run(program, inputs, target=None), program, inputs, None, None)
 
 
 def planned(function, *shapes, owned=0):
