@@ -209,3 +209,13 @@ def test_powers_that_a_float_can_hold_are_exact(target, dtype, flushed):
     cases += [(a * a, 0.5, a) for a in range(4000)] + [(2, b, 2.0**b) for b in range(-126, 128)]
     a, b, expected = np.array(cases, dtype).T
     assert_same(compute(OPS["power"](), a, b, target=target, flushed=flushed), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32", "float32", "float64"])
+@pytest.mark.parametrize("exponent", [2, 2.0, 3, 0.5, np.float64(2), np.array(3, "f4")], ids=repr)
+def test_the_commonest_plain_exponents_need_no_general_power(dtype, exponent):
+    x = np.arange(-40, 40).astype(dtype)
+    program, inputs = planning.record(lambda x: x**exponent, [x])
+    assert "power" not in [op.name for op, _ in program.instructions]
+    (found,), expected = planning.run(program, inputs, guarded=True), np.power(x, exponent)
+    np.testing.assert_allclose(found, expected, rtol=np.finfo("f4").eps, strict=True)

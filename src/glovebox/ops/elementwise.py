@@ -17,6 +17,13 @@ from glovebox.ops.select import astype
 from glovebox.ops.times import in_units_of
 from glovebox.primitives import elementwise as primitives
 
+# A general power takes many times as long as these, in constant time.
+_PLAIN_POWERS: dict[float, Callable[[Secret], Secret]] = {
+    0.5: primitives.sqrt,
+    2: primitives.square,
+    3: lambda x: primitives.multiply(primitives.square(x), x),
+}
+
 
 def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
     """The function that promotes its operands as NumPy does, and records `op`."""
@@ -33,6 +40,8 @@ def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
             dtype = widen(op.ufunc.resolve_dtypes((*given, None))[0])
         except TypeError:
             raise ShapeError("NumPy does not define it for these dtypes; use astype") from None
+        if op is primitives.power and (shortcut := _plain_power(operands[1])):
+            return shortcut(convert(operands[0], dtype))
         return op(*[convert(value, dtype) for value in operands])
 
     def unary(x: Any) -> Secret:
@@ -50,6 +59,11 @@ def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
     body.__name__ = body.__qualname__ = op.name
     body.__doc__ = op.__doc__
     return function(body)
+
+
+def _plain_power(exponent: Any) -> Callable[[Secret], Secret] | None:
+    known = not isinstance(exponent, Secret) and np.ndim(exponent) == 0
+    return _PLAIN_POWERS.get(np.asarray(exponent).item()) if known else None
 
 
 def _is_long(value: object) -> bool:
