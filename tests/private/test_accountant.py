@@ -49,3 +49,37 @@ def test_the_end_of_the_noise_counts_against_delta():
     """Ideal noise of 0.2 would do here, but a row would take 1 sum in 300,000 out of its reach."""
     noise = accountant.calibrate(50.0, 1.0, 1, 1e-8)
     assert stats.norm.sf(9.4 - 1 / noise) < 1e-8
+
+
+@pytest.mark.parametrize("rows", [1, 2, 30, 32_561, 10**9])
+@pytest.mark.parametrize("run", [*RUNS, (1e-12, 10**9), (0.999, 5)])
+@pytest.mark.parametrize("delta", [0.9, 1e-5, 1e-15])
+def test_overflows_take_a_hundredth_of_delta_and_no_slot_is_spare(rows, run, delta):
+    (rate, steps), size = run, accountant.capacity(rows, *run, delta)
+
+    def chance(size):
+        return steps * stats.binom.sf(size - 1, rows - 1, rate)
+
+    assert 0 < size <= rows
+    assert chance(size) <= delta / 100 < chance(size - 1 - size // 100_000) * 1.2
+
+
+def test_the_noise_is_calibrated_to_the_rest_of_delta():
+    """With every row in the one batch, the accountants have the same formula and best order."""
+    (exact,) = theirs(dp.rdp.RdpAccountant(range(2, 64)), 5, 1.0, 1, [0.99e-5])
+    assert accountant.epsilon(5, 1.0, 1, 1e-5) == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "rate", "steps", "target"), [(32_561, 512 / 32_561, 640, 1), (200, 0.05, 50, 8)]
+)
+def test_a_run_with_cut_batches_spends_no_more_than_it_asks_for(rows, rate, steps, target):
+    size = accountant.capacity(rows, rate, steps, 1e-5)
+    noise = accountant.calibrate(target, rate, steps, 1e-5)
+
+    def spent(size):
+        exact = dp.pld.PLDAccountant(value_discretization_interval=target / 500)
+        exact.compose(dp.TruncatedSubsampledGaussianDpEvent(rows, rate, size, noise), steps)
+        return exact.get_epsilon(1e-5)
+
+    assert spent(size) <= target < spent(round(rows * rate))

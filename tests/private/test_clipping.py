@@ -12,7 +12,7 @@ from twins import classes, compiled, rows
 import glovebox as gb
 from glovebox.core.secret import constant
 from glovebox.enclave.dp import clipping, sgd
-from glovebox.enclave.dp.programs import ClippedSum, RowLookup
+from glovebox.enclave.dp.programs import ClippedSum
 from glovebox.primitives.index import scatter_add
 
 ROWS = 12
@@ -118,8 +118,7 @@ def forms_of(request, monkeypatch):
     program = programs.decode(sent["define"])
     counts = request["states"], request["gradients"], len(request["columns"])
     example = sgd.check_program(program, *counts)
-    lookup = RowLookup(example.row, [example.types[value] for value in example.row], True)
-    ClippedSum(example, lookup, 5, 1.0)
+    ClippedSum(example, example.row[1:], 5, 1.0, True)
     return "".join(type(form).__name__[1].replace("O", "P") for form in found)
 
 

@@ -4,6 +4,7 @@ The divergence is that of Mironov, Talwar and Zhang (2019), and the conversion t
 that of Canonne, Kamath and Steinke (2020).
 """
 
+import bisect
 import functools
 import math
 
@@ -19,6 +20,26 @@ _ORDERS = np.concatenate(_BANDS)
 _MIN_NOISE, _MAX_NOISE = 0.2, 2.0**24
 # Sampled noise ends at this many deviations. An output past that reveals a row: delta pays for it.
 _TRUNCATION = 9.4
+# The part of delta that pays for batches that are cut to their capacity.
+_OVERFLOW = 0.01
+
+
+def capacity(rows: int, rate: float, steps: int, delta: float) -> int:
+    """A batch size that any row's others are unlikely to fill in any step. Delta pays if they do.
+
+    The others' samples are independent of that row. Given any that leave it a slot in every step,
+    nothing is cut and `epsilon` holds. So the chance adds to delta with no factor of e^epsilon.
+    """
+    others, most = rows - 1, math.log(_OVERFLOW * delta / steps)
+
+    def is_enough(size: int) -> bool:
+        # Each further term of the binomial tail is at most `ratio` times the one before.
+        ratio = (others - size) * rate / ((size + 1) * (1 - rate))
+        ways = math.lgamma(rows) - math.lgamma(size + 1) - math.lgamma(rows - size)
+        first = ways + size * math.log(rate) + (others - size) * math.log1p(-rate)
+        return first - math.log1p(-ratio) <= most
+
+    return bisect.bisect_left(range(rows), True, math.ceil(rate * rows), key=is_enough)
 
 
 def _log_moments(orders: Array, noise: float, rate: float) -> Array:
@@ -39,6 +60,7 @@ def _log_moments(orders: Array, noise: float, rate: float) -> Array:
 
 def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
     """What `steps` noisy sums spend, when each takes each row with probability `rate`."""
+    delta *= 1 - _OVERFLOW
     delta -= steps * rate * math.exp(-(max(0, _TRUNCATION - 1 / noise) ** 2) / 2)
     if delta <= 0:
         return math.inf

@@ -4,28 +4,27 @@ Its user plans it, leases its `scratch`, calibrates it and pays for it, in that 
 whatever can refuse comes before the debit. No row is read until then.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from glovebox.core.expr import type_of
-from glovebox.core.types import Array, TensorType
+from glovebox.core import native
+from glovebox.core.types import Array
 from glovebox.enclave import policy
-from glovebox.enclave.dp import accountant, sampling
+from glovebox.enclave.dp import accountant
 from glovebox.enclave.dp.clipping import rounded
 from glovebox.enclave.dp.noise import NoiseSource
 from glovebox.enclave.dp.per_example import PerExampleProgram
-from glovebox.enclave.dp.programs import ClippedSum, RowLookup, plan_features
-from glovebox.enclave.executor import Frame
+from glovebox.enclave.dp.programs import ClippedSum
+from glovebox.enclave.dp.rows import RowSource
 from glovebox.enclave.memory import probe
 from glovebox.enclave.store import Store, Value
 from glovebox.errors import PolicyError
 from glovebox.primitives.random import Normal
 
-# The most bytes for one microbatch, and for the cached features of all rows.
+# The most bytes for one microbatch, for a cache of all rows, and for the rows fetched ahead.
 _MAX_WORKING_BYTES = 64 << 20
-_FEATURE_ROWS_AT_ONCE = 2048
 # The temporary arrays behind one random number.
 _BYTES_PER_DRAW = 48
 
@@ -54,35 +53,29 @@ class Mechanism:
     ) -> None:
         self.example, self.params, self.label = example, params, columns[0].label
         self.constants, self.rows, self.stop = constants, len(rows), store.stop
-        self._arrays = [rows, *(column.array for column in columns)]
         self._steps_left = self._steps_due = 0
         limit = min(_MAX_WORKING_BYTES, store.pool.limit // 8)
-        lookup = RowLookup(example.row, [TensorType(x.shape, x.dtype) for x in self._arrays], True)
+        guarded = policy.is_guarded(self.label) and native.kernels() is not None
+        arrays, reused = [column.array for column in columns], params.rate * params.steps > 1
+        room = min(limit, store.pool.free // 4)
+        self._source = RowSource(example, rows, arrays, guarded, reused, room)
 
-        # If rows will be used more than once, cache what no step changes.
-        types = [example.types[value] for value in example.features]
-        self._features = [TensorType((self.rows, *type.shape), type.dtype) for type in types]
-        self._feature_step, size = None, sum(type.nbytes for type in self._features)
-        if 0 < size <= limit and params.rate * params.steps > 1:
-            step = plan_features(example, lookup, min(self.rows, _FEATURE_ROWS_AT_ONCE))
-            if step.bytes <= limit:
-                self._feature_step, self._features_lease = step, store.lease(size + step.bytes)
-                lookup = RowLookup(example.features, self._features, False)
+        def plan(size: int) -> ClippedSum:
+            return ClippedSum(
+                example, self._source.values, rounded(size), params.clip_norm, guarded
+            )
 
         # A batch that would pass the limit is summed in equal microbatches.
-        capacity = sampling.capacity(self.rows, params.rate)
-        self._sum = ClippedSum(example, lookup, rounded(capacity), params.clip_norm)
+        capacity = accountant.capacity(self.rows, params.rate, params.steps, params.delta)
+        self._sum = plan(capacity)
         if (parts := min(capacity, -(-self._sum.bytes // limit))) > 1:
-            self._sum = ClippedSum(
-                example, lookup, rounded(-(-capacity // parts)), params.clip_norm
-            )
+            self._sum = plan(-(-capacity // parts))
         self._slots = -(-capacity // self._sum.rows) * self._sum.rows
-        self._batches = sampling.batches(self.rows, params.rate, self._slots)
-        self._noise = NoiseSource()
-        # Noise takes a few temporary arrays of the size of the sum.
-        noise = 6 * type_of(self._sum.clipped.total).nbytes + 32 * self._slots
+        self._source.reserve(params.rate, params.steps, self._slots, self._sum.rows, store)
+        self._noise = NoiseSource(self._sum.clipped.total.size)
+        brief = self._source.scratch, self._noise.bytes, _BYTES_PER_DRAW * self._sum.largest_draw
         exact = sum(example.types[value].nbytes for value in example.exact)
-        self.scratch = self._sum.bytes + noise + _BYTES_PER_DRAW * self._sum.largest_draw + exact
+        self.scratch = self._sum.bytes + max(brief) + exact
 
     def calibrate(self) -> float:
         """Set the noise, and return its multiplier. Raises PolicyError if none is enough."""
@@ -94,8 +87,6 @@ class Mechanism:
 
     def probe(self, extra: int) -> None:
         """Raise MemoryError now, if the system would in steps that take `extra` bytes more."""
-        if self._feature_step:
-            extra += self._feature_step.bytes + sum(type.nbytes for type in self._features)
         probe(self.scratch + extra)
 
     def pay(self) -> None:
@@ -118,41 +109,28 @@ class Mechanism:
         Returns the exact sums over all these steps, which must keep the label.
         """
         steps, self._steps_due = self._steps_due, 0
-        self._cache_features()
-        frame = self._sum.begin(self.stop, [*self._arrays, *self.constants])
-        total, *exact = (np.zeros_like(output) for output in frame.outputs)
-        with np.errstate(all="ignore"):
-            for _ in range(steps):
-                total.fill(0)
-                for microbatch in next(self._batches).reshape(-1, self._sum.rows):
-                    self._fill(frame, microbatch, parameters)
-                    frame.step()
-                    for sums, more in zip((total, *exact), frame.outputs, strict=True):
-                        sums += more
+        self._source.prepare(self.constants)
+        sums = [np.zeros(())] * (1 + len(self.example.exact))
+        frame = self._sum.begin(self.stop, self.constants, sums)
+        total, *exact = frame.slots[: len(sums)]
+        for _ in range(steps):
+            total.fill(0)
+            for microbatch in self._source.batch():
+                self._fill(iter(frame.slots[len(sums) :]), microbatch, parameters)
+                frame.step()
+                frame.carry()
+            with np.errstate(all="ignore"):
                 release(self._noise.add_noise(total, self._deviation))
-            types = [self.example.types[value] for value in self.example.exact]
-            return [x.astype(type.dtype) for x, type in zip(exact, types, strict=True)]
+        return [x.copy() for x in exact]
 
-    def _fill(self, frame: Frame, indices: Array, parameters: Sequence[Array]) -> None:
-        slots = iter(frame.slots)
-        next(slots)[...] = indices
-        for read in self._sum.reads:
-            next(slots)[...] = parameters[read]
-        for op, slot in zip(self._sum.draws, slots, strict=True):
+    def _fill(self, slots: Iterator[Array], rows: list[Array], parameters: Sequence[Array]) -> None:
+        for values, slot in zip(rows, slots, strict=False):
+            slot[...] = values.reshape(slot.shape)
+        for op, slot in zip(self._sum.draws, slots, strict=False):
             noise, size = self._noise, slot.size
             drawn = (
-                noise.normal(size) if isinstance(op, Normal) else noise.uniform(size, slot.dtype)
+                noise.normal(size) if isinstance(op, Normal) else noise.words(size, slot.itemsize)
             )
             slot[...] = drawn.reshape(slot.shape)
-
-    def _cache_features(self) -> None:
-        if self._feature_step is None:
-            return
-        frame = self._feature_step.begin(self.stop, [*self._arrays, *self.constants])
-        features, (indices,) = [np.empty(*type) for type in self._features], frame.slots
-        for start in range(0, self.rows, len(indices)):
-            indices[...] = np.arange(start, start + len(indices))
-            frame.step()
-            for whole, part in zip(features, frame.outputs, strict=True):
-                whole[start : start + len(part)] = part[: self.rows - start]
-        self._arrays, self._feature_step = features, None
+        for read, slot in zip(self._sum.reads, slots, strict=True):
+            slot[...] = parameters[read]

@@ -32,8 +32,11 @@ class PerExampleProgram:
         require(self.types[self.row.start] == ((1,), INT64), "a row's place must be int64[1]")
 
     @cached_property
-    def features(self) -> list[int]:
-        """The values that depend on the row, are the same in every step, and feed the rest."""
+    def features(self) -> tuple[list[int], int]:
+        """The values that depend on the row, are the same in every step, and feed the rest.
+
+        With them comes their cost, which caching them would save.
+        """
         first, instructions = len(self.program.inputs), self.program.instructions
         drawn = [v for v, (op, _) in enumerate(instructions, first) if isinstance(op, Uniform)]
         changing = self.dependents([*range(self.row.start), *drawn])
@@ -46,7 +49,11 @@ class PerExampleProgram:
             while value >= first and isinstance(instructions[value - first].op, View):
                 (value,) = instructions[value - first].args
             found.add(value)
-        return sorted(found)
+        return sorted(found), sum(
+            op.cost(self.types[value], *[self.types[arg] for arg in args])
+            for value, (op, args) in enumerate(instructions, first)
+            if value in fixed
+        )
 
     def dependents(self, sources: Iterable[int]) -> set[int]:
         """Those values, and all that depend on them."""
