@@ -72,9 +72,10 @@ def test_a_step_that_is_stopped_leaves_no_rows_to_the_next(drawn, monkeypatch):
     mechanism = paid(wide, columns, ROWS, 0.6, 9, 1 << 21)
     assert mechanism._slots > 2 * mechanism._sum.rows
     fill = mechanism._fill
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(mechanism, "_fill", lambda *args: fill(*args) or mechanism.stop.set())
+    monkeypatch.setattr(mechanism, "_fill", lambda *args: fill(*args) or mechanism.stop.set())
+    with pytest.raises(Stopped):
         advance(mechanism, 1)
+    monkeypatch.setattr(mechanism, "_fill", fill)
     mechanism.stop.clear()
     assert advance(mechanism, 1)[0] == pytest.approx(expected(columns, drawn[1:2]), rel=1e-12)
 
