@@ -1,7 +1,9 @@
 """Turns the canary's programs, or any function of Secrets, into jobs for the tracer."""
 
 import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -69,13 +71,23 @@ def check(function, *types, **options):
     tracer.expect_none(differences([case], **options))
 
 
-def check_op(name):
-    """Fail unless an op is constant-time on the canary's cases."""
-    cases = list(canary_cases.of_op(name))
-    found = differences(cases)
-    # An op may choose its kernel by which of its inputs are guarded.
-    if not issubclass(KERNELS[name], Elementwise):
-        for place in range(3):
-            some = [x for x in cases if _is_small(x) and len(x.types) > max(place, 1)]
-            found += [f"Guarding input {place}: {text}" for text in differences(some, [place])]
+@functools.cache
+def _worker():
+    """Tracing takes thousands of forks, which are slow in a process that has loaded TensorFlow."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def check_cases(cases, one_by_one=False):
+    """Fail unless they are constant-time. If `one_by_one`, also with any one input guarded."""
+    cases = list(cases)
+    found = _worker().submit(differences, cases).result()
+    for place in range(3 * one_by_one):
+        some = [x for x in cases if _is_small(x) and len(x.types) > max(place, 1)]
+        more = _worker().submit(differences, some, [place]).result()
+        found += [f"With input {place} guarded: {text}" for text in more]
     tracer.expect_none(found)
+
+
+def check_op(name):
+    # An op may choose its kernel by which of its inputs are guarded.
+    check_cases(canary_cases.of_op(name), not issubclass(KERNELS[name], Elementwise))

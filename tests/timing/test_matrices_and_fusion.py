@@ -3,8 +3,7 @@
 import pytest
 from kernel_cases import MATRIX_OPS
 from leaks import canary_cases
-from timing.programs import check_op, differences
-from timing.tracer import expect_none
+from timing.programs import check_cases, check_op
 
 
 @pytest.mark.parametrize("name", MATRIX_OPS)
@@ -13,4 +12,4 @@ def test_a_matrix_op(name):
 
 
 def test_fused_steps():
-    expect_none(differences(canary_cases.fused()))
+    check_cases(canary_cases.fused())
