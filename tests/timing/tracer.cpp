@@ -38,6 +38,7 @@ struct Job {
     Word count;
 };
 
+constexpr Word kOdd = 0x9E3779B97F4A7C15;
 // Denormals are flushed, and no exception flag is set.
 static const std::uint32_t kServerMode = 0x9FC0;
 
@@ -100,20 +101,20 @@ static long call_kernel(long number, Word a, Word b = 0, Word c = 0) {
     return number;
 }
 
-static void log_event(Word instruction, Word value) {
+static void log_event(Word event, Word instruction, Word value) {
     // The handler of this signal prints the Python stack.
-    if (events == state->last) {
+    if (event == state->last) {
         call_kernel(SYS_kill, call_kernel(SYS_getpid, 0), SIGUSR1);
         call_kernel(SYS_exit_group, 0);
     }
-    if (events < state->first) return;
-    Word* entry = state->log + 2 * (events - state->first);
+    if (event < state->first) return;
+    Word* entry = state->log + 2 * (event - state->first);
     entry[0] = instruction, entry[1] = value;
 }
 
 static const Block* translated(Word address) {
     constexpr Word kSlots = sizeof state->blocks / sizeof *state->blocks;
-    for (Word slot = address * 0x9E3779B97F4A7C15 >> 40;; ++slot) {
+    for (Word slot = address * kOdd >> 40;; ++slot) {
         std::uint32_t& entry = state->blocks[slot % kSlots];
         if (!entry && (call_kernel(SYS_write, state->ask, Word(&address), 8) != 8 ||
                        call_kernel(SYS_read, state->answer, Word(&entry), 4) != 4))
@@ -127,10 +128,12 @@ Word between_blocks(Word next) {
     if (running) {
         state->values[running->events - 1] = next;
         const Word* instructions = reinterpret_cast<const Word*>(running + 1);
-        for (Word i = 0; i < running->events; ++i, ++events) {
-            digest = ((digest << 23 | digest >> 41) ^ state->values[i]) * 0x9E3779B97F4A7C15;
-            if (state->log) log_event(instructions[i], state->values[i]);
-        }
+        Word mixed = digest;
+        for (Word i = 0; i < running->events; ++i)
+            mixed = (mixed << 23 | mixed >> 41) + state->values[i] * (kOdd + 2 * i);
+        for (Word i = 0; state->log && i < running->events; ++i)
+            log_event(events + i, instructions[i], state->values[i]);
+        digest = (mixed ^ mixed >> 29) * kOdd, events += running->events;
     }
     if (next == Word(finished)) return running = nullptr, next;
     running = translated(next);
