@@ -21,7 +21,7 @@ from timing import machine
 
 from glovebox.core import native
 from glovebox.core.program import Instruction, Program, check
-from glovebox.core.types import FLOAT32
+from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave.executor import Frame, allocate
 from glovebox.enclave.memory import keep_freed_memory
 from glovebox.enclave.planner import plan
@@ -36,7 +36,7 @@ CROPS = 100, 90, 50
 HOSTILE = [kind for kind in CLASSES if kind != "ordinary"]
 KINDS = ["random", "fixed", *HOSTILE]
 SHARES = [1 / 4, 1 / 4, *[1 / 2 / len(HOSTILE)] * len(HOSTILE)]
-NAMES = [*sorted(kernel_cases.KERNELS), *timing_requests.TRIALS]
+NAMES = [*sorted(kernel_cases.KERNELS), *timing_requests.TRIALS, "shares"]
 # The most bytes of distinct random inputs, and of the inputs that are laid out ahead of a batch.
 POOL_BYTES, BATCH_BYTES = 4 << 20, 8 << 20
 
@@ -105,6 +105,14 @@ def op_trial(name: str, op: object, types: list, guarded: bool) -> Trial:
     return Trial(frame.run, buffers, lambda *how: [filled(how[0], x, how[1], name) for x in types])
 
 
+def shares_trial(rows: int) -> Trial:
+    """What the enclave computes for one tile of a product that goes to two workers."""
+    types = [TensorType(shape, FLOAT32) for shape in ((rows, 139), (139, 19))]
+    buffers, out = [np.empty(*type) for type in types], np.empty((rows, 19), FLOAT32)
+    call = np.errstate(all="ignore")(lambda: timing_requests.share(*buffers, 2, out))
+    return Trial(call, buffers, lambda kind, random: [filled(kind, x, random) for x in types])
+
+
 def trials(name: str, size: int, guarded: bool) -> Iterator[tuple[str, Callable[[], Trial]]]:
     """Each case's description and maker. Its inputs have about `size` bytes, or with 0, few.
 
@@ -114,6 +122,10 @@ def trials(name: str, size: int, guarded: bool) -> Iterator[tuple[str, Callable[
     if name in timing_requests.TRIALS:
         rows = size // timing_requests.ROW_BYTES or 32
         yield f"{rows} rows", functools.partial(timing_requests.trial, name, rows, guarded)
+        return
+    if name == "shares":
+        rows = size // (4 * 139) or 21
+        yield f"{rows} rows", functools.partial(shares_trial, rows)
         return
     side = math.isqrt(size // 4)
     stacks = [((19,), 4, 1), ((2,), 20, 3), ((), 50, 3)]

@@ -1,4 +1,4 @@
-"""Every request that touches cells, as a call to repeat on a session in this process."""
+"""Every request that touches cells, and the arithmetic of shares, as calls in this process."""
 
 import numpy as np
 from timing_cases import Trial, filled
@@ -9,6 +9,7 @@ from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType, named_dtype
 from glovebox.enclave.memory import Memory
 from glovebox.enclave.session import EnclaveSession
+from glovebox.enclave.shares import arithmetic, outliers, passes
 from glovebox.enclave.state import EnclaveState
 from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.grant import Policy
@@ -217,3 +218,16 @@ TRIALS = {
 
 def trial(name, rows, guarded=True):
     return TRIALS[name](_Host(rows, guarded))
+
+
+def share(a, b, parts, out):
+    """The steps of `exchange`. What it says to workers and hears from them depends on no cell."""
+    right, scales = arithmetic.split_right(b, *([1] if parts == 2 else [3, a]))
+    left, bounds, local = arithmetic.split_left(a, scales, parts)
+    for split in (right, left):
+        split.whole()
+    terms = outliers.product(a, b, local, passes.is_transposed(out))
+    # Secret integers, as the sum of the answers is.
+    answer = np.zeros_like(out, np.int32)
+    answer[...] = a[:, : out.shape[1]].view(np.int32)
+    arithmetic.combine([answer] * parts, bounds, scales, terms, True, out)

@@ -7,26 +7,14 @@ import planning
 import pytest
 from timing import tracer
 from timing_cases import CLASSES, filled
+from timing_requests import share
 
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave import executor
 from glovebox.enclave.executor import allocate
-from glovebox.enclave.shares import arithmetic, numpy_passes, outliers, passes
+from glovebox.enclave.shares import numpy_passes, outliers, passes
 
 ROWS, TERMS, COLUMNS = 21, 139, 19
-
-
-def share(a, b, parts, out):
-    """The steps of `exchange`. What it says to workers and hears from them depends on no cell."""
-    right, scales = arithmetic.split_right(b, *([1] if parts == 2 else [3, a]))
-    left, bounds, local = arithmetic.split_left(a, scales, parts)
-    for split in (right, left):
-        split.whole()
-    terms = outliers.product(a, b, local, passes.is_transposed(out))
-    # Secret integers, as the sum of the answers is.
-    answer = np.zeros_like(out, np.int32)
-    answer[...] = a[:, :COLUMNS].view(np.int32)
-    arithmetic.combine([answer] * parts, bounds, scales, terms, True, out)
 
 
 def job(function, order):
