@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from planning import fenced_copy, record
 import glovebox as gb
 from glovebox.core.program import check
 from glovebox.enclave import planner
+from glovebox.enclave.executor import Frame
 from glovebox.enclave.memory import Memory
 from glovebox.enclave.shares import arithmetic
 from glovebox.worker import ring
@@ -203,3 +205,15 @@ def test_a_huge_record_does_not_drown_the_others_in_a_gradient():
     x[7, :30], x[7, 30:] = 1e6, 0
     found, exact = rounded_product(x.T, x, 3), x.T.astype(float) @ x
     assert error(found[30:], exact[30:]) < 5e-4
+
+
+@pytest.mark.parametrize("guarded", [[0], []])
+def test_a_guarded_product_that_finds_no_workers_does_not_go_to_blas(guarded):
+    a, b = normal(512, 1024), normal(1024, 1024)
+    program, inputs = record(np.matmul, [a, b])
+    planned = planner.plan(program, check(program), 0, True, guarded)
+    declines = mock.Mock(return_value=False)
+    with mock.patch.object(np, "matmul", wraps=np.matmul) as blas:
+        (found,) = Frame(planned, inputs, {0: declines}).run()
+    assert (declines.call_count, blas.called) == (1, not guarded)
+    assert error(found, a @ b) < 1e-5

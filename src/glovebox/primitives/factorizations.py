@@ -80,17 +80,16 @@ class _Square(MatrixPrimitive):
         return int(self.cubic * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
 
     def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
-        n, m = a[0], b[1]
+        n, m, lanes = a[0], b[1], _VECTOR_BYTES // itemsize
+        rows = n + -n % lanes
         if self.guarded and max(n, m) > _LANE_SIZE:
-            # Padded strips of the matrix and of b or the identity, and a sorting network.
-            columns = (n + max(n, m)) * 4 // 3 + 4 * _PANEL_ROWS
-            return (n + _PANEL_ROWS) * columns * itemsize + 3 * n * n.bit_length() ** 2
+            # Padded strips of the matrix and of b or the identity, panels, and a sorting network.
+            strips = rows * ((n * bool(self.cubic) + (m or n)) * 4 // 3 + 64)
+            return (strips + 2 * _PANEL_ROWS * (n + 128)) * itemsize + 3 * n * n.bit_length() ** 2
         if _uses_lapack(n):
             return lapack.workspace(itemsize, n, m)
         # As in native/lanes.h, columns.h and matrix.h, for the widest vectors.
-        lanes = _VECTOR_BYTES // itemsize
         in_lanes = n * (n + max(n, m) + 2) * lanes if max(n, m) <= _LANE_SIZE else 0
-        rows = n + -n % lanes
         matrices = (rows + _PANEL_ROWS) * (n + 2 * lanes) * (4 if n <= _TEAM_SIZE else 1)
         return max(in_lanes, matrices + rows * (m + 2 * lanes)) * itemsize
 
