@@ -14,6 +14,8 @@ from glovebox.core.secret import as_secret
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave import executor
 from glovebox.enclave.planner import Call
+from glovebox.errors import UnsupportedError
+from glovebox.primitives.families import Elementwise
 from glovebox.primitives.index import SliceAdd, gather, scatter_add
 from glovebox.primitives.patches import Patches, PatchesAdd
 from glovebox.primitives.random import Uniform
@@ -246,3 +248,18 @@ def test_an_op_that_the_planner_does_not_know_runs_its_own_kernel(op):
     x = np.arange(6.0).reshape(2, 3)
     (found,) = planning.compute(lambda x: op((x + 1).T) * 2, x)
     np.testing.assert_array_equal(found, (x + 1).T[::-1] * 2)
+
+
+def test_an_op_that_declares_no_constant_time_kernel_is_refused_on_guarded_values():
+    class Halve(Elementwise):
+        name = "halve"
+
+        def kernel(self, x, out):
+            np.multiply(x, 0.5, out=out)
+
+    types = (TensorType((3,), FLOAT32),) * 2
+    program = Program(types, (Instruction(Halve(), (0,)),), (2,))
+    inputs = [np.ones(3, np.float32)] * 2
+    with pytest.raises(UnsupportedError, match=r"halve has no constant-time kernel.*allow-timing"):
+        planning.run(program, inputs, guarded=[0])
+    assert planning.run(program, inputs, guarded=[1])[0].tolist() == [0.5] * 3

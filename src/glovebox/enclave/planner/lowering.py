@@ -12,6 +12,7 @@ from glovebox.enclave.planner.fusion import Chains, single, translate
 from glovebox.enclave.planner.layout import VIEWS, Layout
 from glovebox.enclave.planner.sharing import can_offload
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
+from glovebox.errors import UnsupportedError
 from glovebox.primitives.index import (
     Gather,
     ObliviousGather,
@@ -90,9 +91,10 @@ class Lowering:
         if not type.size:
             return self._new(type)
         guarded = [arg in self._guarded and self._types[arg].size > 0 for arg in args]
+        allowed = op.constant_time(*guarded) if any(guarded) else op
+        op = allowed or op
         if any(guarded):
             self._guarded.add(value)
-            op = op.constant_time(*guarded) or op
         if isinstance(op, VIEWS):
             found = operands[0].view(op) or self._dense(operands[0]).view(op)
             assert found
@@ -104,6 +106,11 @@ class Lowering:
             self.products.append(value)
         elif usable and (found := self._natively(value, op, args, operands)):
             return found
+        if allowed is None:
+            raise UnsupportedError(
+                f"the op {op.name} has no constant-time kernel. Ask the owner for a grant with "
+                "--allow-timing"
+            )
         operands = [x if x.is_simple else self._dense(x) for x in operands]
         return self._emit(Task(op, operands, [self._new(type)], product=product))
 
