@@ -89,7 +89,7 @@ void test(Kind kind, Size line) {
         given[x->buffer] = Bytes(std::max(Size(given[x->buffer].size()), extent(*x)));
     }
     const unsigned rarities[] = {0, 100, 1};
-    const int inputs = reads + (kind == kProductAdd || kind == kScatterAdd);
+    const int inputs = reads + (kind == kProductAdd || kind == kScatterAdd || kind == kObliviousScatterAdd);
     std::vector<bool> is_input(given.size());
     for (int i = 0; i < inputs; ++i) {
         const Operand& x = step.operands[i];

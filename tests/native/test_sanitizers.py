@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import kernel_cases
 import numpy as np
 import planning
 import pytest
@@ -22,6 +23,7 @@ from glovebox.core.op import OPS
 from glovebox.core.program import Instruction, Program
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave.planner.tasks import Kind
+from glovebox.primitives.families import Broadcasting
 from glovebox.primitives.squares import Squares
 
 FLAGS = [
@@ -62,6 +64,10 @@ def planned_steps():
         programs.append(
             Program((TensorType(grid, FLOAT32),), (Instruction(Squares(), (0,)),), (1,))
         )
+    for name in (name for name, op in OPS.items() if issubclass(op, Broadcasting)):
+        for op, types, _ in kernel_cases.calls(name, *canary_cases.GRIDS[0], []):  # In every dtype.
+            step = Instruction(op, tuple(range(len(types))))
+            programs.append(Program(tuple(types), (step,), (len(types),)))
     core = mock.Mock()
     core.routine().stages = core.workspace.return_value = 0
     with planning.machine(core), linalg_kernels(core):  # Else linalg would remember this core.
