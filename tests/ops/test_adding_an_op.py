@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,25 @@ from support import ROOT
 
 PAGE = (ROOT / "docs" / "adding-an-op.md").read_text()
 OP, CASE, USE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+ROW, RESULT = re.findall(r"```cpp\n(.*?)```", PAGE, re.DOTALL)
+DRIVER = """
+#include <cstdio>
+#include "steps/apply.h"
+using namespace glovebox;
+
+int main() {
+    constexpr Size count = map::kGroup<std::uint32_t>;
+    const float given[] = {1, 2};
+    float found[2];
+    std::uint32_t x[count] = {}, y[count] = {};
+    __builtin_memcpy(x, given, sizeof given);
+    for (const Translation& row : kTranslations)
+        if (!__builtin_strcmp(row.op, "cube"))
+            map::apply<std::uint32_t>(row.floats, y, count, {x, 0}, {x, 0}, {x, 0});
+    __builtin_memcpy(found, y, sizeof found);
+    std::printf("%g %g", found[0], found[1]);
+}
+"""
 
 
 def appended(module, code):
@@ -37,6 +57,21 @@ def python(tmp_path):
 
 def test_it_differentiates(python):
     assert python("-c", f"{USE}print(y, slope)") == "[1. 8.] [ 3. 12.]\n"
+
+
+def test_its_opcode_compiles_and_cubes(tmp_path):
+    steps = shutil.copytree(ROOT / "native", tmp_path / "native") / "steps"
+    for name, place, added in [
+        ("opcodes.h", " kSquare, kSqrt,", " kCube,"),
+        ("opcodes.h", "kTranslations[] = {\n", ROW),
+        ("apply.h", "CASE(F, kSquare, a * a);\n", RESULT),
+    ]:
+        text = (steps / name).read_text()
+        (steps / name).write_text(text if added in text else text.replace(place, place + added))
+    flags = ["-std=c++17", "-DVECTOR_BYTES=16", "-DALWAYS_INLINE=inline", "-DLAMBDA_INLINE="]
+    flags += ["-DUNROLL=", f"-I{steps.parent}", "-x", "c++", "-", "-o", tmp_path / "cube"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags], input=DRIVER, text=True, check=True)
+    assert subprocess.check_output(tmp_path / "cube") == b"1 8"
 
 
 def test_it_streams_and_trains_privately(python, tmp_path):

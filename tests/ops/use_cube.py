@@ -31,7 +31,8 @@ def trains_privately(server):
         return [gb.grad(gb.sum(gb.square(cube(w * x) - y)), w)]
 
     with server.connect() as box:
-        table = server.owner.lend(columns, box, server, epsilon=5, delta=1e-4)
+        # The core was built without the opcode, so only the NumPy kernel is there.
+        table = server.owner.lend(columns, box, server, epsilon=5, delta=1e-4, allow_timing=True)
         for _ in range(8):
             (total,) = Sums(
                 box, [table["x"], table["y"]], gradient, gb.Privacy(0.5, 1e-5, 1)
