@@ -6,7 +6,7 @@ import numpy as np
 from timing import in_turn, machine
 
 from glovebox.primitives.index import ObliviousGather, ObliviousScatterAdd, gather, scatter_add
-from glovebox.primitives.order import Sort
+from glovebox.primitives.order import ObliviousSort
 
 # The keys' shape and dtype, the int32 columns that they carry, and the target.
 SORTS = [
@@ -34,7 +34,9 @@ def run(rounds: int) -> None:
         keys = (random.normal(size=shape) * 1e12).astype(dtype)
         values = random.integers(1 << 30, size=(*shape, columns), dtype="int32")
         sides = {
-            "ours": functools.partial(Sort(keys.ndim - 1).kernel, values, keys, out=values.copy()),
+            "ours": functools.partial(
+                ObliviousSort(keys.ndim - 1).kernel, values, keys, out=values.copy()
+            ),
             "numpy": functools.partial(np.argsort, keys, kind="stable"),
         }
         ours, theirs = (1000 * time for time in in_turn(sides, rounds, 0.01).values())

@@ -66,19 +66,13 @@ void take_rows_as(const Lookup& lookup) {
             T* to = (T*)lookup.rows.data + row * width + first;
             const Size id = id_at(ids, offset);
             if (id < 0 || id >= height) return (void)__builtin_memset(to, 0, count * sizeof(T));
-            const T* from = (const T*)table.data + id * step;
-            if (width == 1) return (void)(*to = *from);
-            from = fetch(to, from, table.columns, first, count);
-            if (from != to) __builtin_memcpy(to, from, count * sizeof(T));
+            copy_row(to, (const T*)table.data + id * step, table.columns, first, count);
         });
     }
 }
 
 void take_rows(const Lookup& lookup) {
-    const int bytes = bytes_of(lookup.table.element);
-    if (bytes == 1) take_rows_as<std::uint8_t>(lookup);
-    else if (bytes == 4) take_rows_as<std::uint32_t>(lookup);
-    else take_rows_as<std::uint64_t>(lookup);
+    with_bits(lookup.table.element, [&](auto zero) { take_rows_as<decltype(zero)>(lookup); });
 }
 
 template <class T>

@@ -109,7 +109,11 @@ Size count(nb::handle type, Size first, Size last = 64) {
     return size;
 }
 
-Size words_each(nb::handle type) { return nb::cast<int>(type[1].attr("itemsize")) == 8 ? 2 : 1; }
+// An element as wide as a TensorType's.
+Element width_of(nb::handle type) {
+    const int bytes = nb::cast<int>(type[1].attr("itemsize"));
+    return bytes == 1 ? Element::kBool : bytes == 4 ? Element::kInt32 : Element::kInt64;
+}
 
 // How a lookup is divided among threads.
 struct Division {
@@ -143,19 +147,21 @@ void bind_networks(nb::module_& module, const Networks& networks) {
     module.def("workspace", [&networks](nb::str op, Size axis, int threads, nb::handle out, nb::args inputs) -> Size {
         const std::string_view name = op.c_str();
         if (!count(out, 0)) return 0;
-        if (name == "sort" || name == "argsort") {
-            const nb::handle keys = inputs[name == "sort"];
+        const bool carries = name == "sort" || name == "oblivious_sort";
+        if (carries || name == "argsort" || name == "oblivious_argsort") {
+            const bool secret = name != "sort" && name != "argsort";
+            const nb::handle keys = inputs[carries];
             const Size length = count(keys, axis, axis + 1), all = count(keys, 0);
-            const Size words = name == "sort" ? count(out, 0) / all * words_each(out) : 0;
-            return networks.sort_bytes(all / length, length, words_each(keys), words, threads);
+            const Size words = carries ? count(out, 0) / all * words_of(width_of(out)) : 0;
+            return networks.sort_bytes(all / length, length, width_of(keys), words, secret, threads);
         }
         const bool adds = name == "oblivious_scatter_add";
         if ((!adds && name != "oblivious_gather") || !count(inputs[0], 0) || !count(inputs[1], 0)) return 0;
         const Division division(networks, count(inputs[0], 0, 1), count(inputs[1], 0),
-                                count(inputs[0], 1) * words_each(out), adds, threads);
+                                count(inputs[0], 1) * words_of(width_of(out)), adds, threads);
         return division.parts * division.bytes;
     });
-    module.def("sort", [&networks](In values, In keys, Size axis, Out out, int threads) {
+    module.def("sort", [&networks](In values, In keys, Size axis, Out out, bool secret, int threads) {
         const bool carries = values.is_valid();
         const Axes along = between(axis, axis + 1), trailing = between(keys.ndim(), out.ndim());
         const View key(keys, along), result(out, along, trailing), carried(carries ? values : keys, along, trailing);
@@ -167,9 +173,9 @@ void bind_networks(nb::module_& module, const Networks& networks) {
         const nb::gil_scoped_release released;
         const FixedFloatFlags flags;
         const Workspace workspace(
-            networks.sort_bytes(key.stack.size, key.rows.size, words_of(key.element), words, threads));
-        networks.sort(key, carries ? &carried : nullptr, result, workspace.data, team_of(threads));
-    }, nb::arg().none(), any, any, exact, any);
+            networks.sort_bytes(key.stack.size, key.rows.size, key.element, words, secret, threads));
+        networks.sort(key, carries ? &carried : nullptr, result, secret, workspace.data, team_of(threads));
+    }, nb::arg().none(), any, any, exact, any, any);
     module.def("oblivious_gather", [&networks](In table, In ids, Out out, int threads) {
         const LookupViews views(table, ids, out);
         if (views.is_empty()) std::fill_n((char*)out.data(), out.nbytes(), 0);

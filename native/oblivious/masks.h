@@ -59,11 +59,40 @@ ALWAYS_INLINE void with_addend(Element element, Visit visit) {
     }
 }
 
+// Calls `visit` with an unsigned zero as wide as an element.
+template <class Visit>
+ALWAYS_INLINE void with_bits(Element element, Visit visit) {
+    if (bytes_of(element) == 1) visit(std::uint8_t());
+    else if (bytes_of(element) == 4) visit(std::uint32_t());
+    else visit(std::uint64_t());
+}
+
 // Of scalars or vectors, whose elements were T in memory.
 template <class T, class X>
 ALWAYS_INLINE X plus(X a, X b) {
     if constexpr (sizeof(T) == 1) return a | b;
     else return a + b;
+}
+
+// Some elements as `To`: where they lie if they can, and otherwise in `buffer`.
+template <class To, class T>
+ALWAYS_INLINE const To* fetch(To* buffer, const T* from, const Walk& walk, Size first, Size count) {
+    if constexpr (std::is_same_v<To, T>)
+        if (is_dense(walk)) return from + first;
+    const Size stride = inner_stride(walk);
+    runs(walk, first, count, [=](Size offset, Size done, Size length) LAMBDA_INLINE {
+        To* __restrict to = buffer + done;
+        if (stride == 1) for (Size i = 0; i < length; ++i) to[i] = from[offset + i];
+        else for (Size i = 0; i < length; ++i) to[i] = from[offset + i * stride];
+    });
+    return buffer;
+}
+
+template <class T>
+ALWAYS_INLINE void copy_row(T* to, const T* row, const Walk& columns, Size first, Size count) {
+    if (columns.size == 1) *to = *row;
+    else if (const T* found = fetch(to, row, columns, first, count); found != to)
+        __builtin_memcpy(to, found, count * sizeof(T));
 }
 
 inline Size offset_of(const Walk& walk, Size index) {

@@ -43,10 +43,11 @@ struct Lookup {
 // A `workspace` is aligned to 64 bytes, and need not be initialised. `words` counts a row's 32-bit
 // words, where a boolean takes one.
 struct Networks {
-    Size (*sort_bytes)(Size lanes, Size length, Size key_words, Size words, int threads);
+    Size (*sort_bytes)(Size lanes, Size length, Element keys, Size words, bool secret, int threads);
     // Orders each matrix's rows by a column of `keys`. Stable, with NaN last. Without `values`,
-    // `out` gets the rows' numbers as int64.
-    void (*sort)(const Tensor& keys, const Tensor* values, const Tensor& out, char* workspace, Team);
+    // `out` gets the rows' numbers as int64. Unless the keys are `secret`, its time may show them.
+    void (*sort)(const Tensor& keys, const Tensor* values, const Tensor& out, bool secret,
+                 char* workspace, Team);
 
     // The bytes for each part, the most parts, and about how many nanoseconds one core takes.
     Size (*lookup_bytes)(Size table_rows, Size ids, Size words);

@@ -10,20 +10,6 @@ namespace oblivious {
 // Elements are taken this many at a time.
 constexpr Size kTile = 1024;
 
-// Some elements as `To`: where they lie if they can, and otherwise in `buffer`.
-template <class To, class T>
-ALWAYS_INLINE const To* fetch(To* buffer, const T* from, const Walk& walk, Size first, Size count) {
-    if constexpr (std::is_same_v<To, T>)
-        if (is_dense(walk)) return from + first;
-    const Size stride = inner_stride(walk);
-    runs(walk, first, count, [=](Size offset, Size done, Size length) LAMBDA_INLINE {
-        To* __restrict to = buffer + done;
-        if (stride == 1) for (Size i = 0; i < length; ++i) to[i] = from[offset + i];
-        else for (Size i = 0; i < length; ++i) to[i] = from[offset + i * stride];
-    });
-    return buffer;
-}
-
 // Whether to work on many of the stack at once, and not on many rows of one.
 inline bool goes_across(const Tensor& x) {
     const auto distance = [](const Walk& walk) { return larger(inner_stride(walk), -inner_stride(walk)); };

@@ -1,32 +1,13 @@
 // A stable sort of rows by a key. Each row's number follows its key, which leaves no ties.
 #pragma once
 
+#include "keys.h"
 #include "network.h"
 #include "strip.h"
 
 namespace glovebox {
 namespace {
 namespace oblivious {
-
-constexpr Word kLargest = std::numeric_limits<Word>::max(), kSign = ~kLargest;
-
-// Turns an element's words, as they lie in memory, into keys with its order. NaN is the largest,
-// and both zeros are equal. So are denormals, if the processor takes them for zeros.
-ALWAYS_INLINE void to_keys(Words* keys, Element element, bool flushes) {
-    const bool wide = words_of(element) == 2;
-    Words high = keys[wide], low = wide ? keys[0] : Words{};
-    if (element == Element::kFloat32 || element == Element::kFloat64) {
-        const Word infinity = wide ? 0x7ff00000 : 0x7f800000;
-        const Words size = high & kLargest;
-        const Words nan = (size > infinity) | ((size == infinity) & (low != 0));
-        const Words zero = flushes ? (high & infinity) == 0 : (size | low) == 0;
-        const Words negative = high >> 31;
-        high = blend(nan, splat(kLargest), (high ^ (negative & kLargest)) & ~zero);
-        low = (low ^ negative) & ~(zero | nan);
-    }
-    keys[0] = high;
-    if (wide) keys[1] = low ^ kSign;
-}
 
 // How a sort is laid out. Many short sequences get a lane each. Wide rows go strip by strip.
 struct SortShape {
@@ -58,24 +39,22 @@ struct Sorter {
     SortShape shape;
     bool flushes;
 
-    // Calls `visit(record, offsets, count)` with the rows of x that a job has in some records.
+    // Calls `visit(record, offsets, count, shift)` with the rows of x that a job has in some records.
     template <class Visit>
     ALWAYS_INLINE void each_record(const Tensor& x, Size job, Range range, Visit visit) const {
-        const Size base = shape.joined ? offset_of(x.stack, job) : 0;
-        const RecordRows lanes(x.stack, job * kWords, shape.joined ? 0 : x.stack.size);
-        for (Size at = range.first; at < range.last; ++at) {
-            RecordRows rows = shape.joined ? RecordRows(x.rows, at * kWords, x.rows.size, base) : lanes;
-            if (!shape.joined)
-                for (Size i = 0; i < rows.count; ++i) rows.offsets[i] += at * inner_stride(x.rows);
-            visit(at, rows.offsets, rows.count);
-        }
+        const bool joined = shape.joined;
+        const Size base = joined ? offset_of(x.stack, job) : 0, length = x.rows.size;
+        const Size step = inner_stride(x.rows) * (joined ? kWords : 1);
+        const RecordRows lanes = joined ? RecordRows(x.rows, 0, length) : RecordRows(x.stack, job * kWords, x.stack.size);
+        for (Size at = range.first; at < range.last; ++at)
+            visit(at, lanes.offsets, joined ? smaller(kWords, length - at * kWords) : lanes.count, base + at * step);
     }
 
     void read(Records records, Size job, Range range, const Strip* carried) const {
         const Strip key(keys, 0, shape.keys - 1);
-        each_record(keys, job, range, [&](Size at, const Size* rows, Size count) LAMBDA_INLINE {
+        each_record(keys, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
             Words* record = records[at];
-            key.read(record, rows, count);
+            key.read(record, rows, count, shift);
             to_keys(record, keys.element, flushes);
             record[key.words] = shape.joined ? lane_numbers<Word>(at * kWords) : splat(Word(at));
             if (!shape.joined || count == kWords) return;
@@ -83,16 +62,18 @@ struct Sorter {
             for (Size k = 0; k < shape.keys; ++k) record[k] = blend(unused, splat(kLargest), record[k]);
         });
         if (!carried) return;
-        each_record(*values, job, range, [&](Size at, const Size* rows, Size count) LAMBDA_INLINE {
-            carried->read(records[at] + shape.keys, rows, count);
+        each_record(*values, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
+            carried->read(records[at] + shape.keys, rows, count, shift);
         });
     }
 
     void write(Records records, Size job, Range range, const Strip& result) const {
-        each_record(out, job, range, [&](Size at, const Size* rows, Size count) LAMBDA_INLINE {
-            if (values) return result.write(records[at] + shape.keys, rows, count);
-            const Words& numbers = records[at][shape.keys - 1];
-            for (Size i = 0; i < count; ++i) write_at<std::int64_t>(out.data + 8 * rows[i], numbers[i]);
+        each_record(out, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
+            if (values) return result.write(records[at] + shape.keys, rows, count, shift);
+            const Word* numbers = (const Word*)(records[at] + shape.keys - 1);
+            char* to = out.data + 8 * shift;
+            _Pragma("GCC unroll 1")
+            for (Size i = 0; i < count; ++i) write_at<std::int64_t>(to + 8 * rows[i], opaque(numbers[i]));
         });
     }
 
@@ -116,8 +97,7 @@ inline void sort(const Tensor& keys, const Tensor* values, const Tensor& out, ch
     const Size words = out.columns.size * words_of(out.element);
     const SortShape shape(keys.stack.size, keys.rows.size, words_of(keys.element), values ? words : 0,
                           team.threads);
-    volatile float denormal = std::numeric_limits<float>::denorm_min();
-    const Sorter sorter = {keys, values, out, shape, denormal == 0};
+    const Sorter sorter = {keys, values, out, shape, flushes_denormals()};
     in_parallel(team, shape.workers, [&](Size worker) {
         for (Size first = 0; first < words; first += Strip::kMost)
             sorter.run(share(shape.jobs, 1, worker, shape.workers), first, smaller(Strip::kMost, words - first),

@@ -30,17 +30,17 @@ struct Strip {
 
     char* at(Size row, Size word) const { return data + (row * width + offsets[word]); }
 
-    // `rows` has the offsets of `count` rows. The other lanes get zeros.
-    ALWAYS_INLINE void read(Words* planes, const Size* rows, Size count) const {
+    // `rows` has the offsets of `count` rows from `shift`. The other lanes get zeros.
+    ALWAYS_INLINE void read(Words* planes, const Size* rows, Size count, Size shift = 0) const {
         Size word = 0;
         for (; count == kWords && word < whole; word += kWords) {
             Words square[kWords];
-            UNROLL for (Size i = 0; i < kWords; ++i) square[i] = read_at<Words>(at(rows[i], word));
+            UNROLL for (Size i = 0; i < kWords; ++i) square[i] = read_at<Words>(at(shift + rows[i], word));
             transpose<Word>(square);
             UNROLL for (Size i = 0; i < kWords; ++i) planes[word + i] = square[i];
         }
         for (; word < words; ++word) {
-            const char* from = data + offsets[word];
+            const char* from = at(shift, word);
             Words plane = {};
             if (width == 1) {
                 for (Size i = 0; i < count; ++i) plane[i] = std::uint8_t(from[rows[i]]);
@@ -53,16 +53,16 @@ struct Strip {
         }
     }
 
-    ALWAYS_INLINE void write(const Words* planes, const Size* rows, Size count) const {
+    ALWAYS_INLINE void write(const Words* planes, const Size* rows, Size count, Size shift = 0) const {
         Size word = 0;
         for (; count == kWords && word < whole; word += kWords) {
             Words square[kWords];
             UNROLL for (Size i = 0; i < kWords; ++i) square[i] = planes[word + i];
             transpose<Word>(square);
-            UNROLL for (Size i = 0; i < kWords; ++i) write_at(at(rows[i], word), square[i]);
+            UNROLL for (Size i = 0; i < kWords; ++i) write_at(at(shift + rows[i], word), square[i]);
         }
         for (const Size size = width; word < words; ++word) {
-            char* to = data + offsets[word];
+            char* to = at(shift, word);
             if (size == 1) for (Size i = 0; i < count; ++i) to[rows[i]] = char(planes[word][i]);
             else for (Size i = 0; i < count; ++i) write_at<Word>(to + rows[i] * size, planes[word][i]);
         }
@@ -74,14 +74,13 @@ struct RecordRows {
     Size offsets[kWords], count;
 
     // Rows from `first` on, and before `end`.
-    ALWAYS_INLINE RecordRows(const Walk& walk, Size first, Size end, Size shift = 0)
+    ALWAYS_INLINE RecordRows(const Walk& walk, Size first, Size end)
         : count(larger(0, smaller(kWords, end - first))) {
         if (walk.rank == 1) {
             const Size stride = walk.axes->stride;
-            UNROLL for (Size i = 0; i < kWords; ++i) offsets[i] = shift + (first + i) * stride;
+            UNROLL for (Size i = 0; i < kWords; ++i) offsets[i] = (first + i) * stride;
         } else if (count) {
             list_offsets(walk, first, count, offsets);
-            for (Size i = 0; i < count; ++i) offsets[i] += shift;
         }
     }
 };

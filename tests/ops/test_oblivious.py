@@ -1,5 +1,6 @@
 """The kernels of native/oblivious/ against NumPy, for each instruction set and any strides."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -57,14 +58,17 @@ def test_every_short_length_is_sorted(random):
 
 @each_dtype
 @pytest.mark.parametrize("flushed", [False, True])
-def test_the_sort_is_stable_with_nan_last(random, dtype, flushed):
+@pytest.mark.parametrize("guarded", [True, False])
+def test_the_sort_is_stable_with_nan_last(random, dtype, flushed, guarded):
+    sort = functools.partial(run, guarded=guarded)
+
     def check():
-        for shape in [(20001,), (3, 700), (70, 33), (5, 32, 9), (2, 0), (1, 1)]:
+        for shape in [(20001,), (3, 1100), (70, 33), (5, 32, 9), (2, 0), (1, 1)]:
             x = mixed(TensorType(shape, dtype), random)
             for view, axis in itertools.product(layouts(x), range(x.ndim)):
                 order = np.argsort(x, axis, kind="stable")
-                assert same_bits(run(Argsort(axis), view), order)
-                assert same_bits(run(Sort(axis), view, view), np.take_along_axis(x, order, axis))
+                assert same_bits(sort(Argsort(axis), view), order)
+                assert same_bits(sort(Sort(axis), view, view), np.take_along_axis(x, order, axis))
 
     in_float_mode(flushed, check)
 
@@ -74,19 +78,23 @@ def test_the_sort_is_stable_with_nan_last(random, dtype, flushed):
 def test_keys_carry_rows(random, dtype, core, monkeypatch):
     if not core:
         monkeypatch.setattr(compiled, "kernels", uncompiled)
-    for shape, row in itertools.product([(77,), (19, 6)], [(), (3,), (2, 8), (41,), (0,)]):
+    for shape, row in itertools.product([(1030,), (19, 6)], [(), (3,), (2, 8), (41,), (0,)]):
         keys = mixed(TensorType(shape, FLOAT32), random)
         values = wild(TensorType(shape + row, dtype), random)
         for view, axis in itertools.product(layouts(values), range(keys.ndim)):
             order = np.argsort(keys, axis, kind="stable").reshape(shape + (1,) * len(row))
-            assert same_bits(run(Sort(axis), view, keys), np.take_along_axis(values, order, axis))
+            expected = np.take_along_axis(values, order, axis)
+            assert same_bits(run(Sort(axis), view, keys), expected)
+            assert same_bits(run(Sort(axis), view, keys, guarded=False), expected)
 
 
 @pytest.mark.parametrize("shape", [(1, 300_001), (3, 70_000), (900, 70)])
 @pytest.mark.parametrize("threads", [2, 3])
 def test_threads_share_a_sort(random, shape, threads):
     x = random.integers(-(2**40), 2**40, shape)
-    assert same_bits(run(Argsort(1), x, threads=threads), np.argsort(x, kind="stable"))
+    for guarded in (True, False):
+        found = run(Argsort(1), x, guarded=guarded, threads=threads)
+        assert same_bits(found, np.argsort(x, kind="stable"))
 
 
 def test_the_gradient_of_carried_rows_goes_back_to_them(random, target):
@@ -230,9 +238,9 @@ def test_an_update_is_added_to_a_slice(random, dtype):
 def test_the_core_refuses_operands_that_do_not_fit(target):
     x, ids = np.zeros((4, 3), FLOAT32), np.zeros(4, INT64)
     calls = [
-        lambda: target.sort(x, x[:3], 0, x.copy(), 1),
-        lambda: target.sort(None, x, 0, x.copy(), 1),
-        lambda: target.sort(x, x, 2, x.copy(), 1),
+        lambda: target.sort(x, x[:3], 0, x.copy(), True, 1),
+        lambda: target.sort(None, x, 0, x.copy(), True, 1),
+        lambda: target.sort(x, x, 2, x.copy(), True, 1),
         lambda: target.oblivious_gather(x, ids[:3], x.copy(), 1),
         lambda: target.oblivious_scatter_add(x.copy(), ids, x[:, :2], 1),
         lambda: target.gather(x, ids.astype(FLOAT32), x.copy()),

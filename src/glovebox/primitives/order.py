@@ -1,7 +1,7 @@
 """Sorting, and the indices of extreme values."""
 
 from glovebox.core.expr import Expr
-from glovebox.core.op import InputGrads, RowAxes
+from glovebox.core.op import InputGrads, Op, RowAxes
 from glovebox.core.threads import thread_count
 from glovebox.core.types import INT64, Array, Shape, TensorType, require
 from glovebox.primitives import compiled
@@ -10,12 +10,22 @@ from glovebox.primitives.families import AlongAxis
 
 
 class _Sorting(AlongAxis, Compiled):
+    """Its keys are its last input. If they are guarded, a twin sorts them by a network."""
+
     def check_axis(self, x: TensorType) -> None:
         super().check_axis(x)
         require(x.shape[self.axis] < 2**31 - 1, "the axis is too long to sort; sort it in parts")
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return (out.size + 2 * inputs[-1].size) * out.shape[self.axis].bit_length() ** 2 // 32
+
+    def constant_time(self, *guarded: bool) -> Op:
+        twin = ObliviousSort if len(guarded) == 2 else ObliviousArgsort
+        return twin(self.axis) if guarded[-1] else self
+
+    def kernel(self, *inputs: Array, out: Array) -> None:
+        values, secret = inputs[0] if inputs[1:] else None, self.name.startswith("oblivious")
+        compiled.kernels.sort(values, inputs[-1], self.axis, out, secret, thread_count())
 
 
 class Argsort(_Sorting, name="argsort"):
@@ -24,9 +34,6 @@ class Argsort(_Sorting, name="argsort"):
     def infer(self, x: TensorType) -> TensorType:
         self.check_axis(x)
         return TensorType(x.shape, INT64)
-
-    def kernel(self, x: Array, out: Array) -> None:
-        compiled.kernels.sort(None, x, self.axis, out, thread_count())
 
 
 class Sort(_Sorting, name="sort"):
@@ -43,14 +50,19 @@ class Sort(_Sorting, name="sort"):
         require(fits, f"the values' shape {values.shape} must begin with the keys', {keys.shape}")
         return values
 
-    def kernel(self, values: Array, keys: Array, out: Array) -> None:
-        compiled.kernels.sort(values, keys, self.axis, out, thread_count())
-
     def gradient(self, g: Expr, y: Expr, values: Expr, keys: Expr) -> InputGrads:
         return [self(g, Argsort(self.axis)(keys)), None]
 
     def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
         return None if axis == self.axis else [axis, axis if axis < len(inputs[1]) else None]
+
+
+class ObliviousArgsort(Argsort):
+    name = "oblivious_argsort"
+
+
+class ObliviousSort(Sort):
+    name = "oblivious_sort"
 
 
 class Argmax(AlongAxis, Compiled, name="argmax"):

@@ -51,7 +51,9 @@ def _wide_buffers(x: TensorType) -> int:
     return 3 * min(x.size, 8192) * (8 - x.dtype.itemsize)
 
 
-def sort(values: Array | None, keys: Array, axis: int, out: Array, threads: int) -> None:
+def sort(
+    values: Array | None, keys: Array, axis: int, out: Array, secret: bool, threads: int
+) -> None:
     """Without `values`, the indices that sort."""
     if values is None:
         stable_argsort(keys, axis, out)
