@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import sys
+from unittest import mock
 
 import kernel_cases
 import numpy as np
@@ -12,6 +13,8 @@ from threadpoolctl import threadpool_limits
 
 from glovebox import _native
 from glovebox.core.types import TensorType
+from glovebox.primitives import compiled
+from glovebox.primitives.numpy_kernels import uncompiled
 
 HELD, PEAK, REQUESTED = (
     ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in ("held", "peak", "requested")
@@ -93,6 +96,14 @@ def main(names):
                     if is_matrix_op and target:
                         twins = measure(name, SMALL[2:] + LARGE, ["reversed"], guarded=True)
                         report[name] += [x | setting for x in twins]
+        if issubclass(kernel_cases.KERNELS[name], compiled.Compiled):
+            setting = {"threads": 1, "core": False}
+            with threadpool_limits(1), mock.patch.object(compiled, "kernels", uncompiled):
+                report[name] += [x | setting for x in measure(name, [], LAYOUTS)]
+        if name in ("argsort", "sort", "gather", "scatter_add", "matmul"):
+            with threadpool_limits(1):
+                twins = measure(name, [], ["reversed"], guarded=True)
+                report[name] += [x | {"threads": 1, "core": True, "twin": True} for x in twins]
     json.dump(report, sys.stdout)
 
 

@@ -66,7 +66,7 @@ def test_values_do_not_change_what_is_allocated(report, name):
 
 @pytest.mark.parametrize("name", sorted(KERNELS.keys() - {"argsort", "sort", *MATRIX_OPS}))
 def test_a_kernel_that_works_in_tiles_needs_little(report, name):
-    assert max(call["bound"] for call in report[name]) < 5 << 19
+    assert max(call["bound"] for call in report[name] if "twin" not in call) < 5 << 19
 
 
 def test_a_plan_needs_the_scratch_of_its_hungriest_call():
