@@ -45,23 +45,24 @@ def families(random: np.random.Generator) -> dict[str, Family]:
     def floats(*shape: int) -> np.ndarray:
         return random.uniform(-1, 1, shape).astype(np.float32)
 
-    x, keys, integers = floats(1 << 16), floats(1 << 14), random.integers(1 << 62, size=1 << 16)
-    table, ids = floats(1 << 12, 128), random.integers(1 << 12, size=1 << 11)
-    matrices = floats(16, 64, 64)
-    dominant = matrices + 128 * np.eye(64, dtype=np.float32)
-    rising, flags = np.sort(floats(1 << 18)), random.random(1 << 18) < 0.5
+    def dominant(a: np.ndarray) -> np.ndarray:
+        return a + 2 * a.shape[-1] * np.eye(a.shape[-1], dtype=a.dtype)
+
+    x, keys, flags = floats(1 << 16), floats(1 << 14), random.random(1 << 16) < 0.5
+    integers, divisors = random.integers(1 << 62, size=1 << 16), random.integers(-9, 9, 1 << 16)
+    table, ids = floats(16, 8), random.integers(32, size=1 << 15)  # Half are out of range.
+    pivoted, regular = floats(100, 65, 65), dominant(floats(100, 49, 49))
     return {
         "sin": Family(OPS["sin"](), (x, x * 1e30)),
         "power": Family(lambda x: x**x, (abs(x), x * np.nan)),
-        "division": Family(lambda a, b: b // a, (integers, integers * 0), (integers[::-1],)),
-        "sort": Family(gb.argsort, (keys.astype(float), np.zeros(len(keys)))),
-        "argmax": Family(gb.argmax, (rising, rising * np.nan)),
-        "where": Family(gb.where, (flags, flags & False), (rising, -rising), False),
+        "division": Family(lambda a, b: b // a, (divisors, divisors * 0), (integers,)),
+        "sort": Family(gb.argsort, (keys, keys * 0), has_fast_kernel=False),
+        "argmax": Family(gb.argmax, (np.sort(x), x * np.nan), has_fast_kernel=False),
+        "where": Family(gb.where, (flags, flags & False), (x, -x), has_fast_kernel=False),
         "lookup": Family(lambda ids, table: table[ids], (ids, ids * 0), (table,)),
-        "scatter": Family(_scatter, (ids, ids * 0), (table, table[ids])),
-        "pivoting": Family(gb.linalg.det, (dominant, matrices)),
-        "singular": Family(gb.linalg.inv, (dominant, dominant * 0)),
-        "indefinite": Family(gb.linalg.cholesky, (dominant, -dominant)),
+        "scatter": Family(_scatter, (ids, ids * 0 + 99), (table, floats(len(ids), 8))),
+        "pivoting": Family(gb.linalg.det, (dominant(pivoted), pivoted)),
+        "singular": Family(gb.linalg.det, (regular, regular * 0)),
     }
 
 
