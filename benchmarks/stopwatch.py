@@ -12,6 +12,7 @@ The exit status is 1 if the guesses beat chance under the default grant, or if t
 import argparse
 import contextlib
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -72,13 +73,14 @@ def _scatter(ids: gb.Secret, table: gb.Secret, rows: gb.Secret) -> gb.Secret:
 
 def lead(box: gb.Enclave, family: Family, arrays: list[gb.Secret], bit: gb.Secret) -> float:
     """How many seconds longer the reply takes for the bit than for its negation."""
-    sides, times = box.compute([bit == 1, bit == 0]), ([], [])
+    sides, times = box.compute([gb.where(bit == x, *arrays[:2]) for x in (1, 0)]), ([], [])
     for turn in range(2 * PAIRS):
         side = (turn + turn // 2) % 2
+        result = family.function(sides[side], *arrays[2:])
         start = time.perf_counter()
-        box.compute(family.function(gb.where(sides[side], *arrays[:2]), *arrays[2:]))
+        box.compute(result)
         times[side].append(time.perf_counter() - start)
-    return statistics.median(times[0]) - statistics.median(times[1])
+    return min(times[0]) - min(times[1])
 
 
 def right_guesses(box: gb.Enclave, family: Family, column: gb.Secret, bits: np.ndarray) -> int:
@@ -100,7 +102,9 @@ def loaded_bits(bits: np.ndarray) -> Iterator[tuple[gb.Enclave, list[gb.Secret]]
     """A new server, and the bits in it under the default grant and under one that allows timing."""
     command = [sys.executable, "-m", "glovebox", "serve", "--listen", "127.0.0.1:0"]
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        quiet = os.environ | {"OMP_NUM_THREADS": "1"}  # More threads would only add noise.
+        server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=quiet)
+        stack.enter_context(server)
         stack.callback(server.kill)
         _, _, address, _, fingerprint = server.stdout.readline().split()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

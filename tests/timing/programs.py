@@ -1,5 +1,7 @@
 """Turns the canary's programs, or any function of Secrets, into jobs for the tracer."""
 
+import copyreg
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -71,9 +73,15 @@ def check(function, *types, **options):
     tracer.expect_none(differences([case], **options))
 
 
+def _op(name, attributes):
+    return KERNELS[name](*attributes)
+
+
 @functools.cache
 def _worker():
     """Tracing takes thousands of forks, which are slow in a process that has loaded TensorFlow."""
+    for name, op in KERNELS.items():  # Many of these classes are made by a function.
+        copyreg.pickle(op, lambda x, name=name: (_op, (name, dataclasses.astuple(x))))
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 

@@ -98,7 +98,7 @@ def test_the_sort_of_an_enclave_without_the_core_is_flagged():
 
 def test_traced_code_computes_the_same_bits():
     random = np.random.default_rng(0)
-    case = next(case for case in canary_cases.fused() if case.name == "every opcode")
+    case = next(case for case in canary_cases.fused() if case.name == "chain")
     (inputs,) = canary_cases.fillings(case, random, canary_cases.FILLS[:1])
 
     def compute():
