@@ -1,5 +1,5 @@
-// The Box-Muller transform, from random words to standard normal values. DPSampler, in enclave/dp,
-// has the same in NumPy.
+// The Box-Muller transform, from random words to standard normal values, with no branch or table.
+// enclave/dp/numpy_noise.py has the same in NumPy.
 #pragma once
 
 #include "../simd.h"

@@ -111,4 +111,4 @@ class ClippedSum(PlannedStep):
 def uniform(words: Expr, dtype: DType) -> Expr:
     """Random integers as floats in [0, 1)."""
     digits = np.finfo(dtype).nmant + 1
-    return (words & (2**digits - 1)).astype(dtype) * 2.0**-digits
+    return (words & ((1 << digits) - 1)).astype(dtype) * 2.0**-digits
