@@ -21,7 +21,7 @@ struct Source {
     Size step;
 };
 
-// Gives `f` vectors of type V. Long functions gain nothing from being `Unrolled`.
+// Gives `f` vectors of type V. The longest functions gain nothing from being `Unrolled`.
 template <class V, bool Unrolled, class T, class Function>
 ALWAYS_INLINE void each(T* to, Size count, Source<T> a, Source<T> b, Source<T> c, Function f) {
     for (T* end = to + count; to < end; to += kGroup<T>) {
@@ -44,7 +44,7 @@ void apply(Opcode opcode, T* to, Size count, Source<T> x, Source<T> y, Source<T>
     using F = Real<U>;
 #define CASE(V, name, result)                                                       \
     case name:                                                                      \
-        return each<V, (name < kExp)>(                                              \
+        return each<V, (name < (sizeof(T) == 4 ? kSin : kExp))>(                    \
             to, count, x, y, z,                                                     \
             []([[maybe_unused]] V a, [[maybe_unused]] V b, [[maybe_unused]] V c)    \
                 LAMBDA_INLINE { return result; })

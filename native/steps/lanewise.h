@@ -226,7 +226,12 @@ using HalfWords = VectorOf<std::uint32_t, VECTOR_BYTES / 2>::Type;
 ALWAYS_INLINE Longs widen_integer(Longs x) { return ((x & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000; }
 
 ALWAYS_INLINE Doubles widen_float(Longs x) {
+#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would convert each half apart.
+    const __m256 packed = _mm256_permutevar8x32_ps((__m256)x, _mm256_setr_epi32(0, 2, 4, 6, 0, 2, 4, 6));
+    return _mm256_cvtps_pd(_mm256_castps256_ps128(packed));
+#else
     return __builtin_convertvector((HalfFloats)__builtin_convertvector(x, HalfWords), Doubles);
+#endif
 }
 
 ALWAYS_INLINE Longs narrow_float(Doubles x) {
