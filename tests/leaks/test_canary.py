@@ -41,6 +41,20 @@ def test_nor_do_the_constant_time_kernels_of_matrices(owner, core):
     assert list(differences(CORES[core] + GUARDS_MATRICES, cases, owner, seed=2)) == []
 
 
+GUARDS_ALL = """
+from glovebox.enclave import planner, runs
+runs.plan = lambda program, *rest: planner.plan(program, *rest[:3], range(len(program.inputs)))
+"""
+
+
+@pytest.mark.parametrize("core", TARGETS)
+def test_nor_do_the_oblivious_sorts_lookups_and_products(owner, core):
+    cases = [*canary_cases.of_ops(["argsort", "sort", "gather", "scatter_add"])]
+    cases += canary_cases.of_op("matmul", np.random.default_rng(0))
+    cases += [case for case in canary_cases.fused() if "lookup" in case.name]
+    assert list(differences(CORES[core] + GUARDS_ALL, cases, owner, seed=3)) == []
+
+
 def test_an_op_without_cases_fails_the_canary(monkeypatch):
     monkeypatch.setitem(OPS, "new", OPS["where"])
     monkeypatch.setitem(canary_cases.kernel_cases.KERNELS, "new", OPS["where"])

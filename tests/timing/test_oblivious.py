@@ -1,0 +1,31 @@
+"""Sorts, lookups and reductions at the shapes that the canary's cases do not reach."""
+
+import pytest
+from timing.programs import check
+
+import glovebox as gb
+from glovebox.core.types import DTYPES, FLOAT32, INT64, TensorType
+from glovebox.primitives.index import gather, scatter_add
+from glovebox.primitives.order import Sort
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+
+
+@each_dtype
+def test_lookups_in_a_table_that_is_routed(dtype):
+    def both(table, ids, rows):
+        return gather(table, ids), gather(table[::-1], ids), scatter_add(table, ids, rows)
+
+    check(both, TensorType((600, 9), dtype), TensorType((250,), INT64), TensorType((250, 9), dtype))
+
+
+@each_dtype
+def test_guarded_rows_at_public_ids_and_keys(dtype):
+    def moved(x, ids):
+        return gather(x[::-1], ids), scatter_add(x, ids, x[::-1]), Sort(0)(x, ids)
+
+    check(moved, TensorType((1100, 1), dtype), TensorType((1100,), INT64), guarded=[0])
+
+
+def test_a_sort_that_is_cut_up_for_threads():
+    check(gb.sort, TensorType((20_001,), FLOAT32), threads=2)
