@@ -27,6 +27,7 @@ from timing import machine
 
 import glovebox as gb
 from glovebox.core.op import OPS
+from glovebox.primitives.factorizations import LAPACK_SIZE
 
 KNOWN_BITS, PAIRS = 40, 3
 CONFIDENCE = 0.999
@@ -52,7 +53,8 @@ def families(random: np.random.Generator) -> dict[str, Family]:
     x, keys, flags = floats(1 << 16), floats(1 << 14), random.random(1 << 16) < 0.5
     integers, divisors = random.integers(1 << 62, size=1 << 16), random.integers(-9, 9, 1 << 16)
     table, ids = floats(16, 8), random.integers(32, size=1 << 15)  # Half are out of range.
-    pivoted, regular = floats(100, 65, 65), dominant(floats(100, 49, 49))
+    # The core's fast pivoting varies too little to show. LAPACK skips a swap that is not needed.
+    large, regular = dominant(floats(LAPACK_SIZE, LAPACK_SIZE)), dominant(floats(200, 49, 49))
     return {
         "sin": Family(OPS["sin"](), (x, x * 1e30)),
         "power": Family(lambda x: x**x, (abs(x), x * np.nan)),
@@ -62,7 +64,7 @@ def families(random: np.random.Generator) -> dict[str, Family]:
         "where": Family(gb.where, (flags, flags & False), (x, -x), has_fast_kernel=False),
         "lookup": Family(lambda ids, table: table[ids], (ids, ids * 0), (table,)),
         "scatter": Family(_scatter, (ids, ids * 0 + 99), (table, floats(len(ids), 8))),
-        "pivoting": Family(gb.linalg.det, (dominant(pivoted), pivoted)),
+        "pivoting": Family(gb.linalg.det, (large, random.permutation(large))),
         "singular": Family(gb.linalg.det, (regular, regular * 0)),
     }
 
