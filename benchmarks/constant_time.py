@@ -25,8 +25,6 @@ from glovebox.core.types import FLOAT32, TensorType
 from glovebox.enclave.executor import Frame, allocate
 from glovebox.enclave.memory import keep_freed_memory
 from glovebox.enclave.planner import plan
-from glovebox.primitives import compiled
-from glovebox.primitives.numpy_kernels import uncompiled
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import kernel_cases
@@ -157,11 +155,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="ops or kinds of request; by default all")
     add("--from", dest="first", metavar="NAME", help="go on from this name")
-    add(
-        "--unguarded",
-        action="store_true",
-        help="time the kernels that may vary, to see them flagged",
-    )
+    add("--unguarded", action="store_true", help="time the kernels of --allow-timing")
     add("--small", type=int, default=100_000, metavar="N", help="samples at small shapes, or 0")
     add("--large", type=int, default=2000, metavar="N", help="samples at large shapes, or 0")
     add("--bytes", type=int, help="of a large input; by default 9/8 of the L2 cache")
@@ -182,8 +176,6 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options, random, began = parse(), np.random.default_rng(), time.monotonic()
     sizes = [(0, options.small), (options.bytes or level_2_bytes() * 9 // 8, options.large)]
-    if options.unguarded:  # The core sorts in constant time under every grant, so take NumPy's.
-        compiled.kernels = uncompiled
     keep_freed_memory()
     native.module().flush_denormals()
     threadpool_limits(options.threads)

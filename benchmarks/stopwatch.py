@@ -50,7 +50,7 @@ def families(random: np.random.Generator) -> dict[str, Family]:
     def dominant(a: np.ndarray) -> np.ndarray:
         return a + 2 * a.shape[-1] * np.eye(a.shape[-1], dtype=a.dtype)
 
-    x, keys, flags = floats(1 << 16), floats(1 << 14), random.random(1 << 16) < 0.5
+    x, flags = floats(1 << 16), random.random(1 << 16) < 0.5
     integers, divisors = random.integers(1 << 62, size=1 << 16), random.integers(-9, 9, 1 << 16)
     table, ids = floats(16, 8), random.integers(32, size=1 << 15)  # Half are out of range.
     # The core's fast pivoting varies too little to show. LAPACK skips a swap that is not needed.
@@ -59,7 +59,7 @@ def families(random: np.random.Generator) -> dict[str, Family]:
         "sin": Family(OPS["sin"](), (x, x * 1e30)),
         "power": Family(lambda x: x**x, (abs(x), x * np.nan)),
         "division": Family(lambda a, b: b // a, (divisors, divisors * 0), (integers,)),
-        "sort": Family(gb.argsort, (keys, keys * 0), has_fast_kernel=False),
+        "sort": Family(gb.argsort, (x, x * 0)),
         "argmax": Family(gb.argmax, (np.sort(x), x * np.nan), has_fast_kernel=False),
         "where": Family(gb.where, (flags, flags & False), (x, -x), has_fast_kernel=False),
         "lookup": Family(lambda ids, table: table[ids], (ids, ids * 0), (table,)),

@@ -9,7 +9,6 @@ import planning
 import pytest
 from leaks import canary_cases
 from timing import programs, tracer
-from timing_cases import CLASSES, filled
 
 from glovebox.core.op import OPS
 from glovebox.core.types import FLOAT32, INT32, TensorType
@@ -38,7 +37,8 @@ int gather(int* x) { return _mm_i32gather_epi32(table, _mm_set1_epi32(x[0]), 4)[
 int mask(int* x) { return _mm_maskstore_epi32(table, _mm_set1_epi32(x[0] - 2), __m128i{}), 0; }
 }
 """
-GRID, IDS = TensorType((9, 300), FLOAT32), TensorType((5,), INT32)
+# Rows of up to 1,024 keys are sorted by a network, even if they are not guarded.
+GRID, IDS = TensorType((3, 1100), FLOAT32), TensorType((5,), INT32)
 
 
 @pytest.fixture(scope="module")
@@ -77,23 +77,15 @@ def test_arithmetic_is_not_flagged(findings):
     assert not findings("nothing")
 
 
-@pytest.mark.parametrize(("name", "types"), [("gather", [GRID, IDS]), ("sin", [GRID])])
-def test_an_unguarded_kernel_is_flagged(name, types):
-    found = programs.differences([programs.case_of(name, OPS[name](), *types)], guarded=())
+@pytest.mark.parametrize(
+    ("op", "types"),
+    [(OPS["argsort"](1), [GRID]), (OPS["gather"](), [GRID, IDS]), (OPS["sin"](), [GRID])],
+    ids=["sort", "lookup", "sin"],
+)
+def test_an_unguarded_kernel_is_flagged(op, types):
+    found = programs.differences([programs.case_of(op.name, op, *types)], guarded=())
     assert len(found) == len(planning.TARGETS)
     assert all("first at `" in text for text in found)
-
-
-def test_the_sort_of_an_enclave_without_the_core_is_flagged():
-    """The core has only the constant-time sort."""
-    variants = {kind: [filled(kind, GRID, np.random.default_rng(0))] for kind in CLASSES}
-    keys, out = np.zeros(*GRID), np.empty(GRID.shape, np.int64)
-    job = tracer.Job("sort", lambda: OPS["argsort"](1).kernel(keys, out), [keys], variants)
-    with planning.machine(None):
-        job.call()
-        (found,) = tracer.differences([job])
-    assert "sorted" in found.partition(" differ")[0]
-    assert "first at `" in found
 
 
 def test_traced_code_computes_the_same_bits():
