@@ -55,16 +55,10 @@ def test_nor_do_the_oblivious_sorts_lookups_and_products(owner, core):
     assert list(differences(CORES[core] + GUARDS_ALL, cases, owner, seed=3)) == []
 
 
-GUARDS_MAPS = """
-from glovebox.enclave.planner import fusion, lowering
-lowering.translate = lambda op, dtypes, result, guarded: fusion.translate(op, dtypes, result, True)
-"""
-
-
 @pytest.mark.parametrize("core", TARGETS)
 def test_nor_do_the_opcodes_that_only_guarded_values_get(owner, core):
     cases = canary_cases.of_ops(["sin", "cos", "power", "floor_divide", "remainder"])
-    assert list(differences(CORES[core] + GUARDS_MAPS, cases, owner, seed=3)) == []
+    assert list(differences(CORES[core] + GUARDS_ALL, cases, owner, seed=3)) == []
 
 
 def test_an_op_without_cases_fails_the_canary(monkeypatch):
