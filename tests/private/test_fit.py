@@ -131,7 +131,7 @@ def test_what_could_end_a_run_early_is_found_before_it_is_paid_for(table, remote
 def test_validation_without_room_does_not_end_the_run(owner):
     with Served("--memory", "12M") as served, served.connect() as box:
         table = owner.lend(census(20_000), box, served, epsilon=1, delta=1e-5)
-        net = gb.keras.SecretModel(classifier(layers.Dense(400)), box)
+        net = gb.keras.SecretModel(classifier(layers.Dense(400, name="wide")), box)
         options = {"validation_split": 0.5, "validation_batch_size": 10_000, "steps_per_epoch": 2}
         with pytest.warns(UserWarning, match="Validation is left out") as warned:
             fit(net, table, epochs=3, **options)
