@@ -40,8 +40,8 @@ def _kernels(a: Array) -> Any:
 
 
 @functools.cache
-def _twin(op: type[Op]) -> Op:
-    twin: Op = type(op.__name__, (op,), {"guarded": True})()
+def _twin(op: Op) -> Op:
+    twin: Op = type(type(op).__name__, (type(op),), {"guarded": True})()
     return twin
 
 
@@ -59,7 +59,7 @@ class _Square(MatrixPrimitive):
 
     def constant_time(self, *guarded: bool) -> Op | None:
         # A subclass from elsewhere may compute in another way, so it has to answer for itself.
-        return _twin(type(self)) if type(self).__module__ == __name__ else None
+        return _twin(self) if type(self).__module__ == __name__ else None
 
     def _core(self, a: Array) -> Any:
         return native.kernels().guarded if self.guarded else _kernels(a)
