@@ -167,7 +167,7 @@ def mixed(type, random):
 def linalg_kernels(target):
     """The linalg ops use this build of the C++ core, or with None, LAPACK alone."""
     # A mock would allocate a record of each call.
-    return mock.patch.object(factorizations, "_native", lambda: target)  # noqa: PT008
+    return mock.patch.object(factorizations, "core_kernels", lambda: target)  # noqa: PT008
 
 
 def in_float_mode(flushed, function):

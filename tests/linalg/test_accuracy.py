@@ -248,5 +248,5 @@ def test_a_zero_never_beats_the_smallest_number_as_a_pivot(dtype, n, monkeypatch
 
 
 def test_without_the_native_core_lapack_serves_every_size(monkeypatch):
-    monkeypatch.setattr(factorizations, "_native", lambda: None)
+    monkeypatch.setattr(factorizations, "core_kernels", lambda: None)
     assert_allclose(linalg.inv([[2, 1], [4, 3]]), [[1.5, -0.5], [-2, 1]])

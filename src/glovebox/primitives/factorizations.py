@@ -28,15 +28,15 @@ _PANEL_ROWS = 40
 
 Exprs = Sequence[Expr]
 # The core's kernels. Without the core, `numpy_kernels.linalg` replaces this.
-_native: Callable[[], Any] = functools.cache(native.kernels)
+core_kernels: Callable[[], Any] = functools.cache(native.kernels)
 
 
 def _uses_lapack(n: int) -> bool:
-    return (n >= LAPACK_SIZE or _native() is None) and lapack.is_available()
+    return (n >= LAPACK_SIZE or core_kernels() is None) and lapack.is_available()
 
 
 def _kernels(a: Array) -> Any:
-    return lapack if _uses_lapack(a.shape[-1]) else _native()
+    return lapack if _uses_lapack(a.shape[-1]) else core_kernels()
 
 
 @functools.cache

@@ -19,4 +19,4 @@ def _no_core() -> None:
 
 
 if native.module() is None:
-    factorizations._native = _no_core
+    factorizations.core_kernels = _no_core

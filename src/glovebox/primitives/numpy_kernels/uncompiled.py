@@ -58,7 +58,7 @@ def sort(
     if values is None:
         stable_argsort(keys, axis, out)
     elif out.size:
-        index = list(np.indices(keys.shape, sparse=True))
+        index: list[Array] = list(np.indices(keys.shape, sparse=True))
         index[axis] = np.empty(keys.shape, INT64)
         stable_argsort(keys, axis, index[axis])
         out[...] = values[*index]
