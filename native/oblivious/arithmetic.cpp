@@ -25,7 +25,8 @@ void cumsum_as(const Tensor& x, const Tensor& out, Range range) {
         if (!across) {
             for (Size j = 0; j < count; ++j) {
                 Sum sum = sums[j];
-                for (Size i = 0; i < length; ++i) result[to[j] + i * out_step] = T(sum += in[from[j] + i * in_step]);
+                for (Size i = 0; i < length; ++i)
+                    result[to[j] + i * out_step] = T(sum += in[from[j] + i * in_step]);
             }
         } else if (is_dense(x.stack) && is_dense(out.stack)) {
             for (Size i = 0; i < length; ++i)
@@ -45,7 +46,8 @@ void cumsum(const Tensor& x, const Tensor& out, Team team) {
         const Range range = share(x.stack.size, goes_across(x) ? 16 : 1, part, parts);
         if (x.element == Element::kFloat32 && x.rows.size > kLongSum)
             return cumsum_as<float, double>(x, out, range);
-        with_addend(x.element, [&](auto zero) { cumsum_as<decltype(zero), decltype(zero)>(x, out, range); });
+        with_addend(x.element,
+                    [&](auto zero) { cumsum_as<decltype(zero), decltype(zero)>(x, out, range); });
     });
 }
 
@@ -98,7 +100,9 @@ void add_rows_as(const Tensor& total, const Tensor& rows, const Tensor* ids) {
                 const T* terms = fetch(buffer, row, rows.columns, done, length);
                 T* own = sums + done * stride;
                 if (stride == 1) for (Size j = 0; j < length; ++j) own[j] = plus<T>(own[j], terms[j]);
-                else for (Size j = 0; j < length; ++j) own[j * stride] = plus<T>(own[j * stride], terms[j]);
+                else
+                    for (Size j = 0; j < length; ++j)
+                        own[j * stride] = plus<T>(own[j * stride], terms[j]);
             }
         }
     }
@@ -112,7 +116,8 @@ void add_rows(const Tensor& total, const Tensor& rows, const Tensor* ids) {
 template <class T>
 void multiply_as(const Tensor& a, const Tensor& b, T* out, Range range) {
     const Size height = a.rows.size, depth = a.columns.size, width = b.columns.size;
-    const Size along = inner_stride(a.columns), down = inner_stride(b.rows), across = inner_stride(b.columns);
+    const Size along = inner_stride(a.columns), down = inner_stride(b.rows),
+               across = inner_stride(b.columns);
     for (Size row = range.first; row < range.last;) {
         const Size matrix = row / height, end = smaller(range.last, (matrix + 1) * height);
         const T* right = (const T*)b.data + offset_of(b.stack, matrix);

@@ -33,7 +33,8 @@ Axes between(Size first, Size last) {
 class View : public Tensor {
   public:
     template <class Array>
-    View(const Array& x, Axes row_axes, Axes column_axes = {}) : shape(x.shape_ptr(), x.shape_ptr() + x.ndim()) {
+    View(const Array& x, Axes row_axes, Axes column_axes = {})
+        : shape(x.shape_ptr(), x.shape_ptr() + x.ndim()) {
         require(x.ndim() < 64 && ((row_axes | column_axes) >> x.ndim()).none());
         data = (char*)x.data(), element = element_of(x.dtype());
         require(reinterpret_cast<std::uintptr_t>(data) % x.itemsize() == 0);
@@ -44,7 +45,8 @@ class View : public Tensor {
                 if (!chosen[axis] || own.size == 1) continue;
                 found.size *= own.size;
                 Axis* last = found.rank ? axes + found.rank - 1 : nullptr;
-                if (last && last->stride == own.size * own.stride) *last = {last->size * own.size, own.stride};
+                if (last && last->stride == own.size * own.stride)
+                    *last = {last->size * own.size, own.stride};
                 else axes[found.rank++] = own;
             }
             if (!found.rank) axes[found.rank++] = {1, 1};
@@ -105,7 +107,8 @@ class Workspace {
 Size count(nb::handle type, Size first, Size last = 64) {
     const nb::object shape = type[0];
     Size size = 1;
-    for (Size axis = first; axis < std::min(last, Size(nb::len(shape))); ++axis) size *= nb::cast<Size>(shape[axis]);
+    for (Size axis = first; axis < std::min(last, Size(nb::len(shape))); ++axis)
+        size *= nb::cast<Size>(shape[axis]);
     return size;
 }
 
@@ -121,7 +124,8 @@ struct Division {
 
     Division(const Networks& networks, Size rows, Size ids, Size words, bool adds, int threads) {
         require(rows < kTooLong && threads > 0);
-        const Size worth = Size(std::clamp(networks.lookup_cost(rows, ids, words) / 2e4, 1.0, double(threads)));
+        const Size worth =
+            Size(std::clamp(networks.lookup_cost(rows, ids, words) / 2e4, 1.0, double(threads)));
         parts = std::min(worth, networks.lookup_parts(rows, ids, words, adds));
         bytes = networks.lookup_bytes(rows, ids, words);
     }
@@ -129,7 +133,8 @@ struct Division {
 
 void look_up(const Networks& networks, const Lookup& lookup, bool adds, int threads) {
     const Size words = lookup.table.columns.size * words_of(lookup.table.element);
-    const Division division(networks, lookup.table.rows.size, lookup.ids.rows.size, words, adds, threads);
+    const Division division(networks, lookup.table.rows.size, lookup.ids.rows.size, words, adds,
+                            threads);
     const nb::gil_scoped_release released;
     const FixedFloatFlags flags;
     const Workspace workspace(division.parts * division.bytes);
@@ -144,27 +149,32 @@ void bind_networks(nb::module_& module, const Networks& networks) {
     // A converted output would be a copy, and the result would be lost.
     const auto any = nb::arg();
     const auto exact = nb::arg().noconvert();
-    module.def("workspace", [&networks](nb::str op, Size axis, int threads, nb::handle out, nb::args inputs) -> Size {
-        const std::string_view name = op.c_str();
-        if (!count(out, 0)) return 0;
-        const bool carries = name == "sort" || name == "oblivious_sort";
-        if (carries || name == "argsort" || name == "oblivious_argsort") {
-            const bool secret = name != "sort" && name != "argsort";
-            const nb::handle keys = inputs[carries];
-            const Size length = count(keys, axis, axis + 1), all = count(keys, 0);
-            const Size words = carries ? count(out, 0) / all * words_of(width_of(out)) : 0;
-            return networks.sort_bytes(all / length, length, width_of(keys), words, secret, threads);
-        }
-        const bool adds = name == "oblivious_scatter_add";
-        if ((!adds && name != "oblivious_gather") || !count(inputs[0], 0) || !count(inputs[1], 0)) return 0;
-        const Division division(networks, count(inputs[0], 0, 1), count(inputs[1], 0),
-                                count(inputs[0], 1) * words_of(width_of(out)), adds, threads);
-        return division.parts * division.bytes;
-    });
+    module.def(
+        "workspace",
+        [&networks](nb::str op, Size axis, int threads, nb::handle out, nb::args inputs) -> Size {
+            const std::string_view name = op.c_str();
+            if (!count(out, 0)) return 0;
+            const bool carries = name == "sort" || name == "oblivious_sort";
+            if (carries || name == "argsort" || name == "oblivious_argsort") {
+                const bool secret = name != "sort" && name != "argsort";
+                const nb::handle keys = inputs[carries];
+                const Size length = count(keys, axis, axis + 1), all = count(keys, 0);
+                const Size words = carries ? count(out, 0) / all * words_of(width_of(out)) : 0;
+                return networks.sort_bytes(all / length, length, width_of(keys), words, secret,
+                                           threads);
+            }
+            const bool adds = name == "oblivious_scatter_add";
+            if ((!adds && name != "oblivious_gather") || !count(inputs[0], 0) || !count(inputs[1], 0))
+                return 0;
+            const Division division(networks, count(inputs[0], 0, 1), count(inputs[1], 0),
+                                    count(inputs[0], 1) * words_of(width_of(out)), adds, threads);
+            return division.parts * division.bytes;
+        });
     module.def("sort", [&networks](In values, In keys, Size axis, Out out, bool secret, int threads) {
         const bool carries = values.is_valid();
         const Axes along = between(axis, axis + 1), trailing = between(keys.ndim(), out.ndim());
-        const View key(keys, along), result(out, along, trailing), carried(carries ? values : keys, along, trailing);
+        const View key(keys, along), result(out, along, trailing),
+            carried(carries ? values : keys, along, trailing);
         require(std::equal(key.shape.begin(), key.shape.end(), result.shape.begin()));
         require(carries ? carried.is_like(result) : result.element == Element::kInt64);
         require(key.rows.size < kTooLong && threads > 0);
@@ -174,7 +184,8 @@ void bind_networks(nb::module_& module, const Networks& networks) {
         const FixedFloatFlags flags;
         const Workspace workspace(
             networks.sort_bytes(key.stack.size, key.rows.size, key.element, words, secret, threads));
-        networks.sort(key, carries ? &carried : nullptr, result, secret, workspace.data, team_of(threads));
+        networks.sort(key, carries ? &carried : nullptr, result, secret, workspace.data,
+                      team_of(threads));
     }, nb::arg().none(), any, any, exact, any, any);
     module.def("oblivious_gather", [&networks](In table, In ids, Out out, int threads) {
         const LookupViews views(table, ids, out);
@@ -188,7 +199,8 @@ void bind_networks(nb::module_& module, const Networks& networks) {
 }
 
 // The product of floats is the planner's step, here outside a routine.
-void multiply_floats(const Stepper& stepper, const Tensor& a, const Tensor& b, const Tensor& out, int threads) {
+void multiply_floats(const Stepper& stepper, const Tensor& a, const Tensor& b, const Tensor& out,
+                     int threads) {
     const int width = bytes_of(a.element);
     const Operand operands[] = {{0, width, 0, a.stack, a.rows, a.columns},
                                 {1, width, 0, b.stack, b.rows, b.columns},
@@ -209,10 +221,12 @@ void bind_arithmetic(nb::module_& module, const Arithmetic& kernels, const Stepp
         static constexpr std::string_view names[] = {"sum", "max", "min", "argmax", "argmin"};
         const Size place = std::find(names, std::end(names), op.c_str()) - names;
         Axes reduced;
-        for (nb::handle axis : axes) reduced |= between(nb::cast<int>(axis), nb::cast<int>(axis) + Size(1));
+        for (nb::handle axis : axes)
+            reduced |= between(nb::cast<int>(axis), nb::cast<int>(axis) + Size(1));
         const View terms(x, reduced), result(out, {});
         require(place < Size(std::size(names)) && result.stack.size == terms.stack.size && threads > 0);
-        require(result.element == (Reducer(place) < Reducer::kArgmax ? terms.element : Element::kInt64));
+        require(result.element ==
+                (Reducer(place) < Reducer::kArgmax ? terms.element : Element::kInt64));
         const nb::gil_scoped_release released;
         const FixedFloatFlags flags;
         if (terms.is_empty()) std::fill_n(result.data, out.nbytes(), 0);
@@ -254,7 +268,8 @@ void bind_arithmetic(nb::module_& module, const Arithmetic& kernels, const Stepp
         require(left.element == result.element && right.element == result.element);
         require(left.stack.size == result.stack.size && right.stack.size == result.stack.size);
         require(left.rows.size == result.rows.size && right.columns.size == result.columns.size);
-        require(left.columns.size == right.rows.size && result.element != Element::kBool && threads > 0);
+        require(left.columns.size == right.rows.size && result.element != Element::kBool &&
+                threads > 0);
         const nb::gil_scoped_release released;
         const FixedFloatFlags flags;
         if (left.is_empty() || right.is_empty()) std::fill_n(result.data, out.nbytes(), 0);

@@ -26,7 +26,8 @@ struct LookupShape {
         // In nanoseconds with 8 lanes. The choice must not follow the processor or the parts.
         const double levels = __builtin_ctzll(block), batches = ceiling(ids, block);
         const double swaps = ids * (levels * (levels + 3) / 4 + 20) + batches * rows * (levels / 2 + 8);
-        const double sorting = 0.07 * swaps * (words + 5), scanning = 0.04 * ids * (rows + 24.0) * (words + 1);
+        const double sorting = 0.07 * swaps * (words + 5),
+                     scanning = 0.04 * ids * (rows + 24.0) * (words + 1);
         scans = rows <= kStepRows && scanning < sorting;
         cost = scans ? scanning : sorting;
     }
@@ -43,10 +44,13 @@ inline Size lookup_bytes(Size rows, Size ids, Size words) {
 constexpr Size kPartWords = 16;
 
 inline Size lookup_parts(Size rows, Size ids, Size words, bool adds) {
-    return larger(ceiling(words, kPartWords), adds ? 1 : ids / larger(kScanned, LookupShape::block_for(rows)));
+    return larger(ceiling(words, kPartWords),
+                  adds ? 1 : ids / larger(kScanned, LookupShape::block_for(rows)));
 }
 
-inline double lookup_cost(Size rows, Size ids, Size words) { return LookupShape(rows, ids, words).cost; }
+inline double lookup_cost(Size rows, Size ids, Size words) {
+    return LookupShape(rows, ids, words).cost;
+}
 
 // An element from one lane of its planes, as an integer of its width, and back.
 template <class T>
@@ -86,7 +90,8 @@ class Batch {
         Words* next = (Words*)workspace;
         const auto take = [&](Size planes) { return (next += planes * count_) - planes * count_; };
         work_ = take(strip + 2), block_ = take(strip + 1);
-        ids_ = take(1), order_ = take(1), ends_ = take(1), moves_ = take(1), wanted_ = take(1), keys_ = take(1);
+        ids_ = take(1), order_ = take(1), ends_ = take(1), moves_ = take(1), wanted_ = take(1),
+        keys_ = take(1);
         for (Size at = 0; at < count_; ++at) ids_[at] = splat(kLargest);
         read_ids(lookup, first_, end_ - first_, (Word*)ids_);
     }
@@ -115,7 +120,8 @@ class Batch {
             route<true>(block, team_);
             for (Size at = 0; at < used_; ++at) {
                 const Words arrived = block[at][0] >> 31;
-                for (Size plane = 1; plane <= words; ++plane) work[at][plane] |= block[at][plane] & arrived;
+                for (Size plane = 1; plane <= words; ++plane)
+                    work[at][plane] |= block[at][plane] & arrived;
             }
         }
         for (Size at = 0; at < count_; ++at) work[at][0] = moves_[at];
@@ -264,7 +270,8 @@ class Batch {
         for (; word < to.words; word += sizeof(Bits<T>) / 4)
             for (Size i = 0; i < rows; ++i) {
                 char* at = to.at((top + i) * stride, word);
-                const Bits<T> old = read_at<Stored>(at), sum = add_bits<T>(old, get_lane<T>(record + 1 + word, i));
+                const Bits<T> old = read_at<Stored>(at),
+                              sum = add_bits<T>(old, get_lane<T>(record + 1 + word, i));
                 write_at(at, Stored(blend(opaque(Bits<T>(arrived[i])), sum, old)));
             }
     }
@@ -283,7 +290,8 @@ inline Size row_words(const Lookup& lookup) {
 
 template <class Visit>
 ALWAYS_INLINE void each_piece(Range range, Size most, Visit visit) {
-    for (Size first = range.first; first < range.last; first += most) visit(first, smaller(most, range.last - first));
+    for (Size first = range.first; first < range.last; first += most)
+        visit(first, smaller(most, range.last - first));
 }
 
 inline void gather(const Lookup& lookup, Size index, Size count, char* workspace, Team team) {
@@ -312,13 +320,15 @@ inline void scatter_add(const Lookup& lookup, Size index, Size count, char* work
         each_piece(share(width, kPartWords, index, count), shape.strip, [&](Size first, Size words) {
             if (shape.scans) return scatter_by_scan<T>(lookup, first, words);
             each_piece({0, total}, shape.block, [&](Size top, Size size) {
-                Batch(lookup, {top, top + size}, shape.strip, workspace, team).scatter_add<T>(first, words);
+                Batch(lookup, {top, top + size}, shape.strip, workspace, team)
+                    .scatter_add<T>(first, words);
             });
         });
     });
 }
 
-static_assert(4 * kStepRows * (Strip::kMost + 9) <= kScratchBytes && 4 * kStepRows * Strip::kMost <= kScratchBytes);
+static_assert(4 * kStepRows * (Strip::kMost + 9) <= kScratchBytes &&
+              4 * kStepRows * Strip::kMost <= kScratchBytes);
 
 }  // namespace oblivious
 }  // namespace

@@ -213,9 +213,11 @@ struct Network {
         if (gap == 1) {
             within_records(first, size);
         } else if (shared && gap <= alone) {
-            in_parallel(team, ceiling(end - first, gap), [&](Size i) { butterfly(first + i * gap, gap); });
+            in_parallel(team, ceiling(end - first, gap),
+                        [&](Size i) { butterfly(first + i * gap, gap); });
         } else {
-            for (Size at = first; at < end; at += gap) butterfly(at, gap, shared ? team : kAlone, alone);
+            for (Size at = first; at < end; at += gap)
+                butterfly(at, gap, shared ? team : kAlone, alone);
         }
         if (Rule::kUpwards) top();
     }
@@ -249,7 +251,8 @@ void sort_records(Records records, bool joined, Team team) {
     const Network<Ascending<Keys>> network = {records, joined};
     const Size whole = power_above(records.count), alone = block_alone(records, team);
     if (team.threads == 1 || whole <= alone) return network.sort_block(0, whole);
-    in_parallel(team, ceiling(records.count, alone), [&](Size i) { network.sort_block(i * alone, alone); });
+    in_parallel(team, ceiling(records.count, alone),
+                [&](Size i) { network.sort_block(i * alone, alone); });
     for (Size size = 2 * alone; size <= whole; size *= 2)
         for (Size first = 0; first + size / 2 < records.count; first += size)
             network.template butterfly<true>(first, size, team, alone);

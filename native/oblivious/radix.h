@@ -16,13 +16,16 @@ struct Item {
 constexpr int kDigitBits = 11, kDigits = 3;
 
 // The network is faster on shorter sequences.
-inline bool suits_radix(Size length, Element keys) { return length > (keys == Element::kBool ? 32 : 1024); }
+inline bool suits_radix(Size length, Element keys) {
+    return length > (keys == Element::kBool ? 32 : 1024);
+}
 
 // By the least significant digit first. Returns whichever of the two arrays ends up sorted.
 template <int Keys>
 const Item<Keys>* radix_order(const Tensor& keys, Size lane, Item<Keys>* items, Item<Keys>* spare) {
     const bool flags = keys.element == Element::kBool, flushes = flushes_denormals();
-    const Size length = keys.rows.size, base = offset_of(keys.stack, lane), step = inner_stride(keys.rows);
+    const Size length = keys.rows.size, base = offset_of(keys.stack, lane),
+               step = inner_stride(keys.rows);
     constexpr std::uint32_t values = 1 << kDigitBits;
     const auto digit = [=](const Item<Keys>& item, int pass) LAMBDA_INLINE {
         return item.key[pass / kDigits] >> pass % kDigits * kDigitBits & (values - 1);
@@ -35,7 +38,8 @@ const Item<Keys>* radix_order(const Tensor& keys, Size lane, Item<Keys>* items, 
         strip.read(planes, rows.offsets, count, base + first * step);
         to_keys(planes, keys.element, flushes);
         for (Size i = 0; i < count; ++i) {
-            UNROLL for (int k = 0; k < Keys; ++k) items[first + i].key[k] = planes[Keys - 1 - k][i] ^ kSign;
+            UNROLL for (int k = 0; k < Keys; ++k) items[first + i].key[k] =
+                planes[Keys - 1 - k][i] ^ kSign;
             items[first + i].number = first + i;
         }
     }
@@ -56,7 +60,8 @@ const Item<Keys>* radix_order(const Tensor& keys, Size lane, Item<Keys>* items, 
     UNROLL for (int pass = 0; pass < Keys * kDigits; ++pass) {
         std::uint32_t *next = places[pass], sum = 0;
         if (next[digit(items[0], pass)] == length) continue;
-        for (std::uint32_t value = 0; value < values; ++value) sum += next[value], next[value] = sum - next[value];
+        for (std::uint32_t value = 0; value < values; ++value)
+            sum += next[value], next[value] = sum - next[value];
         for (Size i = 0; i < length; ++i) spare[next[digit(items[i], pass)]++] = items[i];
         Item<Keys>* const sorted = spare;
         spare = items, items = sorted;
@@ -65,9 +70,11 @@ const Item<Keys>* radix_order(const Tensor& keys, Size lane, Item<Keys>* items, 
 }
 
 template <int Keys>
-void radix_sort(const Tensor& keys, const Tensor* values, const Tensor& out, Size lane, char* workspace) {
+void radix_sort(const Tensor& keys, const Tensor* values, const Tensor& out, Size lane,
+                char* workspace) {
     const Size length = keys.rows.size, width = out.columns.size, step = inner_stride(out.rows);
-    const Item<Keys>* items = radix_order(keys, lane, (Item<Keys>*)workspace, (Item<Keys>*)workspace + length);
+    const Item<Keys>* items =
+        radix_order(keys, lane, (Item<Keys>*)workspace, (Item<Keys>*)workspace + length);
     const Size base = offset_of(out.stack, lane);
     if (!values) {
         for (Size i = 0; i < length; ++i) ((std::int64_t*)out.data)[base + i * step] = items[i].number;
@@ -78,7 +85,8 @@ void radix_sort(const Tensor& keys, const Tensor* values, const Tensor& out, Siz
         const T* from = (const T*)values->data + offset_of(values->stack, lane);
         const Size stride = inner_stride(values->rows);
         for (Size i = 0; i < length; ++i)
-            copy_row((T*)out.data + base + i * step, from + items[i].number * stride, values->columns, 0, width);
+            copy_row((T*)out.data + base + i * step, from + items[i].number * stride, values->columns,
+                     0, width);
     });
 }
 
@@ -86,15 +94,19 @@ inline Size radix_workers(Size lanes, Size length, int threads) {
     return smaller(lanes, threads_worth(10.0 * lanes * length, threads));
 }
 
-inline Size radix_bytes(Size length, Element keys) { return round_up(8 * length * (words_of(keys) + 1), 64); }
+inline Size radix_bytes(Size length, Element keys) {
+    return round_up(8 * length * (words_of(keys) + 1), 64);
+}
 
-inline Size any_sort_bytes(Size lanes, Size length, Element keys, Size words, bool secret, int threads) {
-    if (secret || !suits_radix(length, keys)) return sort_bytes(lanes, length, words_of(keys), words, threads);
+inline Size any_sort_bytes(Size lanes, Size length, Element keys, Size words, bool secret,
+                           int threads) {
+    if (secret || !suits_radix(length, keys))
+        return sort_bytes(lanes, length, words_of(keys), words, threads);
     return radix_workers(lanes, length, threads) * radix_bytes(length, keys);
 }
 
-inline void any_sort(const Tensor& keys, const Tensor* values, const Tensor& out, bool secret, char* workspace,
-                     Team team) {
+inline void any_sort(const Tensor& keys, const Tensor* values, const Tensor& out, bool secret,
+                     char* workspace, Team team) {
     const Size length = keys.rows.size;
     if (secret || !suits_radix(length, keys.element)) return sort(keys, values, out, workspace, team);
     const Size workers = radix_workers(keys.stack.size, length, team.threads);

@@ -12,7 +12,9 @@ constexpr Size kTile = 1024;
 
 // Whether to work on many of the stack at once, and not on many rows of one.
 inline bool goes_across(const Tensor& x) {
-    const auto distance = [](const Walk& walk) { return larger(inner_stride(walk), -inner_stride(walk)); };
+    const auto distance = [](const Walk& walk) {
+        return larger(inner_stride(walk), -inner_stride(walk));
+    };
     const bool nearer = x.stack.size >= 8 && distance(x.stack) < distance(x.rows);
     return x.rows.size < 16 || (nearer && x.rows.size < kTooLong);
 }
@@ -97,7 +99,9 @@ struct Extreme {
         return (Words)(Smallest ? less(x, best) : less(best, x)) | (Words)is_nan(x);
     }
     static ALWAYS_INLINE Words replaces(V x, V best) { return beats(x, best) & ~(Words)is_nan(best); }
-    static ALWAYS_INLINE V better(V best, V x) { return (V)blend(beats(x, best), (Words)x, (Words)best); }
+    static ALWAYS_INLINE V better(V best, V x) {
+        return (V)blend(beats(x, best), (Words)x, (Words)best);
+    }
 
     // In every lane. There is at least a vector of terms, and the last may overlap the others.
     static ALWAYS_INLINE V best_of(const Lane* terms, Size count) {
@@ -126,13 +130,15 @@ struct Extreme {
         V best = {};
         std::int64_t index = 0;
         for (Size done = 0; done < rows.size; done += kTile) {
-            const Size first = smaller(done, rows.size - lanes), count = smaller(kTile, rows.size - first);
+            const Size first = smaller(done, rows.size - lanes),
+                       count = smaller(kTile, rows.size - first);
             const Lane* terms = fetch(buffer, x, rows, first, count);
             const V own = best_of(terms, count);
             const Words takes = done ? replaces(own, best) : ~Words{};
             best = (V)blend(takes, (Words)own, (Words)best);
             if constexpr (Index)
-                index = blend<std::int64_t>(opaque(takes[0]), first + first_of(own, terms, count), index);
+                index =
+                    blend<std::int64_t>(opaque(takes[0]), first + first_of(own, terms, count), index);
         }
         if constexpr (Index) return index;
         else return best[0];
@@ -179,7 +185,8 @@ void reduce_with(const Tensor& x, char* result, Team team) {
             }
             Size offsets[kTile];
             list_offsets(x.stack, first, count, offsets);
-            for (Size j = 0; j < count; ++j) out[first + j] = Kernel::along((const T*)x.data + offsets[j], x.rows);
+            for (Size j = 0; j < count; ++j)
+                out[first + j] = Kernel::along((const T*)x.data + offsets[j], x.rows);
         }
     });
 }

@@ -14,8 +14,9 @@ inline void read_ids(const Lookup& lookup, Size first, Size count, Word* to) {
     const Size stride = inner_stride(ids.rows);
     runs(ids.rows, first, count, [&](Size offset, Size done, Size length) {
         for (Size i = 0; i < length; ++i, offset += stride) {
-            const std::int64_t id = ids.element == Element::kInt32 ? read_at<Word>(ids.data + 4 * offset)
-                                                                   : read_at<std::int64_t>(ids.data + 8 * offset);
+            const std::int64_t id = ids.element == Element::kInt32
+                                        ? read_at<Word>(ids.data + 4 * offset)
+                                        : read_at<std::int64_t>(ids.data + 8 * offset);
             const std::int64_t inside = opaque(std::int64_t((std::uint64_t(id) - rows) & ~id) >> 63);
             to[done + i] = Word(blend(inside, id, rows));
         }
@@ -56,7 +57,8 @@ inline void gather_by_scan(const Lookup& lookup, Range ids, Size first, Size wor
             Words planes[Strip::kMost];
             for (Size word = 0; word < words; ++word) planes[word] = Words{};
             Size word = 0;
-            for (; word + 8 <= words; word += 8) pick_rows<8>(planes + word, copy + word, words, count, wanted);
+            for (; word + 8 <= words; word += 8)
+                pick_rows<8>(planes + word, copy + word, words, count, wanted);
             for (; word < words; ++word) pick_rows<1>(planes + word, copy + word, words, count, wanted);
             const RecordRows rows(lookup.rows.rows, at, end);
             to.write(planes, rows.offsets, rows.count);
@@ -67,15 +69,17 @@ inline void gather_by_scan(const Lookup& lookup, Range ids, Size first, Size wor
 // Each lane has a row of the table, from `top` on, and adds `Columns` of the updates that name it.
 // Any other update adds -0.0, and a row that none names keeps its bits.
 template <class T, int Columns>
-ALWAYS_INLINE void add_to_lanes(const Strip& table, const Strip& updates, Size word, Size stride, Size top,
-                                Size rows, const Word* ids, const Size* offsets, Size count) {
+ALWAYS_INLINE void add_to_lanes(const Strip& table, const Strip& updates, Size word, Size stride,
+                                Size top, Size rows, const Word* ids, const Size* offsets,
+                                Size count) {
     using Lane = std::conditional_t<sizeof(T) == 1, std::uint32_t, T>;
     constexpr Size each = sizeof(Lane) / 4;
     const Words numbers = (lane_numbers<Word>(0) >> (each - 1)) + Word(top);
     const Words nothing = (Words)splat(Lane(-0.0));
     Vector<Lane> before[Columns] = {}, sums[Columns];
     UNROLL for (int c = 0; c < Columns; ++c) {
-        for (Size i = 0; i < rows; ++i) before[c][i] = read_at<T>(table.at((top + i) * stride, word + c * each));
+        for (Size i = 0; i < rows; ++i)
+            before[c][i] = read_at<T>(table.at((top + i) * stride, word + c * each));
         sums[c] = before[c];
     }
     Words named = {};
@@ -83,13 +87,15 @@ ALWAYS_INLINE void add_to_lanes(const Strip& table, const Strip& updates, Size w
         const Words hit = numbers == ids[i];
         named |= hit;
         UNROLL for (int c = 0; c < Columns; ++c) {
-            const Words update = (Words)splat<Lane>(read_at<T>(updates.at(offsets[i], word + c * each)));
+            const Words update =
+                (Words)splat<Lane>(read_at<T>(updates.at(offsets[i], word + c * each)));
             sums[c] = plus<T>(sums[c], (Vector<Lane>)blend(hit, update, nothing));
         }
     }
     UNROLL for (int c = 0; c < Columns; ++c) {
         const Vector<Lane> after = (Vector<Lane>)blend(named, (Words)sums[c], (Words)before[c]);
-        for (Size i = 0; i < rows; ++i) write_at(table.at((top + i) * stride, word + c * each), T(after[i]));
+        for (Size i = 0; i < rows; ++i)
+            write_at(table.at((top + i) * stride, word + c * each), T(after[i]));
     }
 }
 

@@ -23,7 +23,9 @@ struct SortShape {
         jobs = joined ? lanes : ceiling(lanes, kWords);
         const double cost = 0.2 * jobs * records * planes * (levels * levels + 20);
         // Threads take whole sequences, unless those are few and long.
-        workers = jobs < 4 * threads && bytes() > (128 << 10) ? 1 : smaller(jobs, threads_worth(cost, threads));
+        workers = jobs < 4 * threads && bytes() > (128 << 10)
+                      ? 1
+                      : smaller(jobs, threads_worth(cost, threads));
     }
 
     Size bytes() const { return round_up(records * (keys + strip) * VECTOR_BYTES, 64); }
@@ -45,36 +47,42 @@ struct Sorter {
         const bool joined = shape.joined;
         const Size base = joined ? offset_of(x.stack, job) : 0, length = x.rows.size;
         const Size step = inner_stride(x.rows) * (joined ? kWords : 1);
-        const RecordRows lanes = joined ? RecordRows(x.rows, 0, length) : RecordRows(x.stack, job * kWords, x.stack.size);
+        const RecordRows lanes =
+            joined ? RecordRows(x.rows, 0, length) : RecordRows(x.stack, job * kWords, x.stack.size);
         for (Size at = range.first; at < range.last; ++at)
-            visit(at, lanes.offsets, joined ? smaller(kWords, length - at * kWords) : lanes.count, base + at * step);
+            visit(at, lanes.offsets, joined ? smaller(kWords, length - at * kWords) : lanes.count,
+                  base + at * step);
     }
 
     void read(Records records, Size job, Range range, const Strip* carried) const {
         const Strip key(keys, 0, shape.keys - 1);
-        each_record(keys, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
-            Words* record = records[at];
-            key.read(record, rows, count, shift);
-            to_keys(record, keys.element, flushes);
-            record[key.words] = shape.joined ? lane_numbers<Word>(at * kWords) : splat(Word(at));
-            if (!shape.joined || count == kWords) return;
-            const Words unused = lane_numbers<Word>(0) >= Word(count);
-            for (Size k = 0; k < shape.keys; ++k) record[k] = blend(unused, splat(kLargest), record[k]);
-        });
+        each_record(
+            keys, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
+                Words* record = records[at];
+                key.read(record, rows, count, shift);
+                to_keys(record, keys.element, flushes);
+                record[key.words] = shape.joined ? lane_numbers<Word>(at * kWords) : splat(Word(at));
+                if (!shape.joined || count == kWords) return;
+                const Words unused = lane_numbers<Word>(0) >= Word(count);
+                for (Size k = 0; k < shape.keys; ++k)
+                    record[k] = blend(unused, splat(kLargest), record[k]);
+            });
         if (!carried) return;
-        each_record(*values, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
-            carried->read(records[at] + shape.keys, rows, count, shift);
-        });
+        each_record(*values, job, range,
+                    [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
+                        carried->read(records[at] + shape.keys, rows, count, shift);
+                    });
     }
 
     void write(Records records, Size job, Range range, const Strip& result) const {
-        each_record(out, job, range, [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
-            if (values) return result.write(records[at] + shape.keys, rows, count, shift);
-            const Word* numbers = (const Word*)(records[at] + shape.keys - 1);
-            char* to = out.data + 8 * shift;
-            _Pragma("GCC unroll 1")
-            for (Size i = 0; i < count; ++i) write_at<std::int64_t>(to + 8 * rows[i], opaque(numbers[i]));
-        });
+        each_record(out, job, range,
+                    [&](Size at, const Size* rows, Size count, Size shift) LAMBDA_INLINE {
+                        if (values) return result.write(records[at] + shape.keys, rows, count, shift);
+                        const Word* numbers = (const Word*)(records[at] + shape.keys - 1);
+                        char* to = out.data + 8 * shift;
+                        _Pragma("GCC unroll 1") for (Size i = 0; i < count; ++i)
+                            write_at<std::int64_t>(to + 8 * rows[i], opaque(numbers[i]));
+                    });
     }
 
     void run(Range jobs, Size first, Size words, char* workspace, Team team) const {
@@ -93,15 +101,17 @@ struct Sorter {
     }
 };
 
-inline void sort(const Tensor& keys, const Tensor* values, const Tensor& out, char* workspace, Team team) {
+inline void sort(const Tensor& keys, const Tensor* values, const Tensor& out, char* workspace,
+                 Team team) {
     const Size words = out.columns.size * words_of(out.element);
     const SortShape shape(keys.stack.size, keys.rows.size, words_of(keys.element), values ? words : 0,
                           team.threads);
     const Sorter sorter = {keys, values, out, shape, flushes_denormals()};
     in_parallel(team, shape.workers, [&](Size worker) {
         for (Size first = 0; first < words; first += Strip::kMost)
-            sorter.run(share(shape.jobs, 1, worker, shape.workers), first, smaller(Strip::kMost, words - first),
-                       workspace + worker * shape.bytes(), shape.workers == 1 ? team : kAlone);
+            sorter.run(share(shape.jobs, 1, worker, shape.workers), first,
+                       smaller(Strip::kMost, words - first), workspace + worker * shape.bytes(),
+                       shape.workers == 1 ? team : kAlone);
     });
 }
 

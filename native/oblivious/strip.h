@@ -35,7 +35,8 @@ struct Strip {
         Size word = 0;
         for (; count == kWords && word < whole; word += kWords) {
             Words square[kWords];
-            UNROLL for (Size i = 0; i < kWords; ++i) square[i] = read_at<Words>(at(shift + rows[i], word));
+            UNROLL for (Size i = 0; i < kWords; ++i) square[i] =
+                read_at<Words>(at(shift + rows[i], word));
             transpose<Word>(square);
             UNROLL for (Size i = 0; i < kWords; ++i) planes[word + i] = square[i];
         }
@@ -45,7 +46,8 @@ struct Strip {
             if (width == 1) {
                 for (Size i = 0; i < count; ++i) plane[i] = std::uint8_t(from[rows[i]]);
             } else if (count == kWords) {
-                UNROLL for (Size i = 0; i < kWords; ++i) plane[i] = read_at<Word>(from + rows[i] * width);
+                UNROLL for (Size i = 0; i < kWords; ++i) plane[i] =
+                    read_at<Word>(from + rows[i] * width);
             } else {
                 for (Size i = 0; i < count; ++i) plane[i] = read_at<Word>(from + rows[i] * width);
             }

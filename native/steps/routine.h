@@ -199,7 +199,8 @@ class Routine {
         }
         if (step.kind == kObliviousGather || step.kind == kObliviousScatterAdd) {
             const Size heights[] = {x[0].rows.size, rows};
-            require(std::min(heights[0], heights[1]) <= kStepRows && std::max(heights[0], heights[1]) < kTooLong);
+            require(std::min(heights[0], heights[1]) <= kStepRows &&
+                    std::max(heights[0], heights[1]) < kTooLong);
         }
     }
 

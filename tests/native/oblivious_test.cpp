@@ -14,9 +14,10 @@ const Networks& nets = networks::TARGET;
 const Arithmetic& sums = arithmetic::TARGET;
 
 template <class T>
-constexpr Element kElement = sizeof(T) == 1                ? Element::kBool
-                             : std::is_floating_point_v<T> ? (sizeof(T) == 4 ? Element::kFloat32 : Element::kFloat64)
-                                                           : (sizeof(T) == 4 ? Element::kInt32 : Element::kInt64);
+constexpr Element kElement =
+    sizeof(T) == 1                ? Element::kBool
+    : std::is_floating_point_v<T> ? (sizeof(T) == 4 ? Element::kFloat32 : Element::kFloat64)
+                                  : (sizeof(T) == 4 ? Element::kInt32 : Element::kInt64);
 
 // A dense stack of matrices.
 template <class T>
@@ -35,7 +36,9 @@ struct Dense {
 
 struct Workspace {
     char* data;
-    explicit Workspace(Size bytes) : data((char*)std::aligned_alloc(64, bytes)) { std::memset(data, 0xA5, bytes); }
+    explicit Workspace(Size bytes) : data((char*)std::aligned_alloc(64, bytes)) {
+        std::memset(data, 0xA5, bytes);
+    }
     ~Workspace() { std::free(data); }
 };
 
@@ -54,13 +57,15 @@ void test_sort(Size lanes, Size length, Size width) {
             return precedes(keys.cells[first + a], keys.cells[first + b]);
         });
         for (Size i = 0; i < length; ++i)
-            std::copy_n(&carried.cells[(first + own[i]) * width], width, &expected.cells[(first + i) * width]);
+            std::copy_n(&carried.cells[(first + own[i]) * width], width,
+                        &expected.cells[(first + i) * width]);
     }
     for (const bool secret : {true, false}) {
         const Dense<T> out(lanes, length, width);
         const Dense<std::int64_t> numbers(lanes, length, 1);
         const Tensor rows = carried.tensor();
-        const Workspace wide(nets.sort_bytes(lanes, length, kElement<T>, width * words_of(kElement<T>), secret, 3));
+        const Workspace wide(
+            nets.sort_bytes(lanes, length, kElement<T>, width * words_of(kElement<T>), secret, 3));
         nets.sort(keys.tensor(), &rows, out.tensor(), secret, wide.data, team_of(3));
         const Workspace narrow(nets.sort_bytes(lanes, length, kElement<T>, 0, secret, 1));
         nets.sort(keys.tensor(), nullptr, numbers.tensor(), secret, narrow.data, team_of(1));
@@ -72,7 +77,8 @@ template <class T>
 void test_lookups(Size height, Size width, Size count) {
     const Dense<T> table(1, height, width, 0), updates(1, count, width, 0);
     Dense<std::int64_t> ids(1, count, 1);
-    for (std::int64_t& id : ids.cells) id = generator() % 8 ? generator() % height : awkward<std::int64_t>();
+    for (std::int64_t& id : ids.cells)
+        id = generator() % 8 ? generator() % height : awkward<std::int64_t>();
     std::vector<T> picked(count * width), added = table.cells;
     for (Size i = 0; i < count; ++i)
         for (Size j = 0, id = ids.cells[i]; id >= 0 && id < height && j < width; ++j) {
@@ -97,7 +103,8 @@ void test_lookups(Size height, Size width, Size count) {
 
 template <class T>
 void test_reductions(Size lanes, Size length) {
-    const Dense<T> x(lanes, length, 1, 2 * length), small(lanes, length, 1, 0), running(lanes, length, 1);
+    const Dense<T> x(lanes, length, 1, 2 * length), small(lanes, length, 1, 0),
+        running(lanes, length, 1);
     std::vector<T> largest(lanes), totals(lanes);
     std::vector<std::int64_t> places(lanes);
     sums.reduce(Reducer::kMax, x.tensor(), (char*)largest.data(), team_of(2));
@@ -107,8 +114,10 @@ void test_reductions(Size lanes, Size length) {
     if (sizeof(T) > 1) sums.cumsum(small.tensor(), running.tensor(), team_of(2));
     bool right = true;
     for (Size lane = 0; lane < lanes; ++lane) {
-        const T *own = &x.cells[lane * length], *best = std::max_element(own, own + length, precedes<T>);
-        right &= places[lane] == best - own && !precedes(*best, largest[lane]) && !precedes(largest[lane], *best);
+        const T *own = &x.cells[lane * length],
+                *best = std::max_element(own, own + length, precedes<T>);
+        right &= places[lane] == best - own && !precedes(*best, largest[lane]) &&
+                 !precedes(largest[lane], *best);
         right &= sizeof(T) == 1 || totals[lane] == running.cells[(lane + 1) * length - 1];
     }
     expect(right, "reduction", length);
@@ -122,7 +131,8 @@ void test_product(Size height, Size depth, Size width) {
     for (Size i = 0; i < 2 * height; ++i)
         for (Size j = 0; j < width; ++j)
             for (Size k = 0; k < depth; ++k)
-                expected[i * width + j] += a.cells[i * depth + k] * b.cells[(i / height * depth + k) * width + j];
+                expected[i * width + j] +=
+                    a.cells[i * depth + k] * b.cells[(i / height * depth + k) * width + j];
     expect(found == expected, "product", width);
 }
 
