@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import time
 
 import numpy as np
 import planning
@@ -71,6 +72,16 @@ def test_a_planted_leak_is_named(findings, name):
 
 def test_exception_flags_that_outlast_a_call_are_flagged(findings):
     assert "exception flags" in findings("flags")[0]
+
+
+def test_reading_the_clock_is_not_flagged():
+    def read():
+        for _ in range(20_000):
+            assert time.monotonic() >= start
+
+    # So many that a second ends in one of them, where the clock's code takes another path.
+    start, variants = time.monotonic(), {str(number): [] for number in range(64)}
+    assert not tracer.differences([tracer.Job("clock", read, [], variants)])
 
 
 def test_arithmetic_is_not_flagged(findings):

@@ -86,11 +86,15 @@ def _explain(job):
     return [f"{heading}, in the floating-point exception flags that they leave, or only at times"]
 
 
+def _mappings():
+    rows = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    return [([int(x, 16) for x in row[0].split("-")], row[-1]) for row in rows]
+
+
 def _describe(address):
     from timing.translate import decode
 
-    rows = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    spans = [([int(x, 16) for x in row[0].split("-")], row[-1]) for row in rows]
+    spans = _mappings()
     file = next(name for (start, end), name in spans if start <= address < end)
     base = next(start for (start, _), name in spans if name == file)
     # An executable of ELF type 2 is not relocated.
@@ -120,6 +124,8 @@ class _Tracer:
         everything = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
         self._memory = mmap.mmap(-1, _CODE_BYTES, mmap.MAP_SHARED | _MAP_32BIT, everything)
         self._state = _State.from_buffer(self._memory)
+        # The kernel's code for reading the clock branches on the time, so it is left out.
+        self._clock = [range(*span) for span, name in _mappings() if name == "[vdso]"]
         self._pools = ThreadpoolController()
         self._start = ctypes.addressof(self._state)
         self._memory.seek(ctypes.sizeof(_State))
@@ -153,11 +159,14 @@ class _Tracer:
         return results, "\n".join(frames[:4])
 
     def _translate(self, address):
-        from timing.translate import Block
+        from timing.translate import Block, call_untraced
 
         self._memory.seek(-self._memory.tell() % 16, os.SEEK_CUR)
         place = self._start + self._memory.tell()
-        self._memory.write(Block(address, self._start).bytes)
+        if any(address in span for span in self._clock):
+            self._memory.write(call_untraced(address, self._start))
+        else:
+            self._memory.write(Block(address, self._start).bytes)
         return struct.pack("<I", place)
 
     def _be_parent_of_variants(self, jobs, results, report):

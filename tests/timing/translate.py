@@ -85,12 +85,23 @@ def _operand(x, indexed=True):
     return MemoryOperand(x.memory_base, index, scale, offset, size, False, x.segment_prefix)
 
 
+def call_untraced(address, state):
+    """In place of a Block, for a function whose arguments are all in registers."""
+    call = bytes.fromhex("50") + _set(RAX, address) + bytes.fromhex("ffd0 59")  # Push, call, pop.
+    back = _store(RAX, state) + b"\x58" + _jump_through(state + 16)
+    return struct.pack("<3Q", address, 1, address) + call + back
+
+
+def _jump_through(address):
+    return struct.pack("<3BI", 0xFF, 0x24, 0x25, address)
+
+
 class Block:
     """The translation of the code at `address`. `state` is the address of tracer.cpp's State."""
 
     def __init__(self, address, state):
         self._saved, self._spare, leave, self._values = range(state, state + 32, 8)
-        self._leave = struct.pack("<3BI", 0xFF, 0x24, 0x25, leave)
+        self._leave = _jump_through(leave)
         self._events, code, at = [], [], address
         while True:
             x, raw = decode(at)
