@@ -145,7 +145,7 @@ from glovebox.errors import ShapeError
 def fail(x, out):
     raise ShapeError(f"saw {x}")
 
-OPS["tanh"].kernel = staticmethod(fail)
+OPS["cumsum"].kernel = staticmethod(fail)
 sys.exit(main(["serve"]))
 """
 
@@ -156,7 +156,7 @@ def test_a_kernel_that_fails_gives_one_fixed_message_and_voids_its_grants(owner)
         grant = owner.grant(sealed, server)
         table, bystander = box.load(sealed, grant=grant), owner.lend(people(), box, server)
         with pytest.raises(gb.EnclaveError) as caught:
-            box.compute(gb.tanh(table["hours"]))
+            box.compute(gb.cumsum(table["hours"], 0))
         assert str(caught.value) == INTERNAL_ERROR
         for attempt in (
             lambda: box.compute(table["age"] + 1),

@@ -29,13 +29,12 @@ def stable_argsort(x: Array, axis: int, out: Array) -> None:
 
 def argsort_scratch(x: TensorType, axis: int) -> int:
     length = x.shape[axis]
+    at_once = min(x.size, max(length, TILE))
     if x.dtype == BOOL:
-        each = 10
-    else:
-        passes = len(_shifts(max(length, TILE), x.dtype.itemsize))
-        in_out = math.prod(x.shape[axis + 1 :]) == 1
-        each = 8 * min(passes - in_out, 2)
-    return each * min(x.size, max(length, TILE)) + tile_bytes(x.size, 48)
+        return 10 * at_once
+    passes = len(_shifts(max(length, TILE), x.dtype.itemsize))
+    in_out = math.prod(x.shape[axis + 1 :]) == 1
+    return 8 * min(passes - in_out, 2) * at_once + tile_bytes(x.size, 48)
 
 
 def _partition(x: Array, out: Array) -> None:
