@@ -95,7 +95,7 @@ def measure(box: gb.Enclave, case: Case, rounds: int) -> dict[str, float]:
         )
         for name, (net, data) in sides.items()
     }
-    if case.optimizer and case.batch == 512:
+    if case.optimizer and case.batch == 512 and case.target:
         runs["floor"] = products_alone(case)
     return {name: 1000 * time / case.steps for name, time in in_turn(runs, rounds).items()}
 
