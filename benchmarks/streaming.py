@@ -68,7 +68,8 @@ def passes(key: Path, path: Path, rounds: int) -> list[str]:
         epoch = statistics.median(timed(net.fit, x, y, **OPTIONS) for _ in range(rounds))
         peak, host = megabytes(box._child.process.pid), megabytes("self") - before
         part = table.split(0.8, seed=0)[1]
-        evaluate = timed(net.evaluate, part.features(["x", "town"]), part["label"], **OPTIONS)
+        held_out = part.features(["x", "town"]), part["label"]
+        evaluate = timed(net.evaluate, *held_out, decrypt=False, **OPTIONS)
         result = path.with_name("result.sealed")
         export = timed(lambda: box.export({"score": net.predict(x, **OPTIONS)}, result))
         return [
