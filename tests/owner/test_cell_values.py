@@ -396,3 +396,19 @@ def test_categories_that_differ_only_in_their_kind_of_space_get_a_note(read, cel
     assert read(column(cells))["x"].tolist() == cells
     assert (f"no-break or invisible space: {count}." if count else "") in read.notes
     assert ("no-break" in read.notes) == bool(count)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "noted"),
+    [
+        ("born", ["29814", "34555"], True),
+        ("StartDate", ["45322.5", "45323.25"], True),
+        ("pay", ["29814", "34555"], False),
+        ("born", ["1981", "1994"], False),
+        ("date", ["20240131", "20240229"], False),
+    ],
+)
+def test_what_may_be_a_spreadsheets_dates_gets_a_note(read, name, cells, noted):
+    found = read(f"job,{name}\n" + "".join(f"clerk,{cell}\n" for cell in cells))
+    assert found[name].tolist() == list(map(float, cells))
+    assert ("count of days" in read.notes) == noted

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_w
 from glovebox.sealed.header import Column
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.owner_table import OwnerTableWriter
+
+_DATE_WORD = re.compile(
+    r"(?<![a-z])(date|datum|fecha|dob|born|hired|joined|admitted|created)|date$", re.IGNORECASE
+)
+# A spreadsheet counts days from 1900, so these are the years from 1919 to 2064.
+_SERIAL_DAYS = 7000, 60_000
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,7 @@ def seal(
         *table.notes,
         *(note for encoder in encoders for note in encoder.notes(table.rows)),
         *_gap_notes(encoders, table.rows),
+        *_serial_date_notes(encoders if declared is None else ()),
         *_publishing_notes(columns, template),
     )
     return SealReport(table.rows, columns, notes)
@@ -147,6 +155,19 @@ def _gap_notes(encoders: Sequence[ColumnEncoder], rows: int) -> Iterator[str]:
                 math.prod(encoder.column.shape) if encoder.column.kind == "number" else 1
             )
             yield f"Column {encoder.column.name!r} lacks {encoder.gaps:,} of its {cells:,} values."
+
+
+def _serial_date_notes(encoders: Sequence[ColumnEncoder]) -> Iterator[str]:
+    for encoder in encoders:
+        column = encoder.column
+        if column.kind == "number" and not column.temporal and _DATE_WORD.search(column.name):
+            mean, deviation = encoder.statistics()
+            if _SERIAL_DAYS[0] < mean - deviation and mean + deviation < _SERIAL_DAYS[1]:
+                yield (
+                    f"Column {column.name!r} is sealed as plain numbers, which look like a "
+                    "spreadsheet's count of days. If they are dates, format them as dates there, "
+                    "and save the file again."
+                )
 
 
 def _publishing_notes(schema: Sequence[Column], template: SchemaTemplate) -> Iterator[str]:
