@@ -159,7 +159,8 @@ extern "C" int run_variants(State* shared, const Job* jobs, Word count, Word var
                             Word* results) {
     state = shared, saved_rax = &state->saved, state->leave = Word(leave_block);
     for (Word variant = 0; variant < variants; ++variant) {
-        const pid_t child = fork();
+        // fork() would run the handlers of loaded libraries, which change the heap each time.
+        const pid_t child = _Fork();
         if (!child) run_variant(jobs, count, variant, results + 2 * count * variant), _exit(0);
         int status = -1;
         if (child < 0 || waitpid(child, &status, 0) < 0 || status) return status;
