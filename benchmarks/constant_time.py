@@ -113,11 +113,14 @@ def shares_trial(rows: int) -> Trial:
     return Trial(call, buffers, lambda kind, random: [filled(kind, x, random) for x in types])
 
 
-def trials(name: str, size: int, guarded: bool) -> Iterator[tuple[str, Callable[[], Trial]]]:
+def trials(
+    name: str, size: int, guarded: bool, cheapest: bool
+) -> Iterator[tuple[str, Callable[[], Trial]]]:
     """Each case's description and maker. Its inputs have about `size` bytes, or with 0, few.
 
     An op comes in each of its forms in float32, or else in its first dtype. At the small size, the
-    first form comes in every dtype too.
+    first form comes in every dtype too. With `cheapest`, it comes only in its least costly form
+    that has an operand or a result of that size.
     """
     if name in timing_requests.TRIALS:
         rows = size // timing_requests.ROW_BYTES or 32
@@ -132,17 +135,22 @@ def trials(name: str, size: int, guarded: bool) -> Iterator[tuple[str, Callable[
     if size:
         stacks = [((side**2 // n**2,), n, 3) for n in (8, 48, side)]
     forms: dict[tuple, list] = {}
-    for op, types, _ in kernel_cases.calls(name, side or 8, side or 18, stacks):
-        forms.setdefault((op, *[type.shape for type in types]), []).append((op, types))
+    for op, types, out in kernel_cases.calls(name, side or 8, side or 18, stacks):
+        forms.setdefault((op, *[type.shape for type in types]), []).append((op, types, out))
+    chosen = []
     for place, calls in enumerate(forms.values()):
         usual = [
             call for call in calls if call[1][-1].dtype == FLOAT32 or call[1][0].dtype == FLOAT32
         ]
         every = not size and (place == 0 or name in ("cast", "bitcast"))
-        for op, types in calls if every else (usual or calls)[:1]:
-            attributes = [str(value) for value in vars(op).values()]
-            text = ", ".join([*map(str, types), *attributes])
-            yield text[:60], functools.partial(op_trial, name, op, types, guarded)
+        chosen += calls if every else (usual or calls)[:1]
+    if cheapest:
+        large = [c for c in chosen if max(type.nbytes for type in (*c[1], c[2])) > 0.9 * size]
+        chosen = [min(large or chosen, key=lambda call: call[0].cost(call[2], *call[1]))]
+    for op, types, _ in chosen:
+        attributes = [str(value) for value in vars(op).values()]
+        text = ", ".join([*map(str, types), *attributes])
+        yield text[:60], functools.partial(op_trial, name, op, types, guarded)
 
 
 def level_2_bytes() -> int:
@@ -159,6 +167,7 @@ def parse() -> argparse.Namespace:
     add("--small", type=int, default=100_000, metavar="N", help="samples at small shapes, or 0")
     add("--large", type=int, default=2000, metavar="N", help="samples at large shapes, or 0")
     add("--bytes", type=int, help="of a large input; by default 9/8 of the L2 cache")
+    add("--cheapest", action="store_true", help="time one form of each op, for very large inputs")
     add("--threads", type=int, default=1, help="more threads add noise; by default 1")
     options = parser.parse_args()
     kinds = [name.split()[0] for name in NAMES]
@@ -185,7 +194,8 @@ def main() -> int:
     found, flagged = [], set()
     for name in options.names:
         for size, count in sizes:
-            for text, make in trials(name, size, not options.unguarded) if count else ():
+            cases = trials(name, size, not options.unguarded, options.cheapest) if count else ()
+            for text, make in cases:
                 kinds, times = sample(trial := make(), count, random)
                 (t, kind), verdict = largest_t(kinds, times, random), ""
                 found.append(t)
