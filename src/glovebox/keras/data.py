@@ -19,7 +19,9 @@ from glovebox.ops.shape import broadcast_to
 from glovebox.training.batches import Batches, Dataset
 
 
-def as_secrets(x: Any, y: Any, sample_weight: Any, class_weight: Any = None) -> tuple[Any, ...]:
+def as_secrets(
+    model: Any, x: Any, y: Any, sample_weight: Any, class_weight: Any = None
+) -> tuple[Any, ...]:
     """(x, y, sample_weight) as Keras's steps get them, with as many of the three as there are."""
     require(x is not None, "x is missing; pass the model's inputs")
     x, y, weights = map(_convert, (x, y, sample_weight))

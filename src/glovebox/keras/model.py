@@ -14,12 +14,12 @@ from glovebox.core.secret import Secret, node_of, with_gradient
 from glovebox.core.types import require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
-from glovebox.keras import internals
+from glovebox.keras import adapting, internals, scoring
 from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility
 from glovebox.keras.checkpoint import named_variables, restore
 from glovebox.keras.data import as_batches, as_secrets, split_off
 from glovebox.keras.requirements import overrides
-from glovebox.keras.state import as_variables, push
+from glovebox.keras.state import as_variables, push, state_for
 from glovebox.keras.steps import Steps
 from glovebox.ops.axes import as_int
 from glovebox.rows.one_row import OneRow
@@ -29,7 +29,6 @@ from glovebox.training.dp_sgd import PrivateTraining
 from glovebox.training.encodings import PLAIN_MODELS
 from glovebox.training.epochs import Predictions, reserve_memory, run_epoch
 from glovebox.training.private import Privacy
-from glovebox.training.state import State
 from glovebox.wire.codec import NoRoomError
 
 P = ParamSpec("P")
@@ -60,8 +59,7 @@ class SecretModel:
         if keras.config.backend() != "tensorflow":
             raise UnsupportedError("Keras must use TensorFlow; set KERAS_BACKEND=tensorflow")
         self._model, self._box, self._runtime = model, box, runtime_of(box)
-        self._state = State(self._runtime.session)
-        self._state.trained_on = PLAIN_MODELS.get(model, self._state.trained_on).copy()
+        self._state = state_for(self._runtime.session, model)
         # A checkpoint that waits for a model that is not built yet.
         self._restored: checkpoint.Checkpoint | None = None
         self._steps = Steps(model, self._state)
@@ -111,13 +109,13 @@ class SecretModel:
             privacy is None or isinstance(privacy, Privacy),
             "privacy must be gb.Privacy(epsilon, delta, clip_norm)",
         )
-        training, held_out = as_secrets(x, y, sample_weight, class_weight), None
+        training, held_out = as_secrets(self._model, x, y, sample_weight, class_weight), None
         if validation_data is not None:
             require(
                 isinstance(validation_data, list | tuple) and 1 <= len(validation_data) <= 3,
                 "validation_data must be (x, y) or (x, y, sample_weight)",
             )
-            held_out = as_secrets(*[*validation_data, None, None][:3])
+            held_out = as_secrets(self._model, *[*validation_data, None, None][:3])
         elif validation_split:
             training, held_out = split_off(training, validation_split)
             # As in Keras, class weights are for the training rows alone.
@@ -194,7 +192,7 @@ class SecretModel:
         With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
         """
         self._require_compiled("evaluate", y)
-        data = Dataset(self._runtime, as_secrets(x, y, sample_weight))
+        data = Dataset(self._runtime, as_secrets(self._model, x, y, sample_weight))
         batches = as_batches(data, batch_size, steps)
         hooks = self._start({"test": batches}, callbacks, verbose, int(decrypt), epochs=1)
         logs = self._test(batches, hooks)
@@ -212,7 +210,7 @@ class SecretModel:
         callbacks: Any = None,
     ) -> Any:
         """As `keras.Model.predict`, but each output is a Secret."""
-        data = Dataset(self._runtime, as_secrets(x, None, None))
+        data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
         batches = as_batches(data, batch_size, steps)
         hooks = self._start({"predict": batches}, callbacks, verbose, 0, epochs=1)
         predictions = Predictions(batches)
@@ -227,6 +225,22 @@ class SecretModel:
         hooks.call("on_predict_end")
         sources = tuple(Secret(node) for node in map(node_of, data.secrets) if not node.foreign)
         return pack([with_gradient(y, _no_gradient, sources) for y in predictions.finish()])
+
+    @_in_workspace
+    def adapt(self, layer: Any, x: Any) -> None:
+        """As `layer.adapt(x)`. What the layer learns from Secrets stays in the enclave."""
+        adapting.adapt(self._runtime, self._state, layer, x)
+
+    @_in_workspace
+    def export_scorer(self, x: Any, path: StrPath) -> None:
+        """Seal the model for the owner, who runs it on new rows with `glovebox score`.
+
+        `x` is the model's input, as `predict` takes it. The scorer holds how `x` is computed from
+        its table's columns, and none of the rows.
+        """
+        data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
+        self._start({"predict": as_batches(data, None, None)}, None, 0, 0, epochs=1)
+        scoring.export_scorer(self._runtime, self._model, self._state, self._steps, data, path)
 
     def to_keras(self) -> Any:
         """Copy the enclave's weights and optimizer state into the wrapped model, and return it.

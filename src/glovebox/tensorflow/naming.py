@@ -9,30 +9,20 @@ from typing import Any
 import tensorflow as tf
 
 from glovebox.errors import UnsupportedError
+from glovebox.tensorflow.derived import following_variables
 from glovebox.tensorflow.internals import all_layers
+from glovebox.tensorflow.lookup_layers import on_codes
+from glovebox.tensorflow.patching import patched
+from glovebox.tensorflow.precision import in_float32
+from glovebox.tensorflow.recurrent import as_scans
 from glovebox.tensorflow.replay import Problem
 
-_MISSING = object()
 # TensorFlow's name scope for the loss. The ops that it is made of would tell a user nothing.
 _CTC_SCOPE = re.compile(r"(^|/)ctc_loss_dense(_[0-9]+)?/")
 _CTC = (
     "the CTC loss, whose loops TensorFlow keeps in a form that cannot be replayed (with a label "
     "for each time step, use sparse_categorical_crossentropy)"
 )
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute within the block, bypassing Keras's attribute tracking."""
-    old = vars(owner).get(name, _MISSING)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if old is _MISSING:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = old
 
 
 class Names:
@@ -58,13 +48,15 @@ class Names:
         for group in model.metrics:
             parts += [("metric", m, "update_state") for m in getattr(group, "metrics", [group])]
         with contextlib.ExitStack() as stack:
+            for adjust in (in_float32, following_variables, on_codes, as_scans):
+                stack.enter_context(adjust(model))
             for kind, part, method in parts:
                 title = f"{kind} {part.name!r} ({type(part).__name__})"
                 scoped = self._in_scope(title, getattr(part, method))
-                stack.enter_context(_patched(part, method, scoped))
+                stack.enter_context(patched(part, method, scoped))
                 if getattr(part, "use_cudnn", False):
                     # On a host with a GPU, a recurrent layer would be traced as one opaque op.
-                    stack.enter_context(_patched(part, "use_cudnn", False))
+                    stack.enter_context(patched(part, "use_cudnn", False))
             yield
 
     def _in_scope(self, title: str, method: Callable[..., Any]) -> Callable[..., Any]:

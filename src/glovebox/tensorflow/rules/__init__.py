@@ -1,9 +1,11 @@
 """How each TensorFlow op is written with Secrets. Importing a module here registers its rules."""
 
-from glovebox.tensorflow.rules import (
+from glovebox.tensorflow.rules import (  # noqa: F401
     arithmetic,
     arrays,
+    gradients,
     images,
+    lookups,
     matrices,
     neural,
     state,
@@ -11,4 +13,4 @@ from glovebox.tensorflow.rules import (
 )
 from glovebox.tensorflow.rules.registry import RULES
 
-__all__ = ["RULES", "arithmetic", "arrays", "images", "matrices", "neural", "state", "tensor_lists"]
+__all__ = ["RULES"]

@@ -1,0 +1,1 @@
+"""The ops that only TensorFlow's gradients use."""
