@@ -10,7 +10,10 @@ SOURCE = ROOT / "src" / "glovebox"
 # Python's own, and documented despite the underscore.
 STANDARD = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace"}
 # Where other libraries' underscored names may be used, so that an upgrade has few places to check.
-ADAPTERS = {"keras/internals.py", "primitives/lapack.py", "tensorflow/internals.py"}
+ADAPTERS = {
+    "primitives/lapack.py",
+    *(path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*internals.py")),
+}
 
 
 @pytest.fixture(scope="module")
