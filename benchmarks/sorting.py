@@ -1,5 +1,6 @@
 """The oblivious sort beside NumPy's stable sort, and oblivious lookups beside direct ones."""
 
+import argparse
 import functools
 
 import numpy as np
@@ -60,5 +61,6 @@ def run(rounds: int) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine(), end="\n\n")
     run(3)

@@ -39,7 +39,9 @@ def test_it_is_no_budget_but_every_later_epsilon_recalls_it(grant):
     said = grant(**PRIVATE)
     assert CONDITIONAL in said
     assert READABLE not in said
-    assert READABLE in grant(allow_timing=True)
+    first, *rest = grant(allow_timing=True).splitlines()
+    assert READABLE in first
+    assert any("epsilon 1" in line and CONDITIONAL in line for line in rest)
 
 
 def test_it_counts_for_the_table_whose_statistics_it_exposes(grant):

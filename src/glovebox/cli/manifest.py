@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
         "Signing prints the measurement, which covers every file that the manifest trusts."
     )
     if not installation.core:
-        print("This installation has no C++ core, so the enclave will run on slower kernels.")
+        print("This installation has no C++ core, so the enclave is slow and not constant-time.")
 
 
 def _manifest(

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import signal
+import sys
 from typing import TYPE_CHECKING
 
 from glovebox.cli import tokens
@@ -62,8 +63,11 @@ def size(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
+    from glovebox.core import native
     from glovebox.enclave.server import Server
 
+    if native.module() is None:
+        print("Without its C++ core, this enclave is slow and not constant-time.", file=sys.stderr)
     token, workers = tokens.read_token(args.token_file), None
     if args.worker:
         from glovebox.cli.worker_options import configure_workers

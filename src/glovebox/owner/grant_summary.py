@@ -24,16 +24,22 @@ _WORKERS = (
 )
 _TIMING_ALLOWED = (
     "WARNING: the enclave's time will depend on the cells. A host that times its own programs can "
-    "read the whole table, whatever else this grant says, so you are trusting the host not to."
+    "read the whole table, whatever else this grant says, so you are trusting the host not to. "
+    "The rest holds only for a host that does not try."
 )
 NO_CONSTANT_TIME = (
     "This enclave cannot compute in constant time, because it was installed without its C++ core. "
     "So this grant is as with --allow-timing. If you do not trust the host, delete the grant "
-    "unsent, and have the operator install Glovebox again with a C++ compiler."
+    "unsent, and have the operator install Glovebox again with a C++ compiler. The ledger cannot "
+    "know that you deleted it, so later grants will recall it, unless you seal the table again."
 )
 _TIMING_VOIDS = (
     "A grant of this table, or of one sealed --like it, allows timing. So the bound holds only for "
     "a host that does not time the enclave."
+)
+_TIMING_VOIDS_EARLIER = (
+    "This table was granted {}. That bound now holds only for a host that does not time the "
+    "enclave."
 )
 _HOLDS_ORIGIN_STATISTICS = (
     "This table was sealed --like another, and holds that table's exact statistics and category "
@@ -80,7 +86,9 @@ def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attest
     trust = _TRUST_BY_MEASUREMENT if attested else _TRUST_BY_KEY
     lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.allow_timing:
-        lines.append(_TIMING_ALLOWED)
+        lines.insert(0, _TIMING_ALLOWED)
+        if exposure.total.epsilon and not (policy.epsilon or policy.reveal_bytes):
+            lines.append(_TIMING_VOIDS_EARLIER.format(exposure.total.privacy))
         if exposure.borrowed:
             lines.append(_HOLDS_ORIGIN_STATISTICS.format("timing can reveal them too"))
     if policy.workers:
