@@ -245,6 +245,25 @@ def _(draw, name):
     return moving(name, [draw.floats(shape)], draw.axes(len(shape)))
 
 
+@case("swapaxes")
+def _(draw, name):
+    shape = draw.shape(1)
+    return moving(name, [draw.floats(shape)], draw.axis(len(shape)), draw.axis(len(shape)))
+
+
+@case("sliding_window_view", "lib.stride_tricks.sliding_window_view")
+def _(draw, name):
+    shape = draw.shape(1, min_side=1)
+    axis = draw.axis(len(shape))
+    size = draw.between(1, min(shape[axis], 4))
+    return Call(
+        [draw.floats(shape)],
+        lambda x: FUNCTIONS[name](x, size, axis),
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, size, axis),
+        lambda x: tnp.moveaxis(tf.signal.frame(x, size, 1, axis=axis), axis % len(shape) + 1, -1),
+    )
+
+
 @case("tile")
 def _(draw, name):
     return moving(name, [draw.floats(draw.shape())], draw.shape(1))

@@ -63,6 +63,7 @@ from glovebox.ops.shape import (
     tile,
     transpose,
 )
+from glovebox.ops.sliding import sliding_window_view
 from glovebox.ops.special import erf
 from glovebox.training.private import Privacy
 
@@ -127,6 +128,7 @@ __all__ = [
     "prod",
     "reshape",
     "sign",
+    "sliding_window_view",
     "sort",
     "split",
     "sqrt",

@@ -1,6 +1,17 @@
 """The NumPy-style functions, composed of primitives. Importing registers them all."""
 
-from glovebox.ops import elementwise, index, order, product, random, reduce, select, shape, special
+from glovebox.ops import (
+    elementwise,
+    index,
+    order,
+    product,
+    random,
+    reduce,
+    select,
+    shape,
+    sliding,
+    special,
+)
 from glovebox.primitives import numpy_kernels  # noqa: F401  The host interprets programs with them.
 
 __all__ = [
@@ -12,5 +23,6 @@ __all__ = [
     "reduce",
     "select",
     "shape",
+    "sliding",
     "special",
 ]

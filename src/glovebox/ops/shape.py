@@ -13,6 +13,7 @@ from glovebox.core.types import require
 from glovebox.ops.axes import Axes, as_axes, as_axis, as_ints
 from glovebox.ops.meaning import concatenated, meaning_of, same_width
 from glovebox.ops.operands import convert, promote
+from glovebox.ops.sliding import stacked_as_windows
 from glovebox.primitives.shape import Broadcast, Concatenate, Reshape, Transpose
 from glovebox.primitives.shape import along as along
 
@@ -47,6 +48,14 @@ def moveaxis(x: Any, source: Axes, destination: Axes) -> Secret:
     for place, axis in sorted(zip(places, sources, strict=True)):
         order.insert(place, axis)
     return transpose(x, order)
+
+
+@function
+def swapaxes(x: Any, axis1: int, axis2: int) -> Secret:
+    """Exchange two axes."""
+    x = as_secret(x)
+    first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    return transpose(x, [{first: second, second: first}.get(a, a) for a in range(x.ndim)])
 
 
 @function
@@ -96,6 +105,8 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Secret:
     # A cast would drop a part's meaning, so `concatenate` promotes those that have one.
     parts = [x if meaning_of(x) else part for x, part in zip(given, promote(*given), strict=True)]
     require(len({part.shape for part in parts}) == 1, "all parts must have the same shape")
+    if (windows := stacked_as_windows(parts, as_axis(axis, parts[0].ndim + 1))) is not None:
+        return windows
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 

@@ -30,6 +30,7 @@ class Patches(_OfImages, View, name="patches"):
     window: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
+    rearranges = True
 
     def counts(self, shape: Shape) -> Shape:
         """How many positions the window takes along each spatial axis."""

@@ -7,8 +7,9 @@ values that are resident, and the row-wise expression is applied to it.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -34,19 +35,29 @@ _MIN_BLOCK_SIZE = 1 << 12
 # Rows are regrouped if reading them in order would take more passes over their file than this.
 _MAX_PASSES = 3
 
+# For a stretch of a window's positions: where the rows that they take are, in some value.
+_Places: TypeAlias = Callable[[slice], Array]
+
 
 @dataclass
 class _Reader:
-    """The streamed leaves that take the same rows of one source."""
+    """The streamed leaves that take the same rows of one source.
+
+    With `sliding` each position takes several rows, and `rows` has only the first of each.
+    """
 
     source: Source
     rows: Rows
     leaves: list[int]
     columns: list[int]
+    sliding: Selection | None = None
     regrouped: bool = False
 
     def fetch(self, positions: Array) -> tuple[list[Handle], Array]:
-        """The columns in stored order, and where each position is in them."""
+        """The columns in stored order, and where the rows of each position are in them."""
+        if self.sliding:  # A row that is in many sliding windows comes in once.
+            stored, places = np.unique(self.sliding.at(positions), return_inverse=True)
+            return self.source.fetch(self.columns, stored), places.reshape(len(positions), -1)
         stored, places = as_array(pick(self.rows, positions)), np.arange(len(positions))
         if (stored[1:] < stored[:-1]).any():
             order = stored.argsort()
@@ -65,7 +76,8 @@ class Feed:
         readers: dict[tuple[Source, Selection], _Reader] = {}
         for index, (node, (_, selection)) in enumerate(zip(nodes, plan.leaves, strict=True)):
             if is_streamed(node):
-                new = _Reader(node.op.source, selection.rows, [], [])
+                sliding = selection if selection.lookups else None
+                new = _Reader(node.op.source, selection.first_rows, [], [], sliding)
                 reader = readers.setdefault((node.op.source, selection), new)
                 reader.leaves.append(index)
                 reader.columns.append(node.op.column)
@@ -88,8 +100,8 @@ class Feed:
         # The union of their labels is the label of the Secrets.
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
 
-        self._window_rows = max(1, sizes.window // (_INDEX_BYTES + _streamed_row_bytes(plan)))
-        self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _INDEX_BYTES))
+        self._window_rows = max(1, sizes.window // (_index_bytes(plan) + _streamed_row_bytes(plan)))
+        self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _index_bytes(plan)))
         self._programs: dict[object, tuple[Lowered, list[TensorType]]] = {}
         self._shuffles: dict[int, Shuffle] = {}
 
@@ -108,10 +120,13 @@ class Feed:
         if not self.streams or self.rows <= self._window_rows:
             return iter([np.random.permutation(self.rows)])
         if batch not in self._shuffles:
-            if len(self._readers) > 1:  # One order of blocks must suit all readers.
+            # One order of blocks must suit all readers. Sliding windows cannot be stored in
+            # another order without a copy of each, so theirs is the one.
+            first = next((r for r in self._readers if r.sliding), self._readers[0])
+            if len(self._readers) > 1 and not first.sliding:
                 for reader in self._readers:
                     self._store_in_order(reader)
-            bounds, first = window_bounds(self.rows, self._window_rows, batch), self._readers[0]
+            bounds = window_bounds(self.rows, self._window_rows, batch)
             self._shuffles[batch] = Shuffle(first.rows, first.source.header.block_rows, bounds)
         return self._shuffles[batch].epoch()
 
@@ -143,7 +158,7 @@ class Feed:
 
     def _is_scattered(self, reader: _Reader) -> bool:
         """Whether windows of neighbouring positions would read the same blocks again and again."""
-        if isinstance(reader.rows, range) or reader.regrouped:
+        if isinstance(reader.rows, range) or reader.regrouped or reader.sliding:
             return False
         block_rows, blocks = reader.source.header.block_rows, reader.source.header.blocks
         windows = (reader.rows[positions] // block_rows for positions in self._ranges(1))
@@ -190,10 +205,18 @@ class Feed:
         """
         if (key := (types, groups, shape)) not in self._programs:
             rows, values = math.prod(shape), list(map(placeholder, types))
-            ids = [placeholder(TensorType(shape, INT64)) for _ in set(groups) - {None}]
+            spans = [leaf.selection.span for leaf in self.plan.leaves]
+            layouts = {at: _layout(shape, n) for at, n in zip(groups, spans, strict=True)}
+            ids = [
+                placeholder(TensorType(layouts[at], INT64))
+                for at in range(len(set(groups) - {None}))
+            ]
             pairs = zip(values, groups, strict=True)
             chosen = [value if at is None else gather(value, ids[at]) for value, at in pairs]
-            leaves = [x.reshape(rows, *t.shape[1:]) for x, t in zip(chosen, types, strict=True)]
+            leaves = [
+                x.reshape(rows * span, *t.shape[1:])
+                for x, t, span in zip(chosen, types, spans, strict=True)
+            ]
             # A leaf that is wanted as it is needs no reshaping there and back, which would copy.
             direct = {id(leaf): x for leaf, x in zip(leaves, chosen, strict=True)}
             outputs = [
@@ -210,48 +233,75 @@ class Window:
     def __init__(self, feed: Feed, positions: Array) -> None:
         self._feed = feed
         self._values: dict[int, Handle] = dict(feed._held)
-        # Leaves that take the same rows form a group. For each group: the index of each position.
-        self._places: list[Array] = []
+        self._positions = positions
+        # Leaves that take the same rows form a group. Each group has its places.
+        self._places: list[_Places] = []
         self._groups: dict[int, int] = {}
-        rows = functools.cache(lambda selection: as_array(pick(selection.rows, positions)))
-        self._plain = {index: rows(feed.plan.leaves[index].selection) for index in feed._plain}
         for reader in feed._readers:
             handles, places = reader.fetch(positions)
             self._values.update(zip(reader.leaves, handles, strict=True))
             self._groups.update(dict.fromkeys(reader.leaves, len(self._places)))
-            self._places.append(places)
+            self._places.append(places.__getitem__)
         known: dict[Selection, int] = {}
         for index in feed._held:
             if (selection := feed.plan.leaves[index].selection) not in known:
                 known[selection] = len(self._places)
-                self._places.append(rows(selection))
+                self._places.append(functools.partial(_rows_at, selection, positions))
             self._groups[index] = known[selection]
 
     def take(self, start: int, shape: Shape) -> list[Handle]:
         """The Secrets for the positions from `start` on, with their rows laid out as `shape`."""
         feed, part = self._feed, slice(start, start + math.prod(shape))
         leaves = range(len(feed.plan.leaves))
-        values = [self._values.get(i) or feed._plain[i][self._plain[i][part]] for i in leaves]
+        values = [self._values.get(i) or self._plain_rows(i, part) for i in leaves]
         types = [v.type if isinstance(v, Handle) else TensorType(v.shape, v.dtype) for v in values]
         groups = tuple(map(self._groups.get, leaves))
         (program, sources), outputs = feed._program(tuple(types), groups, shape)
-        given = [*values, *(places[part].reshape(shape) for places in self._places)]
+        ids = zip(self._places, program.inputs[len(values) :], strict=False)
+        given = [*values, *(places(part).reshape(type.shape) for places, type in ids)]
         return feed._session.run(program, [*given, *sources[len(given) :]], outputs)
+
+    def _plain_rows(self, leaf: int, part: slice) -> Array:
+        rows = _rows_at(self._feed.plan.leaves[leaf].selection, self._positions, part)
+        chosen: Array = self._feed._plain[leaf][rows]
+        return chosen
+
+
+def _rows_at(selection: Selection, positions: Array, part: slice) -> Array:
+    return selection.at(positions[part])
+
+
+def _layout(shape: Shape, span: int) -> Shape:
+    """The shape of a chunk's row numbers, if each of its rows takes `span`."""
+    return shape if span == 1 else (math.prod(shape) * span,)
 
 
 def working_bytes(plan: RowWise, sizes: Sizes) -> int:
     """About the most that a Feed of `plan` takes in the enclave, beside what is resident."""
-    streamed = plan.rows * _streamed_row_bytes(plan)
+    streamed = sum(
+        size * min(plan.rows * selection.span, selection.count)
+        for size, selection in _streamed_leaves(plan)
+    )
     plain = sum(type_of(x).nbytes for x, _ in plan.leaves if _is_plain(node_of(x)))
     uploaded = plain if plain <= (sizes.window if streamed else sizes.resident) else 0
     # The last chunk may still be held, and a run counts its outputs twice.
-    chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _INDEX_BYTES))
+    chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _index_bytes(plan)))
     return min(sizes.window, streamed) + min(2 * sizes.piece, streamed) + chunks + 3 * uploaded
 
 
 def _streamed_row_bytes(plan: RowWise) -> int:
-    types = [type_of(leaf.value) for leaf in plan.leaves if is_streamed(node_of(leaf.value))]
-    return sum(type.nbytes // type.shape[0] for type in types)
+    return sum(size * selection.span for size, selection in _streamed_leaves(plan))
+
+
+def _streamed_leaves(plan: RowWise) -> Iterator[tuple[int, Selection]]:
+    """The bytes of each one's row, and its selection."""
+    for value, selection in plan.leaves:
+        if is_streamed(node_of(value)):
+            yield type_of(value).nbytes // len(value), selection
+
+
+def _index_bytes(plan: RowWise) -> int:
+    return _INDEX_BYTES * max((leaf.selection.span for leaf in plan.leaves), default=1)
 
 
 def _is_plain(node: Node) -> bool:

@@ -9,10 +9,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from glovebox.core.graph import Alias, Node
+from glovebox.core.graph import Alias, Constant, Node
 from glovebox.core.op import Op, RowAxes
 from glovebox.core.secret import Secret
-from glovebox.core.types import Array
+from glovebox.core.types import INT64, Array
+from glovebox.primitives.index import Gather
+from glovebox.primitives.patches import Patches
 
 # Row numbers. A range takes no memory, however long the table.
 Rows: TypeAlias = range | Array
@@ -41,6 +43,34 @@ def selection(node: Node, axis: int, count: int) -> Rows | None:
     return node.op.row_selection(axis, *node.inputs)
 
 
+def slides(node: Node, axis: int) -> bool:
+    """Whether a node holds sliding windows, one after another along `axis`."""
+    return isinstance(node.op, Patches) and axis == 1 and len(node.op.window) == 1
+
+
+def windows(node: Node, axis: int, count: int) -> Array | None:
+    """[count, span]: the rows of its first input that each row takes, if it takes several.
+
+    A lookup counts only if its table is streamed. A resident table is better computed once.
+    """
+    if node.type.shape[axis] != count:
+        return None
+    source = node.inputs[0]
+    if slides(node, axis):
+        (size,), (step,), (gap,) = node.op.window, node.op.strides, node.op.dilations
+        numbers = np.arange(source.type.shape[axis])
+        return np.lib.stride_tricks.sliding_window_view(numbers, (size - 1) * gap + 1)[
+            ::step, ::gap
+        ]
+    if axis or not isinstance(node.op, Gather) or not source.streamed:
+        return None
+    ids = node.inputs[1].op
+    if not isinstance(ids, Constant) or ids.value.ndim < 2 or not ids.value.size:
+        return None
+    inside = 0 <= ids.value.min() <= ids.value.max() < source.type.shape[0]
+    return ids.value.reshape(count, -1).astype(INT64, copy=False) if inside else None
+
+
 def input_axes(node: Node, axis: int, count: int) -> RowAxes | None:
     """Where the `count` rows along `axis` of a node are in its operands. None if it mixes them."""
     if not isinstance(node.op, Op):
@@ -53,6 +83,8 @@ def apply(node: Node, axis: int, size: int, inputs: Sequence[Secret]) -> Secret:
     """Record a node's op on other inputs, which give `axis` that `size`, with its rows chosen."""
     if isinstance(node.op, Alias):
         return inputs[0]
-    shape = node.type.shape
-    result: Secret = node.op.on_rows(axis, (*shape[:axis], size, *shape[axis + 1 :]), *inputs)
+    shape = (*node.type.shape[:axis], size, *node.type.shape[axis + 1 :])
+    if slides(node, axis) or (isinstance(node.op, Gather) and len(inputs) == 1):
+        return inputs[0].reshape(shape)  # It holds the rows of each window, end to end.
+    result: Secret = node.op.on_rows(axis, shape, *inputs)
     return result

@@ -4,16 +4,18 @@ This runs on the host and asks the enclave nothing. No privacy rests on it: the 
 of it are checked and labelled like any other.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from glovebox.core.graph import Node, Stored, Streamed, ancestors
 from glovebox.core.op import Op
 from glovebox.core.secret import Secret, node_of
-from glovebox.core.types import require
+from glovebox.core.types import Array, require
 from glovebox.errors import UnsupportedError
 from glovebox.ops.shape import moveaxis
 from glovebox.rows import row_rules
@@ -25,10 +27,40 @@ _MAX_SELECTIONS = 256
 
 @dataclass(eq=False)
 class Selection:
-    """Row i of the Secrets comes from row `rows[i]` of a value that has `count` rows."""
+    """Row i of the Secrets comes from row `rows[i]` of a value that has `count` rows.
+
+    Behind sliding windows it comes from several: `rows[i]` is then looked up in each of `lookups`
+    in turn, and one with two axes gives a whole window for it. They are not composed ahead, as
+    that would take memory for every entry of every window.
+    """
 
     count: int
     rows: Rows
+    lookups: tuple[Rows, ...] = ()
+
+    @property
+    def span(self) -> int:
+        """How many rows of the value each row of the Secrets takes."""
+        return math.prod(x.shape[1] for x in self.lookups if _has_windows(x))
+
+    @functools.cached_property
+    def first_rows(self) -> Rows:
+        """The first of them, for each row of the Secrets."""
+        rows = self.rows
+        for lookup in self.lookups:
+            rows = pick(lookup[:, 0] if _has_windows(lookup) else lookup, rows)
+        return rows
+
+    def at(self, positions: Array) -> Array:
+        """All of them for these rows of the Secrets, end to end."""
+        rows = as_array(pick(self.rows, positions))
+        for lookup in self.lookups:
+            rows = as_array(pick(lookup, rows)).ravel()
+        return rows
+
+
+def _has_windows(lookup: Rows) -> TypeGuard[Array]:
+    return not isinstance(lookup, range) and lookup.ndim == 2
 
 
 class _RowAxis(NamedTuple):
@@ -40,7 +72,7 @@ class _RowAxis(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """A value with its rows on the first axis, of which each row of the Secrets needs one.
+    """A value with its rows on the first axis, of which each row of the Secrets needs a few.
 
     It is a column, a plain array, a value in the enclave, or the result of an op that mixes rows.
     """
@@ -60,9 +92,10 @@ class TableRows(NamedTuple):
 class RowWise:
     """Secrets with one number of rows, as a function of `leaves` and of `shared` values.
 
-    Row i depends on one row of each leaf and on all of every shared value, such as weights or
-    `mean(x)`. That always holds: at worst, a Secret is its own leaf. What `box.compute` keeps in
-    the enclave is a leaf too, unless `through_computed` asks how it was made.
+    Row i depends on one row of each leaf, or one window of its rows, and on all of every shared
+    value, such as weights or `mean(x)`. That always holds: at worst, a Secret is its own leaf. What
+    `box.compute` keeps in the enclave is a leaf too, unless `through_computed` asks how it was
+    made. That is for a function of one stored row, so windows are then leaves themselves.
     """
 
     def __init__(self, secrets: Sequence[Secret], through_computed: bool = False) -> None:
@@ -89,7 +122,7 @@ class RowWise:
     def record(
         self, rows: int, leaves: Sequence[Secret], shared: Sequence[Secret] | None = None
     ) -> list[Secret]:
-        """The Secrets for a batch of `rows`, given a stand-in [rows, ...] for each leaf.
+        """The Secrets for a batch of `rows`, given a stand-in [rows * span, ...] for each leaf.
 
         The shared values stay as they are, unless stand-ins are given for them too.
         """
@@ -100,7 +133,7 @@ class RowWise:
             values[place] = _rows_back(place, leaf)
         for place, inputs in self._interior:
             node, axis, selection = place
-            size = node.type.shape[axis] // selection.count * rows
+            size = node.type.shape[axis] // selection.count * selection.span * rows
             values[place] = row_rules.apply(node, axis, size, [values[part] for part in inputs])
         return [values[root] for root in self._roots]
 
@@ -114,7 +147,8 @@ class RowWise:
     def row_cost(self) -> float:
         """The work for one row, in the units of `Op.cost`."""
         return sum(
-            node.op.cost(node.type, *[part.type for part in node.inputs]) / selection.count
+            node.op.cost(node.type, *[part.type for part in node.inputs])
+            * (selection.span / selection.count)
             for (node, _, selection), _ in self._interior
             if isinstance(node.op, Op)
         )
@@ -128,8 +162,16 @@ class RowWise:
         pairs = zip(self._leaf_axes, self.leaves, strict=True)
         others = [place.node for place, leaf in pairs if not _is_column(node_of(leaf.value))]
         whole = ancestors([*others, *(node_of(value) for value in self.shared)], operands)
-        if any(map(_is_column, whole)):
+        columns_in_windows = (
+            x.selection.lookups for x in self.leaves if _is_column(node_of(x.value))
+        )
+        if any(map(_is_column, whole)) or any(columns_in_windows):
             everything = ancestors([root.node for root in self._roots], operands)
+            if _has_windows_of_rows(everything):
+                raise UnsupportedError(
+                    "a sliding window mixes the rows of a table, and a row is in many windows. "
+                    "Ask the owner to seal each whole series, or each window, as one row"
+                )
             name = _first_to_mix(whole) or _first_to_mix(everything)
             raise UnsupportedError(
                 f"{f'the op {name}' if name else 'this expression'} mixes the rows of a table. "
@@ -159,31 +201,43 @@ class RowWise:
         node, axis, selection = place
         if not node.inputs or (node.handle() is not None and not self._through_computed):
             return None
-        if (chosen := row_rules.selection(node, axis, selection.count)) is not None:
-            count = node.inputs[0].type.shape[axis]
-            # Columns that are chosen alike share one Selection, and so are read together.
-            key: object = (
-                count,
-                selection,
-                chosen if isinstance(chosen, range) else node.inputs[1],
-            )
-            if isinstance(chosen, range) and isinstance(selection.rows, range):
-                key = (count, pick(chosen, selection.rows))
-            elif isinstance(chosen, range) and chosen == range(count):
-                return [_RowAxis(node.inputs[0], axis, selection)]
-            if key not in self._selections:
-                if len(self._selections) == _MAX_SELECTIONS:
-                    return None
-                self._selections[key] = Selection(count, pick(chosen, selection.rows))
-            return [_RowAxis(node.inputs[0], axis, self._selections[key])]
+        chosen = row_rules.selection(node, axis, selection.count)
+        if chosen is None and not self._through_computed:
+            chosen = row_rules.windows(node, axis, selection.count)
+        if chosen is not None:
+            narrowed = self._select(place, chosen)
+            return [_RowAxis(node.inputs[0], axis, narrowed)] if narrowed else None
         if (axes := row_rules.input_axes(node, axis, selection.count)) is None:
             return None
         pairs = zip(operands(node), axes, strict=True)
         return [part if at is None else _RowAxis(part, at, selection) for part, at in pairs]
 
+    def _select(self, place: _RowAxis, chosen: Rows) -> Selection | None:
+        """The wanted rows of a node's first input, of which the node takes those `chosen`."""
+        node, axis, selection = place
+        count = node.inputs[0].type.shape[axis]
+        windowed = bool(selection.lookups) or _has_windows(chosen)
+        # Columns that are chosen alike share one Selection, and so are read together.
+        key: object
+        if not isinstance(chosen, range):
+            key = (count, selection, node.op, node.inputs[1:])
+        elif isinstance(selection.rows, range) and not windowed:
+            key = (count, pick(chosen, selection.rows))
+        elif chosen == range(count):
+            return selection
+        else:
+            key = (count, selection, chosen)
+        if key not in self._selections and len(self._selections) < _MAX_SELECTIONS:
+            self._selections[key] = (
+                Selection(count, selection.rows, (*selection.lookups, chosen))
+                if windowed
+                else Selection(count, pick(chosen, selection.rows))
+            )
+        return self._selections.get(key)
+
 
 def _row_bytes(place: _RowAxis) -> int:
-    return place.node.type.nbytes // place.selection.count
+    return place.node.type.nbytes // place.selection.count * place.selection.span
 
 
 def _rows_first(place: _RowAxis) -> Secret:
@@ -204,6 +258,16 @@ def _rows_back(place: _RowAxis, batch: Secret) -> Secret:
 def _is_column(node: Node) -> bool:
     op = node.op
     return isinstance(op, Stored | Streamed) and op.source is not None and op.column is not None
+
+
+def _has_windows_of_rows(nodes: list[Node]) -> bool:
+    """Whether one of the nodes slides a window down all that it is given of a table."""
+    return any(
+        row_rules.slides(node, 1)
+        and node.type.shape[0] == 1
+        and any(map(_is_column, ancestors([node], operands)))
+        for node in nodes
+    )
 
 
 def _first_to_mix(nodes: list[Node]) -> str | None:
