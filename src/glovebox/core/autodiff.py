@@ -1,21 +1,16 @@
 """Reverse-mode differentiation. Gradients are Secrets, so they differentiate again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from glovebox.core import tree
+from glovebox.core.cotangents import Cotangent, Use
+from glovebox.core.cotangents import full as full
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.pending import defer
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret, constant, keeps_of, node_of, type_of
-from glovebox.core.types import TensorType
+from glovebox.core.secret import Secret, keeps_of, node_of, type_of
 from glovebox.errors import ShapeError
-
-
-def full(type: TensorType, value: float) -> Secret:
-    return constant(np.broadcast_to(np.array(value, type.dtype), type.shape))
 
 
 @opaque
@@ -51,35 +46,33 @@ def vjp(
     """Pull `cotangents` back from `outputs` to `sources`. None where no gradient arrives."""
     wanted = {node_of(source) for source in sources}
     nodes = on_paths([node_of(secret) for secret in outputs], wanted)
-    reached = set(nodes)
     keeps = [keeps_of(secret) for secret in (*outputs, *sources)]
-    totals: dict[Node, Secret] = {}
+    totals = {node: Cotangent(node.type) for node in nodes}
+    arrived: set[Node] = set()
 
-    def accumulate(nodes: Sequence[Node], grads: Sequence[Any]) -> None:
-        """Each of `grads` is an `InputGrad`."""
-        for node, part in zip(nodes, grads, strict=True):
-            if part is None or node not in reached:
-                continue
-            total = totals.get(node)
-            if isinstance(part, Secret):
-                total = part if total is None else total + part
-            else:
-                total = part(full(node.type, 0) if total is None else total)
-            assert type_of(total) == node.type, f"gradient {total} for a {node.type}"
-            totals[node] = total
+    def arrivals(nodes: Sequence[Node], parts: Sequence[Any]) -> Iterator[tuple[int, Node, Any]]:
+        """Each of `parts` is an `InputGrad`."""
+        for position, (node, part) in enumerate(zip(nodes, parts, strict=True)):
+            if part is not None and node in totals:
+                arrived.add(node)
+                yield position, node, part
 
-    accumulate([node_of(secret) for secret in outputs], cotangents)
+    for _, node, part in arrivals([node_of(secret) for secret in outputs], cotangents):
+        totals[node].add(part)
     for node in reversed(nodes):
         inputs = differentiable_inputs(node)
-        if node not in totals or reached.isdisjoint(inputs):
+        if node not in arrived or totals.keys().isdisjoint(inputs):
             continue
+        g, operands = totals[node].total(), [Secret(x, keeps) for x in inputs]
         if isinstance(node.op, Alias):
             assert node.op.gradient is not None
-            accumulate(inputs, node.op.gradient(totals[node], *[Secret(x, keeps) for x in inputs]))
+            for _, x, part in arrivals(inputs, node.op.gradient(g, *operands)):
+                totals[x].add(part)
         else:
-            operands = [Secret(operand, keeps) for operand in (node, *inputs)]
-            accumulate(inputs, node.op.gradient(totals[node], *operands))
-    return [totals.get(node_of(source)) for source in sources]
+            parts = node.op.gradient(g, Secret(node, keeps), *operands)
+            for position, x, part in arrivals(inputs, parts):
+                totals[x].add_use(Use(node, g, operands, part), position)
+    return [totals[node].total() if node in arrived else None for node in map(node_of, sources)]
 
 
 def differentiable_inputs(node: Node) -> tuple[Node, ...]:

@@ -4,6 +4,7 @@ A value here is a Secret, or something that is known while tracing: an array, a 
 tuple of values for a TensorList. Ops whose inputs are all arrays are constant-folded.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -19,12 +20,12 @@ from glovebox.primitives.select import mask
 from glovebox.tensorflow import internals
 from glovebox.tensorflow.effects import READ_OPS
 from glovebox.tensorflow.folding import can_fold, fold
+from glovebox.tensorflow.loops import unroll
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.registry import SHAPE_ONLY, RuleContext
 from glovebox.tensorflow.variables import tensor_type
 from glovebox.training.variables import VariableTape
 
-_MAX_UNROLLED = 10_000
 # Ops that are marked stateful but change no variable. Nothing may raise or print on a secret.
 _NO_EFFECT = {"Assert", "PrintV2", *READ_OPS}
 # Stands for the output of an unsupported op, if no placeholder can be made for it.
@@ -165,15 +166,7 @@ class Replay:
         return [_select(condition, a, b) for a, b in zip(*results, strict=True)]
 
     def _while(self, op: Any, inputs: list[Any]) -> list[Any]:
-        """Unrolled, so the number of iterations must follow from shapes and constants."""
-        for _ in range(_MAX_UNROLLED):
-            (keep_going,) = self._function(op, "cond", inputs)
-            if not isinstance(keep_going, np.ndarray):
-                raise UnsupportedError("a loop whose length depends on data")
-            if not keep_going:
-                return inputs
-            inputs = self._function(op, "body", inputs)
-        raise UnsupportedError(f"a loop of more than {_MAX_UNROLLED} turns")
+        return unroll(op, inputs, functools.partial(self._function, op), _has_effect)
 
 
 CONTROL: dict[str, Callable[[Replay, Any, list[Any]], list[Any]]] = {

@@ -10,6 +10,18 @@ from glovebox.ops import shape as s
 from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
 
+class Unstacked(tuple[Secret, ...]):
+    """A list of a tensor's slices along its first axis, which remembers the tensor."""
+
+    whole: Secret
+
+
+def _unstack(x: Any, shape: Any) -> Unstacked:
+    items = Unstacked(whole := as_secret(x))
+    items.whole = whole
+    return items
+
+
 def _set_item(items: tuple[Any, ...], position: Any, item: Any) -> tuple[Any, ...]:
     at = static(position)
     return (*items[:at], *[None] * (at - len(items)), item, *items[at + 1 :])
@@ -36,7 +48,7 @@ def _stack_list(context: RuleContext, items: tuple[Any, ...], shape: Any) -> Sec
 
 simple_rules(
     {
-        "TensorListFromTensor": lambda x, shape: tuple(as_secret(x)),
+        "TensorListFromTensor": _unstack,
         "TensorListLength": lambda items: np.array(len(items)),
         "TensorListReserve": lambda shape, count: (None,) * static(count),
         "TensorListSetItem": _set_item,
