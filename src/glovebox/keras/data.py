@@ -12,6 +12,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
 from glovebox.frame.table import Table
+from glovebox.keras.inputs import match_inputs
 from glovebox.ops.axes import as_int
 from glovebox.ops.elementwise import rint
 from glovebox.ops.select import where
@@ -24,7 +25,7 @@ def as_secrets(
 ) -> tuple[Any, ...]:
     """(x, y, sample_weight) as Keras's steps get them, with as many of the three as there are."""
     require(x is not None, "x is missing; pass the model's inputs")
-    x, y, weights = map(_convert, (x, y, sample_weight))
+    x, y, weights = map(_convert, (match_inputs(model, x), y, sample_weight))
     if class_weight is not None:
         require(weights is None, "pass sample_weight or class_weight, not both")
         require(isinstance(y, Secret), "class_weight needs a model with one output, and its y")

@@ -15,6 +15,7 @@ from glovebox.core.types import require
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
 from glovebox.keras import adapting, internals, scoring
+from glovebox.keras.adapting_lookups import LOOKUPS, adapt_lookups
 from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility
 from glovebox.keras.checkpoint import named_variables, restore
 from glovebox.keras.data import as_batches, as_secrets, split_off
@@ -229,7 +230,8 @@ class SecretModel:
     @_in_workspace
     def adapt(self, layer: Any, x: Any) -> None:
         """As `layer.adapt(x)`. What the layer learns from Secrets stays in the enclave."""
-        adapting.adapt(self._runtime, self._state, layer, x)
+        adapt = adapt_lookups if isinstance(layer, LOOKUPS) else adapting.adapt
+        adapt(self._runtime, self._state, layer, x)
 
     @_in_workspace
     def export_scorer(self, x: Any, path: StrPath) -> None:

@@ -29,6 +29,8 @@ def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:
     while True:
         if isinstance(node.op, Where) and _wraps_negatives(*node.inputs):
             node = node.inputs[2]
+        elif hasattr(node.op, "categories"):
+            break
         elif _rearranges(node.op) and node.type.dtype != bool:
             shape, source = node.type.shape, node.inputs[0].type.shape
             if isinstance(node.op, Slice):
@@ -69,5 +71,6 @@ def check_lookup(ids: Secret, size: int, what: str = "rows") -> None:
     require(
         count <= size,
         f"a column of {count} categories is looked up in only {size} {what}; "
-        "size the layer with table.schema[column].categories",
+        "size the layer with table.schema[column].categories, or, after a lookup layer, with its "
+        "vocabulary_size()",
     )

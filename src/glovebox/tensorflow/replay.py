@@ -1,7 +1,7 @@
 """Runs a traced TensorFlow graph on Secrets.
 
-A value here is a Secret, or something that is known while tracing: an array, a variable, or a
-tuple of values for a TensorList. Ops whose inputs are all arrays are constant-folded.
+A value here is a Secret, a Text, or something that is known while tracing: an array, a variable,
+or a tuple of values for a TensorList. Ops whose inputs are all arrays are constant-folded.
 """
 
 import functools
@@ -15,6 +15,7 @@ import tensorflow as tf
 from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret, as_secret, placeholder, type_of, with_gradient
 from glovebox.errors import ShapeError, UnsupportedError
+from glovebox.ops.origins import ColumnError
 from glovebox.ops.select import where
 from glovebox.primitives.select import mask
 from glovebox.tensorflow import internals
@@ -23,6 +24,7 @@ from glovebox.tensorflow.folding import can_fold, fold
 from glovebox.tensorflow.loops import unroll
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.registry import SHAPE_ONLY, RuleContext
+from glovebox.tensorflow.rules.strings import rule_for
 from glovebox.tensorflow.variables import tensor_type
 from glovebox.training.variables import VariableTape
 
@@ -91,7 +93,9 @@ class Replay:
             inner = Replay(self.variables, self.problems, f"{self._scope}{op.name}/")
             return CONTROL[op.type](inner, op, inputs)
         try:
-            results = RULES[op.type](RuleContext(op, self.variables), *inputs)
+            results = rule_for(op, inputs)(RuleContext(op, self.variables), *inputs)
+        except ColumnError:
+            raise
         except UnsupportedError as error:
             raise UnsupportedError(f"TensorFlow op {op.type} with {error}") from None
         except ShapeError as error:

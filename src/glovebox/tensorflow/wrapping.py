@@ -26,6 +26,7 @@ from glovebox.errors import PolicyError
 from glovebox.ops.random import draw_seed
 from glovebox.tensorflow import internals
 from glovebox.tensorflow.effects import assigning_ops, is_input_independent
+from glovebox.tensorflow.lookup_layers import vocabularies
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.tape import FRONT_END
@@ -103,6 +104,7 @@ def _cache_key(fn: Any, template: Any) -> object:
 
     outer = internals.outer_layer_call()
     trainable = [layer.trainable for layer in _layers(fn)]
+    trainable += [id(table.resource_handle) for table in vocabularies(_layers(fn))]
     return repr(
         (tree.map_leaves(part, template), outer and [outer.get_value("training")], trainable)
     )

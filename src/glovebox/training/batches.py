@@ -11,10 +11,11 @@ import numpy as np
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Sizes
 from glovebox.core import tree
-from glovebox.core.secret import Secret, placeholder, type_of
+from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType, require
 from glovebox.ops.codes import categories
 from glovebox.ops.meaning import has_kind
+from glovebox.ops.origins import column_placeholder, origins
 from glovebox.rows.collect import collect
 from glovebox.rows.feed import Feed, working_bytes
 from glovebox.rows.rowwise import RowWise
@@ -38,7 +39,10 @@ class Dataset:
         self.runtime, self._reused = runtime, reused
         self.rows = len(self.secrets[0])
         self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)
+        self._origins = list(map(origins, self.secrets))
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
+        # A step that looks names up is right for those names alone.
+        self._description = repr((self._structure, self._origins))
 
     @functools.cached_property
     def plan(self) -> RowWise:
@@ -71,11 +75,11 @@ class Dataset:
 
     def placeholders(self, size: int) -> list[Secret]:
         """Stand-ins for a batch of that size, to record a step on."""
-        return list(map(placeholder, self.batch_types(size), self.categories))
+        return list(map(column_placeholder, self.batch_types(size), self.categories, self._origins))
 
     def signature(self, size: int) -> object:
         """Equal for two batches that trace alike."""
-        return repr(self._structure), self.batch_types(size)
+        return self._description, self.batch_types(size)
 
     def pack(self, tensors: Any) -> Any:
         """One tensor for each Secret, in the structure that the data was given in."""

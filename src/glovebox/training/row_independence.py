@@ -9,7 +9,6 @@ import math
 import numpy as np
 
 from glovebox.core.lower import interpret, lower
-from glovebox.core.secret import placeholder
 from glovebox.core.types import Array, TensorType
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.training.batches import Dataset
@@ -22,7 +21,7 @@ _TRIES = 4
 def require_independent_rows(model: Trainable, data: Dataset) -> None:
     """A sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b). This tries random rows."""
     random, types = np.random.default_rng(0), data.batch_types(2)
-    batch = list(map(placeholder, types))
+    batch = data.placeholders(2)
     loss, tape = model.loss(data, batch)
     metrics = [variable for variable in model.metrics if variable in tape.written]
     inputs = [*map(tape.first, tape.versions), *batch]

@@ -9,6 +9,7 @@ from glovebox.tensorflow.rules import (  # noqa: F401
     matrices,
     neural,
     state,
+    strings,
     tensor_lists,
 )
 from glovebox.tensorflow.rules.registry import RULES

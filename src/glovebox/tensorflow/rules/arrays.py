@@ -12,7 +12,7 @@ from glovebox.core.types import TensorType
 from glovebox.ops import shape as s
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import gather_along, gather_nd, one_hot
-from glovebox.ops.select import astype, where
+from glovebox.ops.select import where
 from glovebox.primitives.index import scatter_add
 from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
@@ -178,10 +178,3 @@ simple_rules(
         "UnsortedSegmentSum": _segment_sum,
     }
 )
-
-
-@rule("DenseBincount")
-def _bincount(context: RuleContext, ids: Any, size: Any, weights: Any) -> Secret:
-    hits = one_hot(ids, static(size), dtype=context.dtype)
-    counts = (hits * s.expand_dims(weights, -1) if weights.size else hits).sum(-2)
-    return astype(counts, bool) if context.attr("binary_output") else counts
