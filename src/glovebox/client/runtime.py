@@ -31,6 +31,7 @@ class Runtime:
 
     def __init__(self, connection: Connection, child: Child | None, streamer: Streamer) -> None:
         self.session = Session(connection)
+        self.session.runtime = weakref.ref(self)
         self._streamer = streamer
         self._finalizer = weakref.finalize(self, _shut_down, connection, child)
 

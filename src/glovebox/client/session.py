@@ -1,5 +1,6 @@
 """The values and programs that one connection holds in its enclave."""
 
+import gc
 import itertools
 import logging
 import threading
@@ -114,6 +115,10 @@ class Session:
         self._operands = ResidentOperands(memory.limit)
         # The header of each table that has been loaded, by its id.
         self.tables: dict[bytes, Header] = {}
+        # The copies of models' variables, which `training.state` keeps, by weak references.
+        self.variables: dict[Any, Any] = {}
+        # Gives the Runtime that this belongs to, while there is one.
+        self.runtime: Callable[[], Any] = lambda: None
 
     def call(self, request: wire.Request[R]) -> R:
         """As `Connection.call`, but frees what was dropped first, and waits for memory."""
@@ -150,14 +155,21 @@ class Session:
         self.flush()
         try:
             return self.connection.request(message)
-        except NoRoomError:
-            if not self.column_cache and not self._operands.entries:
+        except NoRoomError as error:
+            cached = self.column_cache or self._operands.entries
+            if not cached and (error.may_pass or not self._free_dropped_models()):
                 raise
         if self._operands.entries:
             with self.lock:
                 self._operands.entries.clear()
         self.column_cache.clear()
         return self._request(message)
+
+    def _free_dropped_models(self) -> bool:
+        """Models hold reference cycles, so a dropped one keeps its memory until it is collected."""
+        if held := len(self.variables):
+            gc.collect()
+        return len(self.variables) < held
 
     def flush(self, at_once: bool = False) -> None:
         """Free what has been dropped. `at_once` does so even behind an abandoned request."""

@@ -30,10 +30,9 @@ def refuse_adapt() -> None:
         if package == "keras" and frame.f_code.co_name == "adapt":
             raise NotPlainError(
                 "a Keras layer's adapt reads plain values on the host, so it cannot take a Secret "
-                "or a Table. Use table.features([...]), which standardises numbers and one-hot "
-                "encodes categories, or give Normalization a public mean and variance, or "
-                "Discretization public bin_boundaries. Lookup layers and TextVectorization do not "
-                "run in the enclave: a column of categories is already codes for an Embedding"
+                "or a Table. Wrap the model, as in net = gb.keras.SecretModel(model, box), and "
+                "call net.adapt(layer, x), which keeps the statistics in the enclave. Or use "
+                "table.features([...]), which standardises numbers and one-hot encodes categories"
             )
         frame = frame.f_back if package in ("keras", "tensorflow") else None
 

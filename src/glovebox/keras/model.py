@@ -20,14 +20,14 @@ from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility
 from glovebox.keras.checkpoint import named_variables, restore
 from glovebox.keras.data import as_batches, as_secrets, split_off
 from glovebox.keras.requirements import overrides
-from glovebox.keras.state import as_variables, push, state_for
+from glovebox.keras.state import begin_training, fetch, push, state_for, weights_of
 from glovebox.keras.steps import Steps
 from glovebox.ops.axes import as_int
 from glovebox.rows.one_row import OneRow
+from glovebox.tensorflow.derived import require_adapted
 from glovebox.training import checkpoint
 from glovebox.training.batches import Batches, Dataset
 from glovebox.training.dp_sgd import PrivateTraining
-from glovebox.training.encodings import PLAIN_MODELS
 from glovebox.training.epochs import Predictions, reserve_memory, run_epoch
 from glovebox.training.private import Privacy
 from glovebox.wire.codec import NoRoomError
@@ -144,6 +144,7 @@ class SecretModel:
         if privacy and epochs > first:
             private = self._prepare_private(batches)
 
+        begin_training(self._state, self._model)
         hooks.begin("train")
         if privacy and private:
             private.begin(privacy, epochs - first)
@@ -252,8 +253,7 @@ class SecretModel:
         require(
             self._restored is None, "the model is not built yet; call predict or evaluate first"
         )
-        self._state.pull(as_variables(self._model.weights))
-        PLAIN_MODELS[self._model] = self._state.trained_on.copy()
+        fetch(self._state, self._model)
         return self._model
 
     def save(self, path: StrPath) -> None:
@@ -307,7 +307,8 @@ class SecretModel:
             if kind == "train":
                 trained_on.add(batches.data.secrets)
         handles = [handle for batches in passes.values() for handle in batches.data.feed.handles]
-        handles += self._state.handles(as_variables(self._model.weights))
+        require_adapted(self._model)
+        handles += self._state.handles(weights_of(self._model))
         hidden = [handle for handle in handles if not handle.free]
         if hidden and reveals:
             cost = reveals * self._steps.action("get_metrics_result").output_bytes

@@ -20,6 +20,7 @@ from glovebox.core.secret import (
     record,
     set_keras_mask,
     type_of,
+    with_gradient,
 )
 from glovebox.core.types import INT64, Array, TensorType
 from glovebox.core.widening import widen
@@ -31,6 +32,8 @@ from glovebox.tensorflow.round_trip import (
     refuse_unsupported_modes,
     round_trip,
 )
+from glovebox.tensorflow.trained import trained_values
+from glovebox.tensorflow.variables import TensorFlowVariable
 
 
 class TensorFlowFrontEnd:
@@ -47,6 +50,8 @@ class TensorFlowFrontEnd:
             raise UnsupportedError(
                 "a symbolic KerasTensor has no value. Put the secret part in a layer's `call`"
             )
+        if (variable := TensorFlowVariable.known(value)) is not None:
+            return self.capture_variables([variable])[0]
         tensor = tf.convert_to_tensor(value)
         if tensor.shape.rank is None:
             raise ShapeError("this tensor's rank is unknown; give it one with tf.ensure_shape")
@@ -57,6 +62,18 @@ class TensorFlowFrontEnd:
         if (mask := internals.tensor_mask(value)) is not None:
             set_keras_mask(secret, self.capture(mask))
         return secret
+
+    def capture_variables(
+        self, variables: Sequence[TensorFlowVariable], inputs: Sequence[Secret] = ()
+    ) -> list[Secret]:
+        """Their newest values, for use with `inputs`. A tape's gradients reach the variables."""
+        runtime = next(filter(None, (node_of(secret).runtime for secret in inputs)), None)
+        trained = trained_values(variables, runtime, inputs)
+        plain = [self.capture(variable.tensor()) for variable in variables]
+        return [
+            with_gradient(trained[variable], lambda g, _: [g], (x,)) if variable in trained else x
+            for variable, x in zip(variables, plain, strict=True)
+        ]
 
     def sizes(self, value: Any) -> Any:
         tensor = tf.convert_to_tensor(value)

@@ -1,6 +1,5 @@
 """gb.tensorflow.function: TensorFlow code and Keras layers, on Secrets."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,7 +23,7 @@ from glovebox.core.secret import (
 from glovebox.core.types import require
 from glovebox.errors import PolicyError
 from glovebox.ops.random import draw_seed
-from glovebox.tensorflow import internals
+from glovebox.tensorflow import derived, internals
 from glovebox.tensorflow.effects import assigning_ops, is_input_independent
 from glovebox.tensorflow.lookup_layers import vocabularies
 from glovebox.tensorflow.naming import Names
@@ -32,7 +31,7 @@ from glovebox.tensorflow.replay import Problem, Replay
 from glovebox.tensorflow.tape import FRONT_END
 from glovebox.tensorflow.trace import Trace, static_value
 from glovebox.tensorflow.variables import TensorFlowVariable, tensor_type
-from glovebox.training.encodings import PLAIN_MODELS
+from glovebox.training.host_values import host_value
 from glovebox.training.variables import Variable, VariableTape
 
 _CACHED_TRACES = 16
@@ -52,8 +51,6 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     def on_secrets(*args: Any, **kwargs: Any) -> Any:
         call = tree.map_leaves(lambda v: as_secret(v) if _is_tensor(v) else v, (args, kwargs))
         given = [leaf for leaf in tree.leaves(call) if isinstance(leaf, Secret)]
-        if isinstance(fn, keras.Model) and fn in PLAIN_MODELS:
-            PLAIN_MODELS[fn].check(given)
         inputs = [part for secret in given for part in _with_mask(secret)]
         template = tree.map_leaves(lambda v: _Input(v) if isinstance(v, Secret) else v, call)
         if FRONT_END.is_tracing() or internals.in_stateless_scope():
@@ -105,9 +102,8 @@ def _cache_key(fn: Any, template: Any) -> object:
     outer = internals.outer_layer_call()
     trainable = [layer.trainable for layer in _layers(fn)]
     trainable += [id(table.resource_handle) for table in vocabularies(_layers(fn))]
-    return repr(
-        (tree.map_leaves(part, template), outer and [outer.get_value("training")], trainable)
-    )
+    training = outer and [outer.get_value("training")]
+    return repr((tree.map_leaves(part, template), training, trainable, derived.version(fn)))
 
 
 def _layers(fn: Any) -> list[Any]:
@@ -135,7 +131,7 @@ class _TracedFunction:
             masks = [internals.tensor_mask(leaf) for leaf in tf.nest.flatten(outputs)]
             return outputs, masks, self._take_losses(fn)
 
-        with self._names.marking(fn) if _layers(fn) else contextlib.nullcontext():
+        with self._names.marking(fn) if _layers(fn) else derived.following_variables(fn):
             self._trace = Trace(call, types)
         graph = self._trace.graph
         # Variables whose new value depends on the inputs, and the ops that update all other ones.
@@ -163,7 +159,17 @@ class _TracedFunction:
 
     def run(self, inputs: list[Secret]) -> Any:
         captures = self._trace.captures
-        values = [as_secret(c) if _is_operand(c) else None for c in captures]
+        variables = [TensorFlowVariable(c) for c in captures if isinstance(c, tf.Variable)]
+        derived.require_boundaries(variables)
+        current = iter(FRONT_END.capture_variables(variables, inputs))
+        values = [
+            next(current)
+            if isinstance(c, tf.Variable)
+            else as_secret(c)
+            if _is_operand(c)
+            else None
+            for c in captures
+        ]
         operands = (inputs, values, draw_seed(None))
         if any(leaf is not None and node_of(leaf).pending for leaf in tree.leaves(operands)):
             types = [
@@ -205,21 +211,11 @@ class _TracedFunction:
 
     def _release(self, losses: list[Secret], assigned: list[Secret]) -> None:
         """Decrypt losses and assigned values: Keras's losses and variables hold only plaintext."""
-        secrets = [*losses, *assigned]
-        runtime = next(
-            (node_of(secret).runtime for secret in secrets if node_of(secret).runtime), None
-        )
-        try:
-            plain = FRONT_END.release(runtime, secrets)
-        except PolicyError:
-            raise PolicyError(
-                "this function puts values of a sealed table into plain variables or losses, and "
-                "the grant forbids that. Call it with training=False, or use gb.keras.SecretModel"
-            ) from None
+        plain = _plain([*losses, *assigned])
         for layer, loss in zip(self._loss_owners, plain, strict=False):
             layer.add_loss(loss)
         for variable, value in zip(self._assigned, plain[len(losses) :], strict=True):
-            variable.assign(value)
+            _assign(TensorFlowVariable(variable), value)
 
     def _update_locally(self, values: list[Secret | None]) -> None:
         """Update seeds and counters here on the host, without a round trip."""
@@ -228,15 +224,32 @@ class _TracedFunction:
             pairs = zip(graph.internal_captures, self._trace.captures, strict=True)
             handles = {t.ref(): capture for t, capture in pairs if isinstance(capture, tf.Variable)}
             Replay(variables, []).tensors([], handles, self._local_updates)
-            new = FRONT_END.release(None, list(variables.written.values()))
+            new = _plain(list(variables.written.values()))
             for variable, value in zip(variables.written, new, strict=True):
-                variable.assign(value)
+                _assign(variable, value)
+
+
+def _plain(secrets: list[Secret]) -> list[Any]:
+    runtime = next(filter(None, (node_of(secret).runtime for secret in secrets)), None)
+    try:
+        return FRONT_END.release(runtime, secrets)
+    except PolicyError:
+        raise PolicyError(
+            "this function puts values of a sealed table into plain variables or losses, and "
+            "the grant forbids that. Call it with training=False, or use gb.keras.SecretModel"
+        ) from None
+
+
+def _assign(variable: Variable, value: Any) -> None:
+    """The value comes from the variable's newest one, so it replaces the enclave's too."""
+    variable.assign(value)
+    if tf.executing_eagerly():
+        host_value(variable).settle(outdated=False)
+        host_value(variable).on_assign()
 
 
 def _is_operand(capture: Any) -> bool:
     """Closed-over integer constants stay constants, so that they can serve as sizes and axes."""
-    if isinstance(capture, tf.Variable):
-        return True
     is_number = capture.dtype.is_numeric or capture.dtype.is_bool
     return bool(capture.dtype.is_floating or (is_number and tf.is_symbolic_tensor(capture)))
 

@@ -13,15 +13,15 @@ from glovebox.training.state import State
 from glovebox.training.variables import Variable
 from glovebox.wire.requests import ExportRequest, RestoreRequest
 
-# The name in the file of `State.private_label`.
+# The name in the file of a private run's label.
 _LABEL = "label"
 
 
 def save(state: State, variables: Mapping[str, Variable], path: StrPath) -> None:
     """An earlier file at `path` stays whole unless the new one is."""
     values = dict(zip(variables, state.handles(list(variables.values())), strict=True))
-    if state.private_label is not None:
-        values[_LABEL] = state.private_label
+    if (label := state.private_label(variables.values())) is not None:
+        values[_LABEL] = label
     request = ExportRequest(list(values), [h.id for h in values.values()])
     with atomic_write(path, kind="checkpoint") as file:
         file.write(state.session.call(request).file.data)
@@ -63,8 +63,7 @@ class Checkpoint:
                     f"model {wanted}. Build and compile the model as it was when it was saved"
                 )
         values = {variable: self.values[name] for name, variable in variables.items()}
-        state.private_label, state.trained_on = self._private_label, TrainedOn.tables(self._tables)
+        trained_on = TrainedOn.tables(self._tables)
+        state.replace(list(values), list(values.values()), trained_on, self._private_label)
         state.push()
-        state.handles(list(values))
-        state.advance(list(values), list(values.values()))
         state.pull()  # So that the learning rate can be read, and set, on the host.

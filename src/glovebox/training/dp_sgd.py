@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from glovebox.errors import PolicyError
 from glovebox.rows.one_row import OneRow
 from glovebox.training.batches import Batches
 from glovebox.training.epochs import Observer
@@ -27,6 +28,13 @@ class PrivateTraining:
         step: PerExampleStep,
         between: Iterable[Step] = (),
     ) -> None:
+        if layers := state.secret_statistics(step.variables):
+            raise PolicyError(
+                f"a private run starts from public values, but {' and '.join(layers)} learnt "
+                "statistics from a sealed table, without noise. Adapt on public rows, as in "
+                "net.adapt(layer, array); give Normalization a public mean and variance, or "
+                'Discretization public bin_boundaries; or use table.features(ranges="schema")'
+            )
         self._state, self._batches, self._row, self._step = state, batches, row, step
         self._runtime = batches.data.runtime
         self._spare = sum(3 * other.variable_bytes + 2 * other.loop.footprint for other in between)
@@ -47,7 +55,7 @@ class PrivateTraining:
             self._batches.steps * epochs,
             self._spare,
         )
-        self._state.private_label = label
+        self._state.set_private_label(step.written, label)
 
     def run_epoch(self, observer: Observer | None = None) -> None:
         observer = observer or Observer()

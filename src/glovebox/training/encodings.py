@@ -1,8 +1,6 @@
 """Warns when a model meets rows that are encoded otherwise than those that it was trained on."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
 
 from glovebox.core.graph import ancestors
 from glovebox.core.secret import Secret, node_of
@@ -28,11 +26,17 @@ class TrainedOn:
         trained._assumed.update(trained._encodings)
         return trained
 
-    def copy(self) -> "TrainedOn":
-        trained = TrainedOn(self._encodings)
-        trained._assumed.update(self._assumed)
-        trained._orders.update(self._orders)
+    @classmethod
+    def union(cls, parts: Iterable["TrainedOn"]) -> "TrainedOn":
+        trained = cls()
+        for part in dict.fromkeys(parts):
+            trained._encodings.update(part._encodings)
+            trained._assumed.update(part._assumed)
+            trained._orders.update(part._orders)
         return trained
+
+    def copy(self) -> "TrainedOn":
+        return TrainedOn.union([self])
 
     def add(self, data: Sequence[Secret]) -> None:
         self._encodings.update(dict.fromkeys(_encodings_in(data)))
@@ -76,10 +80,6 @@ class TrainedOn:
             "These rows are not encoded as those that the model was trained on, so its outputs "
             "may be wrong.",
         )
-
-
-# For each of a framework's own models into which trained weights have been copied.
-PLAIN_MODELS = WeakKeyDictionary[Any, TrainedOn]()
 
 
 def _encodings_in(data: Sequence[Secret]) -> list[Encoding]:

@@ -1,81 +1,250 @@
-"""The enclave's copies of a model's variables, and how they are kept in step with the host's."""
+"""An enclave's copies of variables, and how they are kept in step with the host's."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from glovebox.client.session import Handle, Session
 from glovebox.core.secret import snapshot
 from glovebox.core.types import Array
+from glovebox.ops.encodings import warn
 from glovebox.primitives.select import bits
 from glovebox.training.encodings import TrainedOn
+from glovebox.training.host_values import HostValue, host_value
 from glovebox.training.variables import Variable
+
+_clock = itertools.count()
 
 
 @dataclass
-class _Replica:
-    handle: Handle
-    # The host's value when it was last looked at, and whether the enclave has moved on since.
+class _Lineage:
+    """What stays with a variable's copy from step to step."""
+
+    host: HostValue
+    # The host's value when it was last looked at, and its count of assignments then.
     seen: Array
+    assignments: int
+    trained_on: TrainedOn
+    # Weights that were trained privately have no label, and so no key to be sealed under.
+    # This zero has the label of their table, and goes into their checkpoints.
+    private_label: Handle | None = None
+    # The layer whose statistic it is, if those were computed from a sealed table.
+    statistic_of: str | None = None
+
+
+@dataclass
+class _Released:
+    """A value that was handed to the host. States made since then use a copy without a label."""
+
+    time: int
+    plain: Handle | None = None
+
+
+class _Replica(NamedTuple):
+    handle: Handle
+    lineage: _Lineage
+    # Whether the enclave has moved on since the host's value was last looked at.
     ahead: bool = False
+    released: _Released | None = None
 
 
 class State:
-    """A variable goes to the enclave when a step first uses it, and stays there."""
+    """One model's view of the variables in an enclave.
+
+    A variable goes to the enclave when a step first uses it, and stays there until the variable
+    itself is dropped. It has one value there, which all the States of a session share.
+    """
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._replicas: dict[Variable, _Replica] = {}
-        # Weights that were trained privately have no label, and so no key to be sealed under.
-        # This zero has the label of their table, and goes into their checkpoints.
-        self.private_label: Handle | None = None
-        self.trained_on = TrainedOn()
+        # For a front end: whether it has yet to `push` its model's variables.
+        self.new = True
+        self._made = next(_clock)
+        self._replicas: dict[weakref.ref[Variable], _Replica] = session.variables
+        self._used = weakref.WeakKeyDictionary[Variable, None]()
 
     def handles(self, variables: Sequence[Variable]) -> list[Handle]:
         """The variables' values in the enclave. Those that are not there yet are sent."""
-        if missing := [variable for variable in variables if variable not in self._replicas]:
-            values = [snapshot(variable.read()) for variable in missing]
-            replicas = map(_Replica, self.session.upload(values), values)
-            self._replicas.update(zip(missing, replicas, strict=True))
-        return [self._replicas[variable].handle for variable in variables]
+        if missing := [v for v in dict.fromkeys(variables) if not self.holds(v)]:
+            lineages = list(map(_lineage, missing))
+            handles = self.session.upload([lineage.seen for lineage in lineages])
+            self._store(missing, map(_Replica, handles, lineages))
+        self.use(variables)
+        return [self._handle(self._replicas[weakref.ref(variable)]) for variable in variables]
+
+    def use(self, variables: Iterable[Variable]) -> None:
+        """Count these among the model's variables, without sending them."""
+        self._used.update((variable, None) for variable in variables if variable not in self._used)
+
+    def holds(self, variable: Variable) -> bool:
+        return weakref.ref(variable) in self._replicas
+
+    def is_ahead(self, variable: Variable) -> bool:
+        """Whether the enclave has a newer value than the host."""
+        return self.holds(variable) and self._replicas[weakref.ref(variable)].ahead
 
     def advance(self, variables: Sequence[Variable], handles: Sequence[Handle]) -> None:
-        """Give new values to variables that are in the enclave."""
-        # One update of the dict, so that Ctrl-C cannot leave half of a step applied.
-        self._replicas.update(
-            {
-                variable: _Replica(handle, self._replicas[variable].seen, ahead=True)
-                for variable, handle in zip(variables, handles, strict=True)
-            }
-        )
+        """Give variables the values that a step has computed."""
+        known = (self._replicas.get(weakref.ref(variable)) for variable in variables)
+        pairs = zip(variables, known, strict=True)
+        self._move(variables, handles, [r.lineage if r else _lineage(v) for v, r in pairs])
 
-    def push(self) -> set[Variable]:
-        """Take over what was assigned on the host, unless that would discard training.
+    def replace(
+        self,
+        variables: Sequence[Variable],
+        handles: Sequence[Handle],
+        trained_on: TrainedOn,
+        private_label: Handle | None = None,
+        statistic_of: str | None = None,
+    ) -> None:
+        """Give variables values that owe nothing to their earlier ones, here or on the host."""
+        lineages = list(map(_lineage, variables))
+        for lineage in lineages:
+            lineage.trained_on, lineage.private_label = trained_on, private_label
+            lineage.statistic_of = statistic_of
+            lineage.host.settle(outdated=True)
+        self._move(variables, handles, lineages)
 
-        Returns the variables whose assignments were ignored for that reason.
+    def forget(self, variables: Iterable[Variable]) -> None:
+        """Go back to the host's values."""
+        for variable in variables:
+            if (replica := self._replicas.pop(weakref.ref(variable), None)) and replica.ahead:
+                replica.lineage.host.settle(outdated=False)
+
+    def push(self, overwrite: bool = False) -> set[Variable]:
+        """Take over what was assigned on the host.
+
+        A change that may have been computed from an outdated value would undo training by
+        accident, so it is ignored unless `overwrite`. Returns the variables with such a change.
         """
-        ignored = set()
-        for variable, replica in list(self._replicas.items()):
-            if np.array_equal(bits(variable.read()), bits(replica.seen)):
-                continue
-            if replica.ahead:
-                replica.seen = snapshot(variable.read())
-                ignored.add(variable)
-            else:
-                del self._replicas[variable]
-        return ignored
+        conflicts = set()
+        for variable, replica in self._held():
+            lineage, host = replica.lineage, replica.lineage.host
+            assigned, lineage.assignments = (
+                host.assignments != lineage.assignments,
+                host.assignments,
+            )
+            changed = not np.array_equal(bits(variable.read()), bits(lineage.seen))
+            if replica.ahead and not assigned and (changed or host.rewritten):
+                conflicts.add(variable)
+                if not overwrite:
+                    lineage.seen = snapshot(variable.read())
+                    host.settle(outdated=True)
+                    continue
+            if changed or (replica.ahead and (assigned or host.rewritten)):
+                self.forget([variable])
+        warn_if_trained_elsewhere(v for v in self._used if not self.is_ahead(v))
+        return conflicts
 
-    def pull(self, needed: Iterable[Variable] = ()) -> None:
+    def pull(self, needed: Iterable[Variable] = (), leave: Collection[Variable] = ()) -> None:
         """Update the host's variables: those that the grants release freely, and those `needed`.
 
         Raises PolicyError, and assigns nothing, if a grant refuses one of them.
         """
-        replicas = self._replicas
-        wanted = dict.fromkeys([*needed, *(v for v, r in replicas.items() if r.handle.free)])
-        if behind := [v for v in wanted if v in replicas and replicas[v].ahead]:
-            values = self.session.download(self.handles(behind))
-            for variable, value in zip(behind, values, strict=True):
-                variable.assign(value)
-                # A copy: the variable may adopt the array's memory, and later write to it.
-                replicas[variable] = _Replica(replicas[variable].handle, value.copy())
+        self.use(needed := dict.fromkeys(needed))
+        behind = {
+            variable: replica
+            for variable, replica in self._held()
+            if replica.ahead and (replica.handle.free or variable in needed)
+            if variable not in leave and _is_unassigned(replica.lineage)
+        }
+        values = self.session.download([r.handle for r in behind.values()]) if behind else []
+        for (variable, replica), value in zip(behind.items(), values, strict=True):
+            lineage = replica.lineage
+            # A copy: the variable may adopt the array's memory, and later write to it.
+            lineage.seen = value.copy()
+            variable.assign(value)
+            lineage.host.settle(outdated=False)
+            lineage.host.trained_on = lineage.trained_on
+            self._store([variable], [_Replica(replica.handle, lineage)])
+        for variable, replica in self._held() if needed else ():
+            if not replica.ahead and not replica.released:
+                self._store([variable], [replica._replace(released=_Released(next(_clock)))])
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        """What any of the model's weights have learnt from."""
+        found = [replica.lineage.trained_on for _, replica in self._held()]
+        found += [host_value(v).trained_on for v in self._used if not self.holds(v)]
+        return TrainedOn.union(found)
+
+    @trained_on.setter
+    def trained_on(self, trained_on: TrainedOn) -> None:
+        for _, replica in self._held():
+            if replica.lineage.host.is_weight:
+                replica.lineage.trained_on = trained_on
+
+    def private_label(self, variables: Iterable[Variable]) -> Handle | None:
+        """A zero with the label of the table that these were last trained on privately."""
+        labels = [r.lineage.private_label for _, r in self._held(variables)]
+        return max(filter(None, labels), key=lambda handle: handle.id, default=None)
+
+    def set_private_label(self, variables: Iterable[Variable], label: Handle) -> None:
+        for _, replica in self._held(variables):
+            replica.lineage.private_label = label
+
+    def secret_statistics(self, variables: Iterable[Variable]) -> list[str]:
+        """The layers that have statistics of a sealed table among these variables."""
+        names = [r.lineage.statistic_of for _, r in self._held(variables) if not self._is_plain(r)]
+        return list(dict.fromkeys(filter(None, names)))
+
+    def _held(self, variables: Iterable[Variable] | None = None) -> list[tuple[Variable, _Replica]]:
+        chosen = list(self._used if variables is None else variables)
+        return [(v, replica) for v in chosen if (replica := self._replicas.get(weakref.ref(v)))]
+
+    def _is_plain(self, replica: _Replica) -> bool:
+        return replica.released is not None and replica.released.time < self._made
+
+    def _handle(self, replica: _Replica) -> Handle:
+        if replica.released is None or not self._is_plain(replica):
+            return replica.handle
+        if replica.released.plain is None:
+            (replica.released.plain,) = self.session.upload([replica.lineage.seen])
+        return replica.released.plain
+
+    def _move(
+        self, variables: Sequence[Variable], handles: Sequence[Handle], lineages: list[_Lineage]
+    ) -> None:
+        pairs = zip(handles, lineages, strict=True)
+        self._store(variables, [_Replica(handle, lineage, True) for handle, lineage in pairs])
+        self.use(variables)
+        for lineage in lineages:
+            lineage.host.outdated = True
+
+    def _store(self, variables: Sequence[Variable], replicas: Iterable[_Replica]) -> None:
+        table, new = self._replicas, {}
+        for variable, replica in zip(variables, replicas, strict=True):
+            if (key := weakref.ref(variable)) not in table:
+                key = weakref.ref(variable, _remover(self.session))
+                replica.lineage.host.sessions.add(self.session)
+            new[key] = replica
+        # One update of the dict, so that Ctrl-C cannot leave half of a step applied.
+        table.update(new)
+
+
+def warn_if_trained_elsewhere(variables: Iterable[Variable]) -> None:
+    """For variables whose values in an enclave are the host's."""
+    if any(host.is_weight and host.outdated for host in map(host_value, variables)):
+        warn(
+            "These weights were trained in another enclave, or over another connection. This one "
+            "gets the host's, which are from before that training. Bring the trained ones over "
+            "with save and restore, or with to_keras."
+        )
+
+
+def _lineage(variable: Variable) -> _Lineage:
+    host = host_value(variable)
+    return _Lineage(host, snapshot(variable.read()), host.assignments, host.trained_on)
+
+
+def _is_unassigned(lineage: _Lineage) -> bool:
+    return lineage.assignments == lineage.host.assignments
+
+
+def _remover(session: Session) -> Callable[[weakref.ref[Variable]], object]:
+    """Frees a dropped variable's copy."""
+    return lambda key: session.variables.pop(key, None)
