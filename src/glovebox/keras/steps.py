@@ -22,6 +22,7 @@ from glovebox.keras.requirements import (
 from glovebox.keras.state import as_variables
 from glovebox.keras.training import apply_gradients, loss_function
 from glovebox.tensorflow import derived
+from glovebox.tensorflow.lookup_layers import on_codes, vocabularies
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace, refusing_left_overs
@@ -71,11 +72,12 @@ class Steps:
         for kind, data, sizes in needs:
             require_step(model, kind)
             require_spare_axis(data.secrets, "data")
-            with refusing_left_overs():
+            with refusing_left_overs(), on_codes(model):
                 self._build(kind, data, sizes[0])
         # Compiling the model again, or freezing a layer, outdates every trace.
         layers = [(id(layer), layer.trainable) for layer in internals.all_layers(model)]
-        weights = list(map(id, model.trainable_weights)), derived.version(model)
+        tables = vocabularies(internals.all_layers(model))
+        weights = list(map(id, model.trainable_weights)), derived.version(model), tables
         version = (internals.loss_tracker(model), getattr(model, "optimizer", None))
         if self._version != (*version, layers, weights):
             self._version, self._cache = (*version, layers, weights), {}

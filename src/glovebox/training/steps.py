@@ -7,6 +7,7 @@ from glovebox.client.session import Handle
 from glovebox.core import tree
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import MAX_RANK, require
+from glovebox.ops.origins import numbering_matters
 from glovebox.training.batches import Dataset
 from glovebox.training.loop import Loop
 from glovebox.training.state import State
@@ -54,6 +55,8 @@ class Step:
             fixed=list(map(tape.first, self._read)),
             collected=collected,
         )
+        # For each input, whether the step would go wrong if its categories were numbered otherwise.
+        self.numbered = numbering_matters(batch, [*tape.written.values(), *collected])
         # Counted apart from the loop's footprint, as the variables may not be in the enclave yet.
         self.variable_bytes = sum(type_of(tape.first(v)).nbytes for v in tape.versions)
         self.output_bytes = sum(type_of(y).nbytes for y in collected)
