@@ -113,6 +113,7 @@ void bind_routines(nb::module_& module) {
 
 void bind_stepper(nb::module_& module, const Stepper& stepper) {
     module.def("routine", [&stepper](int threads) { return new Routine(stepper, threads); });
+    module.attr("PANEL_BYTES") = stepper.panel_bytes;
     const auto exact = nb::arg().noconvert();
     module.def("normal", [&stepper](Flat<const std::uint64_t> words, Flat<double> out) {
         require(words.size() == out.size() && out.size() % 2 == 0);

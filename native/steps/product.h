@@ -138,6 +138,14 @@ ALWAYS_INLINE void fetch_row(const T* row, const Size* columns, Size depth) {
     for (Size k = 0; k < depth; k += 64 / sizeof(T)) __builtin_prefetch(row + columns[k], 0, 2);
 }
 
+// Whether `b` lies in panels already. The planner packs a matrix once if many products use it.
+template <class T>
+bool is_packed(const Operand& b) {
+    const Axis *rows = b.rows.axes, *columns = b.columns.axes;
+    return b.rows.rank == 1 && rows->stride == kPanel<T> && b.columns.rank == 2 &&
+           columns[1].size == kPanel<T> && columns[1].stride == 1;
+}
+
 template <class T>
 void block(const Step& step, const Part& part, Size matrix, Range rows, Range columns) {
     const Operand &a = step.operands[0], &b = step.operands[1], &out = step.operands[2];
@@ -160,6 +168,7 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
     const Size depth = a.columns.size, stride = ceiling(depth, ceiling(depth, kBlockDepth));
     // Read along its columns, a transposed matrix would use a fraction of each cache line.
     const bool packs_a = inner_stride(a.columns) != 1 && inner_stride(a.rows) == 1;
+    const bool packs_b = !is_packed<T>(b);
     Size a_rows[kBlockRows + kTileRows], out_rows[kBlockRows], packed_rows[kBlockRows];
     Size a_columns[kBlockDepth], b_rows[kBlockDepth], packed_columns[kBlockDepth];
     Size b_columns[kBlockColumns<T>];
@@ -175,13 +184,17 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
     const Size breadth = round_up(ceiling(span, ceiling(span, kBlockColumns<T>)), kPanel<T>);
     for (Size column = columns.first; column < columns.last; column += breadth) {
         const Size width = smaller(breadth, columns.last - column);
-        list_offsets(b.columns, column, width, b_columns);
+        if (packs_b) list_offsets(b.columns, column, width, b_columns);
         for (Size k = 0; k < depth; k += stride) {
             tile.depth = smaller(stride, depth - k);
             tile.add = k || add;
             list_offsets(a.columns, k, tile.depth, a_columns);
-            list_offsets(b.rows, k, tile.depth, b_rows);
-            pack<T, kPanel<T>>(packed_b, right, b_rows, tile.depth, b_columns, width);
+            const Size between = packs_b ? tile.depth * kPanel<T> : b.columns.axes->stride;
+            const T* panels = packs_b ? packed_b : right + column / kPanel<T> * between + k * kPanel<T>;
+            if (packs_b) {
+                list_offsets(b.rows, k, tile.depth, b_rows);
+                pack<T, kPanel<T>>(packed_b, right, b_rows, tile.depth, b_columns, width);
+            }
             for (Size row = rows.first; row < rows.last; row += kBlockRows) {
                 const Size height = smaller(kBlockRows, rows.last - row);
                 const Size extra = smaller(kTileRows, rows.last - row - height);
@@ -198,7 +211,7 @@ void block(const Step& step, const Part& part, Size matrix, Range rows, Range co
                     for (Size j = 0, ahead = i + taken; j < width; j += kPanel<T>, ++ahead) {
                         if (!packs_a && ahead < smaller(i + taken + kTileRows, height + extra))
                             fetch_row(left + a_rows[ahead], a_columns, tile.depth);
-                        tile.b = packed_b + j * tile.depth;
+                        tile.b = panels + j / kPanel<T> * between;
                         tile.out = result + column + j;
                         tile.columns = smaller(kPanel<T>, width - j);
                         multiply_any(tile, taken);
@@ -218,12 +231,15 @@ void run(const Step& step, const Part& part) {
     const Size count = out.stack.size, m = out.rows.size, n = out.columns.size;
     const Size layers = count >= 2 * part.count ? part.count : common_divisor(count, part.count);
     const Size cells = part.count / layers, cell = part.index % cells;
+    // With nothing to pack, each thread keeps to the rows that it has in the maps before and after.
+    const Operand& b = step.operands[1];
+    const bool by_rows = is_packed<T>(b) && m >= 8 * cells && b.rows.size * n <= kBlockDepth * kBlockColumns<T>;
     Size across = 1;
-    for (Size tried = 2; tried <= smaller(cells, ceiling(n, kPanel<T>)); ++tried)
+    for (Size tried = 2; !by_rows && tried <= smaller(cells, ceiling(n, kPanel<T>)); ++tried)
         if (cells % tried == 0 && m * tried / cells + n / tried < m * across / cells + n / across)
             across = tried;
     const Range matrices = share(count, 1, part.index / cells, layers);
-    const Range rows = share(m, kTileRows, cell / across, cells / across);
+    const Range rows = share(m, by_rows ? 1 : kTileRows, cell / across, cells / across);
     const Range columns = share(n, kPanel<T>, cell % across, across);
     if (rows.first == rows.last || columns.first == columns.last) return;
     for (Size matrix = matrices.first; matrix < matrices.last; ++matrix)

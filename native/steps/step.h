@@ -75,6 +75,8 @@ struct Stepper {
     Size (*most_parts)(const Step&);
     void (*run)(const Step&, const Part&);
     void (*normal)(Size pairs, const std::uint64_t* words, double* out);
+    // The width of the panels in which a product needs its second operand.
+    Size panel_bytes;
 };
 
 namespace steppers {

@@ -77,6 +77,6 @@ void run(const Step& step, const Part& part) {
 
 }  // namespace
 
-const Stepper steppers::TARGET = {cost, most_parts, run, normal::fill};
+const Stepper steppers::TARGET = {cost, most_parts, run, normal::fill, product::kPanel<float> * 4};
 
 }  // namespace glovebox

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
+from glovebox.core import native as core
 from glovebox.core.op import Op
 from glovebox.core.program import Program
 from glovebox.core.types import BOOL, TensorType
@@ -31,6 +32,8 @@ from glovebox.primitives.squares import Squares
 _FEW_CHANNELS = 8
 # Each tap of a window is a task, and one instruction must not make very many.
 _MAX_TAPS = 128
+# With so many uses, as in a recurrent layer, the second matrix of a product is packed just once.
+_MANY_USES = 8
 
 
 def _fits_a_step(table: Layout, ids: Layout) -> bool:
@@ -146,6 +149,8 @@ class Lowering:
                 self._emit(Task(Kind[op.name.upper()], reads, [out.matrices(0, rank)]))
                 return out
             case Matmul() | ObliviousMatmul() if floats:
+                if self._uses[args[1]] >= _MANY_USES and len(type.shape) == 2 and type.shape[0] > 1:
+                    operands = [operands[0], self._packed(operands[1])]
                 return self._multiply(value, operands, type)
             case Sum() if floats and operands[0].is_dense:
                 return self._sum(op.axes, operands[0], type)
@@ -204,6 +209,14 @@ class Lowering:
             self._materialize(out.block)
         return out
 
+    def _packed(self, b: Layout) -> Layout:
+        """The same matrix in panels of columns, as native/steps/product.h needs it."""
+        (rows, columns), width = b.shape, core.kernels().PANEL_BYTES // b.dtype.itemsize
+        if columns % width or not (split := b.reshape((rows, columns // width, width))):
+            return b
+        panels = self._dense(split.with_axes(split.axes[axis] for axis in (1, 0, 2)))
+        return panels.with_axes(panels.axes[axis] for axis in (1, 0, 2)).reshape(b.shape) or b
+
     def _is_added_as_patches(self, value: int) -> bool:
         user, op = self._only_user(value)
         while isinstance(op, Reshape):
@@ -224,6 +237,7 @@ class Lowering:
                 block in self._deferred
                 and self._types[base] == self._types[term]
                 and self._uses[base] == 1
+                and self._is_whole(total)
                 and total.block not in self._chains
             ):
                 product, out = self._deferred.pop(block), self._copy(total)
