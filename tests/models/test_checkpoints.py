@@ -124,8 +124,10 @@ def test_fit_spends_a_budget_only_when_asked_and_only_on_epochs(owner, remote, s
     table = owner.lend({"x": X, "y": Y}, remote, served, reveal_bytes=50)
     data, options = (table["x"], table["y"]), {**FIT, "epochs": 2, "validation_split": 0.25}
     net = gb.keras.SecretModel(model(), remote)
-    with pytest.raises(gb.PolicyError, match=r"EarlyStopping.*reveal_logs"):
-        net.fit(*data, callbacks=[callbacks.EarlyStopping()], **options)
+    watching = callbacks.Callback()
+    watching.monitor = "loss"
+    with pytest.raises(gb.PolicyError, match=r"Callback would need.*reveal_logs"):
+        net.fit(*data, callbacks=[watching], **options)
     with pytest.raises(gb.PolicyError, match=r"take 64 bytes.* 50 left"):
         net.fit(*data, reveal_logs=True, **{**options, "epochs": 4})
     assert net.fit(*data, **options).history == {}

@@ -64,8 +64,10 @@ def test_a_model_that_was_only_evaluated_on_a_table_stays_free(hidden, remote):
 
 def test_a_callback_that_needs_hidden_values_is_refused_before_training(hidden, remote):
     net = gb.keras.SecretModel(compiled(mlp), remote)
-    with pytest.raises(gb.PolicyError, match="EarlyStopping and TerminateOnNaN"):
-        net.fit(*hidden, callbacks=[callbacks.EarlyStopping("loss"), callbacks.TerminateOnNaN()])
+    with pytest.raises(gb.PolicyError, match="ModelCheckpoint and SwapEMAWeights"):
+        net.fit(
+            *hidden, callbacks=[callbacks.ModelCheckpoint("m.keras"), callbacks.SwapEMAWeights()]
+        )
     assert int(net.to_keras().optimizer.iterations) == 0
 
 

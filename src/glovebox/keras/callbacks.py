@@ -1,24 +1,39 @@
 """Keras's callbacks, for a model whose variables are in the enclave."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
+from glovebox.client.runtime import Runtime
 from glovebox.core.secret import Secret
 from glovebox.errors import PolicyError
 from glovebox.keras import internals
-from glovebox.keras.state import as_variables, push
+from glovebox.keras.state import as_variables
+from glovebox.keras.weights import get_weights, set_weights
 from glovebox.training.epochs import Observer
 from glovebox.training.state import State
 
 # The model's attributes that a callback may read under any grant.
-_PASSIVE = {"built", "history", "metrics_names", "name", internals.INITIAL_EPOCH}
+_PASSIVE = {
+    "built",
+    "history",
+    "metrics_names",
+    "name",
+    "steps_per_execution",
+    internals.INITIAL_EPOCH,
+}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _NEED_WEIGHTS = (
     keras.callbacks.BackupAndRestore,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.SwapEMAWeights,
+)
+_CHOOSING = (
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.ReduceLROnPlateau,
+    keras.callbacks.TerminateOnNaN,
 )
 
 
@@ -28,6 +43,13 @@ class CallbackVisibility(NamedTuple):
     totals: bool
     weights: bool
     everything: bool
+    # Whether the learning rates are known, and whether the training is differentially private.
+    rates: bool
+    private: bool
+
+
+class Builtin(keras.callbacks.Callback):  # type: ignore[misc]
+    """A callback of Glovebox's own, which keeps the host's variables current by itself."""
 
 
 class ModelView:
@@ -36,9 +58,22 @@ class ModelView:
     def __init__(self, model: Any, state: State) -> None:
         vars(self).update(_model=model, _state=state)
 
+    def keeping_secrets(self, runtime: Runtime) -> "ModelView":
+        """For EarlyStopping: `get_weights` gives Secrets, and `set_weights` takes them back."""
+        model, state = self._model, self._state
+
+        def put_back(weights: Sequence[Any]) -> None:
+            set_weights(runtime, state, model, weights)
+
+        view = ModelView(model, state)
+        vars(view).update(
+            get_weights=lambda: get_weights(runtime, state, model), set_weights=put_back
+        )
+        return view
+
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._model, name)
-        if name in ("metrics", "optimizer"):  # The learning rate can be read under any grant.
+        if name in ("metrics", "optimizer"):  # The learning rate can be read, unless it is secret.
             self._state.pull()
         elif name not in _PASSIVE and name not in _STOP_FLAGS.values():
             # Only to_keras may spend a budget on the weights.
@@ -60,23 +95,22 @@ class Callbacks:
 
     def __init__(
         self,
-        given: Any,
-        model: Any,
+        given: list[Any],
+        model: ModelView,
         state: State,
+        push: Callable[[], None],
         visibility: CallbackVisibility,
         verbose: Any,
         **params: Any,
     ) -> None:
-        ready = isinstance(given, keras.callbacks.CallbackList)
-        own = keras.tree.flatten(given.callbacks if ready else given) if given else []
-        _require_visibility(own, visibility)
-        self._model, self._state, self.visibility = model, state, visibility
-        self._own = [c for c in own if type(c) is not keras.callbacks.ProgbarLogger]
+        _require_visibility(given, visibility)
+        self._model, self._state, self._push, self.visibility = model, state, push, visibility
+        self._own = [c for c in given if type(c) is not keras.callbacks.ProgbarLogger]
         self._all = keras.callbacks.CallbackList(
-            own,
+            given,
             add_history=params.pop("add_history", False),
             add_progbar=verbose != 0,
-            model=ModelView(model, state),
+            model=model,
             verbose=verbose,
             **params,
         )
@@ -84,13 +118,13 @@ class Callbacks:
 
     def call(self, hook: str, *args: Any) -> None:
         """Run a hook with the host's variables current, and send back whatever it assigned."""
-        overriding = self._overriding(hook)
+        overriding = [c for c in self._overriding(hook) if not isinstance(c, Builtin)]
         # Keras's own callbacks look through `self.model`. Others may hold the model itself.
         if any(map(_runs_users_code, overriding)):
             self._state.pull()
         getattr(self._all, hook)(*args)
         if overriding:
-            push(self._state, self._model)
+            self._push()
 
     @property
     def steps_per_execution(self) -> int:
@@ -160,26 +194,76 @@ def _runs_users_code(callback: Any) -> bool:
     return lambdas or not type(callback).__module__.startswith("keras.")
 
 
+def listed(callbacks: Any) -> list[Any]:
+    """What `fit` and its like take as `callbacks`, as a flat list."""
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    return list(keras.tree.flatten(callbacks)) if callbacks else []
+
+
+def overridden_methods(callback: Any, base: type) -> list[str]:
+    return [
+        name
+        for name, method in inspect.getmembers(base, inspect.isfunction)
+        if not name.startswith("__")
+        and getattr(getattr(callback, name), "__func__", None) is not method
+    ]
+
+
 def _needs_hidden(callback: Any, visibility: CallbackVisibility) -> bool:
     watches = getattr(callback, "monitor", None) and getattr(callback, "save_best_only", True)
-    fetches = isinstance(callback, _NEED_WEIGHTS) or getattr(
-        callback, "restore_best_weights", False
+    restores = getattr(callback, "restore_best_weights", False)
+    fetches = isinstance(callback, _NEED_WEIGHTS) or (
+        restores and not isinstance(callback, keras.callbacks.EarlyStopping)
     )
     return bool(
         (watches and not visibility.totals)
         or (fetches and not visibility.weights)
         or (isinstance(callback, keras.callbacks.TerminateOnNaN) and not visibility.everything)
+        or (isinstance(callback, keras.callbacks.ReduceLROnPlateau) and not visibility.rates)
     )
 
 
+def _remedy(callback: Any, visibility: CallbackVisibility) -> str:
+    reveal = "under a byte budget, pass reveal_logs=True to fit"
+    if isinstance(callback, keras.callbacks.ReduceLROnPlateau) and not visibility.rates:
+        reveal = "assign a number to the learning rate, which is secret, and use reveal_logs=True"
+    if isinstance(callback, keras.callbacks.TerminateOnNaN):
+        reveal = "look for NaN in net.sealed_history"
+    if visibility.private and (isinstance(callback, _CHOOSING) or not visibility.totals):
+        return (
+            "With privacy=, a choice by hidden figures would make the private weights hidden "
+            f"again. Leave the callback out and fix the epochs and rates ahead, or {reveal}"
+        )
+    if getattr(callback, "save_best_only", False):
+        return (
+            "To keep the best epoch, use EarlyStopping(restore_best_weights=True), with a "
+            "patience as large as epochs if it should never stop, and call net.save after fit"
+        )
+    if isinstance(callback, _NEED_WEIGHTS):
+        return "Leave the callback out. net.save writes a sealed checkpoint, from a callback too"
+    for base in _CHOOSING:
+        if isinstance(callback, base) and (methods := overridden_methods(callback, base)):
+            return (
+                f"Keras's own {base.__name__} can act inside the enclave, but this one overrides "
+                f"{', '.join(methods)}. Use Keras's, with your code in another callback, "
+                f"or {reveal}"
+            )
+    if getattr(callback, "raise_error", False):
+        return "An error would reveal the loss. Leave out raise_error"
+    return f"Leave the callback out, or {reveal}"
+
+
 def _require_visibility(callbacks: list[Any], visibility: CallbackVisibility) -> None:
-    refused = [
-        type(callback).__name__ for callback in callbacks if _needs_hidden(callback, visibility)
-    ]
+    refused: dict[str, list[str]] = {}
+    for callback in callbacks:
+        if _needs_hidden(callback, visibility):
+            refused.setdefault(_remedy(callback, visibility), []).append(type(callback).__name__)
     if refused:
         raise PolicyError(
-            f"{' and '.join(refused)} would need the loss, the metrics or the weights, which the "
-            "table's grant hides. Leave the callback out. Under a byte budget, "
-            "fit(reveal_logs=True) lets a callback watch each epoch's figures, but not fetch "
-            "weights, as restore_best_weights does"
+            ".\n".join(
+                f"{' and '.join(names)} would need the loss, the metrics or the weights, which the "
+                f"table's grant hides. {remedy}"
+                for remedy, names in refused.items()
+            )
         )

@@ -3,34 +3,30 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import keras
 
 from glovebox.client.workspace import working
-from glovebox.core import tree
 from glovebox.core.secret import Secret, node_of, with_gradient
 from glovebox.core.types import require
-from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.errors import ShapeError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
-from glovebox.keras import adapting, internals, scoring
+from glovebox.keras import adapting, internals, scoring, weights
 from glovebox.keras.adapting_lookups import LOOKUPS, adapt_lookups
-from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility
-from glovebox.keras.checkpoint import named_variables, restore
+from glovebox.keras.callbacks import BatchHooks, Callbacks, listed
+from glovebox.keras.checkpoint import named_variables
 from glovebox.keras.data import as_batches, as_secrets, split_off
+from glovebox.keras.fitting import Fit
 from glovebox.keras.requirements import overrides
-from glovebox.keras.state import begin_training, fetch, push, state_for, weights_of
-from glovebox.keras.steps import Steps
+from glovebox.keras.runner import Runner
+from glovebox.keras.state import fetch
 from glovebox.ops.axes import as_int
-from glovebox.rows.one_row import OneRow
-from glovebox.tensorflow.derived import require_adapted
 from glovebox.training import checkpoint
 from glovebox.training.batches import Batches, Dataset
-from glovebox.training.dp_sgd import PrivateTraining
-from glovebox.training.epochs import Predictions, reserve_memory, run_epoch
+from glovebox.training.epochs import Predictions
 from glovebox.training.private import Privacy
-from glovebox.wire.codec import NoRoomError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,13 +56,23 @@ class SecretModel:
         if keras.config.backend() != "tensorflow":
             raise UnsupportedError("Keras must use TensorFlow; set KERAS_BACKEND=tensorflow")
         self._model, self._box, self._runtime = model, box, runtime_of(box)
-        self._state = state_for(self._runtime.session, model)
-        # A checkpoint that waits for a model that is not built yet.
-        self._restored: checkpoint.Checkpoint | None = None
-        self._steps = Steps(model, self._state)
+        self._runner = Runner(model, self._runtime)
+        self._state, self._steps = self._runner.state, self._runner.steps
+        self._sealed_history: Callable[[], dict[str, Secret]] | None = None
 
     def __repr__(self) -> str:
         return f"SecretModel({self._model.name!r})"
+
+    @property
+    def sealed_history(self) -> dict[str, Secret]:
+        """The last `fit`'s logs as Secrets, under any grant, for `Enclave.export`.
+
+        Each has a row for each `epoch`, which counts from 0. A figure that an epoch lacks is NaN.
+        With EarlyStopping, `after_stop` marks the epochs that were undone, and `best` the best.
+        """
+        if self._sealed_history is None:
+            raise ShapeError("there is no history yet; call fit first")
+        return self._sealed_history()
 
     @_in_workspace
     def fit(
@@ -94,6 +100,8 @@ class SecretModel:
         """As `keras.Model.fit`. The History and the logs are empty where the grant hides them.
 
         Under a byte budget they are empty too, unless `reveal_logs` spends it on each epoch's.
+        Where they are hidden, EarlyStopping, ReduceLROnPlateau and TerminateOnNaN act inside the
+        enclave: every epoch runs, and the model ends as it would in Keras.
         Raises UnsupportedError before the first step, listing every part that cannot run.
 
         With `privacy` the enclave trains by DP-SGD, and the weights may leave it. It samples each
@@ -110,6 +118,7 @@ class SecretModel:
             privacy is None or isinstance(privacy, Privacy),
             "privacy must be gb.Privacy(epsilon, delta, clip_norm)",
         )
+        epochs, initial_epoch = as_int(epochs, "epochs"), as_int(initial_epoch, "initial_epoch")
         training, held_out = as_secrets(self._model, x, y, sample_weight, class_weight), None
         if validation_data is not None:
             require(
@@ -124,56 +133,21 @@ class SecretModel:
         data = Dataset(self._runtime, training, reused=epochs > 1 and not privacy)
         passes = {"train": (batches := as_batches(data, batch_size, steps_per_epoch, shuffle))}
         if privacy:
-            epochs, initial_epoch = as_int(epochs, "epochs"), as_int(initial_epoch, "initial_epoch")
             batches.sizes = [1]
         if held_out is not None:
             data = Dataset(self._runtime, held_out, reused=epochs > 1)
             passes["test"] = as_batches(data, validation_batch_size or batch_size, validation_steps)
-        first = internals.resumed_epoch(self._model) or initial_epoch
-        reveals = 0
-        if reveal_logs:
-            checked = (
-                internals.should_validate(self._model, e, validation_freq)
-                for e in range(first, epochs)
-            )
-            reveals = max(epochs - first, 0) + (sum(checked) if "test" in passes else 0)
-        hooks = self._start(
-            passes, callbacks, verbose, reveals, bool(privacy), epochs=epochs, add_history=True
+        span = range(internals.resumed_epoch(self._model) or initial_epoch, epochs)
+        fit = Fit(
+            self._runner, passes, span, validation_freq, callbacks, verbose, reveal_logs, privacy
         )
-        history, private = self._model.history, None
-        if privacy and epochs > first:
-            private = self._prepare_private(batches)
-
-        begin_training(self._state, self._model)
-        hooks.begin("train")
-        if privacy and private:
-            private.begin(privacy, epochs - first)
-        logs = None
-        for epoch in range(first, epochs):
-            self._steps.action("reset_metrics").run()
-            hooks.call("on_epoch_begin", epoch)
-            if private:
-                private.run_epoch(BatchHooks(hooks, "train", self._logs))
-            else:
-                self._run("train", batches, BatchHooks(hooks, "train", self._logs))
-            logs = self._logs() if hooks.visibility.totals else {}
-            if "test" in passes and internals.should_validate(self._model, epoch, validation_freq):
-                try:
-                    validated = self._test(passes["test"], hooks)
-                except NoRoomError as error:
-                    if not private:
-                        raise
-                    # The budget is spent, so the run must go on.
-                    warnings.warn(f"Validation is left out: {error}", stacklevel=3)
-                    validated, passes = {}, {"train": passes["train"]}
-                logs.update({f"val_{name}": value for name, value in validated.items()})
-            hooks.call("on_epoch_end", epoch, logs)
-            if hooks.stopped("train"):
-                break
-        if epochs > 0:
-            self._steps.action("finalize").run()
-        hooks.call("on_train_end", logs)
-        return history
+        fit.begin()
+        self._sealed_history = fit.sealed_history
+        try:
+            fit.run()
+        finally:  # Let go of the fit, and so of what it holds in the enclave.
+            self._sealed_history = fit.sealed_history().copy
+        return fit.history
 
     @_in_workspace
     def evaluate(
@@ -196,10 +170,10 @@ class SecretModel:
         self._require_compiled("evaluate", y)
         data = Dataset(self._runtime, as_secrets(self._model, x, y, sample_weight))
         batches = as_batches(data, batch_size, steps)
-        hooks = self._start({"test": batches}, callbacks, verbose, int(decrypt), epochs=1)
-        logs = self._test(batches, hooks)
+        hooks = self._start("test", batches, callbacks, verbose, reveals=int(decrypt))
+        secrets, logs = self._runner.test(batches, hooks)
         if not decrypt:
-            logs = self._secret_logs()
+            logs = secrets
         return logs if return_dict else internals.metrics_in_order(self._model, logs)
 
     @_in_workspace
@@ -214,7 +188,7 @@ class SecretModel:
         """As `keras.Model.predict`, but each output is a Secret."""
         data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
         batches = as_batches(data, batch_size, steps)
-        hooks = self._start({"predict": batches}, callbacks, verbose, 0, epochs=1)
+        hooks = self._start("predict", batches, callbacks, verbose)
         predictions = Predictions(batches)
         pack = self._steps.batch_step("predict", data, batches.size).pack
 
@@ -223,7 +197,7 @@ class SecretModel:
             return {"outputs": pack(outputs)}
 
         hooks.begin("predict")
-        self._run("predict", batches, BatchHooks(hooks, "predict", self._logs, keep))
+        self._runner.run("predict", batches, BatchHooks(hooks, "predict", dict, keep))
         hooks.call("on_predict_end")
         sources = tuple(Secret(node) for node in map(node_of, data.secrets) if not node.foreign)
         return pack([with_gradient(y, _no_gradient, sources) for y in predictions.finish()])
@@ -242,17 +216,28 @@ class SecretModel:
         its table's columns, and none of the rows.
         """
         data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
-        self._start({"predict": as_batches(data, None, None)}, None, 0, 0, epochs=1)
+        self._start("predict", as_batches(data, None, None))
         scoring.export_scorer(self._runtime, self._model, self._state, self._steps, data, path)
+
+    def get_weights(self) -> list[Secret]:
+        """As `keras.Model.get_weights`, but each weight is a Secret. It spends no budget."""
+        self._require_restored()
+        self._runner.push()
+        return weights.get_weights(self._runtime, self._state, self._model)
+
+    def set_weights(self, values: Sequence[Any]) -> None:
+        """As `keras.Model.set_weights`, in the enclave, from Secrets or plain arrays."""
+        self._require_restored()
+        self._runner.push()
+        weights.set_weights(self._runtime, self._state, self._model, values)
 
     def to_keras(self) -> Any:
         """Copy the enclave's weights and optimizer state into the wrapped model, and return it.
 
         Raises PolicyError, and changes nothing, if a grant does not let the weights out.
         """
-        require(
-            self._restored is None, "the model is not built yet; call predict or evaluate first"
-        )
+        self._require_restored()
+        self._runner.rates.push()
         fetch(self._state, self._model)
         return self._model
 
@@ -266,7 +251,7 @@ class SecretModel:
                 stacklevel=2,
             )
         named = named_variables(self._model)
-        push(self._state, self._model)
+        self._runner.push()
         checkpoint.save(self._state, named, path)
 
     def restore(self, path: StrPath) -> None:
@@ -274,105 +259,28 @@ class SecretModel:
 
         Changes nothing if it raises. A model that is not built yet takes the values on first use.
         """
-        self._restored = checkpoint.Checkpoint(self._runtime.session, path)
+        self._runner.restored = checkpoint.Checkpoint(self._runtime.session, path)
         if self._model.built:
-            self._take_restored()
+            self._runner.take_restored()
 
     def _require_compiled(self, action: str, y: Any) -> None:
         require(self._model.compiled, f"call model.compile(...) before {action}")
         needs_y = self._model.loss is not None and not overrides(self._model, "compute_loss")
         require(y is not None or not needs_y, "y is missing, and the model's loss needs targets")
 
+    def _require_restored(self) -> None:
+        waiting = self._runner.restored is not None
+        require(not waiting, "the model is not built yet; call predict or evaluate first")
+
     def _start(
-        self,
-        passes: dict[str, Batches],
-        callbacks: Any,
-        verbose: Any,
-        reveals: int,
-        private: bool = False,
-        **params: Any,
+        self, kind: str, batches: Batches, callbacks: Any = None, verbose: Any = 0, reveals: int = 0
     ) -> Callbacks:
-        """Make every check that can refuse a call. It will decrypt its logs `reveals` times."""
-        self._steps.prepare(*[(kind, b.data, b.sizes) for kind, b in passes.items()])
-        steps = [
-            (b, self._steps.batch_step(kind, b.data, b.sizes[0])) for kind, b in passes.items()
-        ]
-        reserve_memory(steps, private)
-        push(self._state, self._model)
-        if self._restored is not None:
-            self._take_restored()
-        trained_on = self._state.trained_on.copy()
-        for kind, batches in passes.items():
-            trained_on.check(batches.data.secrets)
-            if kind == "train":
-                trained_on.add(batches.data.secrets)
-        handles = [handle for batches in passes.values() for handle in batches.data.feed.handles]
-        require_adapted(self._model)
-        handles += self._state.handles(weights_of(self._model))
-        hidden = [handle for handle in handles if not handle.free]
-        if hidden and reveals:
-            cost = reveals * self._steps.action("get_metrics_result").output_bytes
-            left = self._runtime.session.budget(hidden)
-            if left.bytes is not None and cost > left.bytes:
-                raise _metrics_refused(cost, left.bytes, left.kind, fitting="train" in passes)
-        self._state.trained_on = trained_on
-        params["steps"] = next(iter(passes.values())).steps
-        visibility = CallbackVisibility(
-            not hidden or reveals > 0, weights=not hidden or private, everything=not hidden
+        """Make every check that can refuse one pass. It will decrypt its logs `reveals` times."""
+        runner, passes = self._runner, {kind: batches}
+        visibility = runner.start(passes, runner.prepare(passes), {kind: reveals})
+        return runner.callbacks(
+            listed(callbacks), visibility, verbose, epochs=1, steps=batches.steps
         )
-        return Callbacks(callbacks, self._model, self._state, visibility, verbose, **params)
-
-    def _prepare_private(self, batches: Batches) -> PrivateTraining:
-        row = OneRow(self._runtime, batches.data.secrets)
-        step = self._steps.per_example_step(batches.data)
-        between = map(self._steps.action, ("reset_metrics", "get_metrics_result", "finalize"))
-        return PrivateTraining(self._state, batches, row, step, between)
-
-    def _take_restored(self) -> None:
-        saved, self._restored = self._restored, None
-        assert saved is not None
-        restore(self._model, self._state, saved)
-
-    def _test(self, batches: Batches, hooks: Callbacks) -> dict[str, Any]:
-        hooks.begin("test")
-        self._steps.action("reset_metrics").run()
-        batches.restart()
-        self._run("test", batches, BatchHooks(hooks, "test", self._logs))
-        logs = self._logs() if hooks.visibility.totals else {}
-        hooks.call("on_test_end", logs)
-        return logs
-
-    def _run(self, kind: str, batches: Batches, hooks: BatchHooks) -> None:
-        run_epoch(batches, functools.partial(self._steps.batch_step, kind, batches.data), hooks)
-
-    def _secret_logs(self) -> dict[str, Any]:
-        step = self._steps.action("get_metrics_result")
-        logs: dict[str, Any] = step.pack([self._runtime.stored(handle)[0] for handle in step.run()])
-        return logs
-
-    def _logs(self) -> dict[str, Any]:
-        values = self._box.decrypt(self._secret_logs())
-        logs: dict[str, Any] = tree.map_leaves(lambda v: v if v.ndim else float(v), values)
-        return logs
-
-
-def _metrics_refused(cost: int, left: int, grant: str, fitting: bool) -> PolicyError:
-    if grant == "void":
-        return PolicyError("the table's grant is void; ask the owner for a new one")
-    cause = {
-        "bytes": f"these figures take {cost:,} bytes, and the table's grant has {left:,} left",
-        "private": "a loss or a metric is computed from the rows without noise, and the table's "
-        "grant lets back only models that were trained with privacy=",
-        "default": "a loss or a metric depends on the rows, and the table's grant lets nothing "
-        "back to the host",
-    }[grant]
-    instead = "Ask for fewer epochs' logs" if left else "Leave out reveal_logs"
-    return PolicyError(
-        f"{cause}. {f'{instead}, or seal' if fitting else 'Seal'} the figures for the owner: pass "
-        "decrypt=False and return_dict=True to evaluate, and the result to box.export. If you have "
-        "since got a wider grant, the model is still under the one that it was trained with: load "
-        "the table with the new grant, then save and restore the model"
-    )
 
 
 def _no_gradient(*_: Secret) -> NoReturn:

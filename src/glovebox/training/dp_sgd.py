@@ -17,7 +17,7 @@ class PrivateTraining:
 
     `batches` gives the expected batch size and the steps of an epoch. `between` are the steps that
     the caller runs between epochs and after them. They must not fail for lack of memory once the
-    budget is spent, so the run reserves theirs too.
+    budget is spent, so the run reserves theirs too, and the `kept_bytes` that they leave behind.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class PrivateTraining:
         row: OneRow,
         step: PerExampleStep,
         between: Iterable[Step] = (),
+        kept_bytes: int = 0,
     ) -> None:
         if layers := state.secret_statistics(step.variables):
             raise PolicyError(
@@ -38,6 +39,7 @@ class PrivateTraining:
         self._state, self._batches, self._row, self._step = state, batches, row, step
         self._runtime = batches.data.runtime
         self._spare = sum(3 * other.variable_bytes + 2 * other.loop.footprint for other in between)
+        self._spare += kept_bytes
 
     def begin(self, privacy: Privacy, epochs: int) -> None:
         runtime, step = self._runtime, self._step

@@ -29,12 +29,15 @@ class Observer:
         return False
 
 
-def reserve_memory(passes: Sequence[tuple[Batches, Step]], private: bool = False) -> None:
+def reserve_memory(
+    passes: Sequence[tuple[Batches, Step]], private: bool = False, kept_bytes: int = 0
+) -> None:
     """Reserve what a call needs for the largest of its passes, such as training and validation.
 
     With `private` the first pass is a private run, which keeps its memory during the others.
+    `kept_bytes` stay in the enclave throughout, as copies of the best weights do.
     """
-    model = max(step.variable_bytes + step.loop.footprint for _, step in passes)
+    model = kept_bytes + max(step.variable_bytes + step.loop.footprint for _, step in passes)
     first = passes[0][0].data
 
     def need(sizes: Sizes) -> int:

@@ -43,8 +43,8 @@ class Step:
         self, state: State, tape: VariableTape, batch: Sequence[Secret] = (), outputs: Any = None
     ) -> None:
         self._state = state
-        self._written = list(tape.written)
-        self._read = [variable for variable in tape.versions if variable not in tape.written]
+        self.written = list(tape.written)
+        self.read = [variable for variable in tape.versions if variable not in tape.written]
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, outputs)
         collected = [leaf for leaf in tree.leaves(outputs) if leaf is not None]
         require_spare_axis(collected, "outputs")
@@ -52,13 +52,14 @@ class Step:
             state.session,
             carried=[(tape.first(variable), new) for variable, new in tape.written.items()],
             scanned=batch,
-            fixed=list(map(tape.first, self._read)),
+            fixed=list(map(tape.first, self.read)),
             collected=collected,
         )
         # For each input, whether the step would go wrong if its categories were numbered otherwise.
         self.numbered = numbering_matters(batch, [*tape.written.values(), *collected])
         # Counted apart from the loop's footprint, as the variables may not be in the enclave yet.
         self.variable_bytes = sum(type_of(tape.first(v)).nbytes for v in tape.versions)
+        self.output_types = self.pack(list(map(type_of, collected)))
         self.output_bytes = sum(type_of(y).nbytes for y in collected)
 
     def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:
@@ -66,10 +67,10 @@ class Step:
 
         Each output comes back with a first axis for the steps.
         """
-        held = self._state.handles(self._written + self._read)
-        inputs = [*held[: len(self._written)], *batches, *held[len(self._written) :]]
+        held = self._state.handles(self.written + self.read)
+        inputs = [*held[: len(self.written)], *batches, *held[len(self.written) :]]
         new, collected = self.loop.run(batches[0].type.shape[0] if batches else 1, inputs)
-        self._state.advance(self._written, new)
+        self._state.advance(self.written, new)
         return collected
 
     def pack(self, values: Sequence[Any]) -> Any:
