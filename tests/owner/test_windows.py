@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scorers import export
 
 import glovebox as gb
 
@@ -46,6 +47,11 @@ def test_an_owner_goes_from_a_key_to_an_opened_result(run, served, remote):
     run("open result.sealed --key owner.key -o result.csv")
     lines = Path("result.csv").read_text("utf-8-sig").splitlines()
     assert lines[:3] == ["town,next,seen", "Köln,35.0,2024-01-31", "Łódź,42.0,2024-02-29"]
+
+    export(remote, table.features(["age", "town"]), "scorer.sealed", lambda x: x @ np.arange(4.0))
+    run("score scorer.sealed people.csv --schema people.json --id town --key owner.key -o new.csv")
+    lines = Path("new.csv").read_text("utf-8-sig").splitlines()
+    assert lines[:3] == ["town,score", "Köln,1.0", "Łódź,2.0"]
     assert not list(Path().glob(".*.part"))
 
 

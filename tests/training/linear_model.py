@@ -16,7 +16,7 @@ from glovebox.client.workspace import working
 from glovebox.core.secret import node_of
 from glovebox.host import runtime_of
 from glovebox.rows.one_row import OneRow
-from glovebox.training import checkpoint
+from glovebox.training import checkpoint, scorer
 from glovebox.training.batches import Batches, Dataset
 from glovebox.training.dp_sgd import PrivateTraining
 from glovebox.training.epochs import Observer, Predictions, reserve_memory, run_epoch
@@ -99,6 +99,13 @@ class Linear:
         run_epoch(batches, step_for, Keep())
         return predictions.finish()[0]
 
+    def export_scorer(self, x, path):
+        def forward(batch):
+            predicted, tape = self.forward(*batch)
+            return {"score": predicted}, tape
+
+        scorer.export_scorer(self.state, Dataset(self.runtime, [x]), forward, path)
+
 
 def numpy_sgd(epochs):
     """The weights, the bias and the sum of the squared errors."""
@@ -118,6 +125,10 @@ def streamed(served, owner, sealed):
         model.fit(table["x"], table["y"])
         assert node_of(table["x"]).streamed
         model.state.pull()
+        model.export_scorer(table["x"], exported := owner.path())
+    w, b, _ = numpy_sgd(1)
+    scores = gb.owner.score(exported, {"x": X[::-1]}, owner.key)
+    np.testing.assert_allclose(scores["score"], X[::-1] @ w + b, 0, 1e-4)
     for ours, theirs in zip((model.w, model.b, model.error), numpy_sgd(1), strict=True):
         np.testing.assert_allclose(ours.value, theirs, 1e-4, 1e-5)
 
@@ -155,6 +166,11 @@ def private(served, owner, sealed):
             model.state.pull(model.metrics)
         model.state.pull(model.weights)
         np.testing.assert_allclose([*model.w.value, model.b.value], [*TRUTH[:3], 0.5], 0, 0.05)
+
+        # These weights have no label, and so no key of their own to be sealed under.
+        model.export_scorer(table["narrow"], exported := owner.path())
+        scores = gb.owner.score(exported, {"narrow": X[:9, :3]}, owner.key)["score"]
+        np.testing.assert_allclose(scores, X[:9, :3] @ model.w.value + model.b.value, 0, 1e-5)
 
         checkpoint.save(model.state, model.named, saved)
         twin = Linear(box, 3)

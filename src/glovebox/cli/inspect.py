@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,8 @@ from glovebox.cli.display import aligned, counted, format_schema
 
 if TYPE_CHECKING:
     from glovebox.sealed.header import ArraySpec, Header
+
+_NEEDS_KEY = "Only the key can show that this file is whole and unaltered."
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -20,6 +23,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> None:
+    from glovebox.sealed.description import SCORER, file_kind
     from glovebox.sealed.files import read_header
     from glovebox.sealed.grant import GRANT_PREFIX
     from glovebox.sealed.ledger import LEDGER_PREFIX
@@ -39,8 +43,28 @@ def run(args: argparse.Namespace) -> None:
             )
         else:
             header = read_header(stream)
-            summary, text = _as_json(header), _as_text(header)
+            if file_kind(header) == SCORER:
+                summary, text = _scorer(header)
+            else:
+                summary, text = _as_json(header), _as_text(header)
     print(json.dumps(summary, indent=2) if args.json else text)
+
+
+def _scorer(header: "Header") -> tuple[dict[str, Any], str]:
+    from glovebox.sealed.scorer import PARTS, scorer_description
+
+    columns, outputs, _ = scorer_description(header)
+    weights = sum(math.prod(array.shape) for array in header.arrays[len(PARTS) :])
+    tables = [id.hex() for id in header.tables]
+    summary = {"kind": "scorer", "version": header.version, "tables": tables}
+    lines = [
+        f"A sealed scorer, with {counted(weights, 'number')} as weights and statistics. "
+        "`glovebox score` runs it.",
+        aligned([("reads", ", ".join(columns)), ("gives", ", ".join(outputs))]),
+        *(f"Table id: {id}" for id in tables),
+        _NEEDS_KEY,
+    ]
+    return summary | {"columns": columns, "outputs": outputs, "weights": weights}, "\n".join(lines)
 
 
 def _arrays(header: "Header") -> list[tuple["ArraySpec", str]]:
@@ -94,6 +118,6 @@ def _as_text(header: "Header") -> str:
             contents,
             *(f"Table id: {id.hex()}" for id in header.tables),
             *(f"Sealed like the table whose id starts {start}" for start in _sealed_like(header)),
-            "Only the key can show that this file is whole and unaltered.",
+            _NEEDS_KEY,
         ]
     )

@@ -20,6 +20,7 @@ COMMANDS = (
     "worker",
     "grant",
     "open",
+    "score",
     "inspect",
     "manifest",
 )

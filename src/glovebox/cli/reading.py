@@ -4,7 +4,10 @@ import argparse
 from typing import Any
 
 
-def add_reading_options(parser: argparse.ArgumentParser) -> None:
+def add_reading_options(
+    parser: argparse.ArgumentParser,
+    ids: str = "read this column as ids, which need no list of names",
+) -> None:
     group = parser.add_argument_group(
         "reading the table", "Needed only where the file is ambiguous. A message then names one."
     )
@@ -33,7 +36,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
             "COLUMN",
             "read this column as numbers or dates, even if it looks like codes",
         ),
-        ("--id", "COLUMN", "read this column as ids, which need no list of names"),
+        ("--id", "COLUMN", ids),
         ("--drop", "COLUMN", "leave this column out"),
     ):
         group.add_argument(

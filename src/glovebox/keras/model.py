@@ -216,8 +216,9 @@ class SecretModel:
         its table's columns, and none of the rows.
         """
         data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
-        self._start("predict", as_batches(data, None, None))
-        scoring.export_scorer(self._runtime, self._model, self._state, self._steps, data, path)
+        scoring.require_stateless(self._model)
+        self._start("predict", as_batches(data, 2, None))
+        scoring.export_scorer(self._model, self._state, self._steps, data, path)
 
     def get_weights(self) -> list[Secret]:
         """As `keras.Model.get_weights`, but each weight is a Secret. It spends no budget."""

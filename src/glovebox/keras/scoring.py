@@ -1,15 +1,63 @@
 """A Keras model's forward pass, as a scorer for the owner."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from glovebox.client.runtime import Runtime
+from glovebox.core.secret import Secret
+from glovebox.errors import UnsupportedError
 from glovebox.keras.steps import Steps
 from glovebox.sealed.files import StrPath
+from glovebox.tensorflow.internals import all_layers
+from glovebox.training import scorer
 from glovebox.training.batches import Dataset
+from glovebox.training.scorer_features import ONE_ROW
 from glovebox.training.state import State
+from glovebox.training.variables import VariableTape
 
 
-def export_scorer(
-    runtime: Runtime, model: Any, state: State, steps: Steps, data: Dataset, path: StrPath
-) -> None:
-    raise NotImplementedError
+def require_stateless(model: Any) -> None:
+    """Before any trace, since such a layer takes only the batch size that it was built for."""
+    for layer in all_layers(model):
+        if getattr(layer, "stateful", False) is True:
+            raise UnsupportedError(
+                f"{ONE_ROW}, but the layer {layer.name!r} is stateful, so it remembers earlier "
+                "batches. Export a model with the same weights and stateful=False"
+            )
+
+
+def export_scorer(model: Any, state: State, steps: Steps, data: Dataset, path: StrPath) -> None:
+    def forward(batch: Sequence[Secret]) -> tuple[dict[str, Secret], VariableTape]:
+        outputs, tape = steps.forward(data, batch)
+        return _by_name(model, outputs), tape
+
+    scorer.export_scorer(state, data, forward, path)
+
+
+def _by_name(model: Any, outputs: Any) -> dict[str, Secret]:
+    """One output is "score". Several take their keys, their layers' names or their positions."""
+    layers = getattr(model, "output_names", None) or ()
+    is_flat = isinstance(outputs, list | tuple) and all(isinstance(y, Secret) for y in outputs)
+    if is_flat and not hasattr(outputs, "_fields"):
+        if len(outputs) == 1:
+            (outputs,) = outputs
+        elif len(set(layers)) == len(outputs):
+            outputs = dict(zip(layers, outputs, strict=True))
+    named: dict[str, Secret] = {}
+    for name, output in _leaves(outputs, ""):
+        while name in named:
+            name += "_"
+        named[name] = output
+    return named
+
+
+def _leaves(outputs: Any, name: str) -> Iterator[tuple[str, Secret]]:
+    if hasattr(outputs, "_fields"):
+        outputs = outputs._asdict()
+    if isinstance(outputs, Mapping):
+        for key, item in outputs.items():
+            yield from _leaves(item, f"{name}_{key}" if name else str(key))
+    elif isinstance(outputs, list | tuple):
+        for place, item in enumerate(outputs):
+            yield from _leaves(item, f"{name or 'score'}_{place}")
+    elif outputs is not None:
+        yield name or "score", outputs

@@ -109,6 +109,13 @@ class Steps:
         self._names.refuse(problems)
         return loss, tape
 
+    def forward(self, data: Dataset, batch: Sequence[Secret]) -> tuple[Any, VariableTape]:
+        """What `predict` gives for a batch, for a caller that runs it elsewhere."""
+        tape, problems = VariableTape.for_step(self._seed), list[Problem]()
+        outputs = self._batch_trace("predict", data, len(batch[0])).replay(batch, tape, problems)
+        self._names.refuse(problems)
+        return outputs, tape
+
     def update(self, gradients: Sequence[Secret | None], tape: VariableTape) -> None:
         """The second half."""
         problems: list[Problem] = []

@@ -1,9 +1,10 @@
-"""What a table's owner does: make a key, draft a schema, seal a table, grant it, open results."""
+"""What a table's owner does: make a key, draft a schema, seal, grant, open results and score."""
 
 from glovebox.owner.granting import grant
 from glovebox.owner.keys import keygen
 from glovebox.owner.opening import open
 from glovebox.owner.schemas.drafting import schema
+from glovebox.owner.scoring.scores import score
 from glovebox.owner.sealing import seal
 
-__all__ = ["grant", "keygen", "open", "schema", "seal"]
+__all__ = ["grant", "keygen", "open", "schema", "score", "seal"]

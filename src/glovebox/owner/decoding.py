@@ -11,7 +11,7 @@ from glovebox.owner.ids import decode_ids
 from glovebox.sealed.description import LEGEND, Codes, result_contents
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.files import read_header
-from glovebox.sealed.header import Header
+from glovebox.sealed.header import MAC_SIZE, MAX_BODY_SIZE, PREAMBLE_SIZE, Header, authenticate
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import CategoryNames, decode_names
 from glovebox.sealed.records import RecordCipher, encode_array
@@ -52,21 +52,33 @@ def decode_result(
     }
 
 
-def _legend(
-    array: LazyArray, columns: Collection[int], result: Header, owner: OwnerKey
-) -> dict[int, tuple[str, ...]]:
-    """The names of some columns. The table's own key authenticates them, so no host chose them."""
-    data = encode_array(array.read(0, array.shape[0]))
-    header = read_header(io.BytesIO(data))
+def legend_header(legend: memoryview, result: Header, owner: OwnerKey) -> Header:
+    """The header that a legend starts with. Its table's own key authenticates it."""
+    header = read_header(io.BytesIO(legend[: PREAMBLE_SIZE + MAX_BODY_SIZE + MAC_SIZE]))
     # Otherwise the owner might pass on names from a table that this analyst was never granted.
     if header.kind != "table" or header.tables[0] not in result.tables:
         raise malformed("legend")
+    authenticate(header, owner.table_key(header.tables[0]).key)
+    return header
+
+
+def legend_names(
+    legend: memoryview, header: Header, columns: Collection[int], owner: OwnerKey
+) -> dict[int, tuple[str, ...]]:
+    """The names of some columns. The table's own key authenticates them, so no host chose them."""
     cipher = RecordCipher(header, owner.table_key(header.tables[0]).key)
-    plain = cipher.open(0, data[len(header.raw) :][: cipher.sealed_size(0)])
+    plain = cipher.open(0, legend[len(header.raw) :][: cipher.sealed_size(0)])
     names = {at: own for at, own in enumerate(decode_names(plain, header, columns)) if own}
     if len(names) < len(columns):
         raise malformed("legend")
     return names
+
+
+def _legend(
+    array: LazyArray, columns: Collection[int], result: Header, owner: OwnerKey
+) -> dict[int, tuple[str, ...]]:
+    data = encode_array(array.read(0, array.shape[0]))
+    return legend_names(data, legend_header(data, result, owner), columns, owner)
 
 
 def _named(codes: LazyArray, names: tuple[str, ...]) -> LazyArray:

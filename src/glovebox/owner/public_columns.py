@@ -75,7 +75,7 @@ def choose_encoder(
             )
         column = Column(field.name, "category", "int32", (), len(names), names, declared=True)
         return CodeEncoder(column, names)
-    codebook = _codebook(table, field, known)
+    codebook = codebook_for(table, field, known)
     # Names that a schema declared for the other table are public already.
     is_public = field.name in public.published or (like is not None and like.declared)
     names = tuple(codebook.names.to_pylist()) if is_public else None
@@ -96,7 +96,7 @@ def _number_encoder(
     return NumberEncoder(column, count_outside=bounds != in_schema)
 
 
-def _codebook(
+def codebook_for(
     table: TableSource | DeclaredSource, field: Field, known: tuple[str, ...] | None
 ) -> Codebook:
     texts = table.distinct(field)

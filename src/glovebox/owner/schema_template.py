@@ -96,7 +96,7 @@ class SchemaTemplate:
             return field
         if (field.kind, field.shape) != (column.kind, column.shape):
             raise TableError(
-                f"Column {field.name!r} holds {_contents(field)}, but {_contents(column)} in the "
+                f"Column {field.name!r} holds {contents(field)}, but {contents(column)} in the "
                 "table given to --like. Make them agree."
             )
         if np.can_cast(field.dtype, column.dtype):
@@ -108,7 +108,7 @@ class SchemaTemplate:
         return field
 
 
-def _contents(column: Field | Column) -> str:
+def contents(column: Field | Column) -> str:
     if column.kind != "number":
         return "ids" if column.kind == "id" else "categories"
     return f"arrays of shape {column.shape}" if column.shape else "numbers"

@@ -79,22 +79,7 @@ def seal(
     Raises TableError, and writes nothing, if the table could be read in more than one way, or
     is at odds with its schema.
     """
-    options = ReadingOptions(
-        sheet=sheet,
-        separator=separator,
-        encoding=encoding,
-        header=header,
-        skip_rows=skip_rows,
-        skip_footer=skip_footer,
-        quoting=quoting,
-        decimal=decimal,
-        date_order=date_order,
-        missing=missing,
-        categorical=categorical,
-        numeric=numeric,
-        id=id,
-        drop=drop,
-    )
+    options = ReadingOptions.among(locals())
     refuse_overwriting(output, source, key, like, schema)
     owner = read_owner_key(key)
     declared = None if schema is None else read_schema(schema, options)

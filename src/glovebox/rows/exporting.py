@@ -1,12 +1,12 @@
 """Writes a sealed result. The enclave seals it in parts, and the host writes each at its offset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
 from glovebox.client.runtime import Runtime
-from glovebox.client.session import Handle
+from glovebox.client.session import Handle, Session
 from glovebox.core.secret import Secret, constant, node_of, type_of
 from glovebox.core.types import INT64
 from glovebox.ops.meaning import meaning_of
@@ -14,9 +14,51 @@ from glovebox.ops.select import where
 from glovebox.rows.feed import Feed
 from glovebox.rows.rowwise import RowWise
 from glovebox.sealed.description import LEGEND, NO_CODE, Codes, Content, describe_result
-from glovebox.sealed.header import parse_header
+from glovebox.sealed.header import ArraySpec, parse_header
 from glovebox.sealed.offsets import array_offsets
 from glovebox.wire.requests import ExportDataRequest, ExportStartRequest
+
+
+class ResultFile:
+    """A result with these arrays, sealed under the tables of the handles in `under`."""
+
+    def __init__(
+        self,
+        session: Session,
+        file: BinaryIO,
+        specs: Sequence[ArraySpec],
+        under: Sequence[Handle],
+        description: bytes,
+    ) -> None:
+        self._session, self._file, self._handle = session, file, Handle(session)
+        names, types = [spec.name for spec in specs], [(spec.dtype, spec.shape) for spec in specs]
+        ids = [handle.id for handle in under]
+        request = ExportStartRequest(self._handle.id, names, types, ids, description)
+        header = session.call(request).header
+        file.write(header)
+        self._offsets = array_offsets(parse_header(header))
+
+    def write(self, place: int, value: Handle) -> None:
+        """Append a value's elements to the array at `place`."""
+        size, step = value.type.size, self._session.sizes.piece // value.type.dtype.itemsize
+        self._file.seek(self._offsets[place])
+        for start in range(0, max(size, 1), step):
+            stop = min(start + step, size)
+            request = ExportDataRequest(self._handle.id, place, value.id, start, stop)
+            self._offsets[place] += self._file.write(self._session.call(request).data.data)
+
+    def write_bytes(self, place: int, data: bytes) -> None:
+        """Fill an array whose spec is from `words_for`."""
+        step = self._session.sizes.piece // INT64.itemsize * INT64.itemsize
+        for done in range(0, max(len(data), 1), step):
+            piece = data[done : done + step]
+            words = np.frombuffer(piece + bytes(-len(piece) % INT64.itemsize), "<i8")
+            self.write(place, *self._session.upload([words.astype(INT64, copy=False)]))
+
+
+def words_for(name: str, data: bytes) -> ArraySpec:
+    """An array that holds the host's own bytes, padded with zeros."""
+    return ArraySpec(name, INT64.name, (-(-len(data) // INT64.itemsize),))
 
 
 def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> None:
@@ -36,36 +78,19 @@ def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> No
     rest = sorted(set(range(len(secrets))).difference(*[places for places, _ in feeds]))
     whole = runtime.handles([secrets[place] for place in rest])
 
-    result = Handle(session)
-    names, types = list(values), [(secret.dtype.name, secret.shape) for secret in secrets]
+    specs = [ArraySpec(n, x.dtype.name, x.shape) for n, x in zip(values, secrets, strict=True)]
     for legend in legends:
-        names.append(_unused_name(f"{LEGEND} {len(names)}", values))
-        types.append((INT64.name, (-(-len(legend) // INT64.itemsize),)))
-    under = [h.id for h in [*whole, *(h for _, feed in feeds for h in feed.handles)]]
-    request = ExportStartRequest(result.id, names, types, under, describe_result(contents))
-    header = session.call(request).header
-    file.write(header)
-    offsets = array_offsets(parse_header(header))
-
-    def write(places: list[int], handles: list[Handle]) -> None:
-        for place, handle in zip(places, handles, strict=True):
-            size, step = handle.type.size, session.sizes.piece // handle.type.dtype.itemsize
-            file.seek(offsets[place])
-            for start in range(0, max(size, 1), step):
-                stop = min(start + step, size)
-                reply = session.call(ExportDataRequest(result.id, place, handle.id, start, stop))
-                offsets[place] += file.write(reply.data.data)
-
-    write(rest, whole)
+        specs.append(words_for(_unused_name(f"{LEGEND} {len(specs)}", values), legend))
+    under = [*whole, *(handle for _, feed in feeds for handle in feed.handles)]
+    result = ResultFile(session, file, specs, under, describe_result(contents))
+    for place, handle in zip(rest, whole, strict=True):
+        result.write(place, handle)
     for places, feed in feeds:
         for chunk in feed.chunks(feed.in_order()):
-            write(places, chunk)
-    step = session.sizes.piece // INT64.itemsize * INT64.itemsize
+            for place, handle in zip(places, chunk, strict=True):
+                result.write(place, handle)
     for place, legend in enumerate(legends, len(secrets)):
-        for done in range(0, len(legend), step):
-            piece = legend[done : done + step]
-            words = np.frombuffer(piece + bytes(-len(piece) % INT64.itemsize), "<i8")
-            write([place], session.upload([words.astype(INT64, copy=False)]))
+        result.write_bytes(place, legend)
 
 
 def _contents(secrets: list[Secret]) -> tuple[list[Content], list[bytes]]:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import msgpack
 
+from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
 from glovebox.sealed.header import MAX_BODY_SIZE, Column, Header
 from glovebox.sealed.lineage import ORIGIN_SIZE, recorded_origin
@@ -20,6 +22,8 @@ HASH_WORDS = 2
 LEGEND = "legend"
 # In a result, the code of a row that a lookup did not find. It opens as a missing name.
 NO_CODE = -2
+# The key in a result's description that makes the file a scorer.
+SCORER = "scorer"
 
 
 class Codes(NamedTuple):
@@ -38,6 +42,14 @@ def hash_id(text: bytes) -> bytes:
     return blake2b(text, digest_size=8 * HASH_WORDS).digest() if text else bytes(8 * HASH_WORDS)
 
 
+def file_kind(header: Header) -> str:
+    """The header's kind, or SCORER. The enclave seals a scorer as it does any result."""
+    with suppress(IntegrityError):
+        if header.kind == "result" and SCORER in unpack(header.description, "description"):
+            return SCORER
+    return header.kind
+
+
 def describe_result(contents: Sequence[Content]) -> bytes:
     """Empty if all arrays are plain numbers. Such a result is written in format 1."""
     return bytes(msgpack.packb({"arrays": list(contents)})) if any(contents) else b""
@@ -47,6 +59,11 @@ def result_contents(header: Header) -> list[Content]:
     """What each array of a result or checkpoint holds. The host wrote this, so it is checked."""
     if header.version == 1:
         return [None] * len(header.arrays)
+    if file_kind(header) == SCORER:
+        raise UnsupportedError(
+            "This is a scorer: it holds a model, and no rows to open. Run it on a table with "
+            "`glovebox score`, or see which columns it reads with `glovebox inspect`."
+        )
     body = record(unpack(header.description, "description"), "arrays", "description")
     entries = typed(body["arrays"], list, "description")
     integer(len(entries), len(header.arrays), len(header.arrays), "description")

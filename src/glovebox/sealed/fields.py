@@ -14,7 +14,7 @@ def malformed(what: str) -> IntegrityError:
     return IntegrityError(f"The file is damaged or forged (bad {what}). Get a fresh copy.")
 
 
-def unpack(data: bytes, what: str) -> dict[str, Any]:
+def unpack(data: bytes, what: str, use_list: bool = True) -> dict[str, Any]:
     """Decode one map, in memory proportional to `len(data)`."""
     try:
         # Decoding allocates an array as soon as it reads its length. So skip over the data first,
@@ -22,7 +22,8 @@ def unpack(data: bytes, what: str) -> dict[str, Any]:
         unpacker = msgpack.Unpacker()
         unpacker.feed(data)
         unpacker.skip()
-        return typed(msgpack.unpackb(data, object_pairs_hook=_dict_without_duplicates), dict, what)
+        found = msgpack.unpackb(data, use_list=use_list, object_pairs_hook=_dict_without_duplicates)
+        return typed(found, dict, what)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
         raise malformed(what) from None
 

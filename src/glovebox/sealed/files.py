@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from glovebox.errors import Error
-from glovebox.sealed.description import with_description
+from glovebox.sealed.description import file_kind, with_description
 from glovebox.sealed.header import PREAMBLE_SIZE, Header, header_size, parse_header
 from glovebox.sealed.ledger import LEDGER_PREFIX
 from glovebox.sealed.owner_key import KEY_PREFIX, OwnerKey, parse_owner_key
@@ -127,7 +127,7 @@ def _check_replaceable(path: Path, overwrite: bool, ledger: bool, kind: str) -> 
 
 def _sealed_kind(path: Path) -> str | None:
     with path.open("rb") as stream, suppress(Error):
-        return read_header(stream).kind
+        return file_kind(read_header(stream))
     return None
 
 

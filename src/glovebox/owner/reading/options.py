@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import combinations
-from typing import Literal
+from typing import Any, Literal
 
 from glovebox.errors import TableError
 from glovebox.owner.reading.source import format_names
@@ -64,6 +64,11 @@ class ReadingOptions:
             raise TableError(
                 f"{self.encoding!r} is not a text encoding. Try --encoding cp1252 or utf-16."
             ) from None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "ReadingOptions":
+        """The options that are among a command's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def kinds(self, names: Sequence[str], like: Mapping[str, Column]) -> dict[str, str]:
         """Each column that is not left to inference: "number", "category", "id" or "dropped"."""

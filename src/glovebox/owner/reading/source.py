@@ -57,7 +57,7 @@ def fits_float64_exactly(whole: np.ndarray) -> bool:
 
 
 def changed_while_reading() -> TableError:
-    return TableError("The table changed while it was being read. Seal it again.")
+    return TableError("The table changed while it was being read. Try again.")
 
 
 def format_names(names: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.reading import typed
-from glovebox.owner.reading.cell_table import holds_cells, open_cells
+from glovebox.owner.reading.cell_table import CellTable, holds_cells, open_cells
 from glovebox.owner.reading.cells import composed
 from glovebox.owner.reading.distinct import DistinctTexts
 from glovebox.owner.reading.options import ReadingOptions
@@ -34,7 +34,8 @@ _MAX_COMPARED = 20
 class DeclaredSource:
     """A `TableSource` whose declared categories are read as codes. `declared` has its fields.
 
-    `partial` lets the table lack some of the schema's columns.
+    `partial` lets the table lack some of the schema's columns. `names` has all the table's columns,
+    as the schema spells them, and `cell_table` the cells of a text file or a sheet.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class DeclaredSource:
         self._is_text = holds_cells(source)
         self.rows, self.notes = 0, list(schema.notes)
         self._columns: list[DeclaredColumn] = []
+        self.cell_table: CellTable | None = None
         for batch, lines in (self._cells if self._is_text else self._values)(source, options):
             spool.add(map_columns(DeclaredColumn.convert, self._columns, batch, lines))
             self.rows += len(lines)
@@ -85,7 +87,7 @@ class DeclaredSource:
         commas = any(getattr(field.format, "decimal", "") == "," for field in fields)
         mark = options.decimal or ("," if commas else ".")
         expected = [tidied(field.name) for field in fields]
-        table = open_cells(path, replace(options, decimal=mark), expected)
+        table = self.cell_table = open_cells(path, replace(options, decimal=mark), expected)
         has_header = len(table.unnamed) < len(table.names)
         names = table.names if has_header else self._by_position(len(table.names))
         self.notes += _header_notes(fields)
@@ -126,6 +128,7 @@ class DeclaredSource:
         exact = {*fields, *self._drop}
         names = [name if name in exact else unmatched.get(_loosely(name), name) for name in names]
         typed.check_names(names)
+        self.names = list(names)
         places = {name: place for place, name in enumerate(names)}
         if unknown := sorted(set(self._drop).difference(fields, places)):
             raise TableError(

@@ -1,0 +1,95 @@
+"""Encodes the columns that a scorer reads, as `seal --like` its table would."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from glovebox.errors import TableError
+from glovebox.owner.categories import Codebook
+from glovebox.owner.encoders import CodeEncoder, ColumnEncoder, IdEncoder
+from glovebox.owner.public_columns import codebook_for
+from glovebox.owner.reading.source import Field, TableSource
+from glovebox.owner.schema_template import contents
+from glovebox.owner.schemas.source import DeclaredSource
+from glovebox.owner.scoring.loading import Scorer
+from glovebox.sealed.table import UNSEEN
+
+
+class ColumnInput:
+    """One column for the program, with a count of the cells that the model has no value for.
+
+    `widens` says that the column had whole numbers or booleans, and now needs float64.
+    """
+
+    def __init__(self, table: TableSource | DeclaredSource, scorer: Scorer, field: Field) -> None:
+        self.field, self._column = field, scorer.template.columns[field.name]
+        column, self._rows = self._column, table.rows
+        if field.kind != column.kind or (field.kind != "id" and field.shape != column.shape):
+            raise TableError(
+                f"Column {field.name!r} holds {contents(field)}, but {contents(column)} in the "
+                "model's table. Make them agree."
+            )
+        is_whole = column.kind == "number" and not column.dtype.startswith("float")
+        self.widens = is_whole and not np.can_cast(field.dtype, column.dtype)
+        # Format 1 does not say which columns are times.
+        self._knows_times = scorer.table.version > 1
+        self._gaps = self._unseen = 0
+        self._encoder: ColumnEncoder | Codebook | None = None
+        known = scorer.template.category_names.get(field.name)
+        declared = table.declared[field.name].names if isinstance(table, DeclaredSource) else None
+        if column.kind == "id":
+            self._encoder = IdEncoder(column)
+        elif declared and declared != known:
+            raise TableError(
+                f"The schema gives column {field.name!r} other categories than the model's table "
+                "has. Pass the schema that it was sealed with, or leave --schema out."
+            )
+        elif declared:
+            self._encoder = CodeEncoder(column, declared)
+        elif known:
+            self._encoder = codebook_for(table, field, known)
+
+    def encode(self, cells: Any) -> np.ndarray:
+        if self._encoder is None:
+            self._gaps += int(np.count_nonzero(np.isnan(cells)))
+            return np.asarray(cells)
+        values = self._encoder.encode(cells)
+        self._gaps = self._encoder.gaps
+        if self._column.categories:
+            self._unseen += int(np.count_nonzero(values == UNSEEN))
+        return values
+
+    def notes(self) -> Iterator[str]:
+        """Once all the rows have been encoded."""
+        column, name, rows = self._column, self._column.name, self._rows
+        if getattr(self._encoder, "dropped_full_stops", False):
+            yield f"Column {name!r}: the full stop after each value was dropped, to match."
+        if self._unseen:
+            warning = "WARNING: " * (self._unseen == rows > 1)
+            yield (
+                f"{warning}Column {name!r}: {self._unseen:,} of {rows:,} rows have a category that "
+                "the model's table lacks. They were scored with the code -1: a one-hot encoding "
+                "takes that as no category, and an embedding as its last row."
+            )
+        cells = rows * (math.prod(column.shape) if column.kind == "number" else 1)
+        if self._gaps:
+            yield f"Column {name!r} lacks {self._gaps:,} of its {cells:,} values."
+        now, then = (_times(self.field.temporal), _times(column.temporal))
+        if self._knows_times and now != then and self._gaps < cells:
+            yield (
+                f"WARNING: column {name!r} holds {now}, but {then} in the model's table. The model "
+                "takes any time as a number of seconds."
+            )
+
+
+def column_inputs(table: TableSource | DeclaredSource, scorer: Scorer) -> Sequence[ColumnInput]:
+    fields = {field.name: field for field in table.fields}
+    return [ColumnInput(table, scorer, fields[column.name]) for column in scorer.columns]
+
+
+def _times(temporal: str | None) -> str:
+    return {None: "plain numbers", "time": "times of day", "duration": "durations"}.get(
+        temporal, "dates"
+    )

@@ -1,0 +1,88 @@
+"""Opens a scorer. The host may have written anything in it, so every part is checked."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+import glovebox.primitives  # noqa: F401 (It registers every op that a program may name.)
+from glovebox.core.row_program import RowProgram
+from glovebox.core.types import TensorType, named_dtype
+from glovebox.errors import IntegrityError
+from glovebox.owner.chunked_reader import lazy_arrays
+from glovebox.owner.decoding import legend_header, legend_names
+from glovebox.owner.schema_template import SchemaTemplate
+from glovebox.sealed.fields import malformed
+from glovebox.sealed.header import Column, Header, authenticate, byte_size
+from glovebox.sealed.keys import combine
+from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.records import decode_array, encode_array
+from glovebox.sealed.scorer import PARTS, require_small, scorer_description
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """The program takes a cell of each of the `columns`, and then the `fixed` values.
+
+    `table` is the header of the table that it was exported from. The owner's key has authenticated
+    that header and the names in `template`, so the host chose neither.
+    """
+
+    table: Header
+    template: SchemaTemplate
+    columns: tuple[Column, ...]
+    outputs: tuple[str, ...]
+    row: RowProgram
+    fixed: list[np.ndarray]
+
+
+def read_scorer(header: Header, stream: BinaryIO, owner: OwnerKey) -> Scorer:
+    """Raises IntegrityError or UnsupportedError. Sizes are checked before anything is decrypted."""
+    if header.kind == "result":
+        _require_own(header, owner)
+    description = scorer_description(header)
+    require_small(description, sum(map(byte_size, header.arrays)))
+    arrays = list(lazy_arrays(header, stream, owner).values())
+    legend, code, constants = arrays[: len(PARTS)]
+    row = RowProgram.decode(bytes(encode_array(code.whole())[: description.program_size]))
+
+    start = encode_array(legend.whole())
+    table = legend_header(start, header, owner)
+    places = {column.name: place for place, column in enumerate(table.columns)}
+    if not places.keys() >= set(description.columns):
+        raise malformed("columns")
+    columns = {name: table.columns[places[name]] for name in description.columns}
+    named = {places[name]: name for name, column in columns.items() if column.categories}
+    names = legend_names(start, table, named, owner) if named else {}
+    template = SchemaTemplate(columns, {named[place]: own for place, own in names.items()}, {})
+
+    weights, program = arrays[len(PARTS) :], row.program
+    types = [TensorType((1, *c.shape), named_dtype(c.dtype)) for c in columns.values()]
+    types += [TensorType(weight.shape, weight.dtype) for weight in weights]
+    if list(program.inputs[: len(types)]) != types:
+        raise malformed("program inputs")
+    if len(program.outputs) != len(description.outputs):
+        raise malformed("program outputs")
+    own = _constants(encode_array(constants.whole()), program.inputs[len(types) :])
+    fixed = [*(weight.whole() for weight in weights), *own]
+    return Scorer(table, template, tuple(columns.values()), description.outputs, row, fixed)
+
+
+def _require_own(header: Header, owner: OwnerKey) -> None:
+    try:
+        authenticate(header, combine([owner.table_key(id) for id in header.tables], header.salt))
+    except IntegrityError:
+        raise IntegrityError(
+            "The key does not open this file: it comes from a table that was sealed under another "
+            "key, or its header was altered. Use the key that sealed the model's tables, or get a "
+            "fresh copy."
+        ) from None
+
+
+def _constants(data: memoryview, types: Sequence[TensorType]) -> list[np.ndarray]:
+    if not 0 <= len(data) - sum(type.nbytes for type in types) < 8:
+        raise malformed("constants")
+    stream = io.BytesIO(data)
+    return [decode_array(stream.read(t.nbytes), t.dtype.name, t.shape) for t in types]
