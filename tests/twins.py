@@ -5,6 +5,7 @@ import numpy as np
 
 import glovebox as gb
 from glovebox.core import tree
+from glovebox.keras.state import as_variables
 
 
 def rows(count=24, *shape, seed=0):
@@ -44,7 +45,7 @@ def train_both(box, build, x, y, *, compile=None, callbacks=list, tolerance=1e-4
     found = net.fit(*tree.map_leaves(box.encrypt, (x, y)), callbacks=callbacks(), **fit)
     assert_close(found.history, expected.history, tolerance)
     assert found.epoch == expected.epoch
-    untrained = model.get_weights()
+    untrained = [weight.read().copy() for weight in as_variables(model.weights)]
     trained = net.to_keras().get_weights()
     for ours, theirs in zip(trained, plain.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=False)

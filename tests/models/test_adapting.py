@@ -130,6 +130,8 @@ def test_secret_statistics_train_and_come_back_from_a_checkpoint(owner, remote, 
 
     remote.load(sealed, grant=owner.grant(sealed, served, open=True))
     (fresh := gb.keras.SecretModel(compiled(Features), remote)).restore(saved)
+    with pytest.raises(gb.ShapeError, match="adapt before you restore"):
+        fresh.adapt(layers.Normalization(), X)
     other, _ = adapted(remote, -X)
     other.predict(X, verbose=0)
     other.restore(saved)
@@ -154,6 +156,8 @@ def test_a_checkpoint_without_boundaries_leaves_the_layers_own(owner, box):
 def test_traces_follow_each_later_adapt(box):
     net, model = adapted(box, X)
     twin, closure = compiled(Features), gb.tensorflow.function(lambda x: model(x))
+    whole = gb.tensorflow.function(model)
+    # From one row, Keras makes fewer boundaries.
     for x, secret in ((X, False), (X + 9, True), (X - 9, False), (X[:1], False), (2 * X, True)):
         for name in ("scale", "bins"):
             getattr(twin, name).adapt(x)
@@ -161,10 +165,39 @@ def test_traces_follow_each_later_adapt(box):
                 net.adapt(getattr(model, name), box.encrypt(x))
             else:
                 getattr(model, name).adapt(x)
-        found = box.decrypt([net.predict(X, verbose=0), closure(X)])
+        found = box.decrypt([net.predict(X, verbose=0), closure(X), whole(X)])
         twin(X)
         twin.head.set_weights(model.head.get_weights())
-        assert_close(list(map(np.asarray, found)), [twin(X).numpy()] * 2)
+        assert_close(list(map(np.asarray, found)), [twin(X).numpy()] * 3)
+
+
+def test_callbacks_and_the_models_own_graphs_get_the_statistics(box, plain):
+    net, model = adapted(box, box.encrypt(X))
+    seen = []
+    look = keras.callbacks.LambdaCallback(on_train_end=lambda _: seen.append(model(X).numpy()))
+    net.fit(X, Y, callbacks=[look], **FIT)
+    assert_close(seen, [plain(X).numpy()])
+    model.run_eagerly = False
+    model.predict(X, verbose=0)
+    net.adapt(model.scale, box.encrypt(2 * X))
+    assert_close(net.to_keras().predict(X, verbose=0), box.decrypt(net.predict(X, verbose=0)))
+
+
+def test_a_fetched_model_is_an_ordinary_keras_model(box, tmp_path):
+    space = keras.utils.FeatureSpace(
+        {"a": "float_normalized", "b": keras.utils.FeatureSpace.float_discretized(4)}
+    )
+    columns = {"a": X[:, 0], "b": X[:, 1]}
+    alone(box, space).adapt(space, {name: box.encrypt(x) for name, x in columns.items()})
+    model = keras.Model(space.get_inputs(), layers.Dense(1)(space.get_encoded_features()))
+    model.compile("sgd", "mse")
+    (net := gb.keras.SecretModel(model, box)).fit(columns, Y, **FIT)
+    expected = box.decrypt(net.predict(columns, verbose=0))
+    net.to_keras().save(path := tmp_path / "model.keras")
+    assert_close(space.preprocessors["a"].mean.numpy().item(), X[:, 0].mean())
+    assert_close(np.array(space.preprocessors["b"].bin_boundaries), quantiles(X[:, 1], 4))
+    for own in (model, keras.models.load_model(path)):
+        assert_close(own.predict(columns, verbose=0), expected)
 
 
 class Shift(layers.Layer):

@@ -212,7 +212,8 @@ def test_training_the_wrapped_model_on_the_host_does_not_discard_the_enclaves_wo
     net = gb.keras.SecretModel(model := compiled(mlp), box)
     net.fit(X, Y, verbose=0)
     before = net.evaluate(X, Y, verbose=0)
-    model.fit(X, -Y, verbose=0)
+    with pytest.warns(UserWarning, match="from before the enclave trained"):
+        model.fit(X, -Y, verbose=0)
     with pytest.warns(UserWarning, match="enclave keeps its own") as warned:
         assert net.evaluate(X, Y, verbose=0) == before
     assert __file__ in [warning.filename for warning in warned]

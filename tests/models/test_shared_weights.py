@@ -214,14 +214,15 @@ def test_dropped_models_make_room_for_new_ones():
     def wide():
         binned = layers.Discretization(num_bins=2)
         parts = [keras.Input((4,)), binned, layers.Normalization(), layers.Dense(100_000)]
-        net = gb.keras.SecretModel(keras.Sequential(parts), box)
+        net = gb.keras.SecretModel(model := keras.Sequential(parts), box)
         net.adapt(binned, box.encrypt(X))
-        net.predict(X[:1], verbose=0)
+        model.compile("sgd", lambda _, y: keras.ops.mean(y, -1))
+        net.fit(X[:1], Y[:1], verbose=0)
 
-    with Served("--memory", "8M") as server, server.connect() as box:
+    with Served("--memory", "12M") as server, server.connect() as box:
         gc.disable()
         try:
-            for _ in range(5):  # Each takes 2 MB.
+            for _ in range(6):  # Each keeps 2 MB.
                 wide()
         finally:
             gc.enable()

@@ -12,7 +12,7 @@ from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
 from glovebox.frame.table import Table
-from glovebox.keras.state import as_variables
+from glovebox.keras.state import as_variables, weights_of
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import concatenate
 from glovebox.tensorflow import derived
@@ -32,8 +32,10 @@ def adapt(runtime: Runtime, state: State, layer: Any, x: Any) -> None:
     title = f"layer {layer.name!r} ({type(layer).__name__})"
     derived.follow(layer)
     if not any(isinstance(leaf, Secret | Table) for leaf in tree.leaves(x)):
+        for host in map(host_value, weights_of(layer)):
+            host.settle(host.outdated)  # The new statistics owe nothing to earlier reads.
         layer.adapt(x)
-        state.forget(as_variables([*layer.weights, *derived.boundaries(layer).values()]))
+        state.forget(weights_of(layer))
         return
     rows = _rows(title, x)
     runtime.require_own([rows])
@@ -52,6 +54,7 @@ def adapt(runtime: Runtime, state: State, layer: Any, x: Any) -> None:
     state.replace(as_variables(variables), handles, trained_on, None, title if sealed else None)
     for variable in as_variables(variables):
         host_value(variable).is_weight = True
+    derived.follow(layer)  # It may have been built just now.
 
 
 def _rows(title: str, x: Any) -> Secret:

@@ -205,6 +205,11 @@ class SecretModel:
     @_in_workspace
     def adapt(self, layer: Any, x: Any) -> None:
         """As `layer.adapt(x)`. What the layer learns from Secrets stays in the enclave."""
+        require(
+            self._runner.restored is None or isinstance(layer, LOOKUPS),
+            "the restored checkpoint waits for the model to be built, and would then replace what "
+            "adapt learns. Call predict or evaluate first, or adapt before you restore",
+        )
         adapt = adapt_lookups if isinstance(layer, LOOKUPS) else adapting.adapt
         adapt(self._runtime, self._state, layer, x)
 

@@ -42,7 +42,7 @@ def push(state: State, model: Any) -> None:
     state.use([*weights, *optimizers, *as_variables(model.variables)])
     new, state.new = state.new, False
     conflicts = state.push(overwrite=new)
-    if conflicts and not conflicts.isdisjoint(weights if new else [*weights, *optimizers]):
+    if not conflicts.isdisjoint(weights):
         warn(_DISCARDED if new else IGNORED)
     trainable = as_variables(model.trainable_weights) if new else []
     if trainable and not any(map(state.holds, trainable)):

@@ -7,11 +7,11 @@ Outside a trace for the enclave, that `call` computes what the layer's own does.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -23,7 +23,7 @@ from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.patching import patched
 from glovebox.tensorflow.variable_internals import in_symbolic_scope
 from glovebox.tensorflow.variables import TensorFlowVariable, report_read
-from glovebox.training.host_values import host_value
+from glovebox.training.host_values import HostValue, host_value
 
 
 @dataclass
@@ -31,6 +31,7 @@ class _Boundaries:
     """A Discretization layer's boundaries as a variable. Keras keeps them in a list."""
 
     variable: Any
+    serial: int
     # The layer's list when the two last agreed, and a copy of it.
     source: Any = None
     values: list[float] | None = None
@@ -38,8 +39,8 @@ class _Boundaries:
 
 _for_enclave = ContextVar("for_enclave", default=False)
 # Each layer that was looked at, and whether it is followed.
-_FOLLOWED = WeakKeyDictionary[Any, bool]()
-_BOUNDARIES = WeakKeyDictionary[Any, _Boundaries]()
+_FOLLOWED = weakref.WeakKeyDictionary[Any, bool]()
+_BOUNDARIES = weakref.WeakKeyDictionary[Any, _Boundaries]()
 # Counts the changes that outdate a trace of unknown layers.
 _changes = 0
 
@@ -56,22 +57,18 @@ def following_variables(model: Any) -> Iterator[None]:
 
 
 def follow(model: Any) -> None:
-    """Give each layer that derives something its own `call`."""
+    """Give each layer that derives something its own `call`, and renew that on each fetch."""
     global _changes
     for layer in _layers(model):
-        if layer in _FOLLOWED or not hasattr(layer, "finalize_state"):
-            continue
-        if learns_boundaries(layer):
-            call = _with_variable_boundaries
-        elif isinstance(layer, keras.layers.Normalization) or _only_derives(layer):
-            call = _with_derived_tensors
-        else:
-            if layer.built:
-                _FOLLOWED[layer] = False
-            continue
-        _wrap_call(layer, call)
-        _FOLLOWED[layer] = True
-        _changes += 1
+        if layer not in _FOLLOWED and hasattr(layer, "finalize_state"):
+            if wrapper := _wrapper_for(layer):
+                _wrap_call(layer, wrapper)
+                _changes += 1
+            if wrapper or layer.built:
+                _FOLLOWED[layer] = wrapper is not None
+        if _FOLLOWED.get(layer):
+            for host in _sources(layer):
+                host.on_fetch = functools.partial(_derive_on_host, weakref.ref(layer))
 
 
 def version(model: Any) -> object:
@@ -81,12 +78,11 @@ def version(model: Any) -> object:
         for layer in list(_BOUNDARIES):
             boundaries_of(layer)
         return _changes
-    binning = [layer for layer in _layers(model) if isinstance(layer, keras.layers.Discretization)]
+    learnt = boundaries(model)
     return [
-        boundaries_of(layer).shape[0]
-        if learns_boundaries(layer)
-        else list(layer.bin_boundaries or ())
-        for layer in binning
+        _BOUNDARIES[layer].serial if layer in learnt else np.array(layer.bin_boundaries).tolist()
+        for layer in _layers(model)
+        if isinstance(layer, keras.layers.Discretization)
     ]
 
 
@@ -94,15 +90,9 @@ def refresh(model: Any) -> None:
     """On the host: derive everything again from the variables that are current there."""
     follow(model)
     for layer in filter(_FOLLOWED.get, _layers(model)):
-        variables = [boundaries_of(layer)] if learns_boundaries(layer) else layer.weights
-        if any(host_value(TensorFlowVariable(v)).outdated for v in variables):
-            continue
-        if not learns_boundaries(layer):
-            layer.finalize_state()
-        elif is_adapted(layer):
-            own = _BOUNDARIES[layer]
-            layer.bin_boundaries = own.values = own.variable.numpy().tolist()
-            own.source = layer.bin_boundaries
+        _derive_on_host(weakref.ref(layer))
+        # Keras's own graphs hold the earlier constants.
+        model.train_function = model.test_function = model.predict_function = None
 
 
 def learns_boundaries(layer: Any) -> bool:
@@ -129,7 +119,7 @@ def boundaries_of(layer: Any, count: int | None = None) -> Any:
     with tf.init_scope():
         if own is None or own.variable.shape != (size,):
             unknown = tf.Variable(np.full(size, np.nan, "float32"), False, name="bin_boundaries")
-            own = _BOUNDARIES[layer] = _Boundaries(unknown)
+            own = _BOUNDARIES[layer] = _Boundaries(unknown, _changes)
             _changes += 1
         if values is not None and (source is not own.source or values != own.values):
             own.variable.assign(values)
@@ -165,6 +155,30 @@ def unfollowed(model: Any) -> list[Any]:
 
 def _layers(model: Any) -> list[Any]:
     return all_layers(model) if isinstance(model, keras.Layer) else []
+
+
+def _sources(layer: Any) -> list[HostValue]:
+    variables = [boundaries_of(layer)] if learns_boundaries(layer) else layer.weights
+    return [host_value(TensorFlowVariable(variable)) for variable in variables]
+
+
+def _derive_on_host(reference: weakref.ref[Any]) -> None:
+    if (layer := reference()) is None or any(host.outdated for host in _sources(layer)):
+        return
+    if not learns_boundaries(layer):
+        layer.finalize_state()
+    elif is_adapted(layer):
+        own = _BOUNDARIES[layer]
+        own.values = own.variable.numpy().tolist()
+        layer.bin_boundaries = list(own.values)
+        own.source = layer.bin_boundaries
+
+
+def _wrapper_for(layer: Any) -> Callable[..., Any] | None:
+    if learns_boundaries(layer):
+        return _with_variable_boundaries
+    derives = isinstance(layer, keras.layers.Normalization) or _only_derives(layer)
+    return _with_derived_tensors if derives else None
 
 
 def _wrap_call(layer: Any, wrapper: Callable[..., Any]) -> None:
@@ -223,8 +237,8 @@ def _derived_anew(layer: Any) -> Iterator[None]:
 
 def _with_derived_tensors(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not _for_enclave.get() and not in_symbolic_scope():
-        for weight in layer.weights:
-            report_read(host_value(TensorFlowVariable(weight)))
+        for host in _sources(layer):
+            report_read(host)
         return call(*args, **kwargs)
     with _derived_anew(layer):
         return call(*args, **kwargs)

@@ -15,7 +15,7 @@ from glovebox.training.state import State, warn_if_trained_elsewhere
 from glovebox.training.variables import Variable
 
 IGNORED = (
-    "The model's variables were changed on the host, starting from values that are from before the "
+    "The model's weights were changed on the host, starting from values that are from before the "
     "enclave trained them. The enclave keeps its own. To change trained weights, call to_keras "
     "first; to start from the host's, assign them again without reading them."
 )
@@ -35,7 +35,7 @@ def trained_values(
         return {}
     state = State(runtime.session)
     state.use(variables)
-    if state.push():
+    if any(host_value(variable).is_weight for variable in state.push()):
         warn(IGNORED)
     state.trained_on.check(inputs)
     if not tf.executing_eagerly() or internals.could_possibly_record():

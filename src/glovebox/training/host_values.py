@@ -1,5 +1,6 @@
 """What is known of a variable's value on the host, whichever enclaves have copies of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,6 +27,8 @@ class HostValue:
     assignments: int = 0
     trained_on: TrainedOn = field(default_factory=TrainedOn)
     sessions: WeakSet[Session] = field(default_factory=WeakSet)
+    # Renews what the front end derives from the value, once that has come from an enclave.
+    on_fetch: Callable[[], None] | None = None
 
     def on_read(self) -> None:
         self.read = self.outdated

@@ -161,6 +161,9 @@ class State:
             lineage.host.settle(outdated=False)
             lineage.host.trained_on = lineage.trained_on
             self._store([variable], [_Replica(replica.handle, lineage)])
+        for replica in behind.values():
+            if on_fetch := replica.lineage.host.on_fetch:
+                on_fetch()
         for variable, replica in self._held() if needed else ():
             if not replica.ahead and not replica.released:
                 self._store([variable], [replica._replace(released=_Released(next(_clock)))])
