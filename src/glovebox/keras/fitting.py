@@ -62,7 +62,7 @@ class Fit:
         )
         choices.prepare(figures, epochs)
         self.history = runner.model.history
-        self._figures = SecretHistory(runner.runtime)
+        self._figures, self._finalized = SecretHistory(runner.runtime), False
         self._private = self._prepare_private() if privacy and epochs else None
 
     def begin(self) -> None:
@@ -79,14 +79,13 @@ class Fit:
                 logs = self._run_epoch(epoch)
                 if hooks.stopped("train"):
                     break
+            with interrupts.deferred():
+                self._choices.rewind()
+                self._finalize()
+            hooks.call("on_train_end", logs)
         except BaseException as error:
             self._abandon(epoch, error)
             raise
-        with interrupts.deferred():
-            self._choices.rewind()
-            if self._epochs.stop > 0:
-                self._finalize()
-        hooks.call("on_train_end", logs)
 
     def sealed_history(self) -> dict[str, Secret]:
         """Of the epochs so far."""
@@ -143,7 +142,10 @@ class Fit:
             return {}, {}
 
     def _finalize(self) -> None:
-        self._runner.steps.action("finalize").run()
+        """At most once, or averaged weights would replace the best ones."""
+        if self._epochs.stop > 0 and not self._finalized:
+            self._runner.steps.action("finalize").run()
+            self._finalized = True
 
     def _abandon(self, epoch: int, cause: BaseException) -> None:
         try:
