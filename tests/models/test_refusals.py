@@ -1,5 +1,7 @@
 """What a model may not do: by the default policy, or for want of an op."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -83,7 +85,7 @@ def test_everything_unsupported_is_listed_by_name_before_the_first_step(box, mon
                 layers.Lambda(lambda x: tf.math.lgamma(x), name="odd_1"),
                 layers.Dense(4, name="fine"),
                 keras.Sequential([layers.Lambda(lambda x: tf.math.digamma(x), name="nested")]),
-                layers.Dense(1, dtype="mixed_float16", name="half"),
+                layers.Lambda(lambda x: x[:, :1], dtype="float16", name="half"),
             ]
         )
 
@@ -93,8 +95,8 @@ def test_everything_unsupported_is_listed_by_name_before_the_first_step(box, mon
     requests = record_requests(box, monkeypatch)
     with pytest.raises(gb.UnsupportedError) as caught:
         net.fit(*data)
-    lines = dict(line.strip().split(": ", 1) for line in str(caught.value).splitlines()[1:-1])
-    assert "float16" in lines.pop("layer 'half' (Dense)")
+    lines = dict(re.findall(r"^  (\w.*?): (.*)", str(caught.value), re.MULTILINE))
+    assert "float16" in lines.pop("layer 'half' (Lambda)")
     assert lines == {
         "layer 'odd_1' (Lambda)": "TensorFlow op Lgamma",
         "layer 'nested' (Lambda)": "TensorFlow op Digamma",
@@ -107,11 +109,6 @@ def test_everything_unsupported_is_listed_by_name_before_the_first_step(box, mon
 class OnlyInValidation(layers.Layer):
     def call(self, x, training=False):
         return x if training else tf.math.lgamma(x)
-
-
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return {}
 
 
 def filtered(x):
@@ -140,11 +137,6 @@ def test_what_cannot_be_a_static_program_is_named(box, layer, complaint):
     with pytest.raises(gb.UnsupportedError, match=f"layer 'it' .*{complaint}"):
         net.fit(X, Y, validation_split=0.5)
     assert int(net.to_keras().optimizer.iterations) == 0
-
-
-def test_a_custom_train_step_is_refused_and_not_ignored(box):
-    with pytest.raises(gb.UnsupportedError, match="train_step"):
-        gb.keras.SecretModel(compiled(lambda: OwnStep([layers.Dense(1)])), box).fit(X, Y)
 
 
 class Autoencoder(keras.Model):
@@ -183,21 +175,14 @@ class WithCall(Autoencoder):
 
 
 @pytest.mark.parametrize(("loss", "y"), [(None, None), (None, X), ("mse", X)])
-def test_a_model_with_a_train_step_and_no_call_is_told_what_to_define(box, loss, y):
+def test_a_model_with_only_a_train_step_is_told_what_else_to_define(box, loss, y):
     net = gb.keras.SecretModel(compiled(WithTrainStep, loss=loss), box)
-    for privacy in (None, gb.Privacy(1, 1e-5, 1)):
-        with pytest.raises(gb.UnsupportedError, match=r"overrides train_step.*call.*compute_loss"):
-            net.fit(X, y, privacy=privacy)
+    with pytest.raises(gb.UnsupportedError, match=r"overrides train_step.*call.*compute_loss"):
+        net.fit(X, y, privacy=gb.Privacy(1, 1e-5, 1))
     with pytest.raises(gb.UnsupportedError, match="WithTrainStep has no call method, which eval"):
         net.evaluate(X, y)
     with pytest.raises(gb.UnsupportedError, match=r"no call method, which predict.*its parts"):
         net.predict(X)
-
-
-def test_a_train_step_is_blamed_and_not_the_loss_that_it_makes_needless(box):
-    net = gb.keras.SecretModel(compiled(lambda: OwnStep([layers.Dense(1)]), loss=None), box)
-    with pytest.raises(gb.UnsupportedError, match=r"overrides train_step.*Put the loss in"):
-        net.fit(X)
 
 
 def test_call_and_compute_loss_train_as_the_train_step_would(box):
@@ -252,7 +237,7 @@ def test_the_ctc_loss_is_named(box):
     x, labels = rows(8, 6, 3), classes(8, 4, 6) + 1
     net = gb.keras.SecretModel(compiled(lambda: mlp(5, "softmax"), loss="ctc"), box)
     for run in (net.fit, net.evaluate):
-        with pytest.raises(gb.UnsupportedError, match=r"the loss: the CTC loss, [^;]*\n"):
+        with pytest.raises(gb.UnsupportedError, match=r"the loss: the CTC loss, [^;]*$"):
             run(x, labels[:, :2])
     with pytest.raises(gb.UnsupportedError, match=r"CTC loss.*sparse_categorical_crossentropy"):
         gb.tensorflow.function(keras.losses.ctc)(labels[:, :2], box.encrypt(x))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from glovebox.errors import ShapeError
+from glovebox.keras.saved_optimizers import build_as_saved, named_optimizers
 from glovebox.keras.state import after_restore, as_variables
 from glovebox.ops.encodings import warn
 from glovebox.tensorflow import derived
@@ -16,18 +17,16 @@ _BOUNDARIES = "boundaries"
 
 def named_variables(model: Any) -> dict[str, Variable]:
     """By position, as Keras numbers layers afresh in each process. Seeds count; metrics do not."""
-    metrics = set(as_variables(model.metrics_variables))
-    groups = {"model": [v for v in as_variables(model.variables) if v not in metrics]}
-    if (optimizer := getattr(model, "optimizer", None)) is not None:
-        if not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        groups[f"optimizer {type(optimizer).__name__}"] = as_variables(optimizer.variables)
+    groups = {"model": _model_variables(model)}
+    for name, optimizer in named_optimizers(model, groups["model"]).items():
+        groups[name] = as_variables(optimizer.variables)
     named = {f"{name}/{i}": v for name, group in groups.items() for i, v in enumerate(group)}
     return named | _boundaries(model, lambda _, layer: derived.is_adapted(layer))
 
 
 def restore(model: Any, state: State, saved: Checkpoint) -> None:
     """A model without an optimizer takes the weights alone."""
+    build_as_saved(model, _model_variables(model), set(map(_group, saved.values)))
     own = {name: v for name, v in named_variables(model).items() if _group(name) != _BOUNDARIES}
     # A layer whose boundaries were not saved keeps those that it has.
     own |= _boundaries(model, lambda name, _: name in saved.values)
@@ -46,6 +45,11 @@ def restore(model: Any, state: State, saved: Checkpoint) -> None:
             f"What layer {layer.name!r} ({type(layer).__name__}) derives in finalize_state does "
             "not follow its restored weights. Compute it in the layer's call."
         )
+
+
+def _model_variables(model: Any) -> list[Variable]:
+    metrics = set(as_variables(model.metrics_variables))
+    return [v for v in as_variables(model.variables) if v not in metrics]
 
 
 def _boundaries(model: Any, wanted: Callable[[str, Any], bool]) -> dict[str, Variable]:

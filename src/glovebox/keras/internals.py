@@ -26,6 +26,16 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def own_attributes(layer: Any) -> dict[str, Any]:
+    """Without those in which Keras and TensorFlow track the others."""
+    return {k: v for k, v in vars(layer).items() if not k.startswith(("_self_", "_tracke"))}
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """Those that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
 def build_symbolically(model: Any, batch: Any) -> None:
     """Build the model, its loss, its metrics and its optimizer, from KerasTensors."""
     model._symbolic_build(data_batch=batch)

@@ -19,7 +19,7 @@ from glovebox.keras.callbacks import BatchHooks, Callbacks, listed
 from glovebox.keras.checkpoint import named_variables
 from glovebox.keras.data import as_batches, as_secrets, split_off
 from glovebox.keras.fitting import Fit
-from glovebox.keras.requirements import overrides
+from glovebox.keras.requirements import is_built, require_compiled
 from glovebox.keras.runner import Runner
 from glovebox.keras.state import fetch
 from glovebox.ops.axes import as_int
@@ -107,8 +107,7 @@ class SecretModel:
         With `privacy` the enclave trains by DP-SGD, and the weights may leave it. It samples each
         batch itself, `batch_size` rows on average. All epochs are paid for before the first step.
         """
-        self._require_compiled("fit", y)
-        require(self._model.optimizer is not None, "fit needs a model compiled with an optimizer")
+        require_compiled(self._model, "fit", y, private=privacy is not None)
         require(
             isinstance(validation_freq, list)
             or (isinstance(validation_freq, int) and validation_freq > 0),
@@ -167,7 +166,7 @@ class SecretModel:
 
         With `decrypt=False` they are Secrets, which `Enclave.export` can seal for the owner.
         """
-        self._require_compiled("evaluate", y)
+        require_compiled(self._model, "evaluate", y)
         data = Dataset(self._runtime, as_secrets(self._model, x, y, sample_weight))
         batches = as_batches(data, batch_size, steps)
         hooks = self._start("test", batches, callbacks, verbose, reveals=int(decrypt))
@@ -249,7 +248,7 @@ class SecretModel:
 
     def save(self, path: StrPath) -> None:
         """Write the weights, seeds and optimizer state, sealed under their tables' keys."""
-        require(self._model.built, "the model is not built yet, so there is nothing to save")
+        require(is_built(self._model), "the model is not built yet, so there is nothing to save")
         if os.fspath(path).endswith((".keras", ".h5")):
             warnings.warn(
                 "SecretModel.save writes a sealed checkpoint, which SecretModel.restore reads and "
@@ -266,13 +265,8 @@ class SecretModel:
         Changes nothing if it raises. A model that is not built yet takes the values on first use.
         """
         self._runner.restored = checkpoint.Checkpoint(self._runtime.session, path)
-        if self._model.built:
+        if is_built(self._model):
             self._runner.take_restored()
-
-    def _require_compiled(self, action: str, y: Any) -> None:
-        require(self._model.compiled, f"call model.compile(...) before {action}")
-        needs_y = self._model.loss is not None and not overrides(self._model, "compute_loss")
-        require(y is not None or not needs_y, "y is missing, and the model's loss needs targets")
 
     def _require_restored(self) -> None:
         waiting = self._runner.restored is not None

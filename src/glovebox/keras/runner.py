@@ -113,7 +113,7 @@ class Runner:
         return secrets, logs
 
     def logs_step(self, kind: str, batch: bool = False) -> Step:
-        return self.steps.action("get_metrics_result")
+        return self.steps.logs(kind, batch)
 
     def secret_logs(self, kind: str, batch: bool = False) -> dict[str, Any]:
         step = self.logs_step(kind, batch)

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from glovebox.core.secret import Secret
 from glovebox.keras import internals
+from glovebox.tensorflow.gradient_rows import as_rows
+from glovebox.tensorflow.patching import patched
 from glovebox.training.sparse import SparseGradient, as_sparse
 
 
@@ -29,6 +31,13 @@ def sparse_for(optimizer: Any, gradient: Secret) -> SparseGradient | None:
     return sparse if type(optimizer) is keras.optimizers.SGD else sparse.coalesced()
 
 
+def rows_for(optimizer: Any, gradient: Any) -> Any:
+    """The same, while tracing, for a gradient that the model's own tape gave."""
+    if not _updates_rows_alone(optimizer):
+        return gradient
+    return as_rows(gradient, coalesce=type(optimizer) is not keras.optimizers.SGD)
+
+
 @contextmanager
 def updating_rows(optimizer: Any) -> Iterator[None]:
     """Patches Adagrad for a trace. Given rows, Keras's would take the root of the whole table."""
@@ -47,8 +56,5 @@ def updating_rows(optimizer: Any) -> Iterator[None]:
     if type(optimizer) is not keras.optimizers.Adagrad:
         yield
         return
-    vars(optimizer)["update_step"] = update_step
-    try:
+    with patched(optimizer, "update_step", update_step):
         yield
-    finally:
-        del vars(optimizer)["update_step"]

@@ -6,6 +6,7 @@ from typing import Any
 
 from glovebox.client.session import Session
 from glovebox.errors import PolicyError
+from glovebox.keras.optimizers import optimizers_of
 from glovebox.ops.encodings import warn
 from glovebox.tensorflow import derived
 from glovebox.tensorflow.trained import IGNORED
@@ -86,8 +87,7 @@ def fetch(state: State, model: Any) -> None:
 
 
 def _optimizer_variables(model: Any) -> list[Variable]:
-    optimizer = getattr(model, "optimizer", None)
-    return [] if optimizer is None else as_variables(optimizer.variables)
+    return as_variables(v for each in optimizers_of(model).values() for v in each.variables)
 
 
 _DISCARDED = (

@@ -1,9 +1,10 @@
 """Turns a model's training, test and prediction steps into loops for the enclave."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -13,9 +14,12 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import Array, TensorType
 from glovebox.errors import UnsupportedError
 from glovebox.keras import internals
+from glovebox.keras.logs import LoggingStep, ReturnedLogs, flat_logs, warn_of_idle_metrics
+from glovebox.keras.optimizers import marking_optimizers
 from glovebox.keras.requirements import (
     has_forward_pass,
     overrides,
+    require_standard_step,
     require_step,
     require_unscaled_loss,
 )
@@ -24,6 +28,7 @@ from glovebox.keras.training import apply_gradients, loss_function
 from glovebox.tensorflow import derived
 from glovebox.tensorflow.lookup_layers import on_codes, vocabularies
 from glovebox.tensorflow.naming import Names
+from glovebox.tensorflow.refusals import Part, blaming, refusing_layers, refusing_python
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace, refusing_left_overs
 from glovebox.training.batches import Dataset
@@ -33,6 +38,9 @@ from glovebox.training.steps import Step, require_spare_axis
 from glovebox.training.variables import ArrayVariable, Variable, VariableTape
 
 _CACHED = 32
+_WHOLE, _LOSS = "the model", "the loss"
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -40,6 +48,7 @@ class _BatchStep:
     step: Step
     # For each input, the numbers of categories that the model's lookups are known to have room for.
     categories: Array
+    logs: ReturnedLogs | None = None
 
 
 class Steps:
@@ -50,10 +59,14 @@ class Steps:
 
     def __init__(self, model: Any, state: State) -> None:
         self._model, self._state = model, state
-        self._names = Names("the model")
+        self._names = Names(_WHOLE)
         self._version: object = None
         self._cache: dict[object, Any] = {}
         self._seed = ArrayVariable("seed", np.random.randint(2**31, size=2, dtype=np.int64))
+        # For "train" and "test", if the step is the model's own: those of the latest batch.
+        self._logs: dict[str, ReturnedLogs] = {}
+        self._built: set[str] = set()
+        self._is_widened = False
 
     @property
     def weights(self) -> list[Variable]:
@@ -64,15 +77,12 @@ class Steps:
         return as_variables(self._model.metrics_variables)
 
     def prepare(self, *needs: tuple[str, Dataset, Sequence[int]]) -> None:
-        """Compile each kind of step for its batches, or list all that is unsupported.
-
-        Once a full batch has run, a short one of a new size is left until it is reached.
-        """
+        """Compile each kind of step for its batches' sizes, or list all that is unsupported."""
         model, problems = self._model, list[Problem]()
         for kind, data, sizes in needs:
             require_step(model, kind)
             require_spare_axis(data.secrets, "data")
-            with refusing_left_overs(), on_codes(model):
+            with self._explaining(), refusing_left_overs():
                 self._build(kind, data, sizes[0])
         # Compiling the model again, or freezing a layer, outdates every trace.
         layers = [(id(layer), layer.trainable) for layer in internals.all_layers(model)]
@@ -82,21 +92,37 @@ class Steps:
         if self._version != (*version, layers, weights):
             self._version, self._cache = (*version, layers, weights), {}
         for kind, data, sizes in needs:
-            known = _key(kind, data, sizes[0]) in self._cache
-            for size in sizes[:1] if known else sizes:
-                self._batch_step(kind, data, size, problems)
-            if kind != "predict":
-                self._action("get_metrics_result", problems)
+            self._logs.pop(kind, None)
+            for size in sizes:
+                if (made := self._batch_step(kind, data, size, problems)) and made.logs:
+                    self._logs.setdefault(kind, made.logs)
+        kinds = {kind for kind, _, _ in needs}
+        if kinds - {"predict"}:
+            self._action("get_metrics_result", problems)
+            self._action("reset_metrics", problems)
+        if "train" in kinds:
+            self._action("finalize", problems)
         self._names.refuse(problems)
 
     def batch_step(self, kind: str, data: Dataset, size: int) -> Step:
-        return self._checked(lambda problems: self._batch_step(kind, data, size, problems))
+        return self._checked(lambda problems: self._batch_step(kind, data, size, problems)).step
 
     def action(self, name: str) -> Step:
         """A step without data: reset_metrics, get_metrics_result or finalize."""
         return self._checked(lambda problems: self._action(name, problems))
 
+    def logs(self, kind: str, batch: bool = False) -> Step:
+        """A step without data: the logs of a "train" or "test" pass, or of its latest batch.
+
+        As in Keras, a pass has the metrics' results, unless its step returns other names.
+        """
+        metrics, returned = self.action("get_metrics_result"), self._logs.get(kind)
+        if returned is None or (not batch and returned.names == self._metric_names()):
+            return metrics
+        return returned.reader
+
     def per_example_step(self, data: Dataset) -> PerExampleStep:
+        require_standard_step(self._model)
         require_unscaled_loss(self._model)
         key = "private", data.signature(1), data.categories
         step: PerExampleStep = self._cached(key, lambda: PerExampleStep(self, data))
@@ -122,7 +148,7 @@ class Steps:
         self._apply(gradients, tape, problems)
         self._names.refuse(problems)
 
-    def _checked(self, make: Callable[[list[Problem]], Step | None]) -> Step:
+    def _checked(self, make: Callable[[list[Problem]], T | None]) -> T:
         problems: list[Problem] = []
         step = make(problems)
         self._names.refuse(problems)
@@ -137,38 +163,59 @@ class Steps:
                 del self._cache[next(iter(self._cache))]
         return found
 
-    def _trace(self, key: object, function: Any, types: Sequence[TensorType]) -> Trace:
-        def make() -> Trace:
-            with self._names.marking(self._model):
-                return Trace(function, types)
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        with refusing_layers(_WHOLE, internals.all_layers(self._model)), refusing_python(_WHOLE):
+            yield
 
-        trace: Trace = self._cached(("trace", key), make)
+    def _trace(self, key: object, function: Any, types: Sequence[TensorType]) -> Trace:
+        trace: Trace = self._cached(("trace", key), lambda: self._new_trace(function, types))
+        return trace
+
+    def _new_trace(self, function: Any, types: Sequence[TensorType]) -> Trace:
+        model, names = self._model, self._names
+        with self._explaining(), names.marking(model), marking_optimizers(model, names):
+            trace = Trace(function, types, _WHOLE, noted=self._is_widened)
+        self._is_widened |= trace.is_widened
         return trace
 
     def _build(self, kind: str, data: Dataset, size: int) -> None:
-        if not has_forward_pass(self._model):
-            return  # Its own step builds the parts that it uses, while it is traced.
+        model = self._model
+        if not has_forward_pass(model) or (kind != "predict" and overrides(model, "train_step")):
+            # Only the step knows what it gives each part, and which weights each optimizer gets.
+            parts = internals.all_layers(model)[not has_forward_pass(model) :]
+            if kind not in self._built and not all(part.built for part in parts):
+                self._new_trace(self._batch_function(kind, data), data.batch_types(size))
+                self._built.add(kind)
+            return
         types = data.batch_types(size)
         batch = data.pack(keras.KerasTensor(type.shape, type.dtype.name) for type in types)
-        if kind != "predict":
-            internals.build_symbolically(self._model, batch)
-        elif not self._model.built:
-            self._model(batch[0])
+        with on_codes(model), self._names.naming(model), blaming(Part(_LOSS)):
+            if kind != "predict":
+                internals.build_symbolically(model, batch)
+            elif not model.built:
+                model(batch[0])
 
-    def _batch_trace(self, kind: str, data: Dataset, size: int) -> Trace:
-        model = self._model
-        run = {"test": model.test_step, "predict": model.predict_step}.get(kind)
+    def _batch_function(self, kind: str, data: Dataset) -> Callable[..., Any]:
+        model, name = self._model, f"{kind}_step"
+        is_own = overrides(model, name)
+        run = getattr(model, name) if is_own or kind != "train" else loss_function(model)
 
         def function(*tensors: Any) -> Any:
-            with self._names.scope("the loss"):
-                return (run or loss_function(model))(data.pack(tensors))
+            with self._names.scope(name if is_own else _LOSS):
+                outputs = run(keras.utils.pack_x_y_sample_weight(*data.pack(tensors)))
+            return flat_logs(outputs, name) if is_own and kind != "predict" else outputs
 
-        return self._trace((kind, data.signature(size)), function, data.batch_types(size))
+        return function
+
+    def _batch_trace(self, kind: str, data: Dataset, size: int) -> Trace:
+        key, function = (kind, data.signature(size)), self._batch_function(kind, data)
+        return self._trace(key, function, data.batch_types(size))
 
     def _batch_step(
         self, kind: str, data: Dataset, size: int, problems: list[Problem]
-    ) -> Step | None:
-        model = self._model
+    ) -> _BatchStep | None:
+        has_logs = kind != "predict" and overrides(self._model, f"{kind}_step")
 
         def replay() -> tuple[list[Secret], VariableTape, Any]:
             trace = self._batch_trace(kind, data, size)
@@ -176,20 +223,20 @@ class Steps:
             tape = VariableTape.for_step(self._seed)
             return batch, tape, trace.replay(batch, tape, problems)
 
-        def returned() -> set[str]:
-            return set(self._batch_trace(kind, data, size).structure)
-
         def make() -> _BatchStep | None:
             batch, tape, outputs = replay()
-            if kind == "train":
+            if kind == "train" and not has_logs:
                 self._update(outputs, tape, problems)
-            own_test = kind == "test" and overrides(model, "test_step")
-            if own_test and returned() != set(model.get_metrics_result()):
-                problems.append(Problem("", "a test_step that returns other than its metrics"))
             if len(problems) > known:
                 return None
-            collected = outputs if kind == "predict" else None
-            return _BatchStep(Step(self._state, tape, batch, collected), counts)
+            if not has_logs:
+                collected = outputs if kind == "predict" else None
+                return _BatchStep(Step(self._state, tape, batch, collected), counts)
+            logs = ReturnedLogs(self._state, tape, outputs)
+            if kind not in self._logs and logs.names == self._metric_names():
+                warn_of_idle_metrics(self._model, f"{kind}_step", logs.names, tape)
+            step = LoggingStep(self._state, tape, batch, lambda: self._logs.update({kind: logs}))
+            return _BatchStep(step, counts, logs)
 
         known, counts = len(problems), np.array(data.categories)
         cached: _BatchStep | None = self._cached(_key(kind, data, size), make)
@@ -201,7 +248,7 @@ class Steps:
             if len(problems) > known:
                 return None
             cached.categories = counts
-        return cached.step
+        return cached
 
     def _update(self, loss: Secret | None, tape: VariableTape, problems: list[Problem]) -> None:
         if not self._model.trainable_weights:
@@ -220,32 +267,37 @@ class Steps:
     def _apply(
         self, gradients: Sequence[Secret | None], tape: VariableTape, problems: list[Problem]
     ) -> None:
-        def trace(key: object, function: Callable[..., None], types: list[TensorType]) -> Trace:
-            def scoped(*tensors: Any) -> None:
-                with self._names.scope(f"optimizer {type(self._model.optimizer).__name__}"):
-                    function(*tensors)
+        apply_gradients(self._model, gradients, tape, problems, self._trace)
 
-            return self._trace(key, scoped, types)
+    def _metric_names(self) -> set[str]:
+        return set(self._action_trace("get_metrics_result").structure)
 
-        apply_gradients(self._model, gradients, tape, problems, trace)
-
-    def _action(self, name: str, problems: list[Problem]) -> Step | None:
+    def _action_trace(self, name: str) -> Trace:
         model = self._model
 
         def function() -> Any:
-            if name == "finalize":
-                return model.optimizer.finalize_variable_values(model.trainable_weights)
-            with self._names.scope("the metrics"):
-                return getattr(model, name)()
+            if name != "finalize":
+                with self._names.scope("the metrics"):
+                    return getattr(model, name)()
+            if (optimizer := getattr(model, "optimizer", None)) is not None:
+                optimizer.finalize_variable_values(model.trainable_weights)
+            return None
 
+        return self._trace(self._action_key(name), function, [])
+
+    def _action_key(self, name: str) -> object:
+        """A metric may make its variables when a step first updates it."""
+        return name, len(self._model.metrics_variables)
+
+    def _action(self, name: str, problems: list[Problem]) -> Step | None:
         def make() -> Step | None:
             tape, known = VariableTape.for_step(self._seed), len(problems)
-            outputs = self._trace(name, function, []).replay([], tape, problems)
+            outputs = self._action_trace(name).replay([], tape, problems)
             if len(problems) > known:
                 return None
             return Step(self._state, tape, outputs=outputs)
 
-        step: Step | None = self._cached(name, make)
+        step: Step | None = self._cached(self._action_key(name), make)
         return step
 
 

@@ -9,7 +9,8 @@ import tensorflow as tf
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import TensorType
 from glovebox.keras import internals
-from glovebox.keras.sparse import sparse_for, updating_rows
+from glovebox.keras.optimizers import in_effect
+from glovebox.keras.sparse import sparse_for
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.trace import Trace
 from glovebox.training.variables import VariableTape
@@ -40,9 +41,9 @@ def apply_gradients(
     trace: Tracer,
 ) -> None:
     """Replay the optimizer. Each trainable weight has a Secret, or None."""
-    weights = model.trainable_weights
+    weights, acting = model.trainable_weights, in_effect(model, model.optimizer)
     parts: list[Sequence[Secret]] = [
-        [] if g is None else sparse_for(model.optimizer, g) or [g] for g in gradients
+        [] if g is None else sparse_for(acting, g) or [g] for g in gradients
     ]
     counts = tuple(map(len, parts))
 
@@ -53,8 +54,7 @@ def apply_gradients(
             if count == 2:
                 own = [tf.IndexedSlices(*own, tf.constant(tuple(weight.shape), tf.int64))]
             given.append(own[0] if own else None)
-        with updating_rows(model.optimizer):
-            model.optimizer.apply_gradients(zip(given, weights, strict=True))
+        model.optimizer.apply_gradients(zip(given, weights, strict=True))
 
     flat = [secret for part in parts for secret in part]
     types = [type_of(secret) for secret in flat]

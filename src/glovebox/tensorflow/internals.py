@@ -10,6 +10,8 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import could_possibly_record, should_record_backprop
 from tensorflow.python.framework.errors_impl import InaccessibleTensorError
 from tensorflow.python.framework.ops import get_gradient_function
@@ -20,6 +22,7 @@ from glovebox.errors import UnsupportedError
 
 # Names that are passed on as they are.
 __all__ = [
+    "Function",
     "InaccessibleTensorError",
     "constant_value_as_shape",
     "could_possibly_record",
@@ -45,6 +48,16 @@ def creation_order(op: Any) -> Any:
     return op._id
 
 
+def latest_order(graph: Any) -> int:
+    """The `creation_order` of the op that was last added to the graph."""
+    return int(graph.version) + 1
+
+
+def accessed_variables(graph: Any) -> list[Any]:
+    """Those that a graph has used so far. Its `variables` are set only when its trace ends."""
+    return list(graph._watched_variables)
+
+
 def has_custom_gradient(op: Any) -> bool:
     return "_gradient_op_type" in op.node_def.attr
 
@@ -65,6 +78,14 @@ def with_autograph(fn: Any) -> Any:
     """`fn` with its `if` and `while` on tensors turned into graph ops, as tf.function does."""
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(fn, ControlStatusCtx(Status.ENABLED), user_requested=False)
+
+
+def run_body(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the Python function of a tf.function, through AutoGraph if it uses that."""
+    if not function._autograph:
+        return function.python_function(*args, **kwargs)
+    with ControlStatusCtx(Status.ENABLED):
+        return py_func_from_autograph(function.python_function)(*args, **kwargs)
 
 
 def tensor_mask(tensor: Any) -> Any:

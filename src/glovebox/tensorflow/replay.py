@@ -21,10 +21,13 @@ from glovebox.primitives.select import mask
 from glovebox.tensorflow import internals
 from glovebox.tensorflow.effects import READ_OPS
 from glovebox.tensorflow.folding import can_fold, fold
+from glovebox.tensorflow.gradient_paths import gradient_calls
+from glovebox.tensorflow.gradient_rows import asks_for_rows, rows_of
 from glovebox.tensorflow.loops import unroll
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.registry import SHAPE_ONLY, RuleContext
 from glovebox.tensorflow.rules.strings import rule_for
+from glovebox.tensorflow.tape_gradients import TapeGradients
 from glovebox.tensorflow.variables import tensor_type
 from glovebox.training.variables import VariableTape
 
@@ -41,6 +44,7 @@ class Problem(NamedTuple):
 
     scope: str
     reason: str
+    op: Any = None
 
 
 class Replay:
@@ -67,20 +71,35 @@ class Replay:
                 if tensor.ref() not in values and tensor.op not in needed:
                     needed.add(tensor.op)
                     stack.append(tensor.op)
-        for op in sorted(needed, key=internals.creation_order):
+        ops = sorted(needed, key=internals.creation_order)
+        gradients = TapeGradients(gradient_calls(ops[0].graph) if ops else {})
+        gradients.separate(list(values), values)
+        for op in ops:
             try:
-                results = self._apply(op, [values[tensor.ref()] for tensor in op.inputs], values)
+                if op in gradients.calls:
+                    results = self._gradient(op, gradients, values)
+                else:
+                    results = self._apply(op, [values[t.ref()] for t in op.inputs], values)
             except UnsupportedError as error:
                 # Keras casts a layer's input outside that layer's scope.
                 blamed = [*op.outputs[0].consumers(), op][0] if op.type == "Cast" else op
-                self.problems.append(Problem(f"{self._scope}{blamed.name}", str(error)))
+                self.problems.append(Problem(f"{self._scope}{blamed.name}", str(error), op))
                 results = list(map(_dummy_output, op.outputs))
-            values.update(zip([tensor.ref() for tensor in op.outputs], results, strict=True))
+            made = [tensor.ref() for tensor in op.outputs]
+            values.update(zip(made, results, strict=True))
+            gradients.separate(made, values)
         return [values[tensor.ref()] for tensor in outputs]
+
+    def _gradient(self, op: Any, gradients: TapeGradients, values: Values) -> Sequence[Any]:
+        if any(values.get(t) is _UNKNOWN for t in gradients.calls[op].paths.tensors):
+            return list(map(_dummy_output, op.outputs))
+        return gradients.answer(op, values, self.variables)
 
     def _apply(self, op: Any, inputs: list[Any], values: Values) -> Sequence[Any]:
         if op.type == "Const":
             return [tf.make_ndarray(op.get_attr("value"))]
+        if asks_for_rows(op):
+            return rows_of(op, as_secret(inputs[0]))
         if op.type == "IdentityN":
             return self._identity_n(op, inputs, values)
         if op.type not in SHAPE_ONLY and op.type not in CONTROL and can_fold(op, inputs):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,18 +12,41 @@ import tensorflow as tf
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import TensorType
 from glovebox.errors import UnsupportedError
+from glovebox.tensorflow import precision
+from glovebox.tensorflow.gradient_tape import marking_gradients
+from glovebox.tensorflow.inlining import inlining_functions
 from glovebox.tensorflow.internals import InaccessibleTensorError
+from glovebox.tensorflow.refusals import refusing_python
 from glovebox.tensorflow.replay import Problem, Replay
+from glovebox.tensorflow.source_lines import depth_of_user
 from glovebox.training.variables import VariableTape
 
 
 class Trace:
-    """`function` takes one tensor for each of `types`, and returns any structure of tensors."""
+    """`function` takes one tensor for each of `types`, and returns any structure of tensors.
 
-    def __init__(self, function: Callable[..., Any], types: Sequence[TensorType]) -> None:
+    Errors call it `whole`. A mixed-precision policy gets a warning, unless it has been `noted`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[TensorType],
+        whole: str = "the function",
+        noted: bool = False,
+    ) -> None:
         specs = [tf.TensorSpec(type.shape, type.dtype) for type in types]
-        with refusing_left_overs():
+        with (
+            refusing_python(whole),
+            refusing_left_overs(),
+            marking_gradients(),
+            inlining_functions(),
+            precision.widening_policies() as policies,
+        ):
             self._concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+        self.is_widened = bool(policies)
+        if self.is_widened and not noted:
+            warnings.warn(precision.NOTE, stacklevel=depth_of_user())
         self.graph = self._concrete.graph
         self.structure = self.graph.structured_outputs
         by_handle = {id(variable.handle): variable for variable in self.graph.variables}

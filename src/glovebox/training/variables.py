@@ -113,8 +113,16 @@ class VariableTape:
 
     def gradients(self, loss: Secret, weights: Sequence[Variable]) -> list[Secret | None]:
         """The gradient of `loss` for each weight, or None if the loss does not depend on it."""
-        versions = [self.versions.get(weight, []) for weight in weights]
-        sources = [version for own in versions for version in own]
-        grads = iter(vjp([loss], sources, [full(type_of(loss), 1)]))
+        return self.pull_back([loss], [full(type_of(loss), 1)], weights)
+
+    def pull_back(
+        self,
+        outputs: Sequence[Secret],
+        cotangents: Sequence[Secret],
+        sources: Sequence[Variable | Secret],
+    ) -> list[Secret | None]:
+        """As `vjp`, for Secrets and variables alike."""
+        versions = [[s] if isinstance(s, Secret) else self.versions.get(s, []) for s in sources]
+        grads = iter(vjp(outputs, [version for own in versions for version in own], cotangents))
         found = [[g for _ in own if (g := next(grads)) is not None] for own in versions]
         return [functools.reduce(operator.add, own) if own else None for own in found]

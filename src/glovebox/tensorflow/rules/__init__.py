@@ -3,7 +3,6 @@
 from glovebox.tensorflow.rules import (  # noqa: F401
     arithmetic,
     arrays,
-    gradients,
     images,
     lookups,
     matrices,

@@ -1,1 +1,0 @@
-"""The ops that only TensorFlow's gradients use."""
