@@ -189,10 +189,18 @@ def test_categories_of_numbers_are_read_as_those_numbers(box, table):
     np.testing.assert_array_equal(box.decrypt(parse(table["zip"])), ZIPS)
 
 
+def test_a_layer_in_a_closure_never_takes_codes_for_numbers(box, table):
+    lookup = layers.IntegerLookup(vocabulary=[2, 90210])
+    same(box, lambda x: lookup(x), table["zip"], ZIPS)
+    for masked in layers.IntegerLookup(vocabulary=[2], mask_token=0), layers.Hashing(9, 0):
+        with pytest.raises(gb.UnsupportedError, match="codes for its mask token"):
+            gb.tensorflow.function(lambda x, layer=masked: layer(x))(table["zip"])
+
+
 def test_a_missing_number_is_out_of_vocabulary(box, table):
     lookup = layers.IntegerLookup(vocabulary=[0, 3, 4])
     expected = [2, 0, 3, 0, 0, 0, 0, 0]
-    for x in table["gaps"], column(table["gaps"].astype("int32")):
+    for x in table["gaps"], table[["free", "gaps"]].astype("int32")[:, 1:]:
         assert box.decrypt(gb.tensorflow.function(lookup)(x)).ravel().tolist() == expected
 
 

@@ -166,6 +166,18 @@ def test_wrong_columns_are_refused(box, table, x, error, message):
         gb.keras.SecretModel(named(), box).predict(x(table), verbose=0)
 
 
+def test_computing_with_the_codes_of_numbers_warns(box, table):
+    def predict(layer):
+        model = keras.Sequential([keras.Input((1,), name="floor"), layer])
+        return gb.keras.SecretModel(model, box).predict(table, batch_size=40, verbose=0)
+
+    predict(layers.Embedding(3, 1))
+    found = box.decrypt(predict(layers.IntegerLookup(vocabulary=[30])))
+    np.testing.assert_array_equal(found[:, 0], STAFF["floor"] == 30)
+    with pytest.warns(UserWarning, match="'floor' gets their codes.*--numeric"):
+        predict(layers.Dense(1))
+
+
 def test_a_table_needs_named_inputs(owner, box, table):
     for start in [keras.Input((2,))], []:
         net = gb.keras.SecretModel(keras.Sequential([*start, layers.Dense(1)]), box)
@@ -224,8 +236,8 @@ def test_adapting_again_takes_effect(box, table):
     ],
 )
 def test_adapt_refuses_what_is_not_public(box, table, layer, name, message):
+    net = gb.keras.SecretModel(keras.Sequential([]), box)
     with pytest.raises(gb.Error, match=message):
-        net = gb.keras.SecretModel(keras.Sequential([]), box)
         net.adapt(layer(), table[name] if name else table)
 
 
@@ -256,7 +268,7 @@ def feature_space(mode):
         "scaled": FeatureSpace.float_rescaled(0.5, 1.0),
         "band": FeatureSpace.float_discretized(2),
     }
-    crosses = [("job", "level"), FeatureSpace.cross(("band", "room", "trade"), 9)]
+    crosses = [("job", "level"), FeatureSpace.cross(("band", "room"), 9)]
     return FeatureSpace(kinds, mode, crosses, crossing_dim=5, hashing_dim=6)
 
 

@@ -11,8 +11,10 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import require
 from glovebox.errors import ShapeError, TableError, UnsupportedError
 from glovebox.frame.table import Table
+from glovebox.ops.encodings import warn
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.origins import by_name, encode_names, origins, with_origin
+from glovebox.ops.vocabulary import whole_number
 from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.lookup_layers import HASHES, LOOKUPS, declares_inputs
 from glovebox.tensorflow.text import as_text
@@ -115,11 +117,29 @@ def _column(model: Any, wanted: Any, x: Any, name: str) -> Any:
         "Embedding, the owner seals the column with --categorical",
     )
     if dtype != "string":
+        if dtype and dtype.startswith("float"):
+            _check_numbered_categories(model, wanted, x)
         return x
     if len(sources := origins(x)) > 1 and all(origin.is_codes for origin in sources):
         return with_origin(*by_name(x))
     as_text(x)  # Refuses now what has no public text.
     return x
+
+
+def _check_numbered_categories(model: Any, wanted: Any, x: Secret) -> None:
+    """Warn if a model computes with the codes of categories whose names are other numbers."""
+    for origin in origins(x):
+        numbers = [whole_number(name) for name in origin.names or () if name]
+        if None in numbers or numbers == list(range(len(origin.names or ()))) or not numbers:
+            continue
+        categorical = (*LOOKUPS, *HASHES, keras.layers.Embedding, keras.layers.CategoryEncoding)
+        readers = (layer for layer in model.layers if isinstance(layer, categorical))
+        if not any(getattr(layer, "input", None) is wanted for layer in readers):
+            warn(
+                f"{origin.column!r} holds categories, so the input {wanted.name!r} gets their "
+                f"codes, from 0, and not numbers such as {numbers[-1]}. For the numbers, ask the "
+                "owner to seal it with --numeric. For the codes, give the input an integer dtype."
+            )
 
 
 def _has_lookups(model: Any) -> bool:

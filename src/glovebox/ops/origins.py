@@ -3,7 +3,7 @@
 A model's lookups need it, to read a category by its name and not by its code.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -130,18 +130,31 @@ def by_name(value: Secret) -> tuple[Secret, Origin]:
     names = tuple(dict.fromkeys(name for origin in found for name in origin.public_names()))
     if len(found) == 1:
         return _read_by_name(value), found[0]
-    code_of, new = {name: code for code, name in enumerate(names)}, dict[Node, Secret]()
-    for node in ancestors([node_of(value)], _moved_from):
-        if _moved_from(node):
-            parts = [new.get(part, Secret(part)) for part in node.inputs]
-            new[node] = parts[0] if isinstance(node.op, Alias) else node.op(*parts)
-            continue
+    code_of = {name: code for code, name in enumerate(names)}
+
+    def renumbered(node: Node) -> Secret:
         own, *others = _own(node)
         if others:
             raise mixed
         table = constant([UNSEEN, *map(code_of.get, own.public_names())], node.type.dtype)
-        new[node] = gather(table, _read_by_name(Secret(node)) + 1)
-    return new[node_of(value)].astype(INT32), Origin(found[0].column, True, names)
+        return gather(table, _read_by_name(Secret(node)) + 1)
+
+    codes = with_sources(value, lambda node: not _moved_from(node), renumbered)
+    return codes.astype(INT32), Origin(found[0].column, True, names)
+
+
+def with_sources(
+    value: Secret, is_source: Callable[[Node], bool], replace: Callable[[Node], Secret]
+) -> Secret:
+    """`value`, with its elements moved in the same way from what `replace` makes of some nodes."""
+    new: dict[Node, Secret] = {}
+    for node in ancestors([node_of(value)], lambda n: () if is_source(n) else _moved_from(n)):
+        if is_source(node):
+            new[node] = replace(node)
+        elif any(part in new for part in _moved_from(node)):
+            parts = [new.get(part, Secret(part)) for part in node.inputs]
+            new[node] = parts[0] if isinstance(node.op, Alias) else node.op(*parts)
+    return new.get(node_of(value), value)
 
 
 def _read_by_name(codes: Secret) -> Secret:

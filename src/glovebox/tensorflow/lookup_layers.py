@@ -14,16 +14,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from glovebox.core.graph import Alias
-from glovebox.core.secret import Secret, constant, node_of
+from glovebox.core.graph import Node
+from glovebox.core.secret import Secret, constant
 from glovebox.core.types import INT64
 from glovebox.ops.elementwise import isnan
-from glovebox.ops.origins import ColumnError, Origin, by_name, origins, with_origin
+from glovebox.ops.origins import ColumnError, Origin, by_name, origins, with_origin, with_sources
 from glovebox.ops.select import where
 from glovebox.ops.vocabulary import whole_number
 from glovebox.primitives.index import gather
 from glovebox.primitives.select import Cast
-from glovebox.primitives.shape import Reshape
 from glovebox.tensorflow import lookup_internals
 from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.patching import patched
@@ -62,6 +61,12 @@ def on_codes(model: Any) -> Iterator[None]:
             if isinstance(layer, keras.utils.FeatureSpace):
                 select = functools.partial(_features_of, layer)
                 stack.enter_context(lookup_internals.selecting_features(layer, select))
+            if isinstance(layer, keras.Sequential) and any(
+                isinstance(part, keras.utils.FeatureSpace) for part in layer.layers
+            ):
+                # A FeatureSpace cannot tell its output's shape, so the model is built by a trace.
+                traced = functools.partial(keras.Operation.compute_output_spec, layer)
+                stack.enter_context(patched(layer, "compute_output_spec", traced))
         yield
 
 
@@ -132,6 +137,18 @@ def as_numbers(x: Secret) -> Secret:
     return with_origin(found, Origin(origin.column, values=numbers))
 
 
+def require_marked(tensor: Any, x: Any) -> None:
+    """Refuse codes that a layer without marks compares with its mask token, or divides."""
+    if not isinstance(x, Secret) or not any(origin.is_codes for origin in origins(x)):
+        return
+    if any(op.type in ("Equal", "FloorMod") for op in tensor.consumers()):
+        raise ColumnError(
+            "a lookup or hashing layer that is called from a plain function would take category "
+            "codes for its mask token or its buckets. Make it a layer of the model, or give the "
+            "layer itself to gb.tensorflow.function"
+        )
+
+
 def named_numbers(origin: Origin) -> list[int]:
     """The whole number that each category's name is. Raises ColumnError if one is not."""
     numbers = []
@@ -148,12 +165,18 @@ def named_numbers(origin: Origin) -> list[int]:
 
 def with_gaps(x: Secret) -> Secret:
     """`x`, but the least integer where it was cast from NaN, which the enclave casts to 0."""
-    node, least = node_of(x), float(_GAP)
-    while node.type.dtype.kind == "i" and isinstance(node.op, Alias | Cast | Reshape):
-        node, least = node.inputs[0], int(np.iinfo(node.type.dtype).min)
-    if node.type.dtype.kind != "f" or x.dtype.kind == "b":
-        return x
-    wide = x if x.dtype.kind == "f" else x.astype(INT64)
-    filled = where(isnan(Secret(node)).reshape(x.shape), least, wide)
+    if x.dtype.kind == "f":
+        filled = where(isnan(x), float(_GAP), x)
+    else:
+        filled = with_sources(x, _truncates, _truncated)
     first, *others = origins(x)
-    return filled if others else with_origin(filled, first)
+    return filled if others or filled is x else with_origin(filled, first)
+
+
+def _truncates(node: Node) -> bool:
+    kinds = [part.type.dtype.kind for part in (*node.inputs, node)]
+    return isinstance(node.op, Cast) and kinds == ["f", "i"]
+
+
+def _truncated(cast: Node) -> Secret:
+    return where(isnan(Secret(cast.inputs[0])), int(np.iinfo(cast.type.dtype).min), Secret(cast))

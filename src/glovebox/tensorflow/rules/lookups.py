@@ -18,7 +18,7 @@ from glovebox.ops.shape import broadcast_to, expand_dims
 from glovebox.ops.vocabulary import look_up
 from glovebox.primitives.index import gather, offset_ids, scatter_add
 from glovebox.tensorflow import fingerprints
-from glovebox.tensorflow.lookup_layers import as_numbers, read_mark
+from glovebox.tensorflow.lookup_layers import as_numbers, read_mark, require_marked
 from glovebox.tensorflow.rules.registry import RuleContext, rule, static
 from glovebox.tensorflow.text import Text, as_text, strings
 
@@ -54,6 +54,7 @@ def _find(context: RuleContext, table: Any, keys: Any, default: Any) -> Any:
     if key_type == tf.string:
         found = as_text(keys).look_up(known, values, default)
     else:
+        require_marked(context.op.inputs[1], keys)
         found = look_up(known, values, as_numbers(as_secret(keys)), default)
     return found if names is None else Text(found, names)
 

@@ -14,7 +14,7 @@ from glovebox.ops.vocabulary import MAX_TABULATED, look_up, public_values
 from glovebox.primitives.index import gather
 from glovebox.tensorflow import fingerprints
 from glovebox.tensorflow.folding import fold
-from glovebox.tensorflow.lookup_layers import NO_INDEX, with_gaps
+from glovebox.tensorflow.lookup_layers import NO_INDEX, require_marked, with_gaps
 from glovebox.tensorflow.rules.registry import RULES, RuleContext, rule
 from glovebox.tensorflow.text import UNSEEN_NAME, Text, as_text, on_common_names, strings
 
@@ -85,6 +85,7 @@ def _equal(a: Any, b: Any) -> Secret:
 def _as_string(context: RuleContext, x: Any) -> Text:
     if context.attr("width") > 0 or not (isinstance(x, Text) or x.dtype.kind == "i"):
         raise UnsupportedError("floats, booleans or padding")
+    require_marked(context.op.inputs[0], x)
     return x if isinstance(x, Text) else as_text(with_gaps(x))
 
 
