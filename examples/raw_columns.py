@@ -40,7 +40,7 @@ def classifier() -> keras.Model:
     ]
     hidden = layers.Dense(16, "relu")(layers.Concatenate()(features))
     model = keras.Model([plan, calls, bill], layers.Dense(1, "sigmoid")(hidden))
-    model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy", metrics=["accuracy"])
+    model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy")
     return model
 
 
@@ -58,7 +58,7 @@ def main() -> float:
 
 
 def _run(folder: Path, address: str, fingerprint: str) -> float:
-    key, sealed, grant, result = (folder / name for name in ("key", "table", "grant", "result"))
+    key, sealed, grant, scorer = (folder / name for name in ("key", "table", "grant", "scorer"))
     # The owner, who publishes the names of the plans and nothing else.
     gb.owner.keygen(key)
     gb.owner.seal(customers(4000, seed=0), key, sealed, publish=["plan"])
@@ -66,16 +66,17 @@ def _run(folder: Path, address: str, fingerprint: str) -> float:
 
     # The analyst.
     with gb.Enclave.connect(address, trust_key=fingerprint) as box:
-        train, test = box.load(sealed, grant=grant).split(0.8, seed=0)
+        table = box.load(sealed, grant=grant)
         net = gb.keras.SecretModel(model := classifier(), box)
-        net.adapt(model.get_layer("scale"), train["bill"])
-        net.fit(train, train["left"], epochs=5, verbose=0)
-        metrics = net.evaluate(test, test["left"], verbose=0, decrypt=False, return_dict=True)
-        box.export(metrics, result)
+        net.adapt(model.get_layer("scale"), table["bill"])
+        net.fit(table, table["left"], epochs=4, verbose=0)
+        net.export_scorer(table, scorer)
 
-    # The owner again.
-    return float(gb.owner.open(result, key)["accuracy"])
+    # The owner again, who scores new customers with neither an enclave nor TensorFlow.
+    new = customers(1000, seed=1)
+    left = new.pop("left")
+    return float(np.mean((np.ravel(gb.owner.score(scorer, new, key)["score"]) > 0.5) == left))
 
 
 if __name__ == "__main__":
-    print(f"Accuracy on the test rows: {main():.1%}")
+    print(f"Accuracy on new customers: {main():.1%}")

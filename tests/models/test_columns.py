@@ -117,6 +117,16 @@ def test_tables_whose_codes_differ_are_read_by_name(owner, box, table):
         assert_close(box.decrypt(model.predict(apart, batch_size=40, verbose=0)), expected)
 
 
+@pytest.mark.parametrize("build", [named, Subclassed])
+def test_a_scorer_takes_raw_columns(owner, box, table, build):
+    net = gb.keras.SecretModel(model := compiled(build), box)
+    net.export_scorer(table, path := owner.path())
+    new = {**staff(seed=2, jobs=["welder", "actor", ""]), "floor": STAFF["floor"].astype(str)}
+    found = gb.owner.score(path, pick(new, ["badge", "age", "floor", "job"]), owner.key)["score"]
+    new.update(job=np.where(new["job"] == "actor", "(unseen)", new["job"]), floor=STAFF["floor"])
+    assert_close(found, model.predict(pick(new), 40, verbose=0)[:, 0], 1e-5)
+
+
 def test_an_unseen_name_is_out_of_vocabulary(owner, box):
     other = staff(seed=1, jobs=["actor", "nurse"])
     path = seal(owner, other, like=seal(owner, STAFF), publish=["job"])

@@ -1,6 +1,7 @@
 """Runs a model's passes over data: the checks before them, their steps and their logs."""
 
 import functools
+import itertools
 from typing import Any
 
 import keras
@@ -50,10 +51,11 @@ class Runner:
         if self.restored is not None:
             self.take_restored()
         trained_on = self.state.trained_on.copy()
-        for kind, batches in passes.items():
-            trained_on.check(batches.data.secrets)
+        for (kind, batches), step in zip(passes.items(), steps, strict=True):
+            numbered = list(itertools.compress(batches.data.secrets, step.numbered))
+            trained_on.check(numbered)
             if kind == "train":
-                trained_on.add(batches.data.secrets)
+                trained_on.add(numbered)
         rates = self.rates.hidden() if "train" in passes else []
         handles = [handle for batches in passes.values() for handle in batches.data.feed.handles]
         require_adapted(self.model)

@@ -60,8 +60,8 @@ def as_text(value: Any) -> Text:
     if isinstance(value, Text):
         return value
     if isinstance(value, np.ndarray):
-        names, codes = np.unique(value.astype(object), return_inverse=True)
-        return Text(constant(codes.reshape(value.shape), INT32), names)
+        names, places = np.unique(value.astype(object), return_inverse=True)
+        return Text(constant(places.reshape(value.shape), INT32), names)
     sources = origins(value)
     if any(origin.is_codes for origin in sources):
         codes, origin = by_name(value)

@@ -113,7 +113,8 @@ def _bincount(context: RuleContext, ids: Any, size: Any, weights: Any) -> Secret
         each = as_secret(weights if weights.size else np.ones((), context.dtype))
         zeros = full(TensorType((len(rows) * bins,), each.dtype), 0)
         each = broadcast_to(each, ids.shape).reshape(rows.shape)
-        counts = scatter_add(zeros, offset_ids(rows, bins), each).reshape(*ids.shape[:-1], bins)
+        flat = scatter_add(zeros, as_secret(offset_ids(rows, bins)), each)
+        counts = flat.reshape(*ids.shape[:-1], bins)
     return counts.astype(BOOL) if context.attr("binary_output") else counts
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import INT32, Array
 from glovebox.errors import ShapeError, UnsupportedError
+from glovebox.ops.elementwise import equal
 from glovebox.ops.origins import ColumnError, origins
 from glovebox.ops.vocabulary import MAX_TABULATED, look_up, public_values
 from glovebox.primitives.index import gather
@@ -72,13 +73,11 @@ def _equal(a: Any, b: Any) -> Secret:
     if any(isinstance(x, np.ndarray) and x.dtype.kind not in "OS" for x in (a, b)):
         raise ColumnError("it compares category names with a number. Give a name, as a string")
     first, second = sorted(map(as_text, (a, b)), key=lambda text: text.names is None)
-    same: Secret
     if first.names is None:
-        same = first.numbers == second.numbers
-    else:
-        names, codes = np.unique(first.names), np.arange(len(set(first.names)), dtype=INT32)
-        same = first.look_up(names, codes, -1) == second.look_up(names, codes, -1)
-    return same
+        return equal(first.numbers, second.numbers)
+    names = np.unique(first.names)
+    codes = np.arange(len(names), dtype=INT32)
+    return equal(first.look_up(names, codes, -1), second.look_up(names, codes, -1))
 
 
 @rule("AsString")
