@@ -142,7 +142,8 @@ def test_the_known_names_settle_a_header_and_other_columns_are_not_read(box, tab
 @pytest.mark.parametrize(
     ("text", "flags", "words"),
     [
-        ("Age,hours,job\n30,38,nurse\n", "", "lacks 'age', which the scorer reads. It has 'Age'"),
+        ("ages,hours,job\n30,38,nurse\n", "", "lacks 'age', which the scorer reads. It has 'ages'"),
+        ("Age,AGE,hours,job\n30,9,38,nurse\n", "", "lacks 'age'"),
         ("job,person\nnurse,1\nclerk,2\n", "", "lacks 'age', 'hours'"),
         ("30,38,nurse\n31,38,nurse\n", "--no-header", "no header"),
         (NEW, "--drop age", "Leave out that --drop"),
@@ -157,6 +158,28 @@ def test_a_table_that_does_not_fit_is_refused_and_nothing_is_written(run, text, 
     before = set(Path().iterdir())
     assert words in run(f"new.csv -o out.csv {flags}", 1)
     assert (set(Path().iterdir()), Path("out.csv").read_text()) == (before, "earlier")
+
+
+def test_a_name_may_differ_in_case(run, owner):
+    Path("new.csv").write_text(NEW.replace("person,age", "Person,AGE"))
+    assert "Took 'Person', 'AGE' for 'person', 'age'" in run("new.csv -o out.csv")
+    frame = pd.read_csv("new.csv")
+    for scores in written(), gb.owner.score("scorer.sealed", frame, owner.key):
+        assert list(scores) == ["person", "score"]
+        assert_right(scores["score"], frame.rename(columns=str.lower))
+
+
+def test_numbers_in_place_of_dates_must_be_confirmed(box, owner, run):
+    seen = owner.lend({"seen": np.array(["2024-01-31"], "M8[D]")}, box)["seen"]
+    export(box, seen, "scorer.sealed", lambda seen: seen / 86400)
+    Path("new.csv").write_text("seen,person\n172800,A\ninf,B\n")
+    assert "holds plain numbers, but dates" in run("new.csv -o out.csv", 1)
+    said = run("new.csv -o out.csv --numeric seen")
+    assert "WARNING: column 'seen' holds plain numbers" in said
+    assert "'seen' is infinite in 1 of its 2 values" in said
+    assert written()["score"] == ["2.0", "inf"]
+    Path("new.csv").write_text("seen,person\n,A\n")
+    assert "plain numbers" not in run("new.csv -o out.csv")
 
 
 def test_an_input_is_never_overwritten(run):

@@ -102,11 +102,9 @@ class DeclaredSource:
         if isinstance(source, str | os.PathLike):
             names, batches = typed.parquet_columns(Path(source))
         else:
-            kept = {
-                _loosely(field.name) for field in self._schema.fields if field.kind != "dropped"
-            }
+            kept = {loosely(field.name) for field in self._schema.fields if field.kind != "dropped"}
             names, batches = typed.memory_columns(
-                source, lambda name: _loosely(name) in kept and name not in self._drop
+                source, lambda name: loosely(name) in kept and name not in self._drop
             )
         for batch in batches(self._match(names, None)):
             yield batch, np.arange(self.rows, self.rows + len(batch[0])) + 1
@@ -124,9 +122,9 @@ class DeclaredSource:
         """Set up the columns to seal, in the schema's order, and return their places in `names`."""
         fields = {field.name: field for field in self._schema.fields}
         # A field that no column spells exactly takes the one that is spelled nearly like it.
-        unmatched = {_loosely(name): name for name in sorted(fields.keys() - set(names))}
+        unmatched = {loosely(name): name for name in sorted(fields.keys() - set(names))}
         exact = {*fields, *self._drop}
-        names = [name if name in exact else unmatched.get(_loosely(name), name) for name in names]
+        names = [name if name in exact else unmatched.get(loosely(name), name) for name in names]
         typed.check_names(names)
         self.names = list(names)
         places = {name: place for place, name in enumerate(names)}
@@ -166,7 +164,7 @@ class DeclaredSource:
         return [places[column.field.name] for column in self._columns]
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
     return tidied(name).casefold()
 
 
@@ -174,7 +172,7 @@ def _near_match(absent: Sequence[str], extra: Sequence[str]) -> str:
     """A message on the first absent field that is spelled much like a column without a field."""
 
     def words(name: str) -> str:
-        return " ".join(re.findall("[^\\W_]+", _loosely(name))) or name
+        return " ".join(re.findall("[^\\W_]+", loosely(name))) or name
 
     columns = {words(name): name for name in extra}
     for name in absent[:_MAX_COMPARED]:

@@ -1,7 +1,7 @@
 """Encodes the columns that a scorer reads, as `seal --like` its table would."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from glovebox.errors import TableError
 from glovebox.owner.categories import Codebook
 from glovebox.owner.encoders import CodeEncoder, ColumnEncoder, IdEncoder
 from glovebox.owner.public_columns import codebook_for
-from glovebox.owner.reading.source import Field, TableSource
+from glovebox.owner.reading.source import Field, TableSource, format_flag
+from glovebox.owner.reading.text import TextSource
 from glovebox.owner.schema_template import contents
 from glovebox.owner.schemas.source import DeclaredSource
 from glovebox.owner.scoring.loading import Scorer
@@ -20,10 +21,14 @@ from glovebox.sealed.table import UNSEEN
 class ColumnInput:
     """One column for the program, with a count of the cells that the model has no value for.
 
-    `widens` says that the column had whole numbers or booleans, and now needs float64.
+    `widens` says that the column had whole numbers or booleans, and now needs float64. Unless it is
+    `confirmed`, a column is refused if it has numbers in place of times, or the reverse.
     """
 
-    def __init__(self, table: TableSource | DeclaredSource, scorer: Scorer, field: Field) -> None:
+    def __init__(
+        self, table: TableSource | DeclaredSource, scorer: Scorer, field: Field, confirmed: bool
+    ) -> None:
+        self._confirmed = confirmed
         self.field, self._column = field, scorer.template.columns[field.name]
         column, self._rows = self._column, table.rows
         if field.kind != column.kind or (field.kind != "id" and field.shape != column.shape):
@@ -33,9 +38,11 @@ class ColumnInput:
             )
         is_whole = column.kind == "number" and not column.dtype.startswith("float")
         self.widens = is_whole and not np.can_cast(field.dtype, column.dtype)
+        now, then = _times(field.temporal), _times(column.temporal)
         # Format 1 does not say which columns are times.
-        self._knows_times = scorer.table.version > 1
-        self._gaps = self._unseen = 0
+        differs = scorer.table.version > 1 and now != then
+        self._mismatch = differs * f"{field.name!r} holds {now}, but {then} in the model's table."
+        self._gaps = self._unseen = self._infinities = 0
         self._encoder: ColumnEncoder | Codebook | None = None
         known = scorer.template.category_names.get(field.name)
         declared = table.declared[field.name].names if isinstance(table, DeclaredSource) else None
@@ -53,7 +60,15 @@ class ColumnInput:
 
     def encode(self, cells: Any) -> np.ndarray:
         if self._encoder is None:
-            self._gaps += int(np.count_nonzero(np.isnan(cells)))
+            gaps = int(np.count_nonzero(np.isnan(cells)))
+            if self._mismatch and not self._confirmed and gaps < cells.size:
+                raise TableError(
+                    f"Column {self._mismatch} A spreadsheet may have lost their format. Write "
+                    f"them alike, or pass {format_flag('numeric', self.field.name)} if the numbers "
+                    "are seconds."
+                )
+            self._gaps += gaps
+            self._infinities += int(np.count_nonzero(np.isinf(cells)))
             return np.asarray(cells)
         values = self._encoder.encode(cells)
         self._gaps = self._encoder.gaps
@@ -76,17 +91,21 @@ class ColumnInput:
         cells = rows * (math.prod(column.shape) if column.kind == "number" else 1)
         if self._gaps:
             yield f"Column {name!r} lacks {self._gaps:,} of its {cells:,} values."
-        now, then = (_times(self.field.temporal), _times(column.temporal))
-        if self._knows_times and now != then and self._gaps < cells:
-            yield (
-                f"WARNING: column {name!r} holds {now}, but {then} in the model's table. The model "
-                "takes any time as a number of seconds."
-            )
+        if self._infinities:
+            yield f"Column {name!r} is infinite in {self._infinities:,} of its {cells:,} values."
+        if self._mismatch and self._gaps < cells:
+            yield f"WARNING: column {self._mismatch} The model takes times as numbers of seconds."
 
 
-def column_inputs(table: TableSource | DeclaredSource, scorer: Scorer) -> Sequence[ColumnInput]:
-    fields = {field.name: field for field in table.fields}
-    return [ColumnInput(table, scorer, fields[column.name]) for column in scorer.columns]
+def column_inputs(
+    table: TableSource | DeclaredSource, scorer: Scorer, numeric: Collection[str]
+) -> list[ColumnInput]:
+    """`numeric` names the columns of a text file whose numbers the owner has confirmed."""
+    fields, is_text = {field.name: field for field in table.fields}, isinstance(table, TextSource)
+    return [
+        ColumnInput(table, scorer, fields[column.name], not is_text or column.name in numeric)
+        for column in scorer.columns
+    ]
 
 
 def _times(temporal: str | None) -> str:

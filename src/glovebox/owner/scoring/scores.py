@@ -186,7 +186,7 @@ def _add_outputs(
     scores: Scores, table: NewTable, scorer: Scorer, runner: "BatchRunner"
 ) -> Iterator[str]:
     """Score every row, and then yield the notes."""
-    inputs = column_inputs(table.source, scorer)
+    inputs = column_inputs(table.source, scorer, table.options.numeric)
     if wide := {place for place, column in enumerate(inputs) if column.widens}:
         runner = type(runner)(widened(scorer.row, wide), len(inputs), scorer.fixed)
     spool, rows, undefined = scores.new_spool(), 0, np.zeros((len(scorer.outputs), 2), np.int64)

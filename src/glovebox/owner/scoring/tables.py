@@ -1,6 +1,7 @@
 """Reads the table to score: the model's columns in one pass, and what names each row in another."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -16,7 +17,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import TableSource, format_flag, format_names
 from glovebox.owner.reading.text import TextSource
 from glovebox.owner.schemas.descriptor import read_schema
-from glovebox.owner.schemas.source import DeclaredSource
+from glovebox.owner.schemas.source import DeclaredSource, loosely
 from glovebox.owner.schemas.spool import BatchSpool
 from glovebox.owner.scoring.loading import Scorer
 from glovebox.sealed.files import StrPath
@@ -39,7 +40,7 @@ class NewTable:
         options: ReadingOptions,
         spool: BatchSpool,
     ) -> None:
-        self._scorer, self._options = scorer, options
+        self._scorer, self.options = scorer, options
         self._needed = scorer.template.columns
         if dropped := [name for name in options.drop if name in self._needed]:
             raise TableError(f"The scorer reads {format_names(dropped)}. Leave out that --drop.")
@@ -48,6 +49,7 @@ class NewTable:
             name for name in dict.fromkeys([*sealed, *options.id]) if name not in options.drop
         ]
         self._cells: CellTable | None = None
+        self.notes: list[str] = []
         self.source: TableSource | DeclaredSource
         if schema is None:
             self.source, self._names = self._inferred(source, wanted)
@@ -56,7 +58,6 @@ class NewTable:
         self._require_columns(self._names, options.id)
         self.ids = [name for name in wanted if name in self._names]
         self.has_lines = self._cells is not None and not self.ids
-        self.notes = []
         if absent := [name for name in wanted if name not in self.ids]:
             self.notes.append(f"The table lacks the ids in {format_names(absent)}.")
         if self.has_lines:
@@ -78,12 +79,12 @@ class NewTable:
     def _inferred(self, source: Any, ids: Sequence[str]) -> tuple[TableSource, list[str]]:
         if holds_cells(source):
             self._cells = self._open_cells(source)
-            names = self._cells.names
+            names = self._cells.names = self._respelled(self._cells.names, ids)
             self._require_positions(self._cells)
         else:
-            names = self._open_typed(source, ids)
+            names = self._respelled(self._open_typed(source, ids), ids)
         self._require_columns(names)
-        self._options.kinds(names, {})  # It refuses a flag that names no column.
+        self.options.kinds(names, {})  # It refuses a flag that names no column.
         options = replace(self._for_needed(), drop=[n for n in names if n not in self._needed])
         if self._cells is not None:
             return TextSource(self._cells, options, self._needed), names
@@ -108,35 +109,34 @@ class NewTable:
         self._cells = table.cell_table
         if self._cells is not None:
             return table, table.names
-        # The schema may spell a name otherwise than the table does.
-        spelled = zip(self._open_typed(source, ids), table.names, strict=True)
-        return table, [declared if declared in self._needed else own for own, declared in spelled]
+        self._open_typed(source, ids)
+        return table, table.names
 
     def _for_needed(self) -> ReadingOptions:
         """Without the flags for other columns. One that is kept as ids may be a feature too."""
         categorical, numeric = (
             [name for name in names if name in self._needed]
-            for names in (self._options.categorical, self._options.numeric)
+            for names in (self.options.categorical, self.options.numeric)
         )
-        return replace(self._options, categorical=categorical, numeric=numeric, id=())
+        return replace(self.options, categorical=categorical, numeric=numeric, id=())
 
     def _open_cells(self, path: Any) -> CellTable:
         """As `seal` finds the table. Where its cells leave doubt, the known names settle it."""
         needed = list(self._needed)
         try:
-            cells = open_cells(path, self._options)
+            cells = open_cells(path, self.options)
         except TableError as unclear:
             try:
-                cells = open_cells(path, self._options, needed)
+                cells = open_cells(path, self.options, needed)
             except TableError:
                 raise unclear from None
             if cells.unnamed.issuperset(range(len(cells.names))):
                 raise
             return cells
-        if set(needed) <= set(cells.names) or self._options.header is not None:
+        if set(needed) <= set(cells.names) or self.options.header is not None:
             return cells
         try:
-            return open_cells(path, self._options, needed) if cells.unnamed else cells
+            return open_cells(path, self.options, needed) if cells.unnamed else cells
         except TableError:
             return cells
 
@@ -144,9 +144,24 @@ class NewTable:
         if isinstance(source, str | os.PathLike):
             names, self._batches = typed.parquet_columns(Path(source))
         else:
-            kept = {*self._needed, *ids}
-            names, self._batches = typed.memory_columns(source, kept.__contains__)
+            kept = set(map(loosely, [*self._needed, *ids]))
+            names, self._batches = typed.memory_columns(source, lambda name: loosely(name) in kept)
         return names
+
+    def _respelled(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        """A name that no column has goes to the only one that differs from it just in case."""
+        options, wanted = self.options, dict.fromkeys([*self._needed, *ids])
+        taken = {*options.categorical, *options.numeric, *options.drop, *wanted}
+        taken.update(column.name for column in self._scorer.table.columns)
+        free, absent = [name for name in names if name not in taken], wanted.keys() - set(names)
+        counts = Counter(map(loosely, [*free, *absent]))
+        meant = {loosely(name): name for name in absent if counts[loosely(name)] == 2}
+        found = {name: meant[loosely(name)] for name in free if loosely(name) in meant}
+        if found:
+            self.notes.append(
+                f"Took {format_names(list(found))} for {format_names(list(found.values()))}."
+            )
+        return [found.get(name, name) for name in names]
 
     def _require_positions(self, cells: CellTable) -> None:
         """Columns without a header go by position, which a missing column would shift."""
