@@ -21,7 +21,7 @@ _clock = itertools.count()
 
 
 @dataclass
-class _Lineage:
+class _Provenance:
     """What stays with a variable's copy from step to step."""
 
     host: HostValue
@@ -46,7 +46,7 @@ class _Released:
 
 class _Replica(NamedTuple):
     handle: Handle
-    lineage: _Lineage
+    provenance: _Provenance
     # Whether the enclave has moved on since the host's value was last looked at.
     ahead: bool = False
     released: _Released | None = None
@@ -70,9 +70,9 @@ class State:
     def handles(self, variables: Sequence[Variable]) -> list[Handle]:
         """The variables' values in the enclave. Those that are not there yet are sent."""
         if missing := [v for v in dict.fromkeys(variables) if not self.holds(v)]:
-            lineages = list(map(_lineage, missing))
-            handles = self.session.upload([lineage.seen for lineage in lineages])
-            self._store(missing, map(_Replica, handles, lineages))
+            provenances = list(map(_provenance, missing))
+            handles = self.session.upload([provenance.seen for provenance in provenances])
+            self._store(missing, map(_Replica, handles, provenances))
         self.use(variables)
         return [self._handle(self._replicas[weakref.ref(variable)]) for variable in variables]
 
@@ -91,7 +91,7 @@ class State:
         """Give variables the values that a step has computed."""
         known = (self._replicas.get(weakref.ref(variable)) for variable in variables)
         pairs = zip(variables, known, strict=True)
-        self._move(variables, handles, [r.lineage if r else _lineage(v) for v, r in pairs])
+        self._move(variables, handles, [r.provenance if r else _provenance(v) for v, r in pairs])
 
     def replace(
         self,
@@ -102,18 +102,18 @@ class State:
         statistic_of: str | None = None,
     ) -> None:
         """Give variables values that owe nothing to their earlier ones, here or on the host."""
-        lineages = list(map(_lineage, variables))
-        for lineage in lineages:
-            lineage.trained_on, lineage.private_label = trained_on, private_label
-            lineage.statistic_of = statistic_of
-            lineage.host.settle(outdated=True)
-        self._move(variables, handles, lineages)
+        provenances = list(map(_provenance, variables))
+        for provenance in provenances:
+            provenance.trained_on, provenance.private_label = trained_on, private_label
+            provenance.statistic_of = statistic_of
+            provenance.host.settle(outdated=True)
+        self._move(variables, handles, provenances)
 
     def forget(self, variables: Iterable[Variable]) -> None:
         """Go back to the host's values."""
         for variable in variables:
             if (replica := self._replicas.pop(weakref.ref(variable), None)) and replica.ahead:
-                replica.lineage.host.settle(outdated=False)
+                replica.provenance.host.settle(outdated=False)
 
     def push(self, overwrite: bool = False) -> set[Variable]:
         """Take over what was assigned on the host.
@@ -123,16 +123,16 @@ class State:
         """
         conflicts = set()
         for variable, replica in self._held():
-            lineage, host = replica.lineage, replica.lineage.host
-            assigned, lineage.assignments = (
-                host.assignments != lineage.assignments,
+            provenance, host = replica.provenance, replica.provenance.host
+            assigned, provenance.assignments = (
+                host.assignments != provenance.assignments,
                 host.assignments,
             )
-            changed = not np.array_equal(bits(variable.read()), bits(lineage.seen))
+            changed = not np.array_equal(bits(variable.read()), bits(provenance.seen))
             if replica.ahead and not assigned and (changed or host.rewritten):
                 conflicts.add(variable)
                 if not overwrite:
-                    lineage.seen = snapshot(variable.read())
+                    provenance.seen = snapshot(variable.read())
                     host.settle(outdated=True)
                     continue
             if changed or (replica.ahead and (assigned or host.rewritten)):
@@ -150,19 +150,19 @@ class State:
             variable: replica
             for variable, replica in self._held()
             if replica.ahead and (replica.handle.free or variable in needed)
-            if variable not in leave and _is_unassigned(replica.lineage)
+            if variable not in leave and _is_unassigned(replica.provenance)
         }
         values = self.session.download([r.handle for r in behind.values()]) if behind else []
         for (variable, replica), value in zip(behind.items(), values, strict=True):
-            lineage = replica.lineage
+            provenance = replica.provenance
             # A copy: the variable may adopt the array's memory, and later write to it.
-            lineage.seen = value.copy()
+            provenance.seen = value.copy()
             variable.assign(value)
-            lineage.host.settle(outdated=False)
-            lineage.host.trained_on = lineage.trained_on
-            self._store([variable], [_Replica(replica.handle, lineage)])
+            provenance.host.settle(outdated=False)
+            provenance.host.trained_on = provenance.trained_on
+            self._store([variable], [_Replica(replica.handle, provenance)])
         for replica in behind.values():
-            if on_fetch := replica.lineage.host.on_fetch:
+            if on_fetch := replica.provenance.host.on_fetch:
                 on_fetch()
         for variable, replica in self._held() if needed else ():
             if not replica.ahead and not replica.released:
@@ -171,28 +171,30 @@ class State:
     @property
     def trained_on(self) -> TrainedOn:
         """What any of the model's weights have learnt from."""
-        found = [replica.lineage.trained_on for _, replica in self._held()]
+        found = [replica.provenance.trained_on for _, replica in self._held()]
         found += [host_value(v).trained_on for v in self._used if not self.holds(v)]
         return TrainedOn.union(found)
 
     @trained_on.setter
     def trained_on(self, trained_on: TrainedOn) -> None:
         for _, replica in self._held():
-            if replica.lineage.host.is_weight:
-                replica.lineage.trained_on = trained_on
+            if replica.provenance.host.is_weight:
+                replica.provenance.trained_on = trained_on
 
     def private_label(self, variables: Iterable[Variable]) -> Handle | None:
         """A zero with the label of the table that these were last trained on privately."""
-        labels = [r.lineage.private_label for _, r in self._held(variables)]
+        labels = [r.provenance.private_label for _, r in self._held(variables)]
         return max(filter(None, labels), key=lambda handle: handle.id, default=None)
 
     def set_private_label(self, variables: Iterable[Variable], label: Handle) -> None:
         for _, replica in self._held(variables):
-            replica.lineage.private_label = label
+            replica.provenance.private_label = label
 
     def secret_statistics(self, variables: Iterable[Variable]) -> list[str]:
         """The layers that have statistics of a sealed table among these variables."""
-        names = [r.lineage.statistic_of for _, r in self._held(variables) if not self._is_plain(r)]
+        names = [
+            r.provenance.statistic_of for _, r in self._held(variables) if not self._is_plain(r)
+        ]
         return list(dict.fromkeys(filter(None, names)))
 
     def _held(self, variables: Iterable[Variable] | None = None) -> list[tuple[Variable, _Replica]]:
@@ -206,24 +208,27 @@ class State:
         if replica.released is None or not self._is_plain(replica):
             return replica.handle
         if replica.released.plain is None:
-            (replica.released.plain,) = self.session.upload([replica.lineage.seen])
+            (replica.released.plain,) = self.session.upload([replica.provenance.seen])
         return replica.released.plain
 
     def _move(
-        self, variables: Sequence[Variable], handles: Sequence[Handle], lineages: list[_Lineage]
+        self,
+        variables: Sequence[Variable],
+        handles: Sequence[Handle],
+        provenances: list[_Provenance],
     ) -> None:
-        pairs = zip(handles, lineages, strict=True)
-        self._store(variables, [_Replica(handle, lineage, True) for handle, lineage in pairs])
+        pairs = zip(handles, provenances, strict=True)
+        self._store(variables, [_Replica(handle, provenance, True) for handle, provenance in pairs])
         self.use(variables)
-        for lineage in lineages:
-            lineage.host.outdated = True
+        for provenance in provenances:
+            provenance.host.outdated = True
 
     def _store(self, variables: Sequence[Variable], replicas: Iterable[_Replica]) -> None:
         table, new = self._replicas, {}
         for variable, replica in zip(variables, replicas, strict=True):
             if (key := weakref.ref(variable)) not in table:
                 key = weakref.ref(variable, _remover(self.session))
-                replica.lineage.host.sessions.add(self.session)
+                replica.provenance.host.sessions.add(self.session)
             new[key] = replica
         # One update of the dict, so that Ctrl-C cannot leave half of a step applied.
         table.update(new)
@@ -239,13 +244,13 @@ def warn_if_trained_elsewhere(variables: Iterable[Variable]) -> None:
         )
 
 
-def _lineage(variable: Variable) -> _Lineage:
+def _provenance(variable: Variable) -> _Provenance:
     host = host_value(variable)
-    return _Lineage(host, snapshot(variable.read()), host.assignments, host.trained_on)
+    return _Provenance(host, snapshot(variable.read()), host.assignments, host.trained_on)
 
 
-def _is_unassigned(lineage: _Lineage) -> bool:
-    return lineage.assignments == lineage.host.assignments
+def _is_unassigned(provenance: _Provenance) -> bool:
+    return provenance.assignments == provenance.host.assignments
 
 
 def _remover(session: Session) -> Callable[[weakref.ref[Variable]], object]:
