@@ -206,7 +206,7 @@ def test_a_weight_without_a_gradient_is_left_alone(box):
 def test_logs_are_those_of_keras_for_each_batch_and_each_pass(box):
     class Logging(Stepping):
         def test_step(self, data):
-            return {"errors": (self(data[0]) - data[1])[:, 0], "rows": data[1].shape[0], "loss": 1.0}
+            return {"errors": self(data[0]) - data[1], "rows": data[1].shape[0], "loss": 1.0}
 
     seen = []
     listener = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))

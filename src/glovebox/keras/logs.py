@@ -24,7 +24,7 @@ def flat_logs(logs: Any, step: str) -> dict[str, Any]:
             f"{step} returns {type(logs).__name__}, but must return a dict of names to values, "
             'such as {"loss": loss}'
         )
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in logs.items():
         found.update(flat_logs(value, step) if isinstance(value, Mapping) else {name: value})
     return found
