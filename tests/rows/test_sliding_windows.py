@@ -30,7 +30,7 @@ def shifted(x, stop):
 # Each works on an array and on a Secret.
 IDIOMS = {
     "NumPy's order": lambda x: sliding_window_view(x, STEPS, axis=0),
-    "swapped": lambda x: np.swapaxes(sliding_window_view(x, STEPS, 0), 1, 2),
+    "swapped": lambda x: sliding_window_view(x, STEPS, 0).swapaxes(1, 2),
     "of both axes": lambda x: sliding_window_view(x, (STEPS, 48))[:, 0],
     "of one column": lambda x: sliding_window_view(x[:, 3], 300)[..., None],
     "of one step": lambda x: in_keras_order(x, 1),
@@ -193,3 +193,11 @@ def test_windows_within_a_row_mix_no_rows(cramped, box):
 def test_mistakes_are_named(box, arguments, cause):
     with pytest.raises(gb.ShapeError, match=cause):
         gb.sliding_window_view(box.encrypt(X[:9]), *arguments)
+
+
+def test_idioms_that_need_plain_values_name_the_remedy(box):
+    x = box.encrypt(X[:20])
+    with pytest.raises(gb.UnsupportedError, match=r"gb\.sliding_window_view"):
+        keras.utils.timeseries_dataset_from_array(x[:-3], x[3:], 3)
+    with pytest.raises(gb.UnsupportedError, match=r"gb\.stack"):
+        np.array([x[i : i + 3] for i in range(5)])

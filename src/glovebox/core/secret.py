@@ -21,6 +21,8 @@ class NotPlainError(UnsupportedError, TypeError):
 def refuse_adapt() -> None:
     """Raise if the special method that calls this was reached from a Keras layer's `adapt`.
 
+    Likewise from `timeseries_dataset_from_array`.
+
     Keras offers no hook there, and takes any iterable for batches, so only the stack can tell. The
     search stops at the user's own code, which may well iterate and decrypt on behalf of `adapt`.
     """
@@ -33,6 +35,12 @@ def refuse_adapt() -> None:
                 "or a Table. Wrap the model, as in net = gb.keras.SecretModel(model, box), and "
                 "call net.adapt(layer, x), which keeps the statistics in the enclave. Or use "
                 "table.features([...]), which standardises numbers and one-hot encodes categories"
+            )
+        if package == "keras" and frame.f_code.co_name == "timeseries_dataset_from_array":
+            raise NotPlainError(
+                "timeseries_dataset_from_array reads plain values on the host. For a Secret's "
+                "[windows, steps, features], give fit gb.sliding_window_view(x, steps, axis=0).mT, "
+                "and as many rows of the targets"
             )
         frame = frame.f_back if package in ("keras", "tensorflow") else None
 
@@ -105,7 +113,7 @@ class Secret(Expr):
     max, min, var, std = map(_method, ("max", "min", "var", "std"))
     argmax, argmin, cumsum = map(_method, ("argmax", "argmin", "cumsum"))
 
-    clip, dot, squeeze = map(_method, ("clip", "dot", "squeeze"))
+    clip, dot, squeeze, swapaxes = map(_method, ("clip", "dot", "squeeze", "swapaxes"))
 
     __getitem__ = _method("getitem")
     __neg__, __abs__, __invert__ = map(_method, ("negative", "abs", "invert"))
@@ -167,7 +175,8 @@ class Secret(Expr):
             "a Secret cannot become a plain array. To train on it, use gb.keras.SecretModel(model, "
             "box). To run TensorFlow code or a Keras layer on it, "
             "use gb.tensorflow.function(fn)(secret); to combine it with a Keras variable, put it "
-            "on the left or use gb.multiply and the like; to ask for its value, use box.decrypt"
+            "on the left or use gb.multiply and the like; to join Secrets as np.array([...]) "
+            "would, use gb.stack; to ask for its value, use box.decrypt"
         )
 
     def __reduce__(self) -> NoReturn:

@@ -31,7 +31,7 @@ def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:
             node = node.inputs[2]
         elif hasattr(node.op, "categories"):
             break
-        elif _rearranges(node.op) and node.type.dtype != bool:
+        elif rearranges(node.op) and node.type.dtype != bool:
             shape, source = node.type.shape, node.inputs[0].type.shape
             if isinstance(node.op, Slice):
                 picked |= shape[1:] != source[1:]
@@ -54,7 +54,7 @@ def _counts(node: Node, plain: bool, joins: int) -> tuple[int, int]:
     return low, low if picked else high
 
 
-def _rearranges(op: object) -> bool:
+def rearranges(op: object) -> bool:
     return isinstance(op, Alias) or (isinstance(op, Op) and op.rearranges)
 
 

@@ -25,6 +25,7 @@ from glovebox.tensorflow.gradient_paths import gradient_calls
 from glovebox.tensorflow.gradient_rows import asks_for_rows, rows_of
 from glovebox.tensorflow.loops import unroll
 from glovebox.tensorflow.rules import RULES
+from glovebox.tensorflow.rules.integers import NARROW, wrapped
 from glovebox.tensorflow.rules.registry import SHAPE_ONLY, RuleContext
 from glovebox.tensorflow.rules.strings import rule_for
 from glovebox.tensorflow.tape_gradients import TapeGradients
@@ -210,9 +211,11 @@ def _conform(value: Any, tensor: Any) -> Any:
     """Give a rule's result TensorFlow's dtype, and check it against TensorFlow's shape."""
     if isinstance(value, np.ndarray | np.generic) and tensor.dtype != tf.string:
         return np.asarray(value, tensor.dtype.as_numpy_dtype)
-    if not isinstance(value, Secret) or tensor.dtype == tf.uint64:  # uint64: a random op's key.
+    if not isinstance(value, Secret):
         return value
     assert tensor.shape.is_compatible_with(value.shape), f"{tensor} replayed as {value}"
+    if tensor.dtype.name in NARROW:
+        return wrapped(value, tensor.dtype.name)
     return value.astype(tensor_type(tf.TensorSpec(value.shape, tensor.dtype)).dtype)
 
 

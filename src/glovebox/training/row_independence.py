@@ -9,13 +9,15 @@ import math
 import numpy as np
 
 from glovebox.core.lower import interpret, lower
-from glovebox.core.types import Array, TensorType
+from glovebox.core.types import INT64, Array, TensorType
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.training.batches import Dataset
 from glovebox.training.steps import Trainable
 from glovebox.training.variables import Variable
 
-_TRIES = 4
+# Random partners, as MixUp picks them, may leave each row of a batch of two to itself.
+_TRIES, _TRIES_WITH_PARTNERS = 4, 24
+_SEED = TensorType((2,), INT64)
 
 
 def require_independent_rows(model: Trainable, data: Dataset) -> None:
@@ -41,16 +43,22 @@ def require_independent_rows(model: Trainable, data: Dataset) -> None:
         return interpret(program, [*state, *rows, *rest])
 
     mixed = np.zeros(1 + len(metrics), bool)
-    for _ in range(_TRIES):
+    ops = {op.name for op, _ in program.instructions}
+    for _ in range(_TRIES_WITH_PARTNERS if {"uniform", "argsort"} <= ops else _TRIES):
+        for variable, value in zip(tape.versions, state, strict=True):
+            if variable.type == _SEED and variable not in metrics:
+                value[:] = random.integers(2**30, size=2)
         one, other = zip(*[_random_batches(type, random) for type in types], strict=True)
         results = [run(one, one), run(other, other), run(one, other), run(other, one)]
         mixed |= [_interact(np.array(four, float)) for four in zip(*results, strict=True)]
+        if mixed[0]:
+            break
     if mixed[0]:
         raise PolicyError(
             "a private run takes one row at a time, but this model's loss for a row depends on the "
             "other rows of its batch. For BatchNormalization, use LayerNormalization or freeze it. "
-            "Leave out x - mean(x) and other reductions over the first axis, losses of a whole "
-            "batch such as Dice's, and the reduction mean_with_sample_weight"
+            "Leave out MixUp and CutMix, x - mean(x) and other reductions over the first axis, "
+            "losses of a whole batch such as Dice's, and the reduction mean_with_sample_weight"
         )
     if mixed.any():
         raise not_a_sum(metrics[mixed.argmax() - 1])

@@ -11,9 +11,9 @@ from glovebox.primitives.numpy_kernels.binding import kernel_of
 from glovebox.primitives.random import BLOCK, Normal, Uniform
 
 _WORD = 0xFFFFFFFF
-_MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
-_KEY_STEPS = np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)
-_SEED_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint64)
+MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
+KEY_STEPS = np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)
+SEED_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint64)
 
 
 def _philox(counters: Array, key: Array) -> Array:
@@ -21,19 +21,19 @@ def _philox(counters: Array, key: Array) -> Array:
     even, odd = counters[0::2].copy(), counters[1::2]
     key = key.reshape(2, 1)
     for _ in range(10):
-        product = (even * _MULTIPLIERS)[::-1]
+        product = (even * MULTIPLIERS)[::-1]
         np.right_shift(product, 32, out=even)
         even ^= odd
         even ^= key
         odd = product & _WORD
-        key = (key + _KEY_STEPS) & _WORD
+        key = (key + KEY_STEPS) & _WORD
     return np.stack([even[0], odd[0], even[1], odd[1]])
 
 
 def _uniform(seed: Array, count: int, dtype: np.dtype[Any]) -> Iterator[Array]:
     """At least `count` values in [0, 1), in blocks that each hold an even number of them."""
     wide = seed.astype(np.int64).astype(np.uint64)
-    mixed = _philox(np.stack([wide & _WORD, wide >> 32], 1).reshape(4, 1), _SEED_KEY)
+    mixed = _philox(np.stack([wide & _WORD, wide >> 32], 1).reshape(4, 1), SEED_KEY)
     total = -(-count * dtype.itemsize // 16)
     for start in range(0, total, BLOCK):
         numbers = np.arange(start, min(start + BLOCK, total), dtype=np.uint64)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import named_dtype
+from glovebox.core.secret import Secret, as_secret, node_of
+from glovebox.core.types import INT32, INT64, DType, named_dtype
 from glovebox.errors import UnsupportedError
 from glovebox.ops import elementwise as e
 from glovebox.ops import order, product, reduce, special
+from glovebox.ops.codes import categories, rearranges
 from glovebox.ops.index import take_along_axis
 from glovebox.ops.select import astype, where
 from glovebox.ops.shape import along, flip, moveaxis, pad
@@ -33,7 +34,31 @@ def _unless_zero(function: Callable[[Any, Any], Secret], checked: int) -> Callab
 def _truncate_divide(a: Any, b: Any) -> Secret:
     if as_secret(a).dtype.kind == "f":
         return e.divide(a, b)
-    return e.sign(a) * e.sign(b) * (e.abs(a) // e.abs(b))
+    rounded_down = e.not_equal(e.remainder(a, b), 0) & (e.less(a, 0) != e.less(b, 0))
+    return e.floor_divide(a, b) + rounded_down
+
+
+def _floor_divide(a: Any, b: Any) -> Secret:
+    """NumPy rounds the exact quotient of floats down, and TensorFlow the rounded one."""
+    return e.floor(e.divide(a, b)) if a.dtype.kind == "f" else e.floor_divide(a, b)
+
+
+def _clip(x: Any, low: Any, high: Any) -> Secret:
+    """The lower limit wins if the two cross, and a limit of NaN is no limit."""
+    capped = where(e.greater(x, high), high, x)
+    return where(capped < low, low, capped)
+
+
+# These two go through x / 2, as e ** x overflows before they do.
+
+
+def _sinh(x: Secret) -> Secret:
+    return (e.expm1(x / 2) - e.expm1(-x / 2)) * ((e.exp(x / 2) + e.exp(-x / 2)) / 2)
+
+
+def _cosh(x: Secret) -> Secret:
+    twice_sinh = e.expm1(x / 2) - e.expm1(-x / 2)
+    return 1 + twice_sinh * (twice_sinh / 2)
 
 
 simple_rules(
@@ -46,9 +71,9 @@ simple_rules(
         "BitwiseOr": e.bitwise_or,
         "BitwiseXor": e.bitwise_xor,
         "Ceil": e.ceil,
-        "ClipByValue": e.clip,
+        "ClipByValue": _clip,
         "Cos": e.cos,
-        "Cosh": lambda x: (e.exp(x) + e.exp(-x)) / 2,
+        "Cosh": _cosh,
         "Div": _truncate_divide,
         "DivNoNan": _unless_zero(e.divide, 1),
         "Equal": e.equal,
@@ -57,7 +82,7 @@ simple_rules(
         "Exp": e.exp,
         "Expm1": e.expm1,
         "Floor": e.floor,
-        "FloorDiv": e.floor_divide,
+        "FloorDiv": _floor_divide,
         "FloorMod": e.remainder,
         "Greater": e.greater,
         "GreaterEqual": e.greater_equal,
@@ -87,7 +112,7 @@ simple_rules(
         "SelectV2": where,
         "Sign": e.sign,
         "Sin": e.sin,
-        "Sinh": lambda x: (e.expm1(x) - e.expm1(-x)) / 2,
+        "Sinh": _sinh,
         "Sqrt": e.sqrt,
         "Square": e.square,
         "SquaredDifference": lambda a, b: e.square(e.subtract(a, b)),
@@ -109,24 +134,54 @@ def _select(context: RuleContext, condition: Any, a: Any, b: Any) -> Secret:
 
 @rule("Cast")
 def _cast(context: RuleContext, x: Secret) -> Secret:
-    return x  # Every result is converted to the dtype that TensorFlow gives it.
+    """Every result is converted to the dtype that TensorFlow gives it, so little is left to do.
+
+    A float that no integer holds gives the lowest, as in TensorFlow on x86. So a missing label or
+    id is out of range, and is not taken for the first class.
+    """
+    if context.dtype not in (INT32, INT64) or x.dtype.kind != "f" or _holds_integers(x):
+        return x
+    lowest = np.iinfo(context.dtype).min
+    return where(e.abs(x) < -float(lowest), x.astype(context.dtype), lowest)
+
+
+def _holds_integers(x: Secret) -> bool:
+    """Whether it is known to be integers that were cast to floats, as Keras casts its inputs."""
+    node = node_of(x)
+    while node.type.dtype.kind == "f" and rearranges(node.op):
+        node = node.inputs[0]
+    return node.type.dtype.kind != "f" or any(categories(x))
 
 
 @rule("Bitcast")
 def _bitcast(context: RuleContext, x: Secret) -> Secret:
-    if context.dtype.kind == "u" or context.dtype.itemsize != x.dtype.itemsize:
-        raise UnsupportedError(f"{x.dtype} read as {context.dtype}")
+    source = context.op.inputs[0].dtype
+    if context.dtype.kind == "u" or not source.size == context.dtype.itemsize == x.dtype.itemsize:
+        raise UnsupportedError(f"{source.name} read as {context.dtype}")
     return x if x.dtype == context.dtype else Bitcast(named_dtype(context.dtype.name).name)(x)
 
 
-def _reduction(name: str, function: Callable[..., Secret], empty: float | None = None) -> None:
+def _reduction(name: str, function: Callable[..., Secret], empty: str | None = None) -> None:
     @rule(name)
     def apply(context: RuleContext, x: Secret, axes: Any) -> Secret:
         positions = sorted({axis % x.ndim for axis in np.ravel(static(axes)).astype(int).tolist()})
-        if empty is not None and x.dtype.kind == "f":
+        if empty is not None:
             widths = [(0, int(axis in positions and not size)) for axis, size in enumerate(x.shape)]
-            x = pad(x, widths, constant_values=empty) if x.ndim else x
+            x = pad(x, widths, constant_values=_limit(context.dtype, empty)) if x.ndim else x
         return function(x, positions, keepdims=context.attr("keep_dims"))
+
+
+def _limit(dtype: DType, end: str) -> Any:
+    if dtype.kind == "f":
+        return -math.inf if end == "min" else math.inf
+    return getattr(np.iinfo(dtype), end)
+
+
+def _mean(x: Secret, axes: list[int], keepdims: bool) -> Secret:
+    if x.dtype.kind == "f":
+        return reduce.mean(x, axes, keepdims=keepdims)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return _truncate_divide(reduce.sum(x, axes, keepdims=keepdims), count)
 
 
 def _sum(x: Secret, axes: list[int], keepdims: bool) -> Secret:
@@ -135,17 +190,21 @@ def _sum(x: Secret, axes: list[int], keepdims: bool) -> Secret:
 
 _reduction("All", reduce.all)
 _reduction("Any", reduce.any)
-_reduction("Max", reduce.max, -math.inf)
-_reduction("Mean", reduce.mean)
-_reduction("Min", reduce.min, math.inf)
+_reduction("Max", reduce.max, "min")
+_reduction("Mean", _mean)
+_reduction("Min", reduce.min, "max")
 _reduction("Prod", reduce.prod)
 _reduction("Sum", _sum)
-simple_rules(
-    {
-        "ArgMax": lambda x, axis: order.argmax(x, static(axis)),
-        "ArgMin": lambda x, axis: order.argmin(x, static(axis)),
-    }
-)
+
+
+@rule("ArgMax", "ArgMin")
+def _arg_extreme(context: RuleContext, x: Secret, axis: Any) -> Secret:
+    """TensorFlow starts from the worst finite number at index 0, which NaN never beats."""
+    largest = context.op.type == "ArgMax"
+    if x.dtype.kind == "f":
+        worst = np.finfo(x.dtype).min if largest else np.finfo(x.dtype).max
+        x = where(x > worst if largest else x < worst, x, worst)
+    return (order.argmax if largest else order.argmin)(x, static(axis))
 
 
 def _cumprod(x: Secret, axis: int) -> Secret:

@@ -1,4 +1,4 @@
-"""Rules for ops that make, reshape, slice and index tensors."""
+"""Rules for ops that make, reshape and index tensors."""
 
 import itertools
 import math
@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.autodiff import full
-from glovebox.core.secret import Secret, as_secret, type_of
+from glovebox.core.secret import Secret, as_secret, with_gradient
 from glovebox.core.types import TensorType
 from glovebox.ops import shape as s
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import gather_along, gather_nd, one_hot
+from glovebox.ops.order import argsort, sort
 from glovebox.ops.select import where
+from glovebox.primitives.index import gather as take_rows
 from glovebox.primitives.index import scatter_add
 from glovebox.tensorflow.rules.registry import RuleContext, rule, simple_rules, static
 
@@ -87,31 +89,6 @@ def _roll(context: RuleContext, x: Secret, shifts: Any, axes: Any) -> Secret:
     return x
 
 
-@rule("Slice")
-def _slice(context: RuleContext, x: Any, begin: Any, sizes: Any) -> Secret:
-    pairs = zip(static(begin), static(sizes), strict=True)
-    return as_secret(x)[tuple(slice(at, None if size < 0 else at + size) for at, size in pairs)]
-
-
-@rule("StridedSlice")
-def _strided_slice(context: RuleContext, x: Any, begin: Any, end: Any, strides: Any) -> Secret:
-    masks = ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
-    flags = {name: context.attr(f"{name}_mask") for name in masks}
-    index: list[Any] = []
-    for position, step in enumerate(static(strides)):
-        has = {name for name, bits in flags.items() if bits >> position & 1}
-        if "ellipsis" in has:
-            index.append(...)
-        elif "new_axis" in has:
-            index.append(None)
-        elif "shrink_axis" in has:
-            index.append(begin[position])
-        else:
-            start = None if "begin" in has else static(begin)[position]
-            index.append(slice(start, None if "end" in has else static(end)[position], step))
-    return as_secret(x)[tuple(index)]
-
-
 def gather(x: Any, ids: Any, axis: int, batch_dims: int) -> Secret:
     x, ids = as_secret(x), as_secret(ids)
     axis, batch_dims = axis % x.ndim, batch_dims + ids.ndim * (batch_dims < 0)
@@ -142,23 +119,36 @@ def _one_hot(context: RuleContext, ids: Any, depth: Any, on: Any, off: Any) -> S
     return where(one_hot(ids, static(depth), context.attr("axis"), bool), on, off)
 
 
-def _scatter_nd(base: Any, ids: Any, updates: Any) -> Secret:
+def _as_rows(base: Any, ids: Any) -> tuple[Secret, Secret]:
+    """`base` with its indexed axes as one, and the indices into that. One out of range is -1."""
     base, depth = as_secret(base), ids.shape[-1]
-    # Flatten the indices by a lookup in row numbers from 1. One out of range reads 0, and gives -1.
+    # A lookup in row numbers from 1, where one out of range reads 0.
     numbers = np.arange(1, math.prod(base.shape[:depth]) + 1).reshape(base.shape[:depth])
     rows = gather_nd(as_secret(numbers), list(s.moveaxis(ids, -1, 0))) - 1
-    flat = s.reshape(base, (numbers.size, *base.shape[depth:]))
-    return s.reshape(scatter_add(flat, rows, as_secret(updates)), base.shape)
+    return s.reshape(base, (numbers.size, *base.shape[depth:])), rows
+
+
+def _scatter_nd(base: Any, ids: Any, updates: Any) -> Secret:
+    return s.reshape(scatter_add(*_as_rows(base, ids), as_secret(updates)), base.shape)
 
 
 def _scatter_update(base: Any, ids: Any, updates: Any) -> Secret:
-    """TensorFlow does not specify which update of a repeated index wins. Here their mean does."""
-    zeros, ones = (full(type_of(as_secret(x)), fill) for x, fill in ((base, 0), (updates, 1)))
-    hits, total = _scatter_nd(zeros, ids, ones), _scatter_nd(zeros, ids, updates)
-    if total.dtype.kind == "b":
-        return where(hits, total, base)
-    count = where(hits > 0, hits, 1)
-    return where(hits > 0, total / count if total.dtype.kind == "f" else total // count, base)
+    """As on TensorFlow's CPU, the last update of a repeated index wins, and all get a gradient."""
+    (table, rows), updates = _as_rows(base, ids), as_secret(updates)
+    if not rows.size:
+        return as_secret(base)
+    ordered = sort(rows.ravel())
+    is_last = s.concatenate([ordered[1:] != ordered[:-1], [True]])
+    # For each row of the table, the number of its update from 1, or 0 if it has none.
+    numbers = where(is_last, argsort(rows.ravel()) + 1, 0)
+    winners = scatter_add(_zeros([len(table)], numbers), ordered, numbers)
+    kept = (winners == 0).reshape(len(table), *[1] * (table.ndim - 1))
+    new = take_rows(updates.reshape(rows.size, *table.shape[1:]), winners - 1)
+
+    def gradient(g: Secret, *_: Secret) -> list[Secret]:
+        return [where(kept, g, 0), take_rows(g, rows)]
+
+    return with_gradient(where(kept, table, new), gradient, (table, updates)).reshape(base.shape)
 
 
 def _zeros(shape: Any, like: Any) -> Secret:

@@ -1,15 +1,13 @@
-"""Rules for convolution, pooling and resizing."""
+"""Rules for convolution and pooling."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from glovebox.core.secret import Secret
 from glovebox.nn import windows
-from glovebox.ops.product import einsum
 from glovebox.ops.shape import moveaxis, pad, reshape
 from glovebox.tensorflow.rules.registry import RuleContext, rule, static
 
@@ -87,18 +85,3 @@ def _batch_to_space(context: RuleContext, x: Secret, blocks: Any, crops: Any) ->
     interleaved = moveaxis(tiles, range(rank), range(2, 2 * rank + 1, 2))
     kept = [slice(a, size - b) for size, (a, b) in zip(fine, static(crops), strict=True)]
     return reshape(interleaved, (batch, *fine, *x.shape[rank + 1 :]))[(slice(None), *kept)]
-
-
-@rule("ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
-def _resize(context: RuleContext, x: Secret, size: Any) -> Secret:
-    """Resizing is linear along each axis, so resizing an identity matrix gives the weights."""
-    options = {name: context.attr(name) for name in ("align_corners", "half_pixel_centers")}
-    weights = []
-    for old, new in zip(x.shape[1:3], static(size), strict=True):
-        with tf.init_scope():
-            identity = np.eye(old, dtype=np.float32).reshape(1, old, 1, old)
-            resized = getattr(tf.raw_ops, context.op.type)(
-                images=identity, size=[new, 1], **options
-            )
-        weights.append(resized.numpy().reshape(new, old))
-    return einsum("bhwc,ih,jw->bijc", x, *weights)

@@ -1,22 +1,15 @@
-"""Rules for variables and random numbers."""
+"""Rules for variables."""
 
 from typing import Any
 
 import numpy as np
 
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import DTYPES
-from glovebox.errors import UnsupportedError
-from glovebox.ops.elementwise import floor, minimum
 from glovebox.ops.shape import broadcast_to
 from glovebox.primitives.index import scatter_add
-from glovebox.primitives.random import Normal, Uniform
 from glovebox.tensorflow.rules.arrays import gather
-from glovebox.tensorflow.rules.registry import RuleContext, rule, static
+from glovebox.tensorflow.rules.registry import RuleContext, rule
 from glovebox.tensorflow.variables import TensorFlowVariable
-
-# TensorFlow's numbers for the Philox generator, and for leaving the choice to the device.
-_PHILOX = (1, 3)
 
 
 @rule("ReadVariableOp")
@@ -56,35 +49,3 @@ def _add_to_rows(context: RuleContext, variable: Any, ids: Any, updates: Any) ->
     signed = -updates if context.op.type.endswith("Sub") else updates
     rows = broadcast_to(signed, ids.shape + table.shape[1:])
     _assign(context, variable, scatter_add(table, as_secret(ids), rows))
-
-
-def _sample(context: RuleContext, shape: Any, seed: Any) -> Secret:
-    if context.dtype.name not in DTYPES or context.dtype.kind != "f":
-        raise UnsupportedError(f"dtype {context.dtype.name}")
-    kind = Normal if "Normal" in context.op.type else Uniform
-    return kind(tuple(static(shape)), context.dtype.name)(as_secret(seed))
-
-
-@rule("StatelessRandomGetKeyCounter")
-def _key_and_counter(context: RuleContext, seed: Any) -> list[Secret]:
-    return [as_secret(seed)] * 2  # The random op derives both from the seed itself.
-
-
-@rule("StatelessRandomUniformV2", "StatelessRandomNormalV2")
-def _stateless_random(
-    context: RuleContext, shape: Any, seed: Any, counter: Any, algorithm: Any
-) -> Secret:
-    if not isinstance(seed, Secret) or static(algorithm) not in _PHILOX:
-        raise UnsupportedError("a generator other than Philox from a seed")
-    return _sample(context, shape, seed)
-
-
-@rule("RandomUniform", "RandomStandardNormal")
-def _stateful_random(context: RuleContext, shape: Any) -> Secret:
-    return _sample(context, shape, context.variables.next_seed())
-
-
-@rule("RandomUniformInt")
-def _stateful_random_integers(context: RuleContext, shape: Any, low: Any, high: Any) -> Secret:
-    fraction = Uniform(tuple(static(shape)), "float64")(context.variables.next_seed())
-    return minimum(floor(fraction * (high - low)).astype(context.dtype) + low, high - 1)
