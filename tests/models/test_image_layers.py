@@ -10,6 +10,7 @@ from keras import layers
 from twins import classes, compiled, rows
 
 import glovebox as gb
+from glovebox.keras.state import as_variables
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (4, 9, 12, 3)).astype(np.float32)
 MODES = ["constant", "nearest", "reflect", "wrap"]
@@ -48,7 +49,11 @@ def twice_with_gradients(call, images):
         tape.watch(x)
         first, second = call(x), call(x)
         total = tf.reduce_sum(second * rows(*second.shape))
-    return first, second, tape.gradient(total, x, unconnected_gradients="zero")
+    return (
+        first,
+        second,
+        tf.convert_to_tensor(tape.gradient(total, x, unconnected_gradients="zero")),
+    )
 
 
 def compare(box, make, images=IMAGES):
@@ -109,31 +114,41 @@ def test_points_on_edges_and_far_outside_and_a_nan_pixel(box, shape):
 
 
 def augmented(*augmentation):
-    head = [layers.Conv2D(2, 3), layers.GlobalAveragePooling2D(), layers.Dense(1)]
-    return compiled(lambda: keras.Sequential([keras.Input((9, 12, 3)), *augmentation, *head]))
+    def build():
+        head = [layers.Conv2D(2, 3), layers.GlobalAveragePooling2D(), layers.Dense(1)]
+        return keras.Sequential([keras.Input((9, 12, 3)), *augmentation, *head])
+
+    return compiled(build)
 
 
-def test_sampling_positions_stay_unlabelled_from_step_to_step(owner, remote, served):
+@pytest.mark.parametrize("how", ["plainly", "stopping early", "restored"])
+def test_sampling_positions_stay_unlabelled_from_step_to_step(owner, remote, served, how):
+    """So their lookups are ordinary ones. The default grant releases nothing that has a label."""
     table = owner.lend({"image": IMAGES / 255, "label": classes(4)}, remote, served)
-    model = augmented(layers.RandomRotation(0.2), layers.RandomCrop(6, 6), layers.MixUp())
-    net = gb.keras.SecretModel(model, remote)
-    net.fit(table["image"], table["label"], batch_size=2, epochs=2, verbose=0)
-    seeds = [v for v in model.variables if "seed" in v.path]
-    before = [v.numpy().copy() for v in seeds]
-    # The default grant releases nothing that has a label.
-    net._state.pull(gb.keras.state.as_variables(seeds))
-    assert len(seeds) == 3
-    assert all(v.numpy()[1] >= old[1] + 4 for v, old in zip(seeds, before, strict=True))
+    model = augmented(layers.RandomRotation(0.2), layers.RandomCrop(6, 6))
+    net, options = gb.keras.SecretModel(model, remote), {"batch_size": 2, "verbose": 0}
+    callbacks = [keras.callbacks.EarlyStopping("loss")] * (how == "stopping early")
+    net.fit(table["image"], table["label"], epochs=3, callbacks=callbacks, **options)
+    if how == "restored":
+        net.save(path := owner.path())
+        net.restore(path)
+    seeds = as_variables([variable for variable in model.variables if "seed" in variable.path])
+    counts = [seed[1] for seed in remote._session.download(net._state.handles(seeds))]
+    assert counts == [6, 12]
 
 
-def test_a_private_run_augments_each_row_by_itself(owner, box):
-    table = owner.lend({"image": np.tile(IMAGES / 255, (4, 1, 1, 1)), "y": classes(16)}, box)
-    fit = {"batch_size": 8, "privacy": gb.Privacy(5, 1e-3, 1), "verbose": 0}
-    model = augmented(layers.RandomFlip(), layers.RandomRotation(0.2), layers.RandomCrop(6, 6))
-    before, net = model.get_weights(), gb.keras.SecretModel(model, box)
-    net.fit(table["image"], table["y"], **fit)
-    after = net.to_keras().get_weights()
-    assert all(np.isfinite(a).all() and (a != b).all() for a, b in zip(after, before, strict=True))
+def test_a_private_run_warps_each_row_as_keras_does(owner, box):
+    def make():
+        # An angle without a range, since a private run draws numbers of its own.
+        return augmented(layers.RandomRotation((0.1, 0.1), fill_mode="constant", fill_value=4.0))
+
+    columns = {"image": IMAGES / 255, "y": classes(4)}
+    table, plain, net = owner.lend(columns, box), make(), gb.keras.SecretModel(make(), box)
+    plain.fit(*columns.values(), batch_size=4, verbose=0)
+    net.fit(table["image"], table["y"], batch_size=4, privacy=gb.Privacy(1e6, 0.1, 50), verbose=0)
+    moved = [plain.get_weights()[0] - make().get_weights()[0]]
+    moved.append(net.to_keras().get_weights()[0] - make().get_weights()[0])
+    np.testing.assert_allclose(*moved, atol=0.1 * np.abs(moved[0]).max())
 
 
 @pytest.mark.parametrize("name", ["MixUp", "CutMix"])
@@ -142,3 +157,15 @@ def test_a_private_run_refuses_layers_that_mix_rows(owner, box, name):
     net = gb.keras.SecretModel(augmented(getattr(layers, name)(seed=1)), box)
     with pytest.raises(gb.PolicyError, match="MixUp and CutMix"):
         net.fit(table["image"], table["y"], privacy=gb.Privacy(5, 1e-3, 1), verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("AugMix", "RandAugment"), ("RandomElasticTransform", "RandomPerspective")]
+)
+def test_the_other_layers_are_refused_in_training_alone(box, name, remedy):
+    model = augmented(getattr(layers, name)(name="shaker"))
+    net = gb.keras.SecretModel(model, box)
+    with pytest.raises(gb.UnsupportedError, match=f"(?s)layer 'shaker' .*Use {remedy}"):
+        net.fit(IMAGES, classes(4), verbose=0)
+    found = box.decrypt(net.predict(IMAGES, verbose=0))
+    np.testing.assert_allclose(found, model(IMAGES, training=False), rtol=1e-4)

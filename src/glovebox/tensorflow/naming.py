@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from glovebox.tensorflow import remedies
 from glovebox.tensorflow.derived import following_variables
+from glovebox.tensorflow.image_layers import refusing_augmentation
 from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.lookup_layers import on_codes
 from glovebox.tensorflow.patching import patched
@@ -52,7 +53,8 @@ class Names:
     def marking(self, model: Any) -> Iterator[None]:
         """While tracing `model`: make its layers fit to replay, and name them."""
         with contextlib.ExitStack() as stack:
-            for adjust in (in_float32, following_variables, on_codes, as_scans, self.naming):
+            adjustments = in_float32, following_variables, on_codes, as_scans, refusing_augmentation
+            for adjust in (*adjustments, self.naming):
                 stack.enter_context(adjust(model))
             yield
 

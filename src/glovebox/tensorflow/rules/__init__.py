@@ -4,7 +4,6 @@ from glovebox.tensorflow.rules import (  # noqa: F401
     arithmetic,
     arrays,
     colours,
-    gradients,
     images,
     integers,
     lookups,
