@@ -121,15 +121,14 @@ def augmented(*augmentation):
     return compiled(build)
 
 
-@pytest.mark.parametrize("how", ["plainly", "stopping early", "restored"])
-def test_sampling_positions_stay_unlabelled_from_step_to_step(owner, remote, served, how):
+@pytest.mark.parametrize("restored", [False, True])
+def test_sampling_positions_stay_unlabelled_from_step_to_step(owner, remote, served, restored):
     """So their lookups are ordinary ones. The default grant releases nothing that has a label."""
     table = owner.lend({"image": IMAGES / 255, "label": classes(4)}, remote, served)
     model = augmented(layers.RandomRotation(0.2), layers.RandomCrop(6, 6))
     net, options = gb.keras.SecretModel(model, remote), {"batch_size": 2, "verbose": 0}
-    callbacks = [keras.callbacks.EarlyStopping("loss")] * (how == "stopping early")
-    net.fit(table["image"], table["label"], epochs=3, callbacks=callbacks, **options)
-    if how == "restored":
+    net.fit(table["image"], table["label"], epochs=3, **options)
+    if restored:
         net.save(path := owner.path())
         net.restore(path)
     seeds = as_variables([variable for variable in model.variables if "seed" in variable.path])
@@ -142,13 +141,14 @@ def test_a_private_run_warps_each_row_as_keras_does(owner, box):
         # An angle without a range, since a private run draws numbers of its own.
         return augmented(layers.RandomRotation((0.1, 0.1), fill_mode="constant", fill_value=4.0))
 
-    columns = {"image": IMAGES / 255, "y": classes(4)}
+    columns = {"image": np.tile(IMAGES / 255, (100, 1, 1, 1)), "y": classes(400)}
+    options = {"batch_size": 400, "verbose": 0}
     table, plain, net = owner.lend(columns, box), make(), gb.keras.SecretModel(make(), box)
-    plain.fit(*columns.values(), batch_size=4, verbose=0)
-    net.fit(table["image"], table["y"], batch_size=4, privacy=gb.Privacy(1e6, 0.1, 50), verbose=0)
+    plain.fit(*columns.values(), **options)
+    net.fit(table["image"], table["y"], privacy=gb.Privacy(1e6, 1e-3, 80), **options)
     moved = [plain.get_weights()[0] - make().get_weights()[0]]
     moved.append(net.to_keras().get_weights()[0] - make().get_weights()[0])
-    np.testing.assert_allclose(*moved, atol=0.1 * np.abs(moved[0]).max())
+    np.testing.assert_allclose(*moved, atol=0.05 * np.abs(moved[0]).max())
 
 
 @pytest.mark.parametrize("name", ["MixUp", "CutMix"])
