@@ -12,6 +12,10 @@ from glovebox.owner.schemas.spool import BatchSpool
 class _Cursor:
     """Reads one column's elements. It is quick in order, and otherwise starts again."""
 
+    # The batch that was read last, as flat elements, and the position of its first.
+    _part: np.ndarray
+    _start: int
+
     def __init__(self, spool: BatchSpool, index: int, dtype: np.dtype) -> None:
         self._spool, self._index, self._dtype = spool, index, dtype
         self._rewind()
@@ -33,8 +37,7 @@ class _Cursor:
 
     def _rewind(self) -> None:
         self._batches: Iterator[list[Any]] = self._spool.read([self._index])
-        self._start: int = 0
-        self._part: np.ndarray = np.empty(0, self._dtype)
+        self._start, self._part = 0, np.empty(0, self._dtype)
 
 
 def spooled(spool: BatchSpool, index: int, shape: tuple[int, ...], dtype: np.dtype) -> LazyArray:
