@@ -68,10 +68,32 @@ class Routine {
         const Size most = threads_ == 1 ? 1 : stepper_.most_parts(step);
         const Size parts = std::clamp(Size(wanted), Size(1), most);
         open_.cost += cost;
-        for (Size index = 0; index < parts; ++index) open_.jobs.push_back({step, index, parts});
+        open_.jobs.push_back({step, 0, parts});
+        if (kind == kMap && parts <= threads_) open_.map_parts = std::max(open_.map_parts, parts);
     }
 
-    void end_stage() { stages_.push_back(std::exchange(open_, {})); }
+    // Cuts the stage's steps into jobs, so that a thread meets again the memory that it wrote.
+    void end_stage() {
+        Stage stage = std::exchange(open_, {});
+        std::vector<Job> steps = std::exchange(stage.jobs, {});
+        // Maps beside or after a map that is cut are cut alike, though they may be too short to
+        // be worth it alone: fetching values from another core's cache would cost more.
+        const Size alike = std::max(stage.map_parts, stages_.empty() ? 1 : stages_.back().map_parts);
+        const bool follows = steps.size() <= kFewSteps;
+        stage.is_shared = stage.cost >= 2 * kShortPart;
+        for (Job& job : steps) {
+            if (follows && job.step.kind == kMap && job.count < alike &&
+                alike <= stepper_.most_parts(job.step))
+                job.count = alike, stage.is_shared = true;
+            for (; job.index < job.count; ++job.index) stage.jobs.push_back(job);
+        }
+        // The pool works inwards from both ends. So each end gets its own share of every step
+        // that is cut, and the others, in the middle, fill whichever thread has time left.
+        std::stable_sort(stage.jobs.begin(), stage.jobs.end(), [](const Job& a, const Job& b) {
+            return (2 * a.index + 1) * b.count < (2 * b.index + 1) * a.count;
+        });
+        stages_.push_back(std::move(stage));
+    }
 
     Size stages() const { return stages_.size(); }
 
@@ -90,7 +112,7 @@ class Routine {
         const auto stopped = [stop] { return stop && __atomic_load_n(stop, __ATOMIC_RELAXED); };
         for (Size place = first; place < last && !stopped(); ++place) {
             const std::vector<Job>& jobs = stages_[place].jobs;
-            const int threads = stages_[place].cost < 2 * kShortPart ? 1 : threads_;
+            const int threads = stages_[place].is_shared ? threads_ : 1;
             Pool::shared().run(jobs.size(), threads, [&](Size index, char* scratch) {
                 const Job& job = jobs[index];
                 if (!stopped()) stepper_.run(job.step, {job.index, job.count, buffers, scratch});
@@ -103,6 +125,7 @@ class Routine {
     // In nanoseconds: the least work to hand to a thread, and the least to justify more parts than
     // threads. Extra parts balance the load, since a delayed core then takes fewer of them.
     static constexpr double kShortPart = 4000, kLongPart = 500000;
+    static constexpr size_t kFewSteps = 8;
 
     struct Job {
         Step step;
@@ -111,6 +134,8 @@ class Routine {
     struct Stage {
         std::vector<Job> jobs;
         double cost = 0;
+        Size map_parts = 1;
+        bool is_shared = false;
     };
     struct Need {
         Size bytes = 0;
