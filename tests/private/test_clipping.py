@@ -90,6 +90,11 @@ MODELS = {
     "shared embedding": (two_lookups, IDS, "LPW"),
     "tied embedding": (stacked((4,), Tied, dtype="int32"), IDS, "W"),
     "recurrent": (stacked((3, 2), lambda: layers.LSTM(3), last), rows(ROWS, 3, 2), "PPWPW"),
+    "recurrent, with stacked gradients": (
+        stacked((9, 2), lambda: layers.GRU(3), last),
+        rows(ROWS, 9, 2),
+        "WWWPW",
+    ),
     "attention": (attention, rows(ROWS, 3, 8), "PW" * 4 + "WWPW"),
 }
 

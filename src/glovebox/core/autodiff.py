@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from glovebox.core import tree
+from glovebox.core.collector import paused_collector
 from glovebox.core.cotangents import Cotangent, Use
 from glovebox.core.cotangents import full as full
 from glovebox.core.graph import Alias, Node, ancestors
@@ -40,6 +41,7 @@ def grad(y: Secret, xs: Any) -> Any:
     )
 
 
+@paused_collector()
 def vjp(
     outputs: Sequence[Secret], sources: Sequence[Secret], cotangents: Sequence[Secret]
 ) -> list[Secret | None]:

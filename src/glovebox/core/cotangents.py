@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glovebox.core.expr import OPS
+from glovebox.core.expr import OPS, Expr
 from glovebox.core.graph import Node
 from glovebox.core.op import InputGrad
 from glovebox.core.secret import Secret, constant, type_of
@@ -48,6 +48,9 @@ class Cotangent:
         self._sliced = 0
 
     def add(self, part: InputGrad) -> None:
+        if self._slices:  # They would take in this part, which a private run may want to find.
+            self._add_slices()
+        total: Expr
         if isinstance(part, Secret):
             total = part if self._sum is None else self._sum + part
         else:
@@ -94,13 +97,13 @@ class Cotangent:
         self.add(op.gradient(g, g, left, uses[0].inputs[1])[1])
 
     def _add_slices(self) -> None:
-        uses = sorted(self._slices, key=lambda use: use.node.op.starts)
+        arrived, self._slices, self._sliced = self._slices, [], 0
+        uses = sorted(arrived, key=lambda use: use.node.op.starts)
         if (axis := _tiled_axis(uses, self._type)) is not None:
             self.add(OPS["concatenate"](axis)(*[use.g for use in uses]))
         else:
-            for use in self._slices:
+            for use in arrived:
                 self.add(use.part)
-        self._slices, self._sliced = [], 0
 
 
 def _sums_over_few_rows(use: Use) -> bool:

@@ -55,14 +55,17 @@ def check(program: Program) -> list[TensorType]:
     for type in types:
         check_shape(type.shape)
     signatures: set[tuple[str, int]] = set()
+    known: dict[object, TensorType] = {}  # An unrolled loop repeats a few ops on the same types.
     for op, args in program.instructions:
         try:
             require(all(0 <= arg < len(types) for arg in args), "an input is not yet defined")
             if (op.name, len(args)) not in signatures:
                 _check_arity(op, args)
                 signatures.add((op.name, len(args)))
-            result = op.infer(*[types[arg] for arg in args])
-            check_shape(result.shape)
+            operands = [types[arg] for arg in args]
+            if (result := known.get(key := (op.name, op, *operands))) is None:
+                known[key] = result = op.infer(*operands)
+                check_shape(result.shape)
         except ShapeError as error:
             raise ShapeError(f"value {len(types)} of the program, {op.name}: {error}") from None
         types.append(result)

@@ -25,8 +25,14 @@ _PLAIN_POWERS: dict[float, Callable[[Secret], Secret]] = {
 }
 
 
+def _same_floats(a: Secret, b: Secret) -> bool:
+    return a.dtype == b.dtype and a.dtype.kind == "f"
+
+
 def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
     """The function that promotes its operands as NumPy does, and records `op`."""
+
+    is_plain = "f" in op.kinds and op is not primitives.power
 
     def apply(*values: Any) -> Secret:
         operands = list(map(operand, values))
@@ -53,6 +59,9 @@ def _promoting(op: primitives.Ufunc) -> Callable[..., Secret]:
                 a, b = in_units_of(b, a, op.name), in_units_of(a, b, op.name)
             if (result := compare(op.name, a, b)) is not None:
                 return result
+        # Most of a model's ops, and all of its gradients', have nothing to promote.
+        if is_plain and isinstance(a, Secret) and isinstance(b, Secret) and _same_floats(a, b):
+            return op(a, b)
         return apply(a, b)
 
     body: Callable[..., Secret] = unary if op.arity == 1 else binary

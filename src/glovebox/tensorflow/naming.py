@@ -16,7 +16,6 @@ from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.lookup_layers import on_codes
 from glovebox.tensorflow.patching import patched
 from glovebox.tensorflow.precision import in_float32
-from glovebox.tensorflow.recurrent import as_scans
 from glovebox.tensorflow.refusals import Finding, Part, blaming, part_of, refusal
 from glovebox.tensorflow.replay import Problem
 from glovebox.tensorflow.source_lines import innermost
@@ -53,7 +52,7 @@ class Names:
     def marking(self, model: Any) -> Iterator[None]:
         """While tracing `model`: make its layers fit to replay, and name them."""
         with contextlib.ExitStack() as stack:
-            adjustments = in_float32, following_variables, on_codes, as_scans, refusing_augmentation
+            adjustments = in_float32, following_variables, on_codes, refusing_augmentation
             for adjust in (*adjustments, self.naming):
                 stack.enter_context(adjust(model))
             yield

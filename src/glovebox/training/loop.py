@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from glovebox.client.session import Handle, Session
+from glovebox.core.collector import paused_collector
 from glovebox.core.lower import lower
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.secret import Secret, type_of
@@ -20,7 +21,10 @@ _BYTES_PER_VALUE = 1536
 
 def steps_per_round_trip(program: Program, scale: float = 1) -> int:
     """Enough steps to amortise a round trip, and few enough for prompt progress and Ctrl-C."""
-    types = check(program)
+    return _steps_per_round_trip(program, check(program), scale)
+
+
+def _steps_per_round_trip(program: Program, types: list[TensorType], scale: float) -> int:
     cost = _CALL_COST + sum(
         _CALL_COST + scale * op.cost(types[value], *[types[arg] for arg in args])
         for value, (op, args) in enumerate(program.instructions, len(program.inputs))
@@ -28,9 +32,9 @@ def steps_per_round_trip(program: Program, scale: float = 1) -> int:
     return max(1, int(_ROUND_TRIP_COST // cost))
 
 
-def footprint(program: Program) -> int:
+def _footprint(program: Program, types: list[TensorType]) -> int:
     """About what the enclave needs to plan a program and run it, beside the values that it has."""
-    types, first = check(program), len(program.inputs)
+    first = len(program.inputs)
     last_use = {arg: at for at, (_, args) in enumerate(program.instructions, first) for arg in args}
     live = peak = 0
     for value, (_, args) in enumerate(program.instructions, first):
@@ -44,9 +48,9 @@ def footprint(program: Program) -> int:
 
 def _with_layer_products(program: Program) -> Program:
     """Shared, the negligible results that weight decay leaves would be NaN, and ruin a model."""
+    plain = Matmul()
     instructions = [
-        Instruction(Matmul(LAYER) if op == Matmul() else op, args)
-        for op, args in program.instructions
+        Instruction(Matmul(LAYER) if op == plain else op, args) for op, args in program.instructions
     ]
     return program._replace(instructions=tuple(instructions))
 
@@ -58,6 +62,7 @@ class Loop:
     `scanned` input and all of every `fixed` one, and adds one entry to every `collected` output.
     """
 
+    @paused_collector()
     def __init__(
         self,
         session: Session,
@@ -79,8 +84,9 @@ class Loop:
             for source in sources[len(first) :]
         ]
         self._types = [type_of(y) for y in (*(new for _, new in carried), *collected)]
-        self.steps_per_round_trip = steps_per_round_trip(self.program)
-        self.footprint = footprint(self.program)
+        types = check(self.program)
+        self.steps_per_round_trip = _steps_per_round_trip(self.program, types, 1)
+        self.footprint = _footprint(self.program, types)
 
     def run(
         self, steps: int, inputs: Sequence[Handle | Array]

@@ -8,6 +8,7 @@ input, is one product for the whole block, and so is each gradient of the weight
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from glovebox.core.collector import paused_collector
 from glovebox.core.graph import Alias, Node, ancestors
 from glovebox.core.op import Batched
 from glovebox.core.secret import Secret, keeps_of, node_of, record, with_gradient
@@ -43,6 +44,7 @@ class Turn(NamedTuple):
         return any(isinstance(node.op, Alias) and node.op.gradient for node in self.nodes())
 
 
+@paused_collector()
 def scan(
     turn: Turn, state: Sequence[Secret], sequences: Sequence[Secret], count: int
 ) -> tuple[list[Secret], list[list[Secret]]]:

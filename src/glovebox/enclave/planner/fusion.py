@@ -1,10 +1,10 @@
 """Fuses elementwise ops into chains, each of which is one pass over memory."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from glovebox.core import native
-from glovebox.core.op import Op
 from glovebox.core.types import DType
 from glovebox.enclave.planner.layout import Layout
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
@@ -15,9 +15,10 @@ COPY = 0
 _MAX_CHAIN = 48
 
 
-def translate(op: Op, dtypes: Sequence[DType], result: DType, guarded: bool) -> int | None:
+@functools.cache
+def translate(name: str, first: DType, result: DType, guarded: bool) -> int | None:
     """The opcode that does an op. None if none does, or if its own kernel is allowed and faster."""
-    opcode: int | None = native.module().opcode(op.name, dtypes[0].name, result.name, guarded)
+    opcode: int | None = native.module().opcode(name, first.name, result.name, guarded)
     return opcode
 
 

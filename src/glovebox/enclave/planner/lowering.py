@@ -126,10 +126,10 @@ class Lowering:
     def _natively(
         self, value: int, op: Op, args: tuple[int, ...], operands: list[Layout]
     ) -> Layout | None:
-        type, dtypes = self._types[value], [x.dtype for x in operands]
+        type, guarded = self._types[value], value in self._guarded
         if op.name == "add" and (found := self._add_product(args, type)):
             return found
-        if (opcode := translate(op, dtypes, type.dtype, value in self._guarded)) is not None:
+        if (opcode := translate(op.name, operands[0].dtype, type.dtype, guarded)) is not None:
             for x in operands:
                 if x.block in self._deferred:
                     self._materialize(x.block)
