@@ -188,6 +188,16 @@ def test_computing_with_the_codes_of_numbers_warns(box, table):
         predict(layers.Dense(1))
 
 
+def test_a_column_that_a_subclassed_model_lacks_is_named(box, table):
+    x, message = pick(table, ["job", "age"]), "no column for the key 'floor'; the columns are job"
+    with pytest.warns(UserWarning, match="unbuilt"), pytest.raises(gb.ShapeError, match=message):
+        gb.keras.SecretModel(compiled(Subclassed), box).fit(x, table["pay"], **FIT)
+    net = gb.keras.SecretModel(Subclassed(), box)
+    net.predict(table, batch_size=40, verbose=0)
+    with pytest.raises(gb.ShapeError, match=message):
+        net.predict(x, verbose=0)
+
+
 def test_a_table_needs_named_inputs(owner, box, table):
     for start in [keras.Input((2,))], []:
         net = gb.keras.SecretModel(keras.Sequential([*start, layers.Dense(1)]), box)
@@ -342,3 +352,10 @@ def test_a_streamed_table_under_the_default_grant(cramped, small):
     found = gb.keras.SecretModel(model, small).predict(cramped.load(small, sealed), 500, verbose=0)
     expected = model([tf.constant(STREAMED[name][:, None]) for name in ("town", "row")])
     np.testing.assert_array_equal(cramped.exported(small, bucket=found)["bucket"], expected)
+
+
+def test_text_vectorization_is_refused_by_name(box, table):
+    words = layers.TextVectorization(vocabulary=JOBS, output_sequence_length=2, name="words")
+    model = keras.Sequential([keras.Input((1,), dtype="string", name="job"), words])
+    with pytest.raises(gb.UnsupportedError, match=r"'words' \(TextVectorization\)"):
+        gb.keras.SecretModel(model, box).predict(table)

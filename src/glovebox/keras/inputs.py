@@ -1,7 +1,8 @@
 """Matches a Table, or a dict of columns, to a model's named inputs."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ from glovebox.ops.vocabulary import whole_number
 from glovebox.tensorflow.internals import all_layers
 from glovebox.tensorflow.lookup_layers import HASHES, LOOKUPS, declares_inputs
 from glovebox.tensorflow.text import as_text
+from glovebox.training.batches import Dataset
 
 
 def match_inputs(model: Any, x: Any) -> Any:
@@ -104,6 +106,22 @@ def require_columns(names: Collection[str], x: Table | Mapping[str, Any], what: 
         + (f"did you mean {close[0]!r}?" if close else f"the columns are {shown}.")
         + ' To rename or compute columns, pass a dict: {"name": table["other"], ...}'
     )
+
+
+@contextlib.contextmanager
+def naming_missing_columns(model: Any, datasets: Iterable[Dataset]) -> Iterator[None]:
+    """Explain the KeyError, which Keras wraps, of a model's code that reads an absent column."""
+    try:
+        yield
+    except (KeyError, RuntimeError) as error:
+        first: BaseException = error
+        while isinstance(first.__context__, KeyError | RuntimeError):
+            first = first.__context__
+        if isinstance(first, KeyError) and first.args and not declares_inputs(model):
+            for x, *_ in (data.pack(data.secrets) for data in datasets):
+                if isinstance(x, Mapping):
+                    require_columns([str(first.args[0])], x, "the key")
+        raise
 
 
 def _column(model: Any, wanted: Any, x: Any, name: str) -> Any:

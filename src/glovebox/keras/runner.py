@@ -11,6 +11,7 @@ from glovebox.core import tree
 from glovebox.errors import PolicyError
 from glovebox.keras.callbacks import BatchHooks, Callbacks, CallbackVisibility, ModelView
 from glovebox.keras.checkpoint import restore
+from glovebox.keras.inputs import naming_missing_columns
 from glovebox.keras.learning_rates import LearningRates
 from glovebox.keras.state import push, state_for, weights_of
 from glovebox.keras.steps import Steps
@@ -34,7 +35,8 @@ class Runner:
 
     def prepare(self, passes: dict[str, Batches]) -> list[Step]:
         """Each pass's step for a full batch. Refuses what cannot be traced."""
-        self.steps.prepare(*[(kind, b.data, b.sizes) for kind, b in passes.items()])
+        with naming_missing_columns(self.model, [batches.data for batches in passes.values()]):
+            self.steps.prepare(*[(kind, b.data, b.sizes) for kind, b in passes.items()])
         return [self.steps.batch_step(kind, b.data, b.sizes[0]) for kind, b in passes.items()]
 
     def start(
