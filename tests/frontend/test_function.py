@@ -57,12 +57,16 @@ def reversed_gradient(x, scale):
     return x * 1.0, lambda g: (-g * scale, None)
 
 
+def activated(x):
+    names = ("relu", "elu", "leaky_relu", "softplus", "sigmoid", "tanh")
+    y = sum(getattr(tf.nn, name)(tf.nn.bias_add(x, tf.reduce_sum(x, 0))) for name in names)
+    return y * sum(f(x * x + 1) for f in (tf.sqrt, tf.math.rsqrt, tf.math.reciprocal))
+
+
 def with_a_tape(x):
     with tf.GradientTape() as tape:
         tape.watch(x)
-        names = ("relu", "elu", "leaky_relu", "softplus", "sigmoid", "tanh")
-        y = sum(getattr(tf.nn, name)(tf.nn.bias_add(x, tf.reduce_sum(x, 0))) for name in names)
-        y *= sum(f(x * x + 1) for f in (tf.sqrt, tf.math.rsqrt, tf.math.reciprocal))
+        y = activated(x)
     return tape.gradient(y, x) / 10
 
 
@@ -204,6 +208,7 @@ FUNCTIONS = {
     "a branch on data": branching,
     "a loop": scanning,
     "a tape inside": with_a_tape,
+    "tf.gradients inside": tf.function(lambda x: tf.gradients(activated(x), x)[0] / 10),
     "map_fn": lambda x: tf.map_fn(tf.cumsum, x),
     "a nested tf.function": lambda x: tf.function(tf.nn.silu)(x),
     "a custom gradient": lambda x: reversed_gradient(x, tf.abs(x)) ** 2,

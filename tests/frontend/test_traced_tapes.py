@@ -131,6 +131,19 @@ def in_each_turn_of_a_loop(x):
     return tf.while_loop(lambda count, _: count < 3, turn, (0, x))[1]
 
 
+@case
+def a_subclass_around_a_plain_tape(x):
+    class Doubling(tf.GradientTape):
+        def gradient(self, *args):
+            return 2 * super().gradient(*args)
+
+    with Doubling() as outer:
+        with tf.GradientTape() as inner:
+            y = tf.sin(x * V)
+        slope = inner.gradient(y, V)
+    return outer.gradient(slope, V)
+
+
 RECURRENT = keras.layers.SimpleRNN(2, return_sequences=True)
 RECURRENT.build((None, 3, 2))
 
@@ -166,6 +179,13 @@ def test_a_misused_tape_is_explained(box):
             slope = inner.gradient(y, x, output_gradients=x @ W)
         return outer.gradient(slope, W)
 
+    def mixed(x):
+        with tf.GradientTape() as tape:
+            y = tf.sin(x * V)
+        return tf.gradients(tape.gradient(y, V) + x, x)
+
+    with pytest.raises(gb.UnsupportedError, match="Use an outer GradientTape"):
+        gb.tensorflow.function(mixed)(box.encrypt(X))
     with pytest.raises(RuntimeError, match="persistent=True"):
         gb.tensorflow.function(twice)(box.encrypt(X))
     with pytest.raises(gb.UnsupportedError, match="inner tape's whole `with` block"):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from support import record_requests
-from twins import compiled, mlp, rows
+from twins import assert_close, compiled, mlp, rows
 
 import glovebox as gb
 
@@ -92,6 +92,27 @@ def test_a_layer_of_keras_s_is_found_where_it_was_created(box, monkeypatch):
     message = refusal(box, monkeypatch, compiled(lambda: keras.Sequential([text(), mlp()])))
     assert f"created at {place(text)}" in message
     assert "seal token ids" in message
+
+
+def test_an_op_of_a_functional_model_is_found_where_it_was_called(box, monkeypatch):
+    applied = lambda x: keras.Model(x, keras.ops.arctan(mlp()(x)))  # noqa: E731
+    message = refusal(box, monkeypatch, compiled(lambda: applied(keras.Input((4,)))))
+    assert f"op 'arctan' (Arctan): TensorFlow op Atan\n    created at {place(applied)}" in message
+
+
+def test_the_remedies_run(box):
+    def remedied(x):
+        u = keras.random.uniform(x.shape, seed=1)
+        return [
+            tf.gather(x, tf.argsort(keras.random.uniform([12], seed=2))),
+            drawn := tf.argmax(x - tf.math.log(-tf.math.log(u)), -1),
+            tf.reduce_sum(tf.one_hot(drawn, 4), 0),
+            tf.math.unsorted_segment_sum(x, drawn, 4),
+            tf.where(tf.sequence_mask(drawn, 4), x, 0),
+        ]
+
+    found = box.decrypt(gb.tensorflow.function(remedied)(box.encrypt(X)))
+    assert_close(list(map(np.asarray, found)), [y.numpy() for y in remedied(X)])
 
 
 def test_a_short_last_batch_is_checked_first_even_after_full_ones_have_run(box, monkeypatch):

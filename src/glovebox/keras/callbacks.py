@@ -73,7 +73,8 @@ class ModelView:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._model, name)
-        if name in ("metrics", "optimizer"):  # The learning rate can be read, unless it is secret.
+        # A learning rate can be read, unless it is secret.
+        if name in ("metrics", "optimizer") or isinstance(value, keras.optimizers.Optimizer):
             self._state.pull()
         elif name not in _PASSIVE and name not in _STOP_FLAGS.values():
             # Only to_keras may spend a budget on the weights.

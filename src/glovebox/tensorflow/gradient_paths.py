@@ -119,7 +119,7 @@ def find_paths(
 
 def _has_gradient(op: Any) -> bool:
     try:
-        registered = op.type == MARKER or internals.get_gradient_function(op) is not None
+        registered = internals.get_gradient_function(op) is not None
     except LookupError:  # TensorFlow would raise. The op's rule gives it a gradient.
         return True
     return registered and op.type not in _STEP_FUNCTIONS

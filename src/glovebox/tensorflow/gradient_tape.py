@@ -6,7 +6,7 @@ The replay answers the marker with our own autodiff, so every op that has a rule
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from glovebox.errors import UnsupportedError
 from glovebox.tensorflow import internals
-from glovebox.tensorflow.gradient_paths import GradientCall, find_paths, is_differentiable
+from glovebox.tensorflow.gradient_paths import MARKER, GradientCall, find_paths, is_differentiable
 from glovebox.tensorflow.patching import patched_class, unconverted
 
 _MAX_JACOBIAN_ROWS = 1024
@@ -24,13 +24,22 @@ def marking_gradients() -> contextlib.AbstractContextManager[None]:
     """Each tf.GradientTape that is made in a graph within the block is a `MarkingTape`."""
 
     def initialize(original: Callable[..., None], tape: Any, *args: Any, **kwargs: Any) -> None:
-        if type(tape) is tf.GradientTape and not tf.executing_eagerly():
-            tape.__class__ = MarkingTape
-            tape.__init__(*args, **kwargs)
-        else:
-            original(tape, *args, **kwargs)
+        if tf.executing_eagerly():
+            return original(tape, *args, **kwargs)
+        own = type(tape)
+        is_subclass = own is not tf.GradientTape
+        tape.__class__ = type(own.__name__, (own, MarkingTape), {}) if is_subclass else MarkingTape
+        return MarkingTape.__init__(tape, *args, **kwargs)
 
     return patched_class(tf.GradientTape, "__init__", initialize)
+
+
+@tf.RegisterGradient("GloveboxTapeGradient")  # type: ignore[untyped-decorator]
+def _refuse_gradient(*_: Any) -> NoReturn:
+    """TensorFlow would take the marker for a constant."""
+    raise UnsupportedError(
+        "tf.gradients cannot differentiate a gradient that a tape gave. Use an outer GradientTape"
+    )
 
 
 class MarkingTape(tf.GradientTape):  # type: ignore[misc]
@@ -196,12 +205,13 @@ class MarkingTape(tf.GradientTape):  # type: ignore[misc]
             tf.ones_like(y) if g is None else tf.broadcast_to(tf.cast(g, y.dtype), tf.shape(y))
             for y, g in pairs
         ]
-        outputs = tf.raw_ops.PyFuncStateless(
-            input=[*targets, *cotangents],
-            token="gradient",
-            Tout=[source.dtype for source in connected],
-            name="gradient",
-        )
+        with self._graph.gradient_override_map({MARKER: "GloveboxTapeGradient"}):
+            outputs = tf.raw_ops.PyFuncStateless(
+                input=[*targets, *cotangents],
+                token="gradient",
+                Tout=[source.dtype for source in connected],
+                name="gradient",
+            )
         for output, source in zip(outputs, connected, strict=True):
             output.set_shape(source.shape)
         sparse = [end[0].dtype == tf.resource and paths.is_lookup(end[0]) for end in ends if end]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from glovebox.tensorflow import remedies
@@ -59,8 +60,11 @@ class Names:
 
     @contextlib.contextmanager
     def naming(self, model: Any) -> Iterator[None]:
-        """Put each layer and metric in a scope of its own."""
+        """Put each layer, metric and op of a Functional model in a scope of its own."""
         parts = [("layer", layer, "call") for layer in all_layers(model)]
+        graphs = [layer for _, layer, _ in parts if isinstance(layer, keras.Function)]
+        for operation in (operation for graph in graphs for operation in graph.operations):
+            parts += [("op", operation, "call")] * (not isinstance(operation, keras.Layer))
         for group in model.metrics:
             parts += [("metric", m, "update_state") for m in getattr(group, "metrics", [group])]
         with contextlib.ExitStack() as stack:

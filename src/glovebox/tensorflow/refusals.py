@@ -1,8 +1,11 @@
 """The error that lists what the enclave cannot run: each part, its line and its remedy."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+import keras
 
 from glovebox.errors import UnsupportedError
 from glovebox.tensorflow import remedies
@@ -12,7 +15,7 @@ _PART = "glovebox_part"
 
 
 class Part(NamedTuple):
-    """Something that a user would know by its title. `layer` may be a metric too."""
+    """Something that a user would know by its title. `layer` may be a metric or an op too."""
 
     title: str
     layer: Any = None
@@ -48,13 +51,21 @@ def refusal(whole: str, findings: Iterable[Finding]) -> UnsupportedError:
 def _place(finding: Finding) -> str | None:
     if finding.line:
         return f"at {finding.line.quoted()}"
-    match [] if finding.part.layer is None else created_at(finding.part.layer):
+    layer = finding.part.layer
+    match [] if layer is None else created_at(_maker(layer), layer.name):
         case [line]:
             return f"created at {line.quoted()}"
         case []:
             return f"called at {finding.caller.quoted()}" if finding.caller else None
         case lines:
             return f"created at {' or '.join(map(str, lines))}"
+
+
+def _maker(layer: Any) -> str:
+    """What the user calls to make it. A function of keras.ops names its ops after itself."""
+    if isinstance(layer, keras.Operation) and not isinstance(layer, keras.Layer):
+        return re.sub(r"_[0-9]+$", "", layer.name)
+    return type(layer).__name__
 
 
 @contextlib.contextmanager

@@ -4,7 +4,14 @@ import re
 from collections.abc import Collection
 
 _VALUES = "Its size depends on values, and sizes are public."
-_WRITE_WITH_OPS = "Write it with the ops that docs/tensorflow-ops.md lists."
+_SIZE = (
+    f"{_VALUES} Take the largest size that can occur, and mask the rest, as with "
+    "tf.sequence_mask(lengths, maxlen)."
+)
+_COMPLEX = (
+    "The enclave has no complex numbers. Keep the real and imaginary parts apart, and write a "
+    "Fourier transform as products with constant matrices."
+)
 _PYTHON = (
     "The enclave runs no Python. Write what tf.py_function or tf.numpy_function calls with "
     "keras.ops or TensorFlow's ops."
@@ -26,45 +33,49 @@ _BY_FUNCTION = {
     "as the result has rows.",
 }
 
-# By the problem's reason. The first pattern that matches counts.
-_BY_REASON = {
-    r"op (Eager)?PyFunc": _PYTHON,
-    r"op Where\b": f"{_VALUES} Keep the shape with the three-argument tf.where(condition, x, y), "
-    "or find one position with tf.argmax.",
-    r"op (Unique|ListDiff)": f"{_VALUES} To find which ids occur, or how often, sum "
+# By the type of an op that has no rule. The first pattern that is found in it counts.
+_BY_OP = {
+    r"PyFunc": _PYTHON,
+    r"^Where$": f"{_VALUES} Keep the shape with the three-argument tf.where(condition, x, y), or "
+    "find one position with tf.argmax.",
+    r"Unique|ListDiff": f"{_VALUES} To find which ids occur, or how often, sum "
     "tf.one_hot(ids, depth) over the rows. Or sort, and compare each value with the next.",
-    r"op (DynamicPartition|(Parallel)?DynamicStitch)": f"{_VALUES} Compute each part on all the "
-    "rows, and choose between the results with tf.where.",
-    r"op (Sparse)?Segment": f"{_VALUES} Use tf.math.unsorted_segment_sum with a fixed count.",
-    r"op NonMaxSuppression": f"{_VALUES} Return all the boxes with their scores, or a fixed "
-    "number of them by tf.math.top_k.",
-    r"op (Ragged|Sparse|\w+ToSparse)": "Sparse and ragged tensors have sizes that depend on "
-    "values. Use a dense tensor, padded to a fixed size, with a mask.",
-    r"op Range\b|size or an axis that depends": f"{_VALUES} Take the largest size that can occur, "
-    "and mask the rest, as with tf.sequence_mask(lengths, maxlen).",
+    r"DynamicPartition|DynamicStitch": f"{_VALUES} Compute each part on all the rows, and choose "
+    "between the results with tf.where.",
+    r"^(Sparse)?Segment": f"{_VALUES} Use tf.math.unsorted_segment_sum with a fixed count.",
+    r"^UnsortedSegment": "Group with tf.one_hot(ids, count) as a mask, and reduce over the rows.",
+    r"NonMaxSuppression": f"{_VALUES} Return all the boxes with their scores, or a fixed number "
+    "of them by tf.math.top_k.",
+    r"Ragged|Sparse": "Sparse and ragged tensors have sizes that depend on values. Use a dense "
+    "tensor, padded to a fixed size, with a mask.",
+    r"^Range$": _SIZE,
+    r"Case$": "Choose among the branches with nested tf.cond, or with tf.where.",
+    r"String|Regex|Unicode|Substr": _TEXT,
+    r"LookupTable|HashTable": "Use IntegerLookup or StringLookup, or tf.gather from a constant.",
+    r"FFT|Complex": _COMPLEX,
+    r"Shuffle": "Shuffle with tf.gather(x, tf.argsort(keras.random.uniform([n]))).",
+    r"Multinomial": "Sample with tf.argmax(logits - log(-log(u)), -1), where u is from "
+    "keras.random.uniform.",
+    r"Random|TruncatedNormal": "Draw with keras.random.normal or uniform, and transform that.",
+    r"Summary|File": "The enclave has no files. Return the value in the step's logs, or keep it "
+    "in a metric.",
+    r"": "Write it with the ops that docs/tensorflow-ops.md lists.",
+}
+
+# By any other reason.
+_BY_REASON = {
+    r"size or an axis that depends": _SIZE,
     r"loop whose length depends": "The number of turns is public. Loop a fixed number of times, "
     "and keep what has finished unchanged with tf.where(done, old, new).",
     r"loop of more than": "Use fewer turns, or write the loop as ops on whole tensors.",
     r"branches give different shapes": "Both branches run, and one result is selected. Pad them "
     "to one shape.",
-    r"op (Stateless)?Case\b": "Choose among the branches with nested tf.cond, or with tf.where.",
     r"variable that changes its shape": "Give the variable its largest shape, and assign parts "
     "of it with tf.where.",
-    r"op \w*(String|Regex|Unicode|Substr)|dtype string": _TEXT,
-    r"op \w*(LookupTable|HashTable)": "Use IntegerLookup or StringLookup, or tf.gather from a "
-    "constant.",
+    r"dtype string": _TEXT,
     r"float16": "The enclave has no 16-bit floats. Leave out the cast, and use the policy "
     "mixed_float16 or mixed_bfloat16, which runs in float32, or float32 itself.",
-    r"op \w*FFT|op Complex|dtype complex": "The enclave has no complex numbers. Keep the real and "
-    "imaginary parts apart, and write a Fourier transform as products with constant matrices.",
-    r"op \w*(Shuffle)": "Shuffle with tf.gather(x, tf.argsort(keras.random.uniform([n]))).",
-    r"op \w*Multinomial": "Sample with tf.argmax(logits - log(-log(u))), where u is from "
-    "keras.random.uniform.",
-    r"op \w*(Random|Truncated)": "Draw with keras.random.normal or uniform, and transform the "
-    "result.",
-    r"op (Write|Read)\w*(Summary|File)": "The enclave has no files. Return the value in the "
-    "step's logs, or keep it in a metric.",
-    r"^TensorFlow op \w+$": _WRITE_WITH_OPS,
+    r"dtype complex": _COMPLEX,
 }
 
 _PYTHON_BRANCH = (
@@ -101,6 +112,8 @@ def for_problem(reason: str, layer: str, functions: Collection[str]) -> str | No
     """`functions` names those on the op's stack. None where the reason is all there is to say."""
     found = [BY_LAYER[layer]] if layer in BY_LAYER else []
     found += [remedy for name, remedy in _BY_FUNCTION.items() if name in functions]
+    if op := re.fullmatch(r"TensorFlow op (\w+)", reason):
+        found += [remedy for pattern, remedy in _BY_OP.items() if re.search(pattern, op[1])]
     found += [remedy for pattern, remedy in _BY_REASON.items() if re.search(pattern, reason)]
     return found[0] if found else None
 

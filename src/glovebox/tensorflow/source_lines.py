@@ -56,11 +56,11 @@ def depth_of_user() -> int:
     return next((depth for depth, f in enumerate(frames, 1) if is_users(f.filename)), 1)
 
 
-def created_at(layer: Any) -> list[Line]:
-    """The lines that may have made this layer, if there are few.
+def created_at(callee: str, given: str) -> list[Line]:
+    """The lines that may have made a layer with this `given` name, if there are few.
 
     Keras keeps no record, and a model is often made before Glovebox's front end is imported. So
-    this searches the source for calls of the layer's class: the files on the stack come first.
+    this searches the source for calls of `callee`. The files on the stack come first.
     """
     running = [frame.filename for frame in traceback.extract_stack()]
     imported = [vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is type(sys)]
@@ -68,11 +68,9 @@ def created_at(layer: Any) -> list[Line]:
     unnamed = []
     for files in (running, others):
         calls = [
-            call
-            for file in filter(is_users, dict.fromkeys(files))
-            for call in _calls(file, type(layer).__name__)
+            call for file in filter(is_users, dict.fromkeys(files)) for call in _calls(file, callee)
         ]
-        if named := [line for line, name in calls if name == layer.name]:
+        if named := [line for line, name in calls if name == given]:
             return named if len(named) <= _MAX_CANDIDATES else []
         unnamed.append([line for line, name in calls if name is None])
     found = unnamed[0] or unnamed[1]

@@ -55,7 +55,7 @@ def _sparse_cross_entropy(context: RuleContext, logits: Any, labels: Any) -> lis
     ]
 
 
-# The gradient ops that a GradientTape inside the traced function emits for the commonest ops.
+# The gradient ops that tf.gradients emits for the commonest ops.
 simple_rules(
     {
         "EluGrad": lambda g, y: where(y < 0, g * (y + 1), g),
