@@ -27,8 +27,8 @@ def tensorflow_ops() -> str:
 # TensorFlow ops
 
 A traced model or function may apply these ops to secret values and to variables. Any stateless op may be applied
-to constants and shapes: TensorFlow evaluates those while tracing. Sizes, axes and slice bounds must be such
-constants.
+to constants and shapes: TensorFlow evaluates those while tracing. Sizes and axes must be such constants, but a
+slice of a fixed size may start anywhere.
 
 {names(list(RULES))}
 

@@ -196,3 +196,17 @@ def test_seeded_integers_are_tensorflows(box):
 def test_seeded_gamma_samples_are_tensorflows(box):
     alpha = np.float32([0.2, 0.9, 1, 1.1, 30])
     check(box, lambda s, a: tf.random.stateless_gamma([200, 5], s, a), np.int32([3, 4]), alpha)
+
+
+def test_a_bad_weight_stays_in_its_own_bin(box):
+    ids = np.int32([0, 1, 2, 2, 9])
+    check(box, lambda i, w: raw.DenseBincount(input=i, size=4, weights=w), ids, FLOATS[:5])
+
+
+def test_nan_is_the_largest_in_max_pooling_and_top_k(box):
+    def largest(x):
+        return tf.nn.max_pool1d(x[None, :, None], 2, 2, "VALID")[0, :, 0], m.top_k(x, 2).indices
+
+    pooled, places = secretly(box, largest, np.float32([1, nan, 3, 2]))
+    np.testing.assert_array_equal(pooled, [nan, 3])
+    assert places.tolist() == [1, 2]

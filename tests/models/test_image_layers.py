@@ -151,7 +151,7 @@ def test_a_private_run_warps_each_row_as_keras_does(owner, box):
     np.testing.assert_allclose(*moved, atol=0.05 * np.abs(moved[0]).max())
 
 
-@pytest.mark.parametrize("name", ["MixUp", "CutMix"])
+@pytest.mark.parametrize("name", ["MixUp", "CutMix", "Mosaic"])
 def test_a_private_run_refuses_layers_that_mix_rows(owner, box, name):
     table = owner.lend({"image": IMAGES / 255, "y": classes(4)}, box)
     net = gb.keras.SecretModel(augmented(getattr(layers, name)(seed=1)), box)
@@ -169,3 +169,12 @@ def test_the_other_layers_are_refused_in_training_alone(box, name, remedy):
         net.fit(IMAGES, classes(4), verbose=0)
     found = box.decrypt(net.predict(IMAGES, verbose=0))
     np.testing.assert_allclose(found, model(IMAGES, training=False), rtol=1e-4)
+
+
+def test_a_model_may_declare_its_images_as_bytes(box):
+    def build():
+        return keras.Sequential([keras.Input((9, 12, 3), dtype="uint8"), layers.Rescaling(0.5)])
+
+    images = IMAGES.astype(np.uint8)
+    found = gb.keras.SecretModel(build(), box).predict(box.encrypt(images), verbose=0)
+    np.testing.assert_array_equal(box.decrypt(found), images * 0.5)

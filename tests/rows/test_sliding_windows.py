@@ -201,3 +201,9 @@ def test_idioms_that_need_plain_values_name_the_remedy(box):
         keras.utils.timeseries_dataset_from_array(x[:-3], x[3:], 3)
     with pytest.raises(gb.UnsupportedError, match=r"gb\.stack"):
         np.array([x[i : i + 3] for i in range(5)])
+
+
+def test_a_scorer_refuses_windows(cramped, box):
+    x = in_keras_order(box.load(cramped.sealed, key=cramped.owner.key)["x"])
+    with pytest.raises(gb.UnsupportedError, match="window"):
+        gb.keras.SecretModel(compiled(forecaster), box).export_scorer(x, cramped.owner.path())

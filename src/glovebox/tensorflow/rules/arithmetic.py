@@ -35,7 +35,7 @@ def _truncate_divide(a: Any, b: Any) -> Secret:
     if as_secret(a).dtype.kind == "f":
         return e.divide(a, b)
     rounded_down = e.not_equal(e.remainder(a, b), 0) & (e.less(a, 0) != e.less(b, 0))
-    return e.floor_divide(a, b) + rounded_down
+    return e.add(e.floor_divide(a, b), rounded_down)
 
 
 def _floor_divide(a: Any, b: Any) -> Secret:

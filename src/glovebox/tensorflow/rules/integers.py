@@ -20,7 +20,7 @@ def wrapped(x: Secret, dtype: str) -> Secret:
 
 
 @rule("LeftShift", "RightShift")
-def _shift(context: RuleContext, x: Any, bits: Any) -> Secret:
+def _shift(context: RuleContext, x: Any, bits: Any) -> Any:
     """As on TensorFlow's CPU, the number of bits is clipped to the dtype's width."""
     x, most = as_secret(x), 8 * context.dtype.itemsize - 1
     powers = as_secret(np.left_shift(1, np.arange(most + 1, dtype=x.dtype), dtype=x.dtype))

@@ -14,6 +14,7 @@ from glovebox.errors import UnsupportedError
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import one_hot
 from glovebox.ops.origins import ColumnError
+from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to, expand_dims
 from glovebox.ops.vocabulary import look_up
 from glovebox.primitives.index import gather, offset_ids, scatter_add
@@ -107,7 +108,7 @@ def _bincount(context: RuleContext, ids: Any, size: Any, weights: Any) -> Secret
     check_lookup(ids, bins, "bins")
     if ids.shape[-1] <= _FEW_INDICES:
         hits = one_hot(ids, bins, dtype=context.dtype)
-        counts = (hits * expand_dims(weights, -1) if weights.size else hits).sum(-2)
+        counts = (where(hits, expand_dims(weights, -1), 0) if weights.size else hits).sum(-2)
     else:
         rows = ids.reshape(-1, ids.shape[-1])
         each = as_secret(weights if weights.size else np.ones((), context.dtype))

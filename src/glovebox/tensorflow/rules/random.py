@@ -86,7 +86,7 @@ def _stateless_random_integers(
         bits = (upper * (_WORD // 2) + lower // 2) % span * 2 + lower % 2
     else:
         bits = _words(seed, count)
-    return (bits % span + low).reshape(static(shape))
+    return e.add(bits % span, low).reshape(static(shape))
 
 
 def _words(seed: Secret, count: int) -> Secret:

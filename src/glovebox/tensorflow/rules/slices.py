@@ -48,7 +48,9 @@ def _strided_slice(context: RuleContext, x: Any, begin: Any, end: Any, strides: 
         stop = None if "end" in has else _entry(end, position)
         if "shrink_axis" in has:
             index.append(_entry(begin, position))
-        elif step == 1 and (size := _distance(start, stop)) is not None:
+        elif (
+            step == 1 and isinstance(start, Secret) and (size := _distance(start, stop)) is not None
+        ):
             # A negative start counts from the end, unless the stop is not negative too.
             x = _run_from(x, axis, where(start + size < 0, start + x.shape[axis], start), size)
             index.append(slice(None))
@@ -96,9 +98,9 @@ def _unwrapped(node: Node) -> Node:
     return node
 
 
-def _distance(start: Any, stop: Any) -> int | None:
-    """`size`, if `start` is a Secret and `stop` was written as start + size."""
-    if not isinstance(start, Secret) or not isinstance(stop, Secret):
+def _distance(start: Secret, stop: Any) -> int | None:
+    """`size`, if `stop` was written as start + size."""
+    if not isinstance(stop, Secret):
         return None
     first, total = _unwrapped(node_of(start)), _unwrapped(node_of(stop))
     if not isinstance(total.op, Op) or total.op.name != "add":
