@@ -1,5 +1,6 @@
 """The values and programs that one connection holds in its enclave."""
 
+import functools
 import gc
 import itertools
 import logging
@@ -65,7 +66,7 @@ class Handle:
     The host picks the id before it asks, so even an interrupted request leaves nothing behind.
     """
 
-    __slots__ = ("__weakref__", "_session", "free", "id", "type")
+    __slots__ = ("__del__", "__weakref__", "_session", "free", "id", "type")
 
     def __init__(self, session: "Session", type: TensorType = _NO_TENSOR) -> None:
         self._session = session
@@ -73,14 +74,20 @@ class Handle:
         self.type = type
         # Whether the grants release it to the host without limit.
         self.free = False
+        # Python discards a Ctrl-C that arrives in a finalizer's code, so most run no Python code.
+        self.__del__ = (
+            functools.partial(_drop_at_once, session, self.id)
+            if type.nbytes >= _LARGE
+            else functools.partial(session.dropped.append, self.id)
+        )
 
-    def __del__(self) -> None:
-        self._session.dropped.append(self.id)
-        if self.type.nbytes >= _LARGE:
-            try:
-                self._session.flush()
-            except KeyboardInterrupt:
-                interrupts.reraise_later()
+
+def _drop_at_once(session: "Session", id: int) -> None:
+    try:
+        session.dropped.append(id)
+        session.flush()
+    except KeyboardInterrupt:
+        interrupts.reraise_later()
 
 
 @dataclass
