@@ -15,6 +15,7 @@ from keras.callbacks import (
     ReduceLROnPlateau,
     TerminateOnNaN,
 )
+from own_steps import Adversarial
 from support import Owner, record_requests
 from twins import assert_close, compiled, mlp, rows
 
@@ -427,6 +428,34 @@ def test_the_owner_opens_a_long_history_as_one_row_for_each_epoch(owner, remote,
     assert [row["epoch"] for row in table] == list(map(str, range(75)))
     assert_close([float(row["loss"]) for row in table], expected)
     assert [row["epoch"] for row in table if row["val_loss"] not in ("", "nan")] == ["69"]
+
+
+def test_a_metric_for_each_class_is_in_the_history_but_cannot_be_monitored(owner, remote, served):
+    table = owner.lend({"x": X, "y": np.float32(X[:, :2] > 0)}, remote, served)
+    net = gb.keras.SecretModel(compiled(lambda: mlp(2), metrics=[keras.metrics.F1Score()]), remote)
+    with pytest.raises(gb.ShapeError, match=r"shape \(2,\). Monitor a single number"):
+        net.fit(table["x"], table["y"], callbacks=[EarlyStopping("f1_score", mode="max")], **FIT)
+    net.fit(table["x"], table["y"], **FIT)
+    remote.export(net.sealed_history, path := owner.path())
+    opened = path.with_suffix(".csv")
+    main(["open", str(path), "--key", str(owner.key), "-o", str(opened)])
+    assert np.loadtxt(opened, delimiter=",", skiprows=1).shape == (9, 4)
+
+
+def test_a_gan_stops_with_both_its_optimizers(owner, remote, served):
+    def train(wrap, x):
+        keras.utils.set_random_seed(0)
+        model = wrap(Adversarial())
+        stop = EarlyStopping("maker", min_delta=9, patience=1, mode="min")
+        model.fit(x, callbacks=[stop], **{**FIT, "epochs": 4})
+        return model
+
+    table = owner.lend({"x": X}, remote, served)
+    train(lambda model: gb.keras.SecretModel(model, remote), table["x"]).save(path := owner.path())
+    plain = train(lambda model: setattr(model, "run_eagerly", True) or model, X)
+    assert int(plain.for_maker.iterations) == 2 * STEPS
+    expected = [variable.read() for variable in named_variables(plain).values()]
+    assert_close(list(owner.open(path).values()), expected)
 
 
 def test_streamed_rows_stop_early_and_copies_that_cannot_fit_are_refused(

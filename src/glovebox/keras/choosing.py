@@ -41,6 +41,8 @@ class Choices:
         self._settings = list({v: None for step in steps for v in step.read if v not in rewound})
         self._first_settings: list[int] | None = None
         self._logs_shown = True
+        # A push reads every variable, and only another callback can have assigned to one.
+        others = not all(map(stand_in_class, callbacks))
         self.context = FitContext(
             runner.runtime,
             runner.state,
@@ -48,7 +50,7 @@ class Choices:
             weights,
             list(rewound),
             HiddenStop(runner.runtime, runner.state, rewound),
-            runner.push,
+            runner.push if others else lambda: None,
             lambda: flattened(runner.secret_logs("train", batch=True)),
         )
 

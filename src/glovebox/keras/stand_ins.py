@@ -176,6 +176,11 @@ class HiddenPlateau(_Monitoring):
     def prepare(self, figures: dict[str, TensorType]) -> None:
         callback, rates = self.callback, self.context.rates
         require(
+            bool(rates.optimizers),
+            f"{type(callback).__name__} sets the rate of model.optimizer, and this model has none. "
+            "Pass its optimizer to compile, or leave the callback out",
+        )
+        require(
             len(rates.variables) == len(rates.optimizers),
             f"{type(callback).__name__} cannot set a learning rate that follows a schedule. Give "
             "the optimizer a number as its learning_rate, or leave the callback out",
@@ -222,7 +227,7 @@ class HiddenScheduler(StandIn):
         self.context.push()
         if not self.context.rates.hidden():
             self.callback.on_epoch_begin(epoch, logs)
-            self.context.push()
+            self.context.state.push()
             return
         rates = self.context.rates.read().values()
         new = [astype(self._scheduled(epoch, astype(r, np.float64)), r.dtype) for r in rates]
