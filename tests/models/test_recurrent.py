@@ -8,9 +8,11 @@ from keras import layers, ops
 from twins import assert_close, classes, compiled, rows, train_both
 
 import glovebox as gb
+from glovebox.core.graph import Constant
 from glovebox.core.lower import lower
-from glovebox.core.secret import placeholder
+from glovebox.core.secret import node_of, placeholder
 from glovebox.core.types import FLOAT32, TensorType
+from glovebox.rows.rowwise import RowWise
 from glovebox.tensorflow import loops
 from glovebox.training import scan
 
@@ -93,6 +95,32 @@ def test_a_state_that_outlasts_its_batch(box, scans):
 def test_a_layer_that_keras_unrolls(box):
     build = regression(lambda x: layers.LSTM(4, unroll=True)(x))
     train_both(box, build, X[:8], rows(8, 1, seed=2), compile=FAST, epochs=2)
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(x, training=True) - y) ** 2)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"error": loss}
+
+
+def test_a_layer_under_the_tape_of_a_users_step(box, scans):
+    def build():
+        return OwnStep([keras.Input((LENGTH, 3)), layers.LSTM(4), layers.Dense(1)])
+
+    train_both(box, build, X[:8], rows(8, 1, seed=2), compile=FAST, epochs=2)
+    assert set(scans) == {LENGTH}
+
+
+def test_a_block_of_turns_keeps_the_rows_of_a_table_apart(box, owner, scans):
+    layer = compiled(regression(lambda x: layers.GRU(4)(x))).layers[1]
+    table = owner.lend({"x": X}, box)
+    states = gb.tensorflow.function(layer)(table["x"])
+    leaves = {node_of(leaf.value) for leaf in RowWise([states]).leaves}
+    assert {node for node in leaves if not isinstance(node.op, Constant)} == {node_of(table["x"])}
+    assert scans
 
 
 def test_the_gradient_of_a_gradient(box, scans):
