@@ -148,6 +148,18 @@ def test_a_row_is_fetched_once_for_all_the_windows_that_hold_it(cramped, small, 
     assert sum(r["rows"] for r in requests if r["type"] == "fetch") < 1.1 * ROWS
 
 
+@pytest.mark.parametrize("name", ["swapped", "backwards", "an index", "with a stride and a gap"])
+def test_a_shuffle_reads_few_rows_twice_and_stays_in_its_room(cramped, small, monkeypatch, name):
+    feed = Feed(small._runtime, RowWise([IDIOMS[name](cramped.load(small)["x"])]))
+    requests = record_requests(small, monkeypatch)
+    for positions in feed.shuffled(32):
+        feed.open(positions)
+    fetched = [r["rows"] for r in requests if r["type"] == "fetch"]
+    assert max(fetched) * X[0].nbytes <= feed.sizes.window
+    assert sum(fetched) < 1.3 * ROWS
+    assert len(fetched) < 3 * X.nbytes / feed.sizes.window
+
+
 def test_the_host_holds_no_row_number_for_each_step_of_each_window(box):
     windows = gb.sliding_window_view(box.encrypt(np.arange(200_000.0)), 1000)
     tracemalloc.start()

@@ -7,9 +7,8 @@ values that are resident, and the row-wise expression is applied to it.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -21,9 +20,10 @@ from glovebox.core.lower import Lowered, lower
 from glovebox.core.secret import constant, node_of, placeholder, type_of
 from glovebox.core.types import INT64, Array, Shape, TensorType
 from glovebox.primitives.index import gather
+from glovebox.rows.overlap import Overlap, Places, overlap_of, rows_to_read
 from glovebox.rows.row_rules import Rows, as_array, pick
 from glovebox.rows.rowwise import RowWise, Selection
-from glovebox.rows.shuffle import Shuffle, window_bounds
+from glovebox.rows.shuffle import MAX_STRETCHES, Shuffle, window_bounds
 from glovebox.rows.source import Source, Spool
 from glovebox.sealed.table import BLOCK_SIZE
 
@@ -34,9 +34,6 @@ _INLINE_BYTES = 1 << 12
 _MIN_BLOCK_SIZE = 1 << 12
 # Rows are regrouped if reading them in order would take more passes over their file than this.
 _MAX_PASSES = 3
-
-# For a stretch of a window's positions: where the rows that they take are, in some value.
-_Places: TypeAlias = Callable[[slice], Array]
 
 
 @dataclass
@@ -51,18 +48,23 @@ class _Reader:
     leaves: list[int]
     columns: list[int]
     sliding: Selection | None = None
+    overlap: Overlap | None = None
     regrouped: bool = False
 
-    def fetch(self, positions: Array) -> tuple[list[Handle], Array]:
+    def fetch(self, positions: Array) -> tuple[list[Handle], Places]:
         """The columns in stored order, and where the rows of each position are in them."""
-        if self.sliding:  # A row that is in many sliding windows comes in once.
-            stored, places = np.unique(self.sliding.at(positions), return_inverse=True)
-            return self.source.fetch(self.columns, stored), places.reshape(len(positions), -1)
+        if self.sliding:
+            stored, within = rows_to_read(self.sliding, self.overlap, positions)
+            return self.source.fetch(self.columns, stored), within
         stored, places = as_array(pick(self.rows, positions)), np.arange(len(positions))
         if (stored[1:] < stored[:-1]).any():
             order = stored.argsort()
             stored, places[order] = stored[order], places.copy()
-        return self.source.fetch(self.columns, stored), places
+        return self.source.fetch(self.columns, stored), places.__getitem__
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.source.type(column, 1).nbytes for column in self.columns)
 
 
 class Feed:
@@ -100,7 +102,7 @@ class Feed:
         # The union of their labels is the label of the Secrets.
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
 
-        self._window_rows = max(1, sizes.window // (_index_bytes(plan) + _streamed_row_bytes(plan)))
+        self._window_rows = self._size_windows()
         self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _index_bytes(plan)))
         self._programs: dict[object, tuple[Lowered, list[TensorType]]] = {}
         self._shuffles: dict[int, Shuffle] = {}
@@ -146,6 +148,27 @@ class Feed:
                 yield window.take(start, (min(self.chunk_rows, len(positions) - start),))
             del window  # Two are never in the enclave at once.
 
+    def _size_windows(self) -> int:
+        """How many positions a window has room for. Marks the readers whose overlap it counts on.
+
+        Overlapping sliding windows take only their step, and their reach once for each stretch.
+        """
+        room, sliding = self.sizes.window, [r for r in self._readers if r.sliding]
+        each: float = _INDEX_BYTES + sum(r.row_bytes for r in self._readers if not r.sliding)
+        # The first sets a shuffle's order, and a stretch ends where one of its blocks does.
+        leading = overlap_of(sliding[0].sliding) if sliding and sliding[0].sliding else None
+        for reader in sliding:
+            assert reader.sliding is not None
+            size, rows = reader.row_bytes + _INDEX_BYTES, float(reader.sliding.span)
+            if leading and (overlap := overlap_of(reader.sliding)):
+                stretch = sliding[0].source.header.block_rows / leading.step
+                shared = overlap.step + overlap.reach / stretch
+                ends = MAX_STRETCHES * overlap.reach * size
+                if 2 * ends < room and shared < rows:
+                    reader.overlap, room, rows = overlap, room - ends, shared
+            each += size * rows
+        return max(1, int(room // each))
+
     def _ranges(self, batch: int) -> Iterator[Array]:
         bounds = window_bounds(self.rows, self._window_rows, batch)
         return itertools.starmap(np.arange, itertools.pairwise(bounds))
@@ -187,8 +210,8 @@ class Feed:
         for positions in windows:
             rows[positions] = np.arange(spool.rows, spool.rows + len(positions))
             handles, places = reader.fetch(positions)
-            for start in range(0, len(places), self.chunk_rows):
-                ids = constant(places[start : start + self.chunk_rows])
+            for start in range(0, len(positions), self.chunk_rows):
+                ids = constant(places(slice(start, start + self.chunk_rows)))
                 spool.append(
                     self.runtime.handles([gather(self.runtime.stored(h), ids) for h in handles])
                 )
@@ -235,13 +258,13 @@ class Window:
         self._values: dict[int, Handle] = dict(feed._held)
         self._positions = positions
         # Leaves that take the same rows form a group. Each group has its places.
-        self._places: list[_Places] = []
+        self._places: list[Places] = []
         self._groups: dict[int, int] = {}
         for reader in feed._readers:
             handles, places = reader.fetch(positions)
             self._values.update(zip(reader.leaves, handles, strict=True))
             self._groups.update(dict.fromkeys(reader.leaves, len(self._places)))
-            self._places.append(places.__getitem__)
+            self._places.append(places)
         known: dict[Selection, int] = {}
         for index in feed._held:
             if (selection := feed.plan.leaves[index].selection) not in known:
@@ -279,7 +302,7 @@ def _layout(shape: Shape, span: int) -> Shape:
 def working_bytes(plan: RowWise, sizes: Sizes) -> int:
     """About the most that a Feed of `plan` takes in the enclave, beside what is resident."""
     streamed = sum(
-        size * min(plan.rows * selection.span, selection.count)
+        size * (selection.count if selection.lookups else plan.rows)
         for size, selection in _streamed_leaves(plan)
     )
     plain = sum(type_of(x).nbytes for x, _ in plan.leaves if _is_plain(node_of(x)))
@@ -287,10 +310,6 @@ def working_bytes(plan: RowWise, sizes: Sizes) -> int:
     # The last chunk may still be held, and a run counts its outputs twice.
     chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _index_bytes(plan)))
     return min(sizes.window, streamed) + min(2 * sizes.piece, streamed) + chunks + 3 * uploaded
-
-
-def _streamed_row_bytes(plan: RowWise) -> int:
-    return sum(size * selection.span for size, selection in _streamed_leaves(plan))
 
 
 def _streamed_leaves(plan: RowWise) -> Iterator[tuple[int, Selection]]:

@@ -37,6 +37,8 @@ class Selection:
     count: int
     rows: Rows
     lookups: tuple[Rows, ...] = ()
+    # Whether each row of the Secrets takes the rows of the one before, all shifted by one amount.
+    even: bool = True
 
     @property
     def span(self) -> int:
@@ -61,6 +63,13 @@ class Selection:
 
 def _has_windows(lookup: Rows) -> TypeGuard[Array]:
     return not isinstance(lookup, range) and lookup.ndim == 2
+
+
+def _is_even(chosen: Rows) -> bool:
+    if isinstance(chosen, range):
+        return True
+    shifts = np.diff(chosen, axis=0)
+    return bool((shifts == shifts.flat[:1]).all())
 
 
 class _RowAxis(NamedTuple):
@@ -228,10 +237,11 @@ class RowWise:
         else:
             key = (count, selection, chosen)
         if key not in self._selections and len(self._selections) < _MAX_SELECTIONS:
+            even = selection.even and (row_rules.slides(node, axis) or _is_even(chosen))
             self._selections[key] = (
-                Selection(count, selection.rows, (*selection.lookups, chosen))
+                Selection(count, selection.rows, (*selection.lookups, chosen), even)
                 if windowed
-                else Selection(count, pick(chosen, selection.rows))
+                else Selection(count, pick(chosen, selection.rows), even=even)
             )
         return self._selections.get(key)
 

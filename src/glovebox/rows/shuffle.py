@@ -10,6 +10,8 @@ from glovebox.rows.row_rules import Rows, as_array
 
 # A window draws on at least this many strata of the file, even if it must cut blocks for that.
 _STRATA = 32
+# About the most stretches of rows in a window, beyond one for each block's worth that it holds.
+MAX_STRETCHES = 2 * _STRATA + 3
 
 
 def window_bounds(rows: int, most: int, batch: int) -> list[int]:
