@@ -1,4 +1,4 @@
-// What each opcode computes, over one tile of a map. No value decides a branch or an address.
+// What each opcode computes, over one group of vectors. No value decides a branch or an address.
 #pragma once
 
 #include "division.h"
@@ -11,53 +11,82 @@ namespace {
 namespace map {
 
 // T, here and in map.h, is the unsigned integer as wide as a register's lanes.
+constexpr int kGroupVectors = 8;
 template <class T>
-constexpr Size kGroup = 4 * kLanes<T>;
+constexpr Size kGroup = kGroupVectors * kLanes<T>;
 
-// A register that holds a broadcast scalar has a step of 0.
+// A group that stays in the processor's registers from one op to the next.
 template <class T>
-struct Source {
-    const T* at;
-    Size step;
-};
+using Accumulator = Vector<T>[kGroupVectors];
 
-// Gives `f` vectors of type V. The longest functions gain nothing from being `Unrolled`.
-template <class V, bool Unrolled, class T, class Function>
-ALWAYS_INLINE void each(T* to, Size count, Source<T> a, Source<T> b, Source<T> c, Function f) {
-    for (T* end = to + count; to < end; to += kGroup<T>) {
-        const auto one = [&](Size i) LAMBDA_INLINE {
-            store(to + i, (Vector<T>)f((V)load(a.at + i), (V)load(b.at + i), (V)load(c.at + i)));
-        };
-        if constexpr (Unrolled) {
-            UNROLL for (Size i = 0; i < kGroup<T>; i += kLanes<T>) one(i);
-        } else {
-            _Pragma("GCC unroll 1") for (Size i = 0; i < kGroup<T>; i += kLanes<T>) one(i);
-        }
-        a.at += a.step, b.at += b.step, c.at += c.step;
-    }
+template <class T>
+ALWAYS_INLINE void load_group(Accumulator<T>& to, const T* from) {
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) to[i] = load(from + i * kLanes<T>);
 }
 
 template <class T>
-void apply(Opcode opcode, T* to, Size count, Source<T> x, Source<T> y, Source<T> z) {
+ALWAYS_INLINE void store_group(T* to, const Accumulator<T>& from) {
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) store(to + i * kLanes<T>, from[i]);
+}
+
+// One vector's chain of dependent instructions leaves the processor idle, so `Ways` go side by side.
+template <class V, int Ways, class T, class Function>
+ALWAYS_INLINE void each(T* x, const T* y, Size count, Function f) {
+    _Pragma("GCC unroll 1") for (Size i = 0; i < count; i += Ways * kLanes<T>) {
+        V found[Ways];
+        UNROLL for (int j = 0; j < Ways; ++j)
+            found[j] = (V)f((V)load(x + i + j * kLanes<T>), (V)load(y + i + j * kLanes<T>));
+        UNROLL for (int j = 0; j < Ways; ++j) store(x + i + j * kLanes<T>, (Vector<T>)found[j]);
+    }
+}
+
+// Replaces the first `count` elements of x, rounded up to whole vectors, by a long function's values.
+template <class T>
+__attribute__((noinline)) void apply_long(Opcode opcode, T* x, const T* y, Size count) {
     using namespace functions;
     using U = Vector<T>;
     using F = Real<U>;
-#define CASE(V, name, result)                                                       \
-    case name:                                                                      \
-        return each<V, (name < (sizeof(T) == 4 ? kSin : kExp))>(                    \
-            to, count, x, y, z,                                                     \
-            []([[maybe_unused]] V a, [[maybe_unused]] V b, [[maybe_unused]] V c)    \
-                LAMBDA_INLINE { return result; })
-    if constexpr (sizeof(T) == 8) switch (opcode) {
-        CASE(U, kInt32ToInt64, widen_integer(a));
-        CASE(U, kInt32ToFloat64, small_to_real(widen_integer(a)));
-        CASE(U, kFloat32ToInt64, saturate<64>(widen_float(a)));
-        CASE(U, kFloat32ToFloat64, widen_float(a));
-        CASE(U, kInt64ToFloat32, narrow_float(to_real_for_float(a)));
-        CASE(F, kFloat64ToInt32, saturate<32>(a));
-        CASE(F, kFloat64ToFloat32, narrow_float(a));
-        default: break;
+#define CASE(V, name, result)                                                         \
+    case name:                                                                        \
+        return each<V, (name < kSin && sizeof(T) == 4 ? 4 : 1)>(                      \
+            x, y, count, [](V a, [[maybe_unused]] V b) LAMBDA_INLINE { return result; })
+    switch (opcode) {
+        CASE(F, kExp, functions::exp(a));
+        CASE(F, kExpm1, functions::expm1(a));
+        CASE(F, kLog, functions::log(a));
+        CASE(F, kLog1p, functions::log1p(a));
+        CASE(F, kTanh, functions::tanh(a));
+        CASE(F, kSigmoid, sigmoid(a));
+        CASE(F, kSoftplus, softplus(a));
+        CASE(F, kErf, functions::erf(a));
+        CASE(F, kErfc, functions::erfc(a));
+        CASE(F, kSin, functions::sin(a));
+        CASE(F, kCos, functions::cos(a));
+        CASE(F, kPower, power(a, b));
+        CASE(F, kFloorDivide, divide_floats(a, b).quotient);
+        CASE(F, kRemainder, divide_floats(a, b).remainder);
+        CASE(U, kIntegerPower, integer_power(a, b));
+        CASE(U, kIntegerFloorDivide, divide_integers(a, b).quotient);
+        CASE(U, kIntegerRemainder, divide_integers(a, b).remainder);
+        default: return;
     }
+#undef CASE
+}
+
+// x = opcode(x, y, z). Only the first `count` elements matter.
+template <class T>
+ALWAYS_INLINE void apply(Opcode opcode, Accumulator<T>& x, const T* y, const T* z, Size count) {
+    using namespace functions;
+    using U = Vector<T>;
+    using F = Real<U>;
+#define EACH(V, result)                                                                 \
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) {                                    \
+        [[maybe_unused]] const V a = (V)x[i], b = (V)load(y + i * kLanes<T>),           \
+                                 c = (V)load(z + i * kLanes<T>);                        \
+        x[i] = (U)(result);                                                             \
+    }
+#define CASE(V, name, result) case name: EACH(V, result) return
+#define WIDE_CASE(V, name, result) case name: if constexpr (sizeof(T) == 8) { EACH(V, result) } return
     switch (opcode) {
         CASE(U, kCopy, a);
         CASE(U, kAnd, a & b);
@@ -121,26 +150,23 @@ void apply(Opcode opcode, T* to, Size count, Source<T> x, Source<T> y, Source<T>
         CASE(U, kIntegerNonZero, is_nonzero(a));
         CASE(U, kToFloat, to_real(a));
 
-        CASE(F, kExp, functions::exp(a));
-        CASE(F, kExpm1, functions::expm1(a));
-        CASE(F, kLog, functions::log(a));
-        CASE(F, kLog1p, functions::log1p(a));
-        CASE(F, kTanh, functions::tanh(a));
-        CASE(F, kSigmoid, sigmoid(a));
-        CASE(F, kSoftplus, softplus(a));
-        CASE(F, kErf, functions::erf(a));
-        CASE(F, kErfc, functions::erfc(a));
-        CASE(F, kSin, functions::sin(a));
-        CASE(F, kCos, functions::cos(a));
-        CASE(F, kPower, power(a, b));
-        CASE(F, kFloorDivide, divide_floats(a, b).quotient);
-        CASE(F, kRemainder, divide_floats(a, b).remainder);
-        CASE(U, kIntegerPower, integer_power(a, b));
-        CASE(U, kIntegerFloorDivide, divide_integers(a, b).quotient);
-        CASE(U, kIntegerRemainder, divide_integers(a, b).remainder);
-        default: break;
+        WIDE_CASE(U, kInt32ToInt64, widen_integer(a));
+        WIDE_CASE(U, kInt32ToFloat64, small_to_real(widen_integer(a)));
+        WIDE_CASE(U, kFloat32ToInt64, saturate<64>(widen_float(a)));
+        WIDE_CASE(U, kFloat32ToFloat64, widen_float(a));
+        WIDE_CASE(U, kInt64ToFloat32, narrow_float(to_real_for_float(a)));
+        WIDE_CASE(F, kFloat64ToInt32, saturate<32>(a));
+        WIDE_CASE(F, kFloat64ToFloat32, narrow_float(a));
+        default: {
+            alignas(VECTOR_BYTES) T values[kGroup<T>];
+            store_group(values, x);
+            apply_long(opcode, values, y, count);
+            load_group(x, values);
+        }
     }
+#undef WIDE_CASE
 #undef CASE
+#undef EACH
 }
 
 }  // namespace map

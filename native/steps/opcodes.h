@@ -6,7 +6,8 @@
 
 namespace glovebox {
 
-// Those from kExp on are long functions, and those from kSin on the longest.
+// Those from kExp on are long functions, and those from kSin on the longest. Those from kPower on
+// have two operands.
 enum Opcode : unsigned char {
     kCopy, kAnd, kOr, kXor, kNot, kAndNot, kOrNot, kNotAnd, kNotOr, kSame, kWhere, kFalse, kTrue,
     kOneIf, kIntegerOneIf,
@@ -27,6 +28,20 @@ enum Opcode : unsigned char {
 
 constexpr bool fits_lanes(Opcode opcode, int width) {
     return opcode < kOpcodes && (width == 8 || opcode < kInt32ToInt64 || opcode > kFloat64ToFloat32);
+}
+
+// How many operands an opcode reads.
+constexpr int arity(Opcode opcode) {
+    switch (opcode) {
+        case kWhere: return 3;
+        case kAnd: case kOr: case kXor: case kAndNot: case kOrNot: case kNotAnd: case kNotOr: case kSame:
+        case kAdd: case kSubtract: case kMultiply: case kDivide: case kMaximum: case kMinimum:
+        case kEqual: case kNotEqual: case kLess: case kLessEqual: case kGreater: case kGreaterEqual:
+        case kIntegerAdd: case kIntegerSubtract: case kIntegerMultiply: case kIntegerMaximum:
+        case kIntegerMinimum: case kIntegerEqual: case kIntegerNotEqual: case kIntegerLess:
+        case kIntegerLessEqual: case kIntegerGreater: case kIntegerGreaterEqual: return 2;
+        default: return opcode >= kPower ? 2 : 1;
+    }
 }
 
 // About how long one element takes.

@@ -161,7 +161,8 @@ class Routine {
 
     // A register that was never set would hold what an earlier step left in the scratch memory.
     static void check_map(const Step& step, int results) {
-        require(step.reads <= kRegisters && step.length > 0 && results == step.writes);
+        require(step.reads <= kRegisters && results == step.writes);
+        require(step.length > 0 && step.length <= kMaxOps);
         for (int i = 0; i < step.reads + step.writes; ++i) {
             const Operand& x = step.operands[i];
             require(x.width <= step.width);
@@ -175,10 +176,8 @@ class Routine {
             require(code->to >= step.reads && code->to < kRegisters);
             set[code->to] = true;
         }
-        const int last = step.code[step.length - 1].to;
-        for (int i = 0; i < results; ++i)
-            require(step.results[i] >= step.reads && set[step.results[i]] &&
-                    (step.results[i] == last) == (i == results - 1));
+        for (int i = 0; i < results; ++i)  // Each register is at most one result.
+            require(step.results[i] >= step.reads && std::exchange(set[step.results[i]], false));
     }
 
     static void check_matrices(const Step& step) {

@@ -12,7 +12,7 @@ namespace glovebox {
 
 // A tensor has at most 2^48 elements, and axes of size 1 are dropped.
 constexpr int kMaxAxes = 48;
-constexpr int kRegisters = 64;
+constexpr int kRegisters = 64, kMaxOps = 1024;
 // What each thread needs to run any part.
 constexpr Size kScratchBytes = 512 << 10;
 

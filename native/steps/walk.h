@@ -36,15 +36,19 @@ ALWAYS_INLINE void runs(const Walk& walk, Size first, Size count, Visit visit) {
     const int inner = walk.rank - 1;
     const Size size = axes[inner].size, stride = axes[inner].stride;
     if (!inner) return visit(first * stride, 0, count);
-    Size index[kMaxAxes], offset = 0, skipped = first % size;
-    first /= size;
-    for (int axis = inner - 1; axis >= 0; first /= axes[axis--].size)
+    const int next = inner - 1;
+    const Size rows = axes[next].size, pitch = axes[next].stride;
+    Size index[kMaxAxes], offset = 0, skipped = first % size, row = first / size % rows;
+    first = first / size / rows;
+    for (int axis = next - 1; axis >= 0; first /= axes[axis--].size)
         offset += (index[axis] = first % axes[axis].size) * axes[axis].stride;
     for (Size done = 0;; skipped = 0) {
         const Size length = smaller(size - skipped, count - done);
-        visit(offset + skipped * stride, done, length);
+        visit(offset + row * pitch + skipped * stride, done, length);
         if ((done += length) == count) return;
-        int axis = inner - 1;
+        if (++row < rows) continue;
+        row = 0;
+        int axis = next - 1;
         for (; ++index[axis] == axes[axis].size; index[axis--] = 0)
             offset -= (axes[axis].size - 1) * axes[axis].stride;
         offset += axes[axis].stride;
@@ -67,8 +71,21 @@ ALWAYS_INLINE void copy_run(T* to, const T* from, Size length) {
             if (i < length) to[i] = from[i];
         return;
     }
+    _Pragma("GCC unroll 4")
     for (Size i = 0; i < length - lanes; i += lanes) store(to + i, in_register<T>(load(from + i)));
     store(to + length - lanes, load(from + length - lanes));
+}
+
+template <class T>
+ALWAYS_INLINE void fill_run(T* to, T value, Size length) {
+    constexpr Size lanes = kLanes<T>;
+    if (length < lanes) {
+        UNROLL for (Size i = 0; i < lanes - 1; ++i)
+            if (i < length) to[i] = value;
+        return;
+    }
+    _Pragma("GCC unroll 4") for (Size i = 0; i < length - lanes; i += lanes) store(to + i, splat(value));
+    store(to + length - lanes, splat(value));
 }
 
 }  // namespace
