@@ -4,6 +4,7 @@
 // all multiplied without being materialised. Only the output's columns must be dense.
 #pragma once
 
+#include "packing.h"
 #include "thin.h"
 
 namespace glovebox {
@@ -32,9 +33,12 @@ struct Tile {
     T* out;
     Size depth, columns;
     bool add;
+    // If not null, what is packed next. Each step of the depth prefetches ahead[ahead_offsets[k]].
+    const T* ahead;
+    const Size* ahead_offsets;
 };
 
-template <class T, int Rows, int Vectors>
+template <class T, int Rows, int Vectors, bool Prefetches = false>
 __attribute__((noinline)) void multiply(const Tile<T>& tile) {
     constexpr Size lanes = kLanes<T>;
     Vector<T> sums[Rows][Vectors];
@@ -44,8 +48,10 @@ __attribute__((noinline)) void multiply(const Tile<T>& tile) {
         __builtin_prefetch(tile.out + tile.out_rows[i] + tile.columns - 1, 1, 2);
         UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector<T>{};
     }
+    [[maybe_unused]] const Size* ahead = tile.ahead_offsets;
     _Pragma("GCC unroll 4")
     for (const Size *k = tile.a_columns, *end = k + tile.depth; k < end; ++k, b += kPanel<T>) {
+        if constexpr (Prefetches) __builtin_prefetch(tile.ahead + *ahead++, 0, 2);
         Vector<T> right[Vectors];
         UNROLL for (int j = 0; j < Vectors; ++j) right[j] = in_register<T>(load(b + j * lanes));
         UNROLL for (int i = 0; i < Rows; ++i) {
@@ -54,9 +60,17 @@ __attribute__((noinline)) void multiply(const Tile<T>& tile) {
         }
     }
     const bool add = tile.add;
-    const Size columns = tile.columns;
+    const Size columns = tile.columns, *out_rows = tile.out_rows;
+    T* const corner = tile.out;
+    if (columns == Vectors * lanes && !add) {
+        UNROLL for (int i = 0; i < Rows; ++i) {
+            T* out = corner + out_rows[i];
+            UNROLL for (int j = 0; j < Vectors; ++j) store(out + j * lanes, sums[i][j]);
+        }
+        return;
+    }
     UNROLL for (int i = 0; i < Rows; ++i) {
-        T* out = tile.out + tile.out_rows[i];
+        T* out = corner + out_rows[i];
         UNROLL for (int j = 0; j < Vectors; ++j, out += lanes) {
             if (j < Vectors - 1 || columns == Vectors * lanes) {
                 store(out, add ? load(out) + sums[i][j] : sums[i][j]);
@@ -77,59 +91,9 @@ ALWAYS_INLINE void multiply_any(const Tile<T>& tile, Size rows) {
     if constexpr (Vectors > 1)
         if (tile.columns <= (Vectors - 1) * kLanes<T>)
             return multiply_any<T, Rows, Vectors - 1>(tile, rows);
+    if constexpr (Rows == kTileRows && Vectors == kTileVectors)
+        if (tile.ahead) return multiply<T, Rows, Vectors, true>(tile);
     multiply<T, Rows, Vectors>(tile);
-}
-
-inline bool is_run(const Size* offsets, Size count) {
-    Size i = 1;
-    while (i < count && offsets[i] == offsets[0] + i) ++i;
-    return i == count;
-}
-
-// Copies from[deep[k] + wide[j]] into panels of [depth, Panel]. The last vector is filled with zeros.
-template <class T, Size Panel>
-void pack(T* to, const T* from, const Size* deep, Size depth, const Size* wide, Size width) {
-    constexpr Size lanes = kLanes<T>;
-    const auto place = [=](Size k, Size j) LAMBDA_INLINE {
-        return to + (j / Panel * depth + k) * Panel + j % Panel;
-    };
-    // A few rows at a time, so that both source and destination are accessed nearly in order.
-    const auto by_rows = [=](Size first, Size last) LAMBDA_INLINE {
-        for (Size top = 0; top < depth; top += 8)
-            for (Size j = first; j < last; j += lanes) {
-                T* out = place(top, j);
-                const T* in = from + wide[j];
-                for (Size k = top; k < smaller(top + 8, depth); ++k, out += Panel) {
-                    __builtin_prefetch(in + deep[smaller(k + 16, depth - 1)]);
-                    store(out, load(in + deep[k]));
-                }
-            }
-    };
-    const bool transposed = is_run(deep, depth);
-    for (Size j = 0; j < width;) {
-        Size last = j;
-        while (last + lanes <= width && is_run(wide + last, lanes)) last += lanes;
-        if (last > j) {
-            by_rows(j, last);
-            j = last;
-            continue;
-        }
-        const Size count = smaller(lanes, width - j);
-        Size k = 0;
-        for (; transposed && k + lanes <= depth; k += lanes) {
-            Vector<T> square[lanes];
-            UNROLL for (Size i = 0; i < lanes; ++i)
-                square[i] = i < count ? load(from + wide[j + i] + deep[k]) : Vector<T>{};
-            transpose<T>(square);
-            UNROLL for (Size i = 0; i < lanes; ++i) store(place(k + i, j), square[i]);
-        }
-        for (; k < depth; ++k) {
-            T* out = place(k, j);
-            store(out, Vector<T>{});
-            for (Size i = 0; i < count; ++i) out[i] = from[deep[k] + wide[j + i]];
-        }
-        j += lanes;
-    }
 }
 
 // The next tile's rows are prefetched one at a time, while this one's are multiplied.
@@ -146,85 +110,169 @@ bool is_packed(const Operand& b) {
            columns[1].size == kPanel<T> && columns[1].stride == 1;
 }
 
-template <class T>
-void block(const Step& step, const Part& part, Size matrix, Range rows, Range columns) {
-    const Operand &a = step.operands[0], &b = step.operands[1], &out = step.operands[2];
-    const auto origin = [&](const Operand& x) {
-        Size offset;
-        list_offsets(x.stack, matrix, 1, &offset);
-        return start<T>(x, part) + offset;
-    };
-    const T *left = origin(a), *right = origin(b);
-    T *result = origin(out), *packed_b = (T*)part.scratch;
-    const bool add = step.kind == kProductAdd;
-    if (out.rows.size == 1) {
-        const thin::Problem<T> row = {left, right, result, b.rows, b.columns, add};
-        if (thin::multiply(row, a.columns, out.columns, columns)) return;
-    } else if (out.columns.size == 1) {
-        const thin::Problem<T> column = {right, left, result, a.columns, a.rows, add};
-        if (thin::multiply(column, b.rows, out.rows, rows)) return;
-    }
-    T* packed_a = packed_b + kBlockDepth * kBlockColumns<T>;
-    const Size depth = a.columns.size, stride = ceiling(depth, ceiling(depth, kBlockDepth));
-    // Read along its columns, a transposed matrix would use a fraction of each cache line.
-    const bool packs_a = inner_stride(a.columns) != 1 && inner_stride(a.rows) == 1;
-    const bool packs_b = !is_packed<T>(b);
-    Size a_rows[kBlockRows + kTileRows], out_rows[kBlockRows], packed_rows[kBlockRows];
-    Size a_columns[kBlockDepth], b_rows[kBlockDepth], packed_columns[kBlockDepth];
-    Size b_columns[kBlockColumns<T>];
-    if (packs_a) {
-        for (Size i = 0; i < kBlockRows; ++i) packed_rows[i] = i;
-        for (Size k = 0; k < stride; ++k) packed_columns[k] = k * kBlockRows;
-    }
-    Tile<T> tile;
-    tile.a = packs_a ? packed_a : left;
-    tile.a_columns = packs_a ? packed_columns : a_columns;
+// Such an `a` is packed. Read along its columns, it would use a fraction of each cache line.
+inline bool is_transposed(const Operand& a) {
+    return inner_stride(a.columns) != 1 && inner_stride(a.rows) == 1;
+}
 
-    const Size span = columns.last - columns.first;
-    const Size breadth = round_up(ceiling(span, ceiling(span, kBlockColumns<T>)), kPanel<T>);
-    for (Size column = columns.first; column < columns.last; column += breadth) {
-        const Size width = smaller(breadth, columns.last - column);
-        if (packs_b) list_offsets(b.columns, column, width, b_columns);
-        for (Size k = 0; k < depth; k += stride) {
-            tile.depth = smaller(stride, depth - k);
-            tile.add = k || add;
-            list_offsets(a.columns, k, tile.depth, a_columns);
-            const Size between = packs_b ? tile.depth * kPanel<T> : b.columns.axes->stride;
-            const T* panels = packs_b ? packed_b : right + column / kPanel<T> * between + k * kPanel<T>;
-            if (packs_b) {
-                list_offsets(b.rows, k, tile.depth, b_rows);
-                pack<T, kPanel<T>>(packed_b, right, b_rows, tile.depth, b_columns, width);
-            }
-            for (Size row = rows.first; row < rows.last; row += kBlockRows) {
-                const Size height = smaller(kBlockRows, rows.last - row);
-                const Size extra = smaller(kTileRows, rows.last - row - height);
-                list_offsets(a.rows, row, height + extra, a_rows);
-                list_offsets(out.rows, row, height, out_rows);
-                if (packs_a)
-                    pack<T, kBlockRows>(packed_a, left, a_columns, tile.depth, a_rows, height);
-                for (Size i = 0, taken; i < height; i += taken) {
-                    // Two tiles of four rows keep the processor busier than six rows and two.
-                    const Size rest = height - i;
-                    taken = rest == 7 || rest == 8 ? 4 : smaller(rest, kTileRows);
-                    tile.a_rows = (packs_a ? packed_rows : a_rows) + i;
-                    tile.out_rows = out_rows + i;
-                    for (Size j = 0, ahead = i + taken; j < width; j += kPanel<T>, ++ahead) {
-                        if (!packs_a && ahead < smaller(i + taken + kTileRows, height + extra))
-                            fetch_row(left + a_rows[ahead], a_columns, tile.depth);
-                        tile.b = panels + j / kPanel<T> * between;
-                        tile.out = result + column + j;
-                        tile.columns = smaller(kPanel<T>, width - j);
-                        multiply_any(tile, taken);
-                    }
-                }
+inline Size offset_of(const Walk& walk, Size index) {
+    Size offset;
+    list_offsets(walk, index, 1, &offset);
+    return offset;
+}
+
+// Multiplies some rows and columns of one matrix of a stack after another, a block at a time.
+// Whatever is packed has been prefetched during the arithmetic before it.
+template <class T>
+class Blocks {
+    static constexpr Size kLine = 64 / sizeof(T);
+
+    const Operand &a_, &b_, &out_;
+    const Part& part_;
+    const Range rows_, columns_;
+    const bool adds_;
+    const bool packs_a_ = is_transposed(a_), packs_b_ = !is_packed<T>(b_);
+    const Size depth_ = a_.columns.size, stride_ = ceiling(depth_, ceiling(depth_, kBlockDepth));
+    const Size span_ = columns_.last - columns_.first;
+    const Size breadth_ = round_up(ceiling(span_, ceiling(span_, kBlockColumns<T>)), kPanel<T>);
+    T* const packed_b_ = (T*)part_.scratch;
+    T* const packed_a_ = packed_b_ + kBlockDepth * kBlockColumns<T>;
+
+    // The block in hand. `next_a_` and `next_b_` are where the offsets of its depth lead into the next.
+    const T *left_, *right_, *panels_, *next_a_, *next_b_;
+    T* result_;
+    Size width_, between_;
+    bool transposed_;
+    Tile<T> tile_;
+    Size a_rows_[2 * kBlockRows], a_columns_[kBlockDepth], out_rows_[kBlockRows];
+    Size b_rows_[kBlockDepth], b_columns_[kBlockColumns<T>], b_lines_[kBlockDepth];
+    Size packed_rows_[kTileRows], packed_columns_[kBlockDepth];
+
+    T* origin(const Operand& x, Size matrix) const {
+        return start<T>(x, part_) + offset_of(x.stack, matrix);
+    }
+
+    // Two tiles of four rows keep the processor busier than six rows and two.
+    Size tile_height(Size rest) const {
+        return !packs_a_ && (rest == 7 || rest == 8) ? 4 : smaller(rest, kTileRows);
+    }
+
+    ALWAYS_INLINE void multiply_tile(Size i, Size height, Size j, const T* ahead, const Size* offsets) {
+        tile_.a = packs_a_ ? packed_a_ + i * tile_.depth : left_;
+        tile_.a_rows = packs_a_ ? packed_rows_ : a_rows_ + i;
+        tile_.out_rows = out_rows_ + i;
+        tile_.b = panels_ + j / kPanel<T> * between_;
+        tile_.out = result_ + j;
+        tile_.columns = smaller(kPanel<T>, width_ - j);
+        tile_.ahead = ahead, tile_.ahead_offsets = offsets;
+        multiply_any(tile_, height);
+    }
+
+    // The cache line that a tile should prefetch for the next packing of `a`, or null.
+    const T* line_of_a(Size line, Size height, Size extra) const {
+        if (!packs_a_ || line * kLine >= (extra ? extra : kBlockRows) + kLine) return nullptr;
+        return extra ? left_ + a_rows_[height + smaller(line * kLine, extra - 1)] : next_a_ + line * kLine;
+    }
+
+    // The first rows go a panel at a time, packing each as it is needed. Where no other rows
+    // follow, all panels take the same place, which stays in the L1 cache.
+    void multiply_first(Size height, Size extra) {
+        constexpr Size lines = ceiling(kPanel<T>, kLine);
+        if (!extra) between_ = 0;
+        for (Size j = 0, a_line = 0; j < width_; j += kPanel<T>) {
+            pack_panel<T, kPanel<T>>(packed_b_ + j / kPanel<T> * between_, right_, b_rows_, tile_.depth,
+                                     transposed_, b_columns_ + j, smaller(kPanel<T>, width_ - j));
+            const T* next = j + kPanel<T> < width_ ? right_ + b_columns_[j + kPanel<T>] : next_b_;
+            const Size pitch = transposed_ ? kLine * inner_stride(b_.columns) : kLine;
+            for (Size i = 0, line = 0, taken; i < height; i += taken, ++line) {
+                taken = tile_height(height - i);
+                if (line >= lines) multiply_tile(i, taken, j, line_of_a(a_line++, height, extra), a_columns_);
+                else if (transposed_) multiply_tile(i, taken, j, next + line * pitch, b_lines_);
+                else multiply_tile(i, taken, j, next + line * pitch + kLine - 1, b_rows_);
             }
         }
     }
-}
+
+    void multiply_later(Size height, Size extra) {
+        for (Size i = 0, line = 0, taken; i < height; i += taken, ++line) {
+            taken = tile_height(height - i);
+            for (Size j = 0, ahead = i + taken; j < width_; j += kPanel<T>, ++ahead) {
+                if (!packs_a_ && ahead < smaller(i + taken + kTileRows, height + extra))
+                    fetch_row(left_ + a_rows_[ahead], a_columns_, tile_.depth);
+                multiply_tile(i, taken, j, j ? nullptr : line_of_a(line, height, extra), a_columns_);
+            }
+        }
+    }
+
+    void multiply_block() {
+        for (Size row = rows_.first; row < rows_.last; row += kBlockRows) {
+            const Size height = smaller(kBlockRows, rows_.last - row);
+            const Size extra = smaller(packs_a_ ? kBlockRows : kTileRows, rows_.last - row - height);
+            list_offsets(a_.rows, row, height + extra, a_rows_);
+            list_offsets(out_.rows, row, height, out_rows_);
+            if (packs_a_) pack_rows<T, kTileRows>(packed_a_, left_, a_columns_, tile_.depth, a_rows_, height);
+            packs_b_ && row == rows_.first ? multiply_first(height, extra) : multiply_later(height, extra);
+        }
+    }
+
+    // Lists the offsets of the block that begins at depth `k`.
+    void enter(Size column, Size k) {
+        tile_.depth = smaller(stride_, depth_ - k);
+        tile_.add = k || adds_;
+        list_offsets(a_.columns, k, tile_.depth, a_columns_);
+        between_ = packs_b_ ? tile_.depth * kPanel<T> : b_.columns.axes->stride;
+        panels_ = packs_b_ ? packed_b_ : right_ + column / kPanel<T> * between_ + k * kPanel<T>;
+        if (!packs_b_) return;
+        list_offsets(b_.rows, k, tile_.depth, b_rows_);
+        transposed_ = inner_stride(b_.columns) != 1 && is_run(b_rows_, tile_.depth);
+        // There are as many cache lines in kLine columns as there are steps in the depth.
+        for (Size i = 0, pitch = inner_stride(b_.columns); transposed_ && i < tile_.depth; ++i)
+            b_lines_[i] = b_rows_[0] + (i & (kLine - 1)) * pitch + (i | (kLine - 1));
+    }
+
+  public:
+    Blocks(const Step& step, const Part& part, Range rows, Range columns)
+        : a_(step.operands[0]), b_(step.operands[1]), out_(step.operands[2]), part_(part), rows_(rows),
+          columns_(columns), adds_(step.kind == kProductAdd) {
+        for (Size i = 0; i < kTileRows; ++i) packed_rows_[i] = i;
+        for (Size k = 0; packs_a_ && k < stride_; ++k) packed_columns_[k] = k * kTileRows;
+        tile_.a_columns = packs_a_ ? packed_columns_ : a_columns_;
+    }
+
+    void multiply_matrix(Size matrix) {
+        left_ = origin(a_, matrix), right_ = origin(b_, matrix);
+        T* const result = origin(out_, matrix);
+        if (out_.rows.size == 1) {
+            const thin::Problem<T> row = {left_, right_, result, b_.rows, b_.columns, adds_};
+            if (thin::multiply(row, a_.columns, out_.columns, columns_)) return;
+        } else if (out_.columns.size == 1) {
+            const thin::Problem<T> column = {right_, left_, result, a_.columns, a_.rows, adds_};
+            if (thin::multiply(column, b_.rows, out_.rows, rows_)) return;
+        }
+        for (Size column = columns_.first; column < columns_.last; column += breadth_) {
+            width_ = smaller(breadth_, columns_.last - column), result_ = result + column;
+            if (packs_b_) list_offsets(b_.columns, column, width_, b_columns_);
+            for (Size k = 0; k < depth_; k += stride_) {
+                enter(column, k);
+                const bool deeper = k + stride_ < depth_, wider = column + breadth_ < columns_.last;
+                const Size next_k = deeper ? k + stride_ : 0;
+                const Size next_column = deeper ? column : wider ? column + breadth_ : columns_.first;
+                const Size next = deeper || wider ? matrix : smaller(matrix + 1, out_.stack.size - 1);
+                if (packs_a_)
+                    next_a_ = origin(a_, next) + (offset_of(a_.rows, rows_.first) +
+                                                  offset_of(a_.columns, next_k) - a_columns_[0]);
+                if (packs_b_)
+                    next_b_ = origin(b_, next) + (offset_of(b_.columns, next_column) +
+                                                  offset_of(b_.rows, next_k) - b_rows_[0]);
+                multiply_block();
+            }
+        }
+    }
+};
 
 inline Size common_divisor(Size a, Size b) { return b ? common_divisor(b, a % b) : a; }
 
-// The parts form a grid over the stack, the rows and the columns, with cells as square as possible.
+// The parts form a grid over the stack, the rows and the columns, with cells that read least.
 template <class T>
 void run(const Step& step, const Part& part) {
     const Operand& out = step.operands[2];
@@ -234,16 +282,18 @@ void run(const Step& step, const Part& part) {
     // With nothing to pack, each thread keeps to the rows that it has in the maps before and after.
     const Operand& b = step.operands[1];
     const bool by_rows = is_packed<T>(b) && m >= 8 * cells && b.rows.size * n <= kBlockDepth * kBlockColumns<T>;
+    // A part packs its columns of `b`. Its rows of `a` cost less, unless they are packed too.
+    const double row_cost = is_transposed(step.operands[0]) ? 1.5 : 0.4;
+    const auto traffic = [=](Size across) { return row_cost * m * across / cells + double(n) / across; };
     Size across = 1;
     for (Size tried = 2; !by_rows && tried <= smaller(cells, ceiling(n, kPanel<T>)); ++tried)
-        if (cells % tried == 0 && m * tried / cells + n / tried < m * across / cells + n / across)
-            across = tried;
+        if (cells % tried == 0 && traffic(tried) < traffic(across)) across = tried;
     const Range matrices = share(count, 1, part.index / cells, layers);
     const Range rows = share(m, by_rows ? 1 : kTileRows, cell / across, cells / across);
     const Range columns = share(n, kPanel<T>, cell % across, across);
     if (rows.first == rows.last || columns.first == columns.last) return;
-    for (Size matrix = matrices.first; matrix < matrices.last; ++matrix)
-        block<T>(step, part, matrix, rows, columns);
+    Blocks<T> blocks(step, part, rows, columns);
+    for (Size matrix = matrices.first; matrix < matrices.last; ++matrix) blocks.multiply_matrix(matrix);
 }
 
 }  // namespace product

@@ -63,7 +63,9 @@ class Routine {
         drafts_.push_back(std::move(draft));
 
         const double cost = stepper_.cost(step);
-        const double each = std::clamp(cost / (threads_ * kLongPart), 1.0, 4.0);
+        // Each further part of a product packs some operand again.
+        const double long_part = kind == kProduct || kind == kProductAdd ? 4 * kLongPart : kLongPart;
+        const double each = std::clamp(cost / (threads_ * long_part), 1.0, 4.0);
         const double wanted = std::min(cost / kShortPart, threads_ * double(Size(each)));
         const Size most = threads_ == 1 ? 1 : stepper_.most_parts(step);
         const Size parts = std::clamp(Size(wanted), Size(1), most);

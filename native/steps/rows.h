@@ -9,23 +9,40 @@ namespace rows {
 
 constexpr Size kStrip = 256;
 
+template <class T>
+ALWAYS_INLINE Vector<double> load_doubles(const T* from) {
+    typename VectorOf<T, kLanes<double> * sizeof(T)>::Type narrow;
+    __builtin_memcpy(&narrow, from, sizeof narrow);
+    Vector<double> wide;
+    UNROLL for (Size lane = 0; lane < kLanes<double>; ++lane) wide[lane] = narrow[lane];
+    return wide;
+}
+
+constexpr Size kWays = 16;
+
 // Accumulates in float64, to limit the rounding error of a long float32 sum.
 template <class T>
-T total(const T* x, Size count) {
-    constexpr Size ways = 16, leaf = 4096;
-    if (sizeof(T) == 8 && count > leaf) {  // Pairwise summation, as no type is wider.
-        const Size half = round_up(count / 2, ways);
-        return total(x, half) + total(x + half, count - half);
-    }
-    double sums[ways] = {}, rest = 0;
+ALWAYS_INLINE double running_total(const T* x, Size count) {
+    constexpr Size lanes = kLanes<double>, vectors = kWays / lanes;
+    Vector<double> sums[vectors] = {};
+    double rest = 0;
     Size i = 0;
-    for (; i + ways <= count; i += ways)
-        for (Size j = 0; j < ways; ++j) sums[j] += x[i + j];
-    for (; i < count; ++i) rest += x[i];
-    if (count < ways) return rest;
-    UNROLL for (Size half = ways / 2; half; half /= 2)
+    for (; i + kWays <= count; i += kWays)
+        UNROLL for (Size j = 0; j < vectors; ++j) sums[j] += load_doubles(x + i + j * lanes);
+    _Pragma("GCC unroll 1") for (; i < count; ++i) rest += x[i];
+    if (count < kWays) return rest;
+    UNROLL for (Size half = vectors / 2; half; half /= 2)
         UNROLL for (Size j = 0; j < half; ++j) sums[j] += sums[j + half];
-    return sums[0] + rest;
+    return lane_sum<double>(sums[0]) + rest;
+}
+
+ALWAYS_INLINE float total(const float* x, Size count) { return running_total(x, count); }
+
+// Pairwise summation, as no type is wider.
+inline double total(const double* x, Size count) {
+    if (count <= 4096) return running_total(x, count);
+    const Size half = round_up(count / 2, kWays);
+    return total(x, half) + total(x + half, count - half);
 }
 
 template <class T>
@@ -35,11 +52,11 @@ void sum(const Step& step, const Part& part) {
     const T* in = start<T>(x, part);
     T* out = start<T>(step.operands[1], part);
     const Range range = share(x.stack.size * strips, 1, part.index, part.count);
+    if (width == 1) {
+        for (Size item = range.first; item < range.last; ++item) out[item] = total(in + item * terms, terms);
+        return;
+    }
     for (Size item = range.first; item < range.last; ++item) {
-        if (width == 1) {
-            out[item] = total(in + item * terms, terms);
-            continue;
-        }
         const Size matrix = item / strips, first = item % strips * kStrip;
         const Size count = smaller(kStrip, width - first);
         const T* row = in + matrix * terms * width + first;
@@ -57,7 +74,6 @@ void sum(const Step& step, const Part& part) {
 }
 
 inline void squares(const Step& step, const Part& part) {
-    using Narrow = VectorOf<float, VECTOR_BYTES / 2>::Type;
     constexpr Size lanes = kLanes<double>;
     const Operand& x = step.operands[0];
     const Size width = x.columns.size;
@@ -65,10 +81,7 @@ inline void squares(const Step& step, const Part& part) {
     for (Size i = range.first; i < range.last; ++i) {
         const float* row = start<float>(x, part) + i * width;
         const auto add = [row](Vector<double>& sum, Size j) LAMBDA_INLINE {
-            Narrow narrow;
-            __builtin_memcpy(&narrow, row + j, sizeof narrow);
-            Vector<double> wide;
-            UNROLL for (Size lane = 0; lane < lanes; ++lane) wide[lane] = narrow[lane];
+            const Vector<double> wide = load_doubles(row + j);
             sum += wide * wide;
         };
         Vector<double> even = {}, odd = {};
