@@ -128,6 +128,22 @@ def test_a_chain_rounds_each_op_as_it_would_alone(target, dtype):
 
 
 @each_target
+@each_float
+@pytest.mark.parametrize("shape", [(3, 5), (9, 64), (70, 32), (33, 100)])
+def test_a_chain_reads_a_value_before_a_result_takes_its_memory(target, dtype, shape):
+    def chain(a, b, row):
+        x, y = a @ np.eye(shape[1], dtype=dtype), b @ np.eye(shape[1], dtype=dtype)
+        first = y * row - x
+        second = row / (x - first * first)
+        return [first, second, gb.where(second > y, first, x) - y[:, :1]]
+
+    a, b = np.random.default_rng(0).normal(size=(2, *shape)).astype(dtype)
+    expected = interpret(*planning.record(chain, [a, b, a[0]]))
+    for found, wanted in zip(compute(chain, a, b, a[0], target=target), expected, strict=True):
+        assert_same(found, wanted)
+
+
+@each_target
 def test_casts_of_numbers_of_every_size(target):
     random = np.random.default_rng(0)
     whole = any_bits("i8", 20_000, random) >> random.integers(64, size=20_000)

@@ -169,6 +169,8 @@ WIDEN = _native.opcode("cast", "float32", "float64", True)
         (0, 4, [vector(0)], [vector(2)], *COPY),
         (0, 4, [vector(0)], [vector(1)], bytes([0, 1, 5, 0, 0]), bytes([1])),
         (0, 4, [vector(0)], [vector(1)], bytes([0, 64, 0, 0, 0]), bytes([64])),
+        (0, 4, [vector(0)], [vector(1), vector(1)], COPY[0], bytes([1, 1])),
+        (0, 4, [vector(0)], [vector(1)], COPY[0] * 1025, COPY[1]),
         (1, 4, [vector(0), vector(0)], [vector(1)], b"", b""),
         (4, 4, [vector(0), vector(0)], [vector(1)], b"", b""),
         (6, 4, [vector(0, 1)], [vector(1)], b"", b""),

@@ -166,6 +166,9 @@ def fused() -> Iterator[Case]:
         conv = _with_gradients(lambda x, w: gb.nn.conv2d(x, w, 1, "SAME"))
         for window, channels in [((3, 3), 7), ((3, 3), 8), ((8, 16), 1), ((3, 43), 1)]:
             yield _case("conv2d", conv, *floats((2, 9, 7, channels), (*window, channels, 5)))
+        pool = _with_gradients(lambda x: gb.nn.max_pool(x, 2, 2, "VALID"))
+        yield _case("max_pool", pool, *floats((2, 9, 6, 11)))
+        yield _case("a.T @ b", lambda a, b: a.mT @ b, *floats((2, 33, 103), (2, 33, 70)))
         yield _case("no terms", lambda a, b: (a @ b, gb.sum(a, 1)), *floats((40, 0), (0, 30)))
         yield _case("no rows", lambda x, i: x[i], *floats((0, 30)), TensorType((40,), INT32))
 

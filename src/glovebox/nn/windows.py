@@ -1,7 +1,7 @@
 """Convolution and pooling, over any number of spatial axes, with channels last.
 
 A convolution is a matrix product of patches, and pooling is composed of strided slices, so they
-need no gradient rule and differentiate to any order.
+differentiate to any order.
 """
 
 import functools
@@ -14,13 +14,15 @@ import numpy as np
 
 from glovebox.core.autodiff import full, vjp
 from glovebox.core.function import function
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, with_gradient
 from glovebox.core.types import Shape, TensorType, require
 from glovebox.ops.axes import as_ints
 from glovebox.ops.elementwise import add, maximum
 from glovebox.ops.operands import floating, promote
+from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate, pad, reshape, split
 from glovebox.primitives.patches import Patches
+from glovebox.primitives.select import mask
 
 
 class _Sweep(NamedTuple):
@@ -193,7 +195,30 @@ def _pooling(x: Secret, ksize: Any, strides: Any, padding: Any) -> _Sweep:
 def max_pool(input: Any, ksize: Any, strides: Any, padding: Any) -> Secret:
     """The largest value of each window, in any number of spatial axes. The first wins a tie."""
     x = floating(input)
-    return _fold(maximum, _pooling(x, ksize, strides, padding).taps(x, -math.inf))
+    sweep = _pooling(x, ksize, strides, padding)
+    if sweep.window != sweep.strides or math.prod(sweep.window) == 1:
+        return _fold(maximum, sweep.taps(x, -math.inf))
+    x = pad(x, [(0, 0), *sweep.margins, (0, 0)], constant_values=-math.inf)
+    covered = tuple(count * size for count, size in zip(sweep.counts, sweep.window, strict=True))
+    if covered != x.shape[1:-1]:
+        x = x[(slice(None), *map(slice, covered))]
+    tiling = sweep._replace(margins=[(0, 0)] * len(covered))
+    largest = _fold(maximum, tiling.taps(x))
+    return with_gradient(largest, functools.partial(_to_first_largest, tiling), (x,))
+
+
+def _to_first_largest(tiling: _Sweep, g: Secret, x: Secret) -> list[Secret]:
+    """The gradient of windows that tile `x`, in one pass over it rather than one for each tap."""
+    taps = tiling.taps(x)
+    largest, numbers = _fold(maximum, taps), np.arange(len(taps), dtype=x.dtype)
+    winner: Any = numbers[-1]
+    for number, tap in zip(numbers[-2::-1], taps[-2::-1], strict=True):
+        winner = where(tap >= largest, number, winner)
+    # Each spatial axis is split in two: which window, and where in that window.
+    outer = (len(x), *(n for count in tiling.counts for n in (count, 1)), x.shape[-1])
+    inner = (1, *(n for size in tiling.window for n in (1, size)), 1)
+    won = reshape(winner, outer) == numbers.reshape(inner)
+    return [reshape(mask(reshape(g, outer), won), x.shape)]
 
 
 @function
