@@ -13,7 +13,7 @@ namespace glovebox {
 namespace {
 namespace map {
 
-constexpr Size kTileBytes = 2048;
+constexpr Size kTileBytes = 4096;
 // A tile and a group. Not a power of two, or all would compete for the same sets of the cache.
 constexpr Size kRegisterBytes = kTileBytes + kGroupVectors * VECTOR_BYTES + 64;
 
@@ -32,19 +32,36 @@ ALWAYS_INLINE To convert(From value) {
     else return To(value);
 }
 
+// Copies dense runs. The processor does not foresee short ones, so the next tile's are prefetched.
+template <class T>
+void read_runs(T* to, const T* from, const Walk& walk, Size first, Size count) {
+    constexpr Size line = 64 / sizeof(T), chunk = 2 * line;
+    const Size next = first + count;
+    const Size ahead = next < walk.size ? offset_of(walk, next) - offset_of(walk, first) : 0;
+    runs(walk, first, count, [=](Size offset, Size done, Size length) LAMBDA_INLINE {
+        const T* in = from + offset;
+        T* out = to + done;
+        _Pragma("GCC unroll 1") for (; length >= chunk; length -= chunk, in += chunk, out += chunk) {
+            UNROLL for (Size i = 0; i < chunk; i += line) __builtin_prefetch(in + ahead + i);
+            UNROLL for (Size i = 0; i < chunk; i += kLanes<T>) store(out + i, load(in + i));
+        }
+        if (length) copy_run(out, in, length);
+    });
+}
+
 template <class T, class Stored>
 void read(T* __restrict to, const Stored* from, const Walk& walk, Size first, Size count) {
     const Size stride = inner_stride(walk);
+    if constexpr (sizeof(Stored) == sizeof(T))
+        if (stride == 1) return read_runs(to, from, walk, first, count);
     runs(walk, first, count, [=](Size offset, Size done, Size length) LAMBDA_INLINE {
         const Stored* __restrict run = from + offset;
         if (stride == 0) {
             fill_run(to + done, convert<T>(*run), length);
         } else if (stride != 1) {
             for (Size i = 0; i < length; ++i) to[done + i] = convert<T>(run[i * stride]);
-        } else if constexpr (sizeof(Stored) < sizeof(T)) {
-            for (Size i = 0; i < length; ++i) to[done + i] = convert<T>(run[i]);
         } else {
-            copy_run(to + done, run, length);
+            for (Size i = 0; i < length; ++i) to[done + i] = convert<T>(run[i]);
         }
     });
 }
@@ -100,8 +117,7 @@ InPlace decode(const Step& step, const Part& part, bool whole, Instruction* inst
         last_read[code.a] = last_read[code.b] = last_read[code.c] = last_set[code.to] = op;
     }
     InPlace in_place;
-    Address now[kRegisters], final[kRegisters];
-    for (int i = 0; i < kRegisters; ++i) final[i].base = nullptr;
+    Address now[kRegisters], results[kRegisters] = {};
     for (int i = 0; i < step.reads; ++i) {
         const Operand& x = step.operands[i];
         in_place.reads |= std::uint64_t(is_direct(x)) << i;
@@ -115,7 +131,7 @@ InPlace decode(const Step& step, const Part& part, bool whole, Instruction* inst
         for (int j = 0; j < step.reads; ++j)
             direct &= step.operands[j].buffer != y.buffer || last_read[j] <= last_set[result];
         in_place.writes |= std::uint64_t(direct) << i;
-        final[result] = direct ? Address{(char*)start<T>(y, part), -1} : own(result, kTileBytes - 1);
+        results[result] = direct ? Address{(char*)start<T>(y, part), -1} : own(result, kTileBytes - 1);
     }
     // A value is stored once an op is found to read it from memory.
     Instruction* maker[kRegisters] = {};
@@ -129,7 +145,7 @@ InPlace decode(const Step& step, const Part& part, bool whole, Instruction* inst
         next.a = a == held ? Address{} : stored(a);
         next.b = arity(code.opcode) > 1 ? stored(b) : own(0, 0);
         next.c = arity(code.opcode) > 2 ? stored(code.c) : own(0, 0);
-        next.to = last_set[code.to] == op ? final[code.to] : Address{};
+        next.to = last_set[code.to] == op ? results[code.to] : Address{};
         // A register's spare group, after its tile, takes the values that are not results.
         now[code.to] = next.to.base ? next.to : Address{own(code.to, 0).base + kTileBytes, 0};
         maker[held = code.to] = &next;

@@ -115,12 +115,6 @@ inline bool is_transposed(const Operand& a) {
     return inner_stride(a.columns) != 1 && inner_stride(a.rows) == 1;
 }
 
-inline Size offset_of(const Walk& walk, Size index) {
-    Size offset;
-    list_offsets(walk, index, 1, &offset);
-    return offset;
-}
-
 // Multiplies some rows and columns of one matrix of a stack after another, a block at a time.
 // Whatever is packed has been prefetched during the arithmetic before it.
 template <class T>
@@ -281,7 +275,8 @@ void run(const Step& step, const Part& part) {
     const Size cells = part.count / layers, cell = part.index % cells;
     // With nothing to pack, each thread keeps to the rows that it has in the maps before and after.
     const Operand& b = step.operands[1];
-    const bool by_rows = is_packed<T>(b) && m >= 8 * cells && b.rows.size * n <= kBlockDepth * kBlockColumns<T>;
+    const bool by_rows = is_packed<T>(b) && m >= 8 * cells &&
+                         b.rows.size * n <= kBlockDepth * kBlockColumns<T>;
     // A part packs its columns of `b`. Its rows of `a` cost less, unless they are packed too.
     const double row_cost = is_transposed(step.operands[0]) ? 1.5 : 0.4;
     const auto traffic = [=](Size across) { return row_cost * m * across / cells + double(n) / across; };

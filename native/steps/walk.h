@@ -62,6 +62,12 @@ inline void list_offsets(const Walk& walk, Size first, Size count, Size* offsets
     });
 }
 
+inline Size offset_of(const Walk& walk, Size index) {
+    Size offset;
+    list_offsets(walk, index, 1, &offset);
+    return offset;
+}
+
 // Runs are often short, and a call of memcpy would cost more than the copy.
 template <class T>
 ALWAYS_INLINE void copy_run(T* to, const T* from, Size length) {

@@ -139,8 +139,8 @@ def test_a_chain_reads_a_value_before_a_result_takes_its_memory(target, dtype, s
 
     a, b = np.random.default_rng(0).normal(size=(2, *shape)).astype(dtype)
     expected = interpret(*planning.record(chain, [a, b, a[0]]))
-    for found, wanted in zip(compute(chain, a, b, a[0], target=target), expected, strict=True):
-        assert_same(found, wanted)
+    found = planning.compute(chain, a, b, a[0], target=target)
+    assert_same(np.array(found), np.array(expected))
 
 
 @each_target
