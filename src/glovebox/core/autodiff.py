@@ -50,14 +50,19 @@ def vjp(
     nodes = on_paths([node_of(secret) for secret in outputs], wanted)
     keeps = [keeps_of(secret) for secret in (*outputs, *sources)]
     totals = {node: Cotangent(node.type) for node in nodes}
-    arrived: set[Node] = set()
+    # For each node that a gradient has reached: the row mask that all of its parts had, if any.
+    # The totals themselves carry none, and hold zeros in the dropped rows.
+    arrived: dict[Node, Any] = {}
 
     def arrivals(nodes: Sequence[Node], parts: Sequence[Any]) -> Iterator[tuple[int, Node, Any]]:
         """Each of `parts` is an `InputGrad`."""
         for position, (node, part) in enumerate(zip(nodes, parts, strict=True)):
             if part is not None and node in totals:
-                arrived.add(node)
-                yield position, node, part
+                mask = node_of(part).row_mask if isinstance(part, Secret) else None
+                earlier = arrived.setdefault(node, mask)
+                if earlier and not (mask and mask.matches(earlier)):
+                    arrived[node] = None
+                yield position, node, mask.filled(part) if mask else part
 
     for _, node, part in arrivals([node_of(secret) for secret in outputs], cotangents):
         totals[node].add(part)
@@ -66,6 +71,8 @@ def vjp(
         if node not in arrived or totals.keys().isdisjoint(inputs):
             continue
         g, operands = totals[node].total(), [Secret(x, keeps) for x in inputs]
+        if mask := node.row_mask or _passable(arrived[node], node):
+            g = mask.put_on(g)  # Or zero times a dropped row's NaN would reach the weights.
         if isinstance(node.op, Alias):
             assert node.op.gradient is not None
             for _, x, part in arrivals(inputs, node.op.gradient(g, *operands)):
@@ -73,8 +80,26 @@ def vjp(
         else:
             parts = node.op.gradient(g, Secret(node, keeps), *operands)
             for position, x, part in arrivals(inputs, parts):
-                totals[x].add_use(Use(node, g, operands, part), position)
-    return [totals[node].total() if node in arrived else None for node in map(node_of, sources)]
+                if mask:
+                    totals[x].add(part)
+                else:
+                    totals[x].add_use(Use(node, g, operands, part), position)
+
+    def gradient_of(node: Node) -> Secret:
+        total = totals[node].total()
+        return node.row_mask.put_on(total) if node.row_mask else total
+
+    return [gradient_of(node) if node in arrived else None for node in map(node_of, sources)]
+
+
+def _passable(mask: Any, node: Node) -> Any:
+    """The row mask of a node's gradient, if it has one and the node treats those rows apart."""
+    if mask is None:
+        return None
+    if isinstance(node.op, Alias):
+        return mask if node.inputs[1:] == node.inputs[:1] else None
+    shapes = [x.type.shape for x in node.inputs]
+    return mask if node.op.row_axes(mask.axis, len(mask.keep), node.type.shape, *shapes) else None
 
 
 def differentiable_inputs(node: Node) -> tuple[Node, ...]:

@@ -61,9 +61,11 @@ class Node(ExprNode):
     `cache` refers weakly to this value in the enclave. Secrets own those values, so that a history
     kept for gradients pins no enclave memory: what was dropped is computed again if it is needed.
     `meaning` says what a column's numbers stand for, while ops only move them: see `ops.meaning`.
+    `row_mask` says which of a filtered table's rows count: see `ops.mask_rules`. A new node has an
+    input's, until that mask's `follow` has been called.
     """
 
-    __slots__ = ("cache", "foreign", "meaning", "pending", "runtime", "streamed")
+    __slots__ = ("cache", "foreign", "meaning", "pending", "row_mask", "runtime", "streamed")
 
     inputs: tuple["Node", ...]
 
@@ -78,7 +80,10 @@ class Node(ExprNode):
         self.foreign: bool = isinstance(op, Foreign)
         self.pending: bool = None in type.shape or (self.foreign and op.is_size)
         self.streamed: bool = isinstance(op, Streamed)
+        self.row_mask: Any = None
         for node in inputs:
+            if node.row_mask is not None:
+                self.row_mask = node.row_mask
             self.streamed |= node.streamed
             self.foreign |= node.foreign
             self.pending |= node.pending

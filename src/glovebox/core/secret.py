@@ -79,7 +79,8 @@ class Secret(Expr):
     @classmethod
     def _record(cls, op: object, inputs: tuple["Secret", ...], type: TensorType) -> Self:
         node = Node(op, tuple([secret._node for secret in inputs]), type)
-        return cls(node, [secret._keeps for secret in inputs if secret._keeps] or None)
+        result = cls(node, [secret._keeps for secret in inputs if secret._keeps] or None)
+        return result if node.row_mask is None else node.row_mask.follow(result, inputs)
 
     @property
     def size(self) -> int:

@@ -10,7 +10,8 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL, INT64, Shape, TensorType
 from glovebox.ops.axes import Axes, as_axes, as_axis
-from glovebox.ops.elementwise import sqrt, square
+from glovebox.ops.elementwise import maximum, sqrt, square
+from glovebox.ops.mask_rules import RowMask, row_mask
 from glovebox.ops.operands import floating
 from glovebox.ops.select import astype
 from glovebox.ops.shape import concatenate, moveaxis, reshape
@@ -22,11 +23,25 @@ def _count(shape: Shape, axes: Axes) -> int:
     return math.prod(shape[axis] for axis in as_axes(axes, len(shape)))
 
 
+def _mask_along(x: Secret, axes: Axes) -> RowMask | None:
+    """The mask of a filtered table's rows, if they lie along one of these axes."""
+    mask = row_mask(x)
+    return mask if mask and mask.axis in as_axes(axes, x.ndim) else None
+
+
+def _divisor(x: Secret, axes: Axes, ddof: float = 0) -> Secret | float:
+    """How many elements count along `axes`, less `ddof`, and at least 0."""
+    count = _count(x.shape, axes)
+    if (mask := _mask_along(x, axes)) is None:
+        return float(np.maximum(count - ddof, 0))
+    return astype(maximum(sum(mask.keep) * (count // len(mask.keep)) - ddof, 0), x.dtype)
+
+
 def reduce_with(op: type[Reduction], x: Secret, axis: Axes, keepdims: bool) -> Secret:
     """Apply a reduction in the input's own dtype."""
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     trivial = [x.shape[place] for place in axes].count(1) == len(axes)
-    return _drop(x if trivial else op(axes)(x), axes, keepdims)
+    return _drop(x if trivial and not _mask_along(x, axes) else op(axes)(x), axes, keepdims)
 
 
 def _drop(reduced: Secret, axes: tuple[int, ...], keepdims: bool) -> Secret:
@@ -49,7 +64,7 @@ def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
     """The mean; NaN over an empty axis."""
     x = floating(x)
-    return sum(x, axis, keepdims=keepdims) / _count(x.shape, axis)
+    return sum(x, axis, keepdims=keepdims) / _divisor(x, axis)
 
 
 @function
@@ -57,6 +72,8 @@ def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
     """The product. Multiplied in pairs, so every derivative is right at zeros too."""
     x = _summable(x)
     axes = as_axes(axis, x.ndim)
+    if mask := _mask_along(x, axes):
+        x = mask.filled(x, 1)
     kept = tuple(1 if place in axes else size for place, size in enumerate(x.shape))
     terms = reshape(moveaxis(x, axes, range(len(axes))), (_count(x.shape, axes), *kept))
     if not len(terms):
@@ -96,7 +113,7 @@ def var(x: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -
     """The variance, from squared distances to the mean, divided by n - ddof."""
     x = floating(x)
     spread = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-    return spread / float(np.maximum(_count(x.shape, axis) - ddof, 0))
+    return spread / _divisor(x, axis, ddof)
 
 
 @function
