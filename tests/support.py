@@ -10,6 +10,7 @@ import numpy as np
 
 import glovebox as gb
 from glovebox.client.session import Handle
+from glovebox.core.secret import node_of
 from glovebox.wire.codec import NoRoomError
 
 ROOT = Path(__file__).parents[1]
@@ -68,6 +69,15 @@ class Owner:
 
     def open(self, path):
         return gb.owner.open(path, self.key)
+
+
+def statistics_of(table):
+    """The means and deviations that were sealed with a table."""
+    return next(iter(table._facts.values())).scale.statistics
+
+
+def source_of(table):
+    return node_of(statistics_of(table)).op.source
 
 
 def people(rows=40, seed=0):

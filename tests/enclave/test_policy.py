@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Owner, Served, people
+from support import Owner, Served, people, statistics_of
 
 import glovebox as gb
 from glovebox.core.program import Instruction, Program
@@ -38,7 +38,7 @@ DERIVED = {
     "computed first": lambda t, box: box.compute(t["age"] + 1),
     "encrypted again": lambda t, box: box.encrypt(t["age"]),
     "features": lambda t, box: t.features(["job", "age"]),
-    "the statistics": lambda t, box: t._statistics,
+    "the statistics": lambda t, box: statistics_of(t),
     "a split": lambda t, box: t.split(0.5)[1]["age"],
     "a gradient": gradient_for_plain_weights,
     "beside a free value": lambda t, box: [box.encrypt(1.0), {"x": t["age"]}],

@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from support import ROOT, people
+from support import ROOT, people, statistics_of
 
 import glovebox as gb
 from glovebox.errors import PolicyError
@@ -127,7 +127,7 @@ def test_eight_bytes_of_a_copy_are_the_origins_mean(grant, remote):
     seal("a", columns={"pay": [10.0, 20.0, 60.0]})
     seal("b", "a", {"pay": [0.0]})
     assert "exact statistics" in grant("b", reveal_bytes=8)
-    assert remote.decrypt(remote.load("b", grant="b.grant")._statistics[0, 0]) == 30
+    assert remote.decrypt(statistics_of(remote.load("b", grant="b.grant"))[0, 0]) == 30
 
 
 def test_the_link_is_in_the_table_and_not_beside_the_key(grant):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from privately import Sums
-from support import Served
+from support import Served, source_of, statistics_of
 
 import glovebox as gb
 from glovebox.core.lower import encode, lower
@@ -55,7 +55,7 @@ CHEATS = {
     "x - mean(x)": (lambda t: {"columns": [held(t["x"] - t["x"].mean(0))]}, "may mix rows"),
     "a row in every place": (lambda t: {"columns": [held(t["x"][[0] * 8])]}, "may mix rows"),
     "a shifted column": (lambda t: {"columns": [held(t["x"][::-1])]}, "may mix rows"),
-    "statistics": (lambda t: {"columns": [held(t._statistics)]}, "may mix rows"),
+    "statistics": (lambda t: {"columns": [held(statistics_of(t))]}, "may mix rows"),
     "no table": (lambda t: {"columns": [held(t._runtime.upload(X))]}, "as they were sealed"),
     "a row twice": (lambda t: {"rows": np.array([0, 1, 0])}, "copied into others"),
     "a row out of range": (lambda t: {"rows": np.array([0, -8])}, "no such row"),
@@ -107,7 +107,7 @@ def test_of_a_streamed_table_only_whole_columns_in_order_count_as_sealed(owner):
         table = owner.lend(
             {"x": x, "pad": np.zeros((len(x), 3))}, box, served, epsilon=1, delta=1e-5
         )
-        source = table._source
+        source = source_of(table)
         for rows in (np.zeros(len(x), int), range(len(x) - 1)):
             (fetched,) = source.fetch([0], rows)
             with pytest.raises(gb.PolicyError, match="as they were sealed"):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from streamed import COLUMNS, LABEL, ROWS, TOWN, X, split_rows
-from support import Served, people, record_requests
+from support import Served, people, record_requests, source_of
 
 import glovebox as gb
 from glovebox.client.session import Handle
@@ -44,7 +44,7 @@ def test_columns_that_fit_come_in_whole_and_make_way_when_memory_is_short(
     requests = record_requests(small, monkeypatch)
     same(small.decrypt(table["row"].cumsum()), np.arange(ROWS).cumsum())
     assert [request["type"] for request in requests] == ["run"]
-    (handle,) = table._source.resident([list(table).index("label")])
+    (handle,) = source_of(table).resident([list(table).index("label")])
     same(small._session.download([handle])[0], LABEL)
     del handle
     assert small.encrypt(np.ones(1_950_000, bool)).size
@@ -140,9 +140,9 @@ def spooled(box, secret):
 
 
 def test_wrong_blocks_are_refused_and_void_nothing(cramped, table, small, monkeypatch):
-    twin = cramped.load(small, cramped.owner.seal(COLUMNS), open=True)._source
+    twin = source_of(cramped.load(small, cramped.owner.seal(COLUMNS), open=True))
     spool, other = (spooled(small, table["x"][:100]) for _ in range(2))
-    source, read = table._source, table._source._read
+    source, read = source_of(table), source_of(table)._read
     for victim, wrong in [
         (source, read([1])),
         (source, twin._read([0])),
@@ -160,7 +160,7 @@ def test_wrong_blocks_are_refused_and_void_nothing(cramped, table, small, monkey
 
 
 def test_malformed_requests_are_refused_and_void_nothing(table, small):
-    session, source = small._session, table._source
+    session, source = small._session, source_of(table)
     (rows,) = source.fetch([0], range(4))
     ids = {"id": -1, "ids": [-2], "source": source.handle.id, "value": rows.id, "under": [rows.id]}
     block = {"blocks": [0], "picks": [np.arange(4)], "data": source._read([0])}
@@ -202,7 +202,7 @@ def test_fetched_and_spooled_rows_keep_their_label_and_their_budget(cramped, sma
     same(session.download(spool.fetch([0], range(1, 2)))[0], X[1:2])
     same(small.decrypt(table["x"][9]), X[9])
     assert table.budget.reveal_bytes == 400 - 2 * 192
-    for source in spool, table._source:
+    for source in spool, source_of(table):
         with pytest.raises(gb.PolicyError, match="16 left"):
             session.download(source.fetch([0], range(1)))
     with pytest.raises(gb.PolicyError):
@@ -216,7 +216,7 @@ def test_fetched_and_spooled_rows_keep_their_label_and_their_budget(cramped, sma
 def test_a_result_takes_no_value_of_a_table_that_it_is_not_sealed_under(cramped, table, small):
     hidden = cramped.owner.lend(people(), small, cramped)["age"]._node.handle()
     result, request = Handle(small._session), small._session.request
-    start = {"names": ["x"], "types": [("int64", (40,))], "under": [table._source.handle.id]}
+    start = {"names": ["x"], "types": [("int64", (40,))], "under": [source_of(table).handle.id]}
     request({"type": "export_start", "id": result.id, **start})
     part = {"array": 0, "value": hidden.id, "start": 0, "stop": 40}
     with pytest.raises(gb.PolicyError, match="not sealed under"):

@@ -1,8 +1,9 @@
-"""The ways in which `Table.features` encodes a column of numbers, and the ranges that they need."""
+"""The ways in which `Table.features` encodes a column, and the ranges that they need."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,48 @@ import numpy as np
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.errors import ShapeError, TableError
+from glovebox.frame.facts import Facts
+from glovebox.frame.relation import Relation
 from glovebox.ops.elementwise import clip, isfinite, isnan
+from glovebox.ops.index import one_hot
+from glovebox.ops.meaning import Meaning, with_meaning
 from glovebox.ops.select import where
+from glovebox.ops.shape import concatenate
 from glovebox.ops.times import is_time, seconds
 from glovebox.sealed.header import Column
 
 _MAX_LEVELS = 1 << 16
+
+
+def matrix(
+    relation: Relation,
+    facts: Mapping[str, Facts],
+    columns: Iterable[str],
+    ranges: Any,
+    categorical: Iterable[str],
+) -> Secret:
+    """See `Table.features`. The result carries no mask."""
+    names, known = relation.several(columns), relation.known
+    levels = set(map(known, [categorical] if type(categorical) is str else categorical))
+    if isinstance(ranges, Mapping):
+        ranges = {known(name): pair for name, pair in ranges.items()}
+    bounds = public_ranges([facts[name].schema for name in names], ranges, levels)
+    parts = [_feature(relation.columns[c], facts[c], bounds.get(c), c in levels) for c in names]
+    return concatenate(parts, axis=1)
+
+
+def _feature(
+    column: Secret, facts: Facts, bounds: tuple[float, float] | None, is_code: bool
+) -> Secret:
+    if categories := facts.schema.categories:
+        return one_hot(column, categories)
+    values, encoding = column.reshape(len(column), -1), facts.scale.encoding
+    if bounds is None:
+        found = standardised(values, *facts.scale.moments())
+    else:
+        found = (one_hot_between if is_code else scaled_between)(values, *bounds)
+        encoding = replace(encoding, kind="range", public=(*bounds, is_code))
+    return with_meaning(found, Meaning("features", (encoding,)))
 
 
 def standardised(values: Secret, mean: Secret, deviation: Secret) -> Secret:

@@ -14,7 +14,7 @@ from glovebox.core.graph import Node, Stored, Streamed
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT64, TensorType
 from glovebox.errors import IntegrityError, TableError
-from glovebox.frame.table import Table
+from glovebox.frame.table import Table, sealed_table
 from glovebox.ops.encodings import sealed_encodings
 from glovebox.ops.meaning import Meaning
 from glovebox.rows.source import Source
@@ -91,7 +91,7 @@ def load_table(
             node.meaning = Meaning(kind)
         columns.append(Secret(node))
     summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, runtime)
-    return Table(runtime, source, columns, Secret(summary))
+    return sealed_table(runtime, source, columns, Secret(summary))
 
 
 def _read_legend(header: Header, stream: BinaryIO) -> bytes:
