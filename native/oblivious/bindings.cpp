@@ -137,6 +137,10 @@ void look_up(const Networks& networks, const Lookup& lookup, bool adds, int thre
                             threads);
     const nb::gil_scoped_release released;
     const FixedFloatFlags flags;
+    const Tensor& table = lookup.table;
+    const Size bytes =
+        networks.tally_bytes(table.rows.size, lookup.ids.rows.size, table.columns.size, table.element);
+    if (adds && bytes) return networks.tally(lookup, Workspace(bytes).data, team_of(threads));
     const Workspace workspace(division.parts * division.bytes);
     const auto kernel = adds ? networks.scatter_add : networks.gather;
     if (division.parts == 1) return kernel(lookup, 0, 1, workspace.data, team_of(threads));
@@ -166,6 +170,9 @@ void bind_networks(nb::module_& module, const Networks& networks) {
             const bool adds = name == "oblivious_scatter_add";
             if ((!adds && name != "oblivious_gather") || !count(inputs[0], 0) || !count(inputs[1], 0))
                 return 0;
+            const Size tallying = networks.tally_bytes(count(inputs[0], 0, 1), count(inputs[1], 0),
+                                                       count(inputs[0], 1), width_of(out));
+            if (adds && tallying) return tallying;
             const Division division(networks, count(inputs[0], 0, 1), count(inputs[1], 0),
                                     count(inputs[0], 1) * words_of(width_of(out)), adds, threads);
             return division.parts * division.bytes;

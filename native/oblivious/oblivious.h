@@ -57,6 +57,10 @@ struct Networks {
     // dense matrices.
     void (*gather)(const Lookup&, Size index, Size count, char* workspace, Team);
     void (*scatter_add)(const Lookup&, Size index, Size count, char* workspace, Team);
+
+    // A scatter-add for very many ids and a small table. No bytes means that it does not suit.
+    Size (*tally_bytes)(Size table_rows, Size ids, Size columns, Element);
+    void (*tally)(const Lookup&, char* workspace, Team);
 };
 
 enum class Reducer { kSum, kMax, kMin, kArgmax, kArgmin };

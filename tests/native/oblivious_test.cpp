@@ -101,6 +101,21 @@ void test_lookups(Size height, Size width, Size count) {
     }
 }
 
+// The updates are quarters, whose sums have the same bits in any order.
+template <class T, class Id>
+void test_tally(Size height, Size width, Size count) {
+    const Dense<T> updates(1, count, width, 0), total(1, height, width, 0);
+    Dense<Id> ids(1, count, 1);
+    for (Id& id : ids.cells) id = generator() % 8 ? generator() % height : awkward<Id>();
+    std::vector<T> added = total.cells;
+    for (Size i = 0; i < count; ++i)
+        for (Size j = 0, id = ids.cells[i]; id >= 0 && id < height && j < width; ++j)
+            added[id * width + j] += updates.cells[i * width + j];
+    const Workspace workspace(nets.tally_bytes(height, count, width, kElement<T>));
+    nets.tally({total.tensor(), ids.tensor(), updates.tensor()}, workspace.data, team_of(2));
+    expect(same_bits(total.cells, added), "tally", height);
+}
+
 template <class T>
 void test_reductions(Size lanes, Size length) {
     const Dense<T> x(lanes, length, 1, 2 * length), small(lanes, length, 1, 0),
@@ -151,6 +166,9 @@ int main() {
     flush_denormals();
     test_all<std::uint8_t>(), test_all<std::int32_t>(), test_all<std::int64_t>();
     test_all<float>(), test_all<double>();
+    test_tally<float, std::int32_t>(1, 1, 65536), test_tally<double, std::int64_t>(47, 3, 65537);
+    test_tally<std::int32_t, std::int64_t>(49, 4, 70001), test_tally<float, std::int32_t>(64, 1, 66000);
+    test_tally<double, std::int32_t>(2048, 2, 66000), test_tally<std::int64_t, std::int32_t>(99, 1, 140000);
     for (const Size width : {1, 16, 41})
         test_product<std::uint32_t>(5, 33, width), test_product<std::uint64_t>(5, 33, width);
     return report();

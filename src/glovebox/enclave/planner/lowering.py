@@ -37,8 +37,8 @@ _MANY_USES = 8
 
 
 def _fits_a_step(table: Layout, ids: Layout) -> bool:
-    """Whether an oblivious lookup fits in a thread's scratch: see native/oblivious/oblivious.h."""
-    return min(table.shape[0], ids.type.size) <= 2048 and max(table.shape[0], ids.type.size) < 2**30
+    """Whether a lookup fits a thread's scratch and is too short to tally: see native/oblivious/."""
+    return min(table.shape[0], n := ids.type.size) <= 2048 and table.shape[0] < 2**30 and n < 2**16
 
 
 class Lowering:
