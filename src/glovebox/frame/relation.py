@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glovebox.client.runtime import Runtime
@@ -15,12 +15,14 @@ class Relation:
     """Named columns with one public number of rows, of which a secret `mask` keeps some.
 
     The columns carry no mask themselves, and a dropped row may hold anything. A column's `Meaning`
-    says whether it holds ids, categories or times. Without a mask, every row counts.
+    says whether it holds ids, categories or times. Without a mask, every row counts. The columns
+    in `index` label the rows, as a group-by's keys do, and become a DataFrame's index.
     """
 
     runtime: Runtime
     columns: Mapping[str, Secret]
     mask: Secret | None = None
+    index: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -34,7 +36,7 @@ class Relation:
     def with_secrets(self, secrets: Sequence[Secret]) -> "Relation":
         """The same names for other values, which are in the order of `secrets`."""
         mask = None if self.mask is None else secrets[len(self.columns)]
-        return Relation(self.runtime, dict(zip(self.columns, secrets, strict=False)), mask)
+        return replace(self, columns=dict(zip(self.columns, secrets, strict=False)), mask=mask)
 
     def known(self, name: Any) -> str:
         """`name`, if a column has it. Raises TableError."""
