@@ -219,18 +219,22 @@ def test_streamed_columns_keep_their_meaning(cramped, small):
     # These names alone take more than the enclave's memory.
     paths = write(cramped.owner, id=ids(texts), day=days), cramped.owner.seal({"name": texts})
     first, second = (cramped.load(small, path).split(0.9, seed=0)[0] for path in paths)
-    opened = cramped.exported(small, id=first["id"], day=first["day"], name=second["name"])
+    with pytest.warns(UserWarning, match="all 150,000 category names of 'name'"):
+        opened = cramped.exported(small, id=first["id"], day=first["day"], name=second["name"])
     order = np.random.RandomState(0).permutation(rows)[: len(first)]
     same(opened["id"], texts[order])
     same(opened["name"], texts[order])
     same(opened["day"], order.astype("M8[D]"))
 
 
-def test_names_come_only_from_a_table_of_the_result(owner, box, exported, monkeypatch):
-    granted, withheld = (owner.lend({"job": [name]}, box)["job"] for name in ("a", "b"))
-    monkeypatch.setattr(granted._node, "meaning", withheld._node.meaning)
-    with pytest.raises(gb.IntegrityError, match="bad legend"):
-        owner.open(exported(job=granted))
+def test_a_result_is_sealed_under_the_table_of_its_names(owner, box, exported, tmp_path):
+    own, other = (
+        owner.lend({"job": ["a"]}, box),
+        Owner(tmp_path / "other").lend({"job": ["b"]}, box),
+    )
+    own["job"]._node.meaning = other["job"]._node.meaning
+    with pytest.raises(gb.Error, match="2 tables"):
+        owner.open(exported(job=own["job"]))
 
 
 def test_another_key_reads_no_names(table, exported, tmp_path):

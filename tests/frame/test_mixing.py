@@ -12,9 +12,6 @@ pytestmark = pytest.mark.filterwarnings("error")
 NORTH = {"job": ["clerk", "nurse", "welder"], "pay": [1.0, 2.0, 3.0]}
 SOUTH = {"job": ["actor", "nurse", "clerk"], "pay": [5.0, 7.0, 9.0]}
 MIXES = {
-    "==": lambda a, b: a["job"] == b["job"],
-    "!= on rows": lambda a, b: a["job"][:, None] != b.split(0.5, seed=0)[0]["job"],
-    "<": lambda a, b: a["job"] < b["job"],
     "as floats": lambda a, b: a["job"].astype("float32") == b["job"].astype("float32"),
     "concatenate": lambda a, b: gb.concatenate([a["job"], a["job"], b["job"]]),
     "stack": lambda a, b: np.stack([a["job"], b["job"]], 1),
@@ -75,8 +72,6 @@ def test_published_names_are_matched_by_name(owner, load, box):
     assert box.decrypt(b["job"] == "clerk").tolist() == [False, False, True]
     with pytest.raises(gb.ShapeError, match="did you mean 'clerk'"):
         gb.equal(b["job"], "Clerk")
-    with pytest.raises(gb.ShapeError, match=r"secret.*--publish"):
-        gb.equal(load(owner.seal(NORTH))[0]["job"], "clerk")
 
 
 def test_codes_that_were_mixed_do_not_open_as_names(owner, load, box):
@@ -88,8 +83,7 @@ def test_codes_that_were_mixed_do_not_open_as_names(owner, load, box):
 
 def test_columns_of_one_table_have_codes_of_their_own(owner, box):
     table = owner.lend({"home": ["a", "b"], "work": ["b", "c"]}, box)
-    with pytest.warns(UserWarning, match="'home', 'work'.*--schema"):
-        gb.equal(table["home"], table["work"])
+    assert box.decrypt(table["home"][::-1] == table["work"]).tolist() == [True, False]
     assert box.decrypt(table["home"] * 2 + table["work"]).tolist() == [0, 3]
     assert box.decrypt(gb.stack([table["home"], table["work"]])).tolist() == [[0, 1]] * 2
 

@@ -47,5 +47,5 @@ def test_secret_names_decide_no_warning(owner, box):
     for names in ["1x", "2x"], ["1", "x"]:
         codes = owner.lend({"grade": names}, box)["grade"]
         assert box.decrypt(codes == 1).tolist() == [False, True]
-        with pytest.warns(UserWarning, match="2 is none.*--publish"):
+        with pytest.warns(UserWarning, match="2 is none.*== '2'"):
             gb.equal(codes, 2)

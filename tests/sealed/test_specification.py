@@ -85,7 +85,9 @@ def test_table(tmp_path, secret):
 
     assert len(blocks) > 1
     assert values == {"n": list(range(60_000)), "town": [2, 1, 0] * 10_000}
-    assert names == (struct.pack("<3I", 0, 3, 5) + "AyrKöln".encode()).ljust(4096 + 3 * 32, b"\0")
+    text = (struct.pack("<3I", 0, 3, 5) + "AyrKöln".encode()).ljust(4096 + 3 * 32, b"\0")
+    hashes = [hashlib.blake2b(x.encode(), digest_size=16).digest() for x in ("Ayr", "Köln")]
+    assert names == text + struct.pack("<16sI16sI16sI", b"", 0, hashes[0], 1, hashes[1], 2)
     assert struct.unpack("<4d", statistics) == pytest.approx((29_999.5, table["n"].std(), 0, 0))
 
 
@@ -110,15 +112,14 @@ def test_descriptions_ids_and_legends(tmp_path, secret, box):
         "like": [first["tables"][0][:8]],
     }
     assert msgpack.unpackb(result["description"]) == {
-        "arrays": ["id", "date", [4, 2], None, "legend"]
+        "arrays": ["id", "date", [[4, 1031, 1]], None, "legend"]
     }
     (id,), sizes = result["tables"], [layout(array).size for array in result["arrays"]]
     result_key = hkdf(id + hkdf(secret, id, b"table"), result["salt"], b"combined")
     ids, days, codes, _, legend = decrypt(files[2], result_key, sizes)
     assert ids == hashlib.blake2b(b"C0030", digest_size=16).digest() + b"C0030".ljust(48, b"\0")
     assert (days, codes) == (struct.pack("<q", 2 * 86400), bytes(4))
-    end = split(files[1])[1] + 32 + table["names_size"] + 16
-    assert legend == files[1][:end] + bytes(-end % 8)
+    assert legend == b"Ayr".ljust(4 * 1031, b"\0") + struct.pack("<2I", 0, 3)
 
 
 def test_result(secret):

@@ -29,6 +29,7 @@ HANDLERS: dict[type, Callable[[SessionState, Any], Record | None]] = {
     wire.LoadRequest: uploads.load,
     wire.RestoreRequest: uploads.restore,
     wire.LoadDataRequest: uploads.load_data,
+    wire.NamesRequest: uploads.names,
     wire.FetchRequest: streams.fetch,
     wire.FetchDataRequest: streams.fetch_data,
     wire.SpoolRequest: streams.spool,

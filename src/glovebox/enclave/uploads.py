@@ -1,10 +1,10 @@
-"""The requests that upload a sealed table or checkpoint, piece by piece."""
+"""The requests that upload a sealed table, its category names or a checkpoint, piece by piece."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from glovebox.core.types import FLOAT64, Array, TensorType, check_shape, named_dtype
+from glovebox.core.types import FLOAT64, INT32, Array, TensorType, check_shape, named_dtype, require
 from glovebox.enclave.policy import Account, Label, is_free, require_live
 from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Value
@@ -14,7 +14,7 @@ from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.grant import open_grant
 from glovebox.sealed.header import Header, byte_size, parse_header
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.records import CHUNK_SIZE
+from glovebox.sealed.records import CHUNK_SIZE, RecordCipher
 from glovebox.sealed.table import TableReader
 from glovebox.wire import codec
 from glovebox.wire import requests as wire
@@ -104,12 +104,30 @@ class CheckpointUpload:
 
 def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
     state.upload = None
-    grant, header = open_grant(request.grant, state.enclave.grant_key), parse_header(request.header)
+    header, account = _granted(state, request.header, request.grant)
+    state.upload = TableUpload(header, account, request.ids, state.store, request.streamed)
+    state.tables[account.grant.table] = account
+    return wire.EmptyReply()
+
+
+def names(state: SessionState, request: wire.NamesRequest) -> wire.FetchDataReply:
+    """The chunk is not parsed, as the time for that would depend on the names. Programs read it."""
+    (header, account), data = (
+        _granted(state, request.header, request.grant),
+        codec.raw(request.data),
+    )
+    require(0 <= request.chunk * CHUNK_SIZE < header.names_size, "the names have no such chunk")
+    label, lease = frozenset([account]), state.store.lease(len(data))
+    plain = RecordCipher(header, account.grant.table.key).open_chunk(0, request.chunk, data)
+    state.store.put(request.id, Value(np.frombuffer(plain, INT32, len(plain) // 4), label, lease))
+    return wire.FetchDataReply(is_free(label))
+
+
+def _granted(state: SessionState, raw: bytes, sealed_grant: bytes) -> tuple[Header, Account]:
+    grant, header = open_grant(sealed_grant, state.enclave.grant_key), parse_header(raw)
     account = state.enclave.accounts.find(grant)
     require_live(frozenset([account]))
-    state.upload = TableUpload(header, account, request.ids, state.store, request.streamed)
-    state.tables[grant.table] = account
-    return wire.EmptyReply()
+    return header, account
 
 
 def restore(state: SessionState, request: wire.RestoreRequest) -> wire.EmptyReply:

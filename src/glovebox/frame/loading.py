@@ -17,6 +17,8 @@ from glovebox.errors import IntegrityError, TableError
 from glovebox.frame.table import Table, sealed_table
 from glovebox.ops.encodings import sealed_encodings
 from glovebox.ops.meaning import Meaning
+from glovebox.ops.names import PublicNames
+from glovebox.rows.sealed_names import NamesRecord, SealedNames
 from glovebox.rows.source import Source
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
 from glovebox.sealed.grant import GRANT_PREFIX, Policy
@@ -77,6 +79,7 @@ def load_table(
         raise IntegrityError(f"cannot load {name}: {error}") from None
     session.tables[header.tables[0]] = header
     columns, encodings = [], sealed_encodings(header)
+    record, first_name = NamesRecord(runtime, header, sealed_grant, legend, statistics), 0
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2
         op = (
@@ -86,7 +89,10 @@ def load_table(
         )
         node = Node(op, (), source.type(place), runtime)
         if column.categories:
-            node.meaning = Meaning("category", (encodings[place],), legend, place)
+            own = encodings[place]
+            names = PublicNames(own) if own.public else SealedNames(own, record, first_name)
+            node.meaning = Meaning("category", (own,), names, legend)
+            first_name += column.categories
         elif kind := "id" if column.kind == "id" else column.temporal:
             node.meaning = Meaning(kind)
         columns.append(Secret(node))
@@ -95,7 +101,7 @@ def load_table(
 
 
 def _read_legend(header: Header, stream: BinaryIO) -> bytes:
-    """The header, and the sealed category names after it. A result that has codes takes a copy."""
+    """The header, and the sealed category names after it."""
     legend, size = io.BytesIO(), block_span(header, 0)[0]
     legend.write(header.raw)
     # In pieces, since the header is not authenticated yet and may claim any size.

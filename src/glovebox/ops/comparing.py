@@ -1,22 +1,35 @@
-"""Compares ids by their hashes, and categories by their names where those are public."""
+"""Compares ids by their hashes, and categories by their names."""
 
 import difflib
 from contextlib import suppress
+from operator import ge, gt, le, lt
 from typing import Any
 
 import numpy as np
 
 from glovebox.core import tree
-from glovebox.core.secret import Secret, constant, node_of, snapshot
-from glovebox.core.types import INT32, require
+from glovebox.core.secret import Secret, constant, snapshot
+from glovebox.core.types import require
 from glovebox.errors import ShapeError
+from glovebox.ops.categories import (
+    as_name,
+    codes_in,
+    has_name,
+    is_missing,
+    name_key,
+    names_of,
+    order_key,
+    unified,
+    with_name,
+)
 from glovebox.ops.encodings import Encoding, calling_modules, warn, warn_of_mixing
 from glovebox.ops.meaning import check_mixing, has_kind, meaning_of
-from glovebox.primitives.index import gather
-from glovebox.sealed.description import HASH_WORDS, NO_CODE, hash_id
+from glovebox.sealed.description import HASH_WORDS, hash_id
+from glovebox.sealed.names import is_ordered
 from glovebox.sealed.table import UNSEEN
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_ORDERINGS = {"less": lt, "less_equal": le, "greater": gt, "greater_equal": ge}
+_COMPARISONS = ("equal", "not_equal", *_ORDERINGS)
 # What lies between a user's comparison and this module. Ops such as one_hot compare codes too.
 _OPERATOR_MODULES = {
     __name__,
@@ -34,6 +47,8 @@ def compare(name: str, a: Any, b: Any) -> Secret | None:
             "ids can only be compared with == and !=. For arithmetic or order, the owner seals "
             "the column without --id",
         )
+        if name in _ORDERINGS and _by_name(a, b):
+            return _in_order(name, a, b)
     elif (same := _equal(a, b)) is not None:
         return same if name == "equal" else ~same
     first, second = meaning_of(a), meaning_of(b)
@@ -72,18 +87,15 @@ def _check_numbers(encoding: Encoding, other: Any, ordering: bool) -> None:
     else:
         valid = (numbers >= UNSEEN) & (numbers < count) & (numbers == np.floor(numbers))
     if not valid.all():
-        remedy = (
-            f"Compare with a name as text, as in == {encoding.public[0]!r}."
-            if encoding.public
-            else "To compare with a name, ask the owner to seal with --publish or --schema."
-        )
+        example = encoding.public[0] if encoding.public else f"{numbers[~valid][0]:.15g}"
+        remedy = f"Compare with a name as text, as in == {example!r}."
         warn(f"{start}, 0 to {count - 1}, and {numbers[~valid][0]:.15g} is none. {remedy} {end}")
 
 
 def _equal(a: Any, b: Any) -> Secret | None:
     if has_kind(a, "id") or has_kind(b, "id"):
         return _equal_ids(a, b) if has_kind(a, "id") else _equal_ids(b, a)
-    if has_kind(a, "category") or has_kind(b, "category"):
+    if _by_name(a, b):
         return _equal_categories(a, b) if has_kind(a, "category") else _equal_categories(b, a)
     return None
 
@@ -99,42 +111,69 @@ def _hashes(ids: Any) -> Secret:
     if has_kind(ids, "id"):
         words: Secret = ids[..., :HASH_WORDS]
         return words
+    if has_kind(ids, "category"):
+        return name_key(ids)
     plain = np.array(None if isinstance(ids, Secret) else ids, object)
     require(
         all(isinstance(id, str | int | np.integer) and type(id) is not bool for id in plain.flat),
-        "ids can be compared only with other ids, or with plain text or whole numbers. The owner "
-        "seals both columns with --id",
+        "ids can be compared only with other ids, categories, or plain text or whole numbers. "
+        "The owner seals both columns with --id",
     )
     data = b"".join(hash_id(str(id).strip().encode(errors="surrogatepass")) for id in plain.flat)
     return constant(np.frombuffer(data, "<i8").reshape(*plain.shape, HASH_WORDS))
 
 
-def _equal_categories(codes: Secret, other: Any) -> Secret | None:
-    own: Encoding = node_of(codes).meaning.encodings[0]
-    if isinstance(other, str):
-        wanted = constant(_code(own, other), INT32)
-    elif has_kind(other, "category"):
-        theirs: Encoding = node_of(other).meaning.encodings[0]
-        if own.matches(theirs) or own.public is None or theirs.public is None:
-            return None
-        code_of = {name: code for code, name in enumerate(own.public)}
-        # The first entry is for the code of an unseen name, -1.
-        lookup = [NO_CODE, *(code_of.get(name, NO_CODE) for name in theirs.public)]
-        wanted = gather(constant(lookup, INT32), other + 1)
+def _by_name(a: Any, b: Any) -> bool:
+    """Whether one is categories, and the other is text or categories whose names can be matched."""
+    if has_kind(a, "category") and has_kind(b, "category"):
+        own, theirs = names_of(a), names_of(b)
+        return own.encoding.matches(theirs.encoding) or (own.has_keys and theirs.has_keys)
+    return (has_kind(a, "category") and _is_text(b)) or (has_kind(b, "category") and _is_text(a))
+
+
+def _is_text(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "UO" and _is_text(value.tolist())
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_text, value))
+    return isinstance(value, str)
+
+
+def _equal_categories(column: Secret, other: Any) -> Secret:
+    """A gap equals the text "", but no other gap. An unseen name equals nothing."""
+    same: Secret
+    if isinstance(other, Secret):
+        column, other = unified([column, other])
+        same = (codes_in(column) == codes_in(other)) & has_name(column)
+        return same
+    names, given = names_of(column), np.array(other, object)
+    texts = list(map(as_name, given.flat))
+    for text in filter(None, texts):
+        _require_known(names.encoding, text)
+    same = codes_in(column) == names.codes_of(texts).reshape(given.shape)
+    return same | (is_missing(column) & (given == "")) if "" in texts else same
+
+
+def _in_order(name: str, a: Any, b: Any) -> Secret:
+    """False beside a gap or an unseen name, and for a name that an ordered column lacks."""
+    known: Any = True
+    if isinstance(a, Secret) and isinstance(b, Secret):
+        a, b = unified([a, b])
     else:
-        return None
-    same: Secret = codes == wanted
-    return same
+        column, text = (a, b) if isinstance(a, Secret) else (b, a)
+        require(isinstance(text, str), "categories are compared in order with one name at a time")
+        names = names_of(column)
+        if names.public and is_ordered(names.public):
+            _require_known(names.encoding, text)
+        known = ~names.ordered() | (names.codes_of([text])[0] >= 0)
+        a, b = with_name(column, text)[:: 1 if column is a else -1]
+    holds: Secret = _ORDERINGS[name](order_key(a), order_key(b))
+    return holds & has_name(a) & has_name(b) & known
 
 
-def _code(encoding: Encoding, name: str) -> int:
-    if encoding.public is None:
-        raise ShapeError(
-            f"the category names of {encoding.column!r} are secret. Compare with a code, or ask "
-            "the owner to seal with --publish or --schema"
-        )
-    if name not in encoding.public:
+def _require_known(encoding: Encoding, name: str) -> None:
+    """A name that is absent is an error only if the names are public."""
+    if encoding.public and name not in encoding.public:
         close = difflib.get_close_matches(name, encoding.public, 1)
         hint = f"did you mean {close[0]!r}?" if close else "table.schema has its names"
         raise ShapeError(f"{encoding.column!r} has no category {name!r}; {hint}")
-    return encoding.public.index(name)

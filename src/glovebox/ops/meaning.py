@@ -30,9 +30,10 @@ class Meaning:
 
     kind: str
     encodings: tuple[Encoding, ...] = ()
-    # For categories: the start of their table's file, up to its first row, and the column's index.
+    # For categories, their `Names`: see `ops.names`.
+    names: Any = None
+    # For a sealed column of them, its table's file up to the first row. A scorer takes a copy.
     legend: bytes = b""
-    column: int = 0
     # False where a lookup was out of range. It read a zero there, which is no category or time.
     found: Node | None = None
 

@@ -1,20 +1,21 @@
 """Turns decrypted numbers back into the ids, category names and times that they stand for."""
 
 import io
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from glovebox.owner.chunked_reader import LazyArray
 from glovebox.owner.ids import decode_ids
+from glovebox.owner.legends import ResultNames
 from glovebox.sealed.description import LEGEND, Codes, result_contents
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import MAC_SIZE, MAX_BODY_SIZE, PREAMBLE_SIZE, Header, authenticate
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import CategoryNames, decode_names
-from glovebox.sealed.records import RecordCipher, encode_array
+from glovebox.sealed.records import RecordCipher
 from glovebox.sealed.table import UNSEEN
 
 UNSEEN_NAME = "(unseen)"
@@ -28,23 +29,18 @@ def decode_table(
     return {
         column.name: _decoded(arrays[column.name], "id" if column.kind == "id" else column.temporal)
         if own is None
-        else _named(arrays[column.name], own)
+        else _named(arrays[column.name], _texts(own))
         for column, own in zip(header.columns, names, strict=True)
     }
 
 
-def decode_result(
-    header: Header, arrays: Mapping[str, LazyArray], owner: OwnerKey
-) -> dict[str, LazyArray]:
+def decode_result(header: Header, arrays: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
     """The arrays of a result or checkpoint, without its legends."""
-    contents, listed = result_contents(header), list(arrays.values())
-    wanted: dict[int, set[int]] = {}
-    for content in contents:
-        if isinstance(content, Codes):
-            wanted.setdefault(content.legend, set()).add(content.column)
-    names = {at: _legend(listed[at], columns, header, owner) for at, columns in wanted.items()}
+    contents = result_contents(header)
+    carried = ResultNames(contents, list(arrays.values()))
+    texts = _texts(carried.names)
     return {
-        name: _named(array, names[content.legend][content.column])
+        name: _named(carried.renumbered(array, content), texts)
         if isinstance(content, Codes)
         else _decoded(array, content)
         for (name, array), content in zip(arrays.items(), contents, strict=True)
@@ -53,7 +49,10 @@ def decode_result(
 
 
 def legend_header(legend: memoryview, result: Header, owner: OwnerKey) -> Header:
-    """The header that a legend starts with. Its table's own key authenticates it."""
+    """The header that a scorer's copy of a table starts with.
+
+    Its table's own key authenticates it.
+    """
     header = read_header(io.BytesIO(legend[: PREAMBLE_SIZE + MAX_BODY_SIZE + MAC_SIZE]))
     # Otherwise the owner might pass on names from a table that this analyst was never granted.
     if header.kind != "table" or header.tables[0] not in result.tables:
@@ -74,20 +73,15 @@ def legend_names(
     return names
 
 
-def _legend(
-    array: LazyArray, columns: Collection[int], result: Header, owner: OwnerKey
-) -> dict[int, tuple[str, ...]]:
-    data = encode_array(array.read(0, array.shape[0]))
-    return legend_names(data, legend_header(data, result, owner), columns, owner)
+def _texts(names: Sequence[str]) -> np.ndarray:
+    """Counted from the end, -1 is an unseen name and -2 a missing one."""
+    return np.array([*names, "", UNSEEN_NAME], object)
 
 
-def _named(codes: LazyArray, names: tuple[str, ...]) -> LazyArray:
-    # Counted from the end, -1 is an unseen name and -2 a missing one.
-    texts = np.array([*names, "", UNSEEN_NAME], object)
-
+def _named(codes: LazyArray, texts: np.ndarray) -> LazyArray:
     def read(start: int, stop: int) -> np.ndarray:
         found = codes.read(start, stop)
-        return texts.take(np.where((found >= UNSEEN) & (found < len(names)), found, -2))
+        return texts.take(np.where((found >= UNSEEN) & (found < len(texts) - 2), found, -2))
 
     return LazyArray(codes.shape, texts.dtype, read)
 

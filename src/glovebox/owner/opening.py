@@ -99,7 +99,7 @@ def _decrypt(
         _require_one_owner(header, tables)
     if header.kind != "table":
         arrays = _arrays(header, stream, tables) if in_order else lazy_arrays(header, stream, owner)
-        return arrays, decode_result(header, arrays, owner)
+        return arrays, decode_result(header, arrays)
     if in_order:
         arrays, names = _columns(header, stream, tables[0])
     else:

@@ -12,8 +12,9 @@ from glovebox.core.types import INT64
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.select import where
 from glovebox.rows.feed import Feed
+from glovebox.rows.legends import Legends
 from glovebox.rows.rowwise import RowWise
-from glovebox.sealed.description import LEGEND, NO_CODE, Codes, Content, describe_result
+from glovebox.sealed.description import LEGEND, NO_CODE, Content, describe_result
 from glovebox.sealed.header import ArraySpec, parse_header
 from glovebox.sealed.offsets import array_offsets
 from glovebox.wire.requests import ExportDataRequest, ExportStartRequest
@@ -34,9 +35,9 @@ class ResultFile:
         names, types = [spec.name for spec in specs], [(spec.dtype, spec.shape) for spec in specs]
         ids = [handle.id for handle in under]
         request = ExportStartRequest(self._handle.id, names, types, ids, description)
-        header = session.call(request).header
-        file.write(header)
-        self._offsets = array_offsets(parse_header(header))
+        self.header = parse_header(session.call(request).header)
+        file.write(self.header.raw)
+        self._offsets = array_offsets(self.header)
 
     def write(self, place: int, value: Handle) -> None:
         """Append a value's elements to the array at `place`."""
@@ -62,8 +63,17 @@ def words_for(name: str, data: bytes) -> ArraySpec:
 
 
 def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> None:
+    legends = Legends(runtime, len(values))
+    result = _write_values(runtime, values, legends, file)
+    legends.write(result.write, only_used=len(result.header.tables) > 1)
+
+
+def _write_values(
+    runtime: Runtime, values: Mapping[str, Secret], legends: Legends, file: BinaryIO
+) -> ResultFile:
+    """Start the file, and write all but its legends."""
     session = runtime.session
-    contents, legends = _contents(list(values.values()))
+    contents = [_content(secret, legends) for secret in values.values()]
     secrets = list(map(_with_gaps_marked, values.values()))
     # Large values with one number of rows are computed together, in one pass.
     groups: dict[int, list[int]] = {}
@@ -79,9 +89,10 @@ def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> No
     whole = runtime.handles([secrets[place] for place in rest])
 
     specs = [ArraySpec(n, x.dtype.name, x.shape) for n, x in zip(values, secrets, strict=True)]
-    for legend in legends:
-        specs.append(words_for(_unused_name(f"{LEGEND} {len(specs)}", values), legend))
-    under = [*whole, *(handle for _, feed in feeds for handle in feed.handles)]
+    for size in legends.sizes:
+        specs.append(ArraySpec(_unused_name(f"{LEGEND} {len(specs)}", values), "int32", (size,)))
+        contents.append(LEGEND)
+    under = [*whole, *legends.labels, *(handle for _, feed in feeds for handle in feed.handles)]
     result = ResultFile(session, file, specs, under, describe_result(contents))
     for place, handle in zip(rest, whole, strict=True):
         result.write(place, handle)
@@ -89,23 +100,14 @@ def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> No
         for chunk in feed.chunks(feed.in_order()):
             for place, handle in zip(places, chunk, strict=True):
                 result.write(place, handle)
-    for place, legend in enumerate(legends, len(secrets)):
-        result.write_bytes(place, legend)
+    return result
 
 
-def _contents(secrets: list[Secret]) -> tuple[list[Content], list[bytes]]:
-    """What each array of the result holds, and the legends that follow those of the Secrets."""
-    contents: list[Content] = []
-    legends: dict[bytes, int] = {}
-    for meaning in map(meaning_of, secrets):
-        if meaning is None or meaning.kind == "features":
-            contents.append(None)
-        elif meaning.kind == "category":
-            legend = legends.setdefault(meaning.legend, len(secrets) + len(legends))
-            contents.append(Codes(legend, meaning.column))
-        else:
-            contents.append(meaning.kind)
-    return [*contents, *[LEGEND] * len(legends)], list(legends)
+def _content(secret: Secret, legends: Legends) -> Content:
+    meaning = meaning_of(secret)
+    if meaning is None or meaning.kind == "features":
+        return None
+    return legends.add(secret) if meaning.kind == "category" else meaning.kind
 
 
 def _with_gaps_marked(secret: Secret) -> Secret:

@@ -11,14 +11,14 @@ import msgpack
 
 from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
-from glovebox.sealed.header import MAX_BODY_SIZE, Column, Header
+from glovebox.sealed.header import Column, Header
 from glovebox.sealed.lineage import ORIGIN_SIZE, recorded_origin
 from glovebox.sealed.owner_key import OwnerKey
 
 TEMPORAL = ("date", "datetime", "time", "duration")
 # An id starts with this many int64 words of hash. Its text follows.
 HASH_WORDS = 2
-# In a result, what marks an array that holds the start of a table's file: its header and names.
+# In a result, what marks an array that holds category names.
 LEGEND = "legend"
 # In a result, the code of a row that a lookup did not find. It opens as a missing name.
 NO_CODE = -2
@@ -26,11 +26,16 @@ NO_CODE = -2
 SCORER = "scorer"
 
 
-class Codes(NamedTuple):
-    """An array of a result holds codes of this `column` of the table in the array `legend`."""
+class NameList(NamedTuple):
+    """So many names, whose starts and stops are in the array `legend` from the word `start` on."""
 
     legend: int
-    column: int
+    start: int
+    size: int
+
+
+class Codes(tuple[NameList, ...]):
+    """An array of a result holds codes of the names in these lists, taken end to end."""
 
 
 # What an array of a result holds: plain numbers, "id", one of TEMPORAL, LEGEND, or codes.
@@ -69,12 +74,11 @@ def result_contents(header: Header) -> list[Content]:
     integer(len(entries), len(header.arrays), len(header.arrays), "description")
     contents: list[Content] = []
     for entry, spec in zip(entries, header.arrays, strict=True):
-        if type(entry) is list and len(entry) == 2:
-            legend = integer(entry[0], 0, len(entries) - 1, "description")
-            entry = Codes(legend, integer(entry[1], 0, MAX_BODY_SIZE, "description"))
-            valid = spec.dtype == "int32" and entries[legend] == LEGEND
+        if type(entry) is list:
+            entry = Codes(_name_list(item, header) for item in entry)
+            valid = spec.dtype == "int32" and {entries[x.legend] == LEGEND for x in entry} == {True}
         elif entry == LEGEND:
-            valid = spec.dtype == "int64" and len(spec.shape) == 1
+            valid = spec.dtype == "int32" and len(spec.shape) == 1
         else:
             valid = entry is None or can_hold(entry, spec.dtype, spec.shape)
         if not valid:
@@ -83,6 +87,14 @@ def result_contents(header: Header) -> list[Content]:
     if all(content == LEGEND for content in contents):
         raise malformed("description")
     return contents
+
+
+def _name_list(item: Any, header: Header) -> NameList:
+    integer(len(typed(item, list, "description")), 3, 3, "description")
+    legend = integer(item[0], 0, len(header.arrays) - 1, "description")
+    words = math.prod(header.arrays[legend].shape)
+    start = integer(item[1], 0, words, "description")
+    return NameList(legend, start, integer(item[2], 1, (words - start) // 2, "description"))
 
 
 def describe_table(columns: Sequence[Column], like: Sequence[bytes]) -> bytes:

@@ -6,18 +6,23 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from glovebox.errors import UnsupportedError
-from glovebox.sealed.description import describe_table, with_description
+from glovebox.sealed.description import describe_table, hash_id, with_description
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column, Header
 from glovebox.sealed.keys import TableKey
+from glovebox.sealed.names import KEY_SIZE, NUMBER, ORDERED, keys_start
 from glovebox.sealed.records import encode_array
 from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, TableWriter
 
 # For each column: its category names in the order of their codes, or None if it has none.
 CategoryNames = tuple[tuple[str, ...] | None, ...]
 _FEW_ROWS = 1024
+_KEY = np.dtype([("hash", "S16"), ("rank", "<u4")])
+# The names that are held as Python objects at a time.
+_BATCH_NAMES = 1 << 15
 
 
 class OwnerTableReader(TableReader):
@@ -84,11 +89,12 @@ class OwnerTableWriter(TableWriter):
 
 
 def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> memoryview:
-    lengths, texts = [], []
+    lengths, texts, arrays = [], [], []
     for names in category_names:
         if names is not None:
             array = names if isinstance(names, pa.Array) else pa.array(names, pa.large_string())
             array = array.cast(pa.large_string())
+            arrays.append(array)
             _, offsets, text = array.buffers()
             ends = np.frombuffer(offsets, np.int64)[array.offset :][: len(array) + 1]
             lengths.append(np.diff(ends).astype("<u4").view(np.uint8))
@@ -98,15 +104,36 @@ def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> 
     size = NAMES_BASE_SIZE + BYTES_PER_NAME * count
     while size < used:
         size *= 2
-    if size > MAX_NAMES_SIZE:
+    if size + KEY_SIZE * count > MAX_NAMES_SIZE:
         raise UnsupportedError(
             f"The category names take more than {MAX_NAMES_SIZE >> 30} GiB. "
             "Pass --id or --drop for columns of ids or free text."
         )
-    record = np.zeros(size, np.uint8)
+    record = np.zeros(size + KEY_SIZE * count, np.uint8)
     if lengths:
         np.concatenate(lengths + texts, out=record[:used])
+    keys = record[size:].view(_KEY)
+    for array in arrays:
+        _fill_keys(keys[: len(array)], array)
+        keys = keys[len(array) :]
     return record.data
+
+
+def _fill_keys(keys: np.ndarray, names: pa.Array) -> None:
+    """As `is_ordered` and `ranks_of` would, without making Python objects of all the names."""
+    for start in range(0, len(names), _BATCH_NAMES):
+        texts = names.slice(start, _BATCH_NAMES).cast(pa.large_binary()).to_numpy(False)
+        keys["hash"][start : start + _BATCH_NAMES] = list(map(hash_id, texts))
+    keys["rank"] = codes = np.arange(len(names), dtype=np.uint32)
+    is_named = pc.not_equal(names, "")
+    named = names.filter(is_named)
+    if pc.any(pc.greater(named[:-1], named[1:])).as_py():
+        keys["rank"] |= ORDERED
+    elif all(
+        pc.all(pc.match_substring_regex(x, f"^{NUMBER}$")).as_py() for x in (named[:9], named)
+    ):
+        values = pc.if_else(is_named, names, "inf").cast(pa.float64())
+        keys["rank"][values.to_numpy().argsort(kind="stable")] = codes
 
 
 def decode_names(
@@ -116,7 +143,8 @@ def decode_names(
     counts = [column.categories or 0 for column in header.columns]
     lengths = np.frombuffer(plain, "<u4", sum(counts))
     ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) + lengths.nbytes
-    if ends[-1] > len(plain) or plain.count(0, ends[-1]) != len(plain) - ends[-1]:
+    stop = keys_start(header)
+    if ends[-1] > stop or plain.count(0, ends[-1], stop) != stop - ends[-1]:
         raise malformed("category names")
     return tuple(
         _column_names(plain, ends[first : last + 1].tolist(), header, index)

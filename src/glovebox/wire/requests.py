@@ -178,6 +178,16 @@ class FetchDataRequest(Request[FetchDataReply], kind="fetch_data"):
     data: bytes | ByteArray
 
 
+class NamesRequest(Request[FetchDataReply], kind="names"):
+    """Keep one chunk of a table's names record under `id`, as int32 with the table's label."""
+
+    id: int
+    header: bytes
+    grant: bytes
+    chunk: int
+    data: bytes | ByteArray
+
+
 class DataReply(Record):
     data: ByteArray
 
