@@ -72,6 +72,8 @@ def make_every_request(box, server, owner, workers):
     (fetched,) = spool.fetch([0], range(8))
     box.export({"x": box._runtime.stored(fetched)}, result := owner.path())
     np.testing.assert_array_equal(owner.open(result)["x"], x[:8, :3])
+    job = owner.lend({"job": ["clerk"]}, box, server, open=True)["job"]
+    assert box.decrypt(job == "clerk").all()
     session.call(wire.ReserveRequest(-1, 1000))
     session.call(wire.RoutesRequest(-2, [], None, define=[[], [], []]))
 
