@@ -13,6 +13,8 @@ from glovebox.errors import (
     TableError,
     UnsupportedError,
 )
+from glovebox.frame import dates, series  # noqa: F401  They give Secrets their column methods.
+from glovebox.frame.binning import cut, qcut
 from glovebox.host import Enclave
 from glovebox.ops.elementwise import (
     abs,
@@ -91,6 +93,7 @@ __all__ = [
     "clip",
     "concatenate",
     "cumsum",
+    "cut",
     "divide",
     "dot",
     "einsum",
@@ -126,6 +129,7 @@ __all__ = [
     "pad",
     "power",
     "prod",
+    "qcut",
     "reshape",
     "sign",
     "sliding_window_view",

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from glovebox.client.connection import DEFAULT_TIMEOUT, Connection, connect
@@ -24,6 +24,7 @@ from glovebox.core.secret import (
 )
 from glovebox.errors import PolicyError, ShapeError
 from glovebox.frame.loading import load_table
+from glovebox.frame.results import ComputeRequest, FrameRequest
 from glovebox.frame.table import Table
 from glovebox.ops.meaning import with_meaning
 from glovebox.rows.exporting import export
@@ -133,7 +134,10 @@ class Enclave:
 
         Gives arrays, or tensors that TensorFlow can differentiate if TensorFlow values went in.
         Raises PolicyError, before anything is computed, unless the grants allow all of them.
+        A Table gives a pandas DataFrame of its kept rows.
         """
+        if _has_tables(values):
+            return _with_tables(self.decrypt, FrameRequest, values)
         secrets = self._secrets_in(values)
         front = tracing_front_end()
         if front is None and any(node_of(secret).foreign for secret in secrets):
@@ -147,6 +151,8 @@ class Enclave:
         Gradients still flow through the result, so it remembers how it was made. In a long loop,
         pass `gb.stop_gradient(x)` to let go of that history.
         """
+        if _has_tables(values):
+            return _with_tables(self.compute, ComputeRequest, values)
         secrets = self._secrets_in(values)
         if tracing_front_end():  # Nothing has a value yet.
             return values
@@ -178,21 +184,25 @@ class Enclave:
             )
         return load_table(self._runtime, path, grant, key)
 
-    def export(self, values: Mapping[str, Secret], path: StrPath) -> None:
-        """Write named Secrets to a file that only the owner of their tables can open.
+    def export(self, values: Table | Mapping[str, Secret], path: StrPath) -> None:
+        """Write a Table, or named Secrets, to a file that only their tables' owner can open.
 
         Ids, categories and times open as the owner wrote them, if they were only moved about.
         """
+        if isinstance(values, Table):
+            values = {name: values[name] for name in values}
         if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
-            raise ShapeError('export takes a dict of names to Secrets, such as {"score": y}')
+            raise ShapeError(
+                'export takes a Table, or a dict of names to Secrets, such as {"score": y}'
+            )
+        if _has_tables(values):
+            raise ShapeError("a table needs a file of its own: box.export(table, path)")
         secrets = list(map(as_secret, values.values()))
         self._runtime.require_own(secrets)
         with working(self._session), atomic_write(path, kind="result") as file:
             export(self._runtime, dict(zip(values, secrets, strict=True)), file)
 
     def _secrets_in(self, values: Any) -> list[Secret]:
-        if isinstance(values, Table):
-            raise ShapeError('a table is not a tensor; pick columns, as in table[["age", "job"]]')
         secrets = [leaf for leaf in tree.leaves(values) if isinstance(leaf, Secret)]
         self._runtime.require_own(secrets)
         return secrets
@@ -200,6 +210,21 @@ class Enclave:
 
 def runtime_of(box: Enclave) -> Runtime:
     return box._runtime
+
+
+def _has_tables(values: Any) -> bool:
+    return any(isinstance(leaf, Table) for leaf in tree.leaves(values))
+
+
+def _with_tables(
+    method: Callable[[Any], Any], ask: type[FrameRequest | ComputeRequest], values: Any
+) -> Any:
+    """`method(values)`, in one call that has the Secrets of each Table in its place."""
+    leaves = tree.leaves(values)
+    requests = [ask(leaf) if isinstance(leaf, Table) else None for leaf in leaves]
+    answers = method([r.secrets if r else leaf for r, leaf in zip(requests, leaves, strict=True)])
+    pairs = zip(requests, answers, strict=True)
+    return tree.rebuild(values, [r.result(answer) if r else answer for r, answer in pairs])
 
 
 def _replace_secrets(values: Any, new: Sequence[Any]) -> Any:

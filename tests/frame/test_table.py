@@ -21,7 +21,7 @@ def test_the_public_facts(table):
     assert "job" in table
     job = table.schema["job"]
     assert (job.kind, job.categories, job.category_names) == ("category", 3, None)
-    assert repr(table) == "Table(40 rows, 4 columns)"
+    assert repr(table).startswith("Table(40 rows, 4 columns)\n")
     assert repr(table["hours"]) == "Secret(shape=(40,), dtype=float64)"
 
 
@@ -129,7 +129,7 @@ def test_split_is_a_seeded_partition_that_keeps_rows_whole(table, box):
         (lambda t: t[[]], "at least one"),
         (lambda t: t[0], "index a column"),
         (lambda t: t[:5], "index a column"),
-        (lambda t: t[t["age"] > 3], "index a column"),
+        (lambda t: t[t["age"]], "index a column"),
         (lambda t: t.split(80), "between 0 and 1"),
         (lambda t: t.split(0.001), "one part empty"),
         (lambda t: t.features(["age"], ranges={"age": (5, 5)}), "finite"),

@@ -2,16 +2,31 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
+from glovebox.core.column_methods import find_column_method
 from glovebox.core.expr import Expr
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
 from glovebox.core.registry import find_function, front_end_of, opaque
 from glovebox.core.types import MAX_RANK, Array, DType, Shape, TensorType
 from glovebox.core.widening import widen
 from glovebox.errors import ShapeError, UnsupportedError
+
+# What to use for the methods of pandas's Series that a Secret lacks.
+_REMEDIES = {
+    name: remedy
+    for names, remedy in {
+        "abs apply map mask replace round where": "Compute with gb.where and other gb functions",
+        "cat str": "Text is sealed as categories or ids. Compare them with == or isin",
+        "drop_duplicates duplicated head sort_values": "Call it on the table",
+        "diff iloc loc shift": "Slice the column, or filter its table",
+        "item to_list to_numpy tolist values": "Ask for its value with box.decrypt",
+        "unique": "Use value_counts, or the table's drop_duplicates",
+    }.items()
+    for name in names.split()
+}
 
 
 class NotPlainError(UnsupportedError, TypeError):
@@ -51,6 +66,14 @@ def _method(name: str) -> Callable[..., "Secret"]:
         return result
 
     method.__doc__ = f"The same as `{name}(self, ...)`."
+    return method
+
+
+def _column_method(name: str, doc: str) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return find_column_method(name)(*args, **kwargs)
+
+    method.__doc__ = doc
     return method
 
 
@@ -115,6 +138,22 @@ class Secret(Expr):
     argmax, argmin, cumsum = map(_method, ("argmax", "argmin", "cumsum"))
 
     clip, dot, squeeze, swapaxes = map(_method, ("clip", "dot", "squeeze", "swapaxes"))
+
+    # For a table's column, as in pandas.
+    isna = isnull = _column_method("isna", "Whether each value is missing.")
+    notna = notnull = _column_method("notna", "Whether each value is not missing.")
+    dropna = _column_method("dropna", "The column, with its gaps dropped as by a filter.")
+    fillna = _column_method("fillna", "The column, with a value or a Secret in its gaps.")
+    count = _column_method("count", "How many of the kept rows are not missing.")
+    isin = _column_method("isin", "Whether each value is in a list, or in another column.")
+    between = _column_method("between", "Whether left <= value <= right. Takes `inclusive`.")
+    dt = property(_column_method("dt", "The fields of times, such as `dt.year` and `dt.hour`."))
+
+    if not TYPE_CHECKING:  # Or a type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            remedy = f". {_REMEDIES[name]}" if name in _REMEDIES else ""
+            raise AttributeError(f"'Secret' object has no attribute {name!r}{remedy}")
 
     __getitem__ = _method("getitem")
     __neg__, __abs__, __invert__ = map(_method, ("negative", "abs", "invert"))

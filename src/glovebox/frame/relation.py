@@ -29,6 +29,11 @@ class Relation:
         return len(next(iter(self.columns.values())))
 
     @property
+    def values(self) -> list[str]:
+        """The names of the columns that do not label the rows."""
+        return [name for name in self.columns if name not in self.index]
+
+    @property
     def secrets(self) -> list[Secret]:
         """The columns, and then the mask if there is one."""
         return [*self.columns.values(), *([] if self.mask is None else [self.mask])]
@@ -41,7 +46,8 @@ class Relation:
     def known(self, name: Any) -> str:
         """`name`, if a column has it. Raises TableError."""
         if not isinstance(name, str) or name not in self.columns:
-            close = difflib.get_close_matches(str(name), self.columns, 1)
+            close = [own for own in self.columns if own.casefold() == str(name).casefold()]
+            close += difflib.get_close_matches(str(name), self.columns, 1)
             names = list(self.columns)
             shown = ", ".join(names if len(names) <= 12 else [*names[:9], "...", *names[-2:]])
             hint = f"did you mean {close[0]!r}?" if close else f"it has {shown}"

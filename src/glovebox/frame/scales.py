@@ -13,7 +13,6 @@ from glovebox.ops.elementwise import isfinite, sqrt, square
 from glovebox.ops.encodings import Encoding
 from glovebox.ops.select import where
 from glovebox.rows.row_rules import operands
-from glovebox.sealed.description import encoding_ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +47,7 @@ class KeptRowsScale:
     def encoding(self) -> Encoding:
         """It matches that of a column which was computed in the same way from the same rows."""
         roots = [node_of(x) for x in (self.values, self.mask) if x is not None]
-        runtime = node_of(self.values).runtime
-        # A joined column no longer shows its tables, so it counts as related to all that are here.
-        headers = runtime.session.tables.values() if runtime else ()
-        origins = frozenset(id for header in headers for id in encoding_ids(header))
-        return Encoding("statistics", self.name, origins, (_fingerprint(roots),))
+        return Encoding("derived", self.name, frozenset(), (_fingerprint(roots),))
 
 
 Scale: TypeAlias = SealedScale | KeptRowsScale

@@ -3,32 +3,51 @@
 This is the front that users call. The work is done on Relations, in the modules beside it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from glovebox.client.runtime import Runtime
 from glovebox.core.registry import opaque
-from glovebox.core.secret import Secret, refuse_adapt
+from glovebox.core.secret import NotPlainError, Secret, constant, refuse_adapt
 from glovebox.errors import TableError
-from glovebox.frame import features, splitting
+from glovebox.frame import features, filters, ordering, printing, splitting
+from glovebox.frame.alignment import in_order
 from glovebox.frame.budget import Budget, budget_of
-from glovebox.frame.facts import Facts, derived_facts
+from glovebox.frame.columns import as_column, chosen, dropped, matching, new_names, renamed
+from glovebox.frame.facts import Facts, derived_facts, filled_facts, joined_facts
+from glovebox.frame.filling import filled_table
+from glovebox.frame.options import missing_attribute, refuse_options, require_choice
 from glovebox.frame.relation import Relation
 from glovebox.frame.scales import SealedScale
 from glovebox.ops.encodings import sealed_encodings
+from glovebox.ops.gaps import isna
+from glovebox.ops.masks import masked
 from glovebox.ops.shape import stack
 from glovebox.rows.source import Source
 from glovebox.sealed.header import Column
 
+Labels = str | Iterable[str]
+
 
 @opaque
 class Table:
-    """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows."""
+    """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows.
 
-    def __init__(self, relation: Relation, facts: Mapping[str, Facts]) -> None:
-        """A column that has no `facts` is new."""
-        self._relation, self._runtime = relation, relation.runtime
+    Its methods follow pandas, and each gives a new table. A filter drops rows behind a secret mask,
+    so it leaves `len` as it was.
+    """
+
+    def __init__(
+        self, relation: Relation, facts: Mapping[str, Facts], order: Hashable = None
+    ) -> None:
+        """A column that has no `facts` is new. Tables whose rows pair up have one `order`."""
+        if order is None:
+            order = object()
+            columns = {name: in_order(x, order) for name, x in relation.columns.items()}
+            relation = replace(relation, columns=columns)
+        self._relation, self._runtime, self._order = relation, relation.runtime, order
         self._facts = {
             name: facts.get(name) or derived_facts(name, values, relation.mask)
             for name, values in relation.columns.items()
@@ -41,8 +60,17 @@ class Table:
         return MappingProxyType(self._schema)
 
     @property
+    def columns(self) -> list[str]:
+        return list(self._schema)
+
+    @property
     def budget(self) -> Budget:
         return budget_of(self._relation)
+
+    @property
+    def loc(self) -> "Locator":
+        """`loc[condition]`, `loc[condition, names]` and `loc[:, names]`. A list gives a Table."""
+        return Locator(self)
 
     def __len__(self) -> int:
         return self._relation.rows
@@ -53,21 +81,199 @@ class Table:
 
     def __repr__(self) -> str:
         refuse_adapt()  # Keras would put this in an error that names another cause.
-        return f"Table({len(self)} rows, {len(self._schema)} columns)"
+        return printing.as_text(self._relation, list(self._schema.values()))
 
-    def __getitem__(self, names: str | Iterable[str]) -> Secret:
-        """One column as [rows], or several as [rows, columns] in their common dtype."""
-        if isinstance(names, str):
-            return self._relation.columns[self._relation.known(names)]
-        several = self._relation.several(names)
-        if len({self._schema[name].kind == "id" for name in several}) > 1:
-            raise TableError('ids cannot share a matrix with numbers. Take them alone: table["id"]')
-        return stack([self[name] for name in several], axis=1)
+    def _repr_html_(self) -> str:
+        return printing.as_html(self._relation, list(self._schema.values()))
 
-    def split(self, fraction: float, seed: int | None = None) -> tuple["Table", "Table"]:
-        """Shuffle the rows, and cut them after `fraction` of them. A seed gives the same parts."""
-        first, second = splitting.shuffled(self._relation, fraction, seed)
-        return Table(first, self._facts), Table(second, self._facts)
+    @overload
+    def __getitem__(self, key: str | list[str] | tuple[str, ...]) -> Secret: ...
+    @overload
+    def __getitem__(self, key: Secret | Callable[["Table"], Secret]) -> "Table": ...
+    def __getitem__(self, key: Any) -> "Secret | Table":
+        """One column as [rows], or several as [rows, columns] in their common dtype.
+
+        A condition, with one boolean for each row, gives the table of the rows where it holds.
+        """
+        relation, key = self._relation, key(self) if callable(key) else key
+        if isinstance(key, str):
+            return masked(relation.columns[relation.known(key)], relation.mask)
+        if filters.is_condition(key):
+            return self._with(filters.filtered(relation, self._order, key))
+        names = relation.several(key)
+        if len({self._schema[name].kind == "id" for name in names}) > 1:
+            raise TableError(
+                'ids cannot share a matrix with numbers. Take them alone, as table["id"], or take '
+                "a table of these columns: table.loc[:, [...]]"
+            )
+        return masked(stack([relation.columns[name] for name in names], axis=1), relation.mask)
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        _refuse_change()
+
+    def __delitem__(self, key: object) -> NoReturn:
+        _refuse_change()
+
+    if not TYPE_CHECKING:  # Or a type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing_attribute(name, name in vars(self).get("_schema", ()))
+
+    def copy(self, deep: bool = True) -> "Table":
+        """The table itself, since it never changes."""
+        return self
+
+    def count(self) -> Secret:
+        """How many rows are kept, as an int64 scalar."""
+        mask = self._relation.mask
+        return constant(len(self)) if mask is None else mask.sum()
+
+    def assign(self, /, **values: Any) -> "Table":
+        """Add or replace columns, in order.
+
+        Each is a Secret, an array, one value for all rows, or a function of the table so far.
+        """
+        table = self
+        for name, value in values.items():
+            old = table._relation
+            if isinstance(value := value(table) if callable(value) else value, Table):
+                raise TableError(f'the value for {name!r} is a table. Take a column: table["age"]')
+            column = as_column(old, self._order, name, value)
+            facts = {n: own for n, own in table._facts.items() if n != name}
+            table = Table(replace(old, columns={**old.columns, name: column}), facts, self._order)
+        return table
+
+    def drop(
+        self,
+        labels: Labels | None = None,
+        *,
+        columns: Labels | None = None,
+        axis: int | str = 0,
+        errors: Literal["raise", "ignore"] = "raise",
+        **options: Any,
+    ) -> "Table":
+        """The table without these columns."""
+        names = _for_columns("drop", labels, columns, axis, options)
+        return self._with(dropped(self._relation, names, errors))
+
+    def rename(
+        self,
+        mapper: Mapping[str, str] | Callable[[str], str] | None = None,
+        *,
+        columns: Mapping[str, str] | Callable[[str], str] | None = None,
+        axis: int | str = 0,
+        errors: Literal["raise", "ignore"] = "ignore",
+        **options: Any,
+    ) -> "Table":
+        """Rename columns, by a dict from old names to new ones, or by a function."""
+        mapper = _for_columns("rename", mapper, columns, axis, options)
+        names = new_names(self._relation, mapper, errors)
+        facts = {new: self._facts[old].named(new) for old, new in names.items()}
+        return Table(renamed(self._relation, names), facts, self._order)
+
+    def filter(
+        self,
+        items: Labels | None = None,
+        like: str | None = None,
+        regex: str | None = None,
+        axis: int | str | None = None,
+    ) -> "Table":
+        """A table of the columns that are listed, or whose names hold `like` or match `regex`."""
+        require_choice("axis", axis, None, 1, "columns")
+        return self._with(matching(self._relation, items, like, regex))
+
+    def reset_index(self, *, drop: bool = False, **options: Any) -> "Table":
+        """Make a summary's row labels ordinary columns, or `drop` them."""
+        refuse_options("reset_index", options)
+        if drop:
+            return self.drop(columns=self._relation.index)
+        named = self.rename(columns={"": "index"})
+        return named._with(replace(named._relation, index=()))
+
+    def isna(self) -> "Table":
+        """A table of booleans that tell which cells are missing."""
+        return self._gaps(isna)
+
+    def notna(self) -> "Table":
+        return self._gaps(lambda column: ~isna(column))
+
+    isnull, notnull = isna, notna
+
+    def dropna(
+        self,
+        *,
+        subset: Labels | None = None,
+        how: Literal["any", "all"] = "any",
+        thresh: int | None = None,
+        **options: Any,
+    ) -> "Table":
+        """Drop the rows in which any or all of `subset` are missing, or under `thresh` are not."""
+        refuse_options("dropna", options)
+        return self._with(filters.without_gaps(self._relation, self._subset(subset), how, thresh))
+
+    def fillna(self, value: Any, **options: Any) -> "Table":
+        """Fill gaps: by a dict of names to values, or with one value in the columns of its kind."""
+        refuse_options("fillna", options)
+        relation, fillings = filled_table(self._relation, self._order, value)
+        facts = {n: filled_facts(self._schema[n], relation, v) for n, v in fillings.items()}
+        return Table(relation, self._facts | facts, self._order)
+
+    def sort_values(
+        self,
+        by: Labels,
+        *,
+        ascending: bool | Sequence[bool] = True,
+        na_position: Literal["last", "first"] = "last",
+        **options: Any,
+    ) -> "Table":
+        """The rows in the order of these columns. Rows that tie keep their order."""
+        refuse_options("sort_values", options)
+        return Table(ordering.sorted_by(self._relation, by, ascending, na_position), self._facts)
+
+    def head(self, n: int = 5) -> "Table":
+        """The first `n` of the kept rows."""
+        return Table(ordering.first_rows(self._relation, n), self._facts)
+
+    def duplicated(
+        self, subset: Labels | None = None, keep: Literal["first", "last", False] = "first"
+    ) -> Secret:
+        """Whether each row equals another in `subset`, and is not the one of them to `keep`."""
+        found = ordering.duplicated(self._relation, self._subset(subset), keep)
+        return masked(in_order(found, self._order), self._relation.mask)
+
+    def drop_duplicates(
+        self,
+        subset: Labels | None = None,
+        *,
+        keep: Literal["first", "last", False] = "first",
+        **options: Any,
+    ) -> "Table":
+        """Drop the rows that are `duplicated`. The others stay where they are."""
+        refuse_options("drop_duplicates", options)
+        return self[~self.duplicated(subset, keep)]
+
+    def split(
+        self,
+        fraction: float,
+        seed: int | None = None,
+        *,
+        stratify: Labels | None = None,
+        groups: Labels | None = None,
+    ) -> tuple["Table", "Table"]:
+        """Shuffle the rows, and cut them after `fraction` of them. A seed gives the same parts.
+
+        With `stratify`, each value of those columns is divided in that proportion. With `groups`,
+        rows with equal values stay together. The parts are then filters, as long as the table.
+        """
+        relation, by = self._relation, groups if stratify is None else stratify
+        if by is None:
+            first, second = splitting.shuffled(relation, fraction, seed)
+            return Table(first, self._facts), Table(second, self._facts)
+        if stratify is not None and groups is not None:
+            raise TableError("split takes stratify or groups, and not both")
+        method = splitting.grouped if stratify is None else splitting.stratified
+        first, second = method(relation, fraction, seed, by)
+        return self._with(first), self._with(second)
 
     def features(
         self,
@@ -84,17 +290,86 @@ class Table:
 
         A column in `categorical` is one-hot over the whole numbers in its given or declared range.
         Any other value gives zeros.
+
+        A column that was assigned, filled or joined has no sealed statistics. It is scaled by those
+        of the rows that were kept when it was made. No later filter or split changes a scale.
         """
-        return features.matrix(self._relation, self._facts, columns, ranges, categorical)
+        found = features.matrix(self._relation, self._facts, columns, ranges, categorical)
+        return masked(found, self._relation.mask)
+
+    def _with(self, relation: Relation) -> "Table":
+        """For some of the same columns, with their rows in the same places."""
+        return Table(relation, self._facts, self._order)
+
+    def _subset(self, names: Labels | None) -> list[str]:
+        return self._relation.values if names is None else self._relation.several(names)
+
+    def _gaps(self, test: Callable[[Secret], Secret]) -> "Table":
+        return self.assign(**{n: test(self._relation.columns[n]) for n in self._relation.values})
+
+
+class Locator:
+    """`Table.loc`."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __getitem__(self, key: Any) -> Any:
+        table = self._table
+        rows, names = key if isinstance(key, tuple) and len(key) == 2 else (key, slice(None))
+        rows = rows(table) if callable(rows) else rows
+        if filters.is_condition(rows):
+            table = table[rows]
+        elif not _is_everything(rows):
+            raise TableError(
+                'rows have no labels, so loc takes a condition or ":", as in '
+                'table.loc[table["age"] > 18, ["age", "pay"]]'
+            )
+        if isinstance(names, str):
+            return table[names]
+        if _is_everything(names):
+            return table
+        return table._with(chosen(table._relation, table._relation.several(names)))
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        _refuse_change()
+
+
+def _is_everything(key: object) -> bool:
+    return isinstance(key, slice) and key == slice(None)
+
+
+def _refuse_change() -> NoReturn:
+    raise NotPlainError(
+        "a table never changes. Write table = table.assign(name=values), with gb.where to change "
+        "some rows only, or table = table.drop(columns=[...])"
+    )
+
+
+def _for_columns(method: str, first: Any, columns: Any, axis: Any, options: dict[str, Any]) -> Any:
+    """What pandas takes as `columns=`, or as its first argument with `axis=1`."""
+    on_rows = "index" in options or (first is not None and axis not in (1, "columns"))
+    if on_rows or (first is None) == (columns is None):
+        raise TableError(
+            f"rows have no labels, so write {method}(columns=...). To drop rows, filter them: "
+            "table[~condition]"
+        )
+    refuse_options(method, options)
+    return columns if first is None else first
 
 
 def relation_of(table: Table) -> Relation:
     return table._relation
 
 
-def table_of(relation: Relation) -> Table:
-    """A table whose columns are all new, as those of a summary are."""
-    return Table(relation, {})
+def table_of(relation: Relation, like: Iterable[Table] = ()) -> Table:
+    """A table of new rows. A column keeps the range that its namesakes in `like` agree on."""
+    return Table(relation, joined_facts(relation, [table.schema for table in like]))
+
+
+def with_values(table: Table, secrets: Sequence[Secret]) -> Table:
+    """The same table, with other Secrets for the values of `Relation.secrets`."""
+    return table._with(table._relation.with_secrets(secrets))
 
 
 def sealed_table(
@@ -105,4 +380,5 @@ def sealed_table(
         spec.name: Facts(spec, SealedScale(statistics, place, encodings[place]))
         for place, spec in enumerate(specs)
     }
-    return Table(Relation(runtime, dict(zip(facts, columns, strict=True))), facts)
+    relation = Relation(runtime, dict(zip(facts, columns, strict=True)))
+    return Table(relation, facts, source.header.tables)

@@ -15,13 +15,16 @@ from glovebox.sealed.header import Header
 
 @dataclass(frozen=True)
 class Encoding:
-    """One column as category codes, scaled by its table's statistics, or mapped from a range."""
+    """One column as category codes, scaled by its table's statistics, or mapped from a range.
 
-    kind: Literal["categories", "statistics", "range"]
+    A "derived" column has no sealed statistics, and is scaled by those of some rows.
+    """
+
+    kind: Literal["categories", "statistics", "range", "derived"]
     column: str
     # Tables that share one of these have the same categories and statistics.
     origins: frozenset[bytes]
-    # The category names or the range, if they are public.
+    # The category names or the range, if they are public. If derived, a digest of its expression.
     public: tuple[Any, ...] | None = field(default=None, hash=False)
     # Whether the table's format shows what it was sealed like.
     shows_like: bool = True
@@ -76,17 +79,20 @@ def warn_of_mixing(pairs: Iterable[tuple[Encoding, Encoding]], consequence: str 
         return
     sentences = [consequence] if consequence else []
     for kind, (fault, remedy) in _ADVICE.items():
-        own = [
-            pair
-            for pair in pairs
-            if kind == (pair[0].kind if pair[0].kind == pair[1].kind else "range")
-        ]
+        own = [pair for pair in pairs if kind == _fault(*pair)]
         if names := list(dict.fromkeys(e.column for pair in own for e in pair)):
             shown = ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
             sentences += [fault.format(shown), remedy]
     if not all(encoding.shows_like for pair in pairs for encoding in pair):
         sentences.append("A table of format 1 does not show whether it was sealed --like another.")
     warn(" ".join(sentences))
+
+
+def _fault(first: Encoding, second: Encoding) -> str:
+    """The key in _ADVICE for two that differ."""
+    if {first.kind, second.kind} == {"statistics", "derived"}:
+        return "derived"
+    return first.kind if first.kind == second.kind else "range"
 
 
 def warn(message: str) -> None:
@@ -113,6 +119,12 @@ _ADVICE = {
         "The numbers of {} are not scaled alike, as each table has its own mean and deviation.",
         'Ask the owner to seal one table --like the other, or use features(ranges="schema") on '
         "tables that share a --schema.",
+    ),
+    "derived": (
+        "The numbers of {} are not scaled alike, as each table that assigns, fills or joins a "
+        "column scales it by its own rows.",
+        "Make the column once, before you split the table or after gb.concat, or give features "
+        "its range.",
     ),
     "range": (
         "The values of {} are encoded in two ways, or from two ranges.",

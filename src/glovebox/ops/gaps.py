@@ -1,4 +1,10 @@
-"""Missing values, for every kind of column. A gap is NaN, an id of zeros, or a missing name."""
+"""Missing values, for every kind of column. A gap is NaN, an id of zeros, or a missing name.
+
+These functions take columns that carry no mask.
+"""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +19,25 @@ from glovebox.primitives.select import Where
 from glovebox.sealed.description import HASH_WORDS
 
 
+def may_have_gaps(column: Secret) -> bool:
+    """False for whole numbers and booleans."""
+    return column.dtype.kind == "f" or has_kind(column, "id") or has_kind(column, "category")
+
+
 def isna(column: Secret) -> Secret:
     """Which values are missing. An id's last axis is dropped."""
     if has_kind(column, "id"):
-        return (column[..., :HASH_WORDS] != 0).sum(-1) == 0
+        missing: Secret = (column[..., :HASH_WORDS] != 0).sum(-1) == 0
+        return missing
     if has_kind(column, "category"):
         return is_missing(column)
+    column = with_misses_as_gaps(column)
     return isnan(column) if column.dtype.kind == "f" else broadcast_to(False, column.shape)
+
+
+def is_plain_gap(value: Any) -> bool:
+    """Whether this is None, NaN, or the NaT or NA of NumPy or pandas."""
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
 def with_gaps(column: Secret, present: Secret) -> Secret:
@@ -27,7 +45,20 @@ def with_gaps(column: Secret, present: Secret) -> Secret:
     present = present.reshape(len(present), *[1] * (column.ndim - 1))
     if has_kind(column, "id"):
         return where(present, column, 0)
+    return _only_where(present, with_misses_as_gaps(column))
+
+
+def with_misses_as_gaps(column: Secret) -> Secret:
+    """A category or time that a lookup did not find is a zero. This makes it a gap."""
+    meaning = meaning_of(column)
+    return _only_where(Secret(meaning.found), column) if meaning and meaning.found else column
+
+
+def _only_where(present: Secret, column: Secret) -> Secret:
+    meaning = meaning_of(column)
     if has_kind(column, "category"):
-        return where(present, column, missing_code(column))
-    meaning, values = meaning_of(column), floating(column)
-    return with_meaning(Where()(present, values, constant(np.nan, values.dtype)), meaning)
+        found = Where()(present, column, missing_code(column))
+    else:
+        values = floating(column)
+        found = Where()(present, values, constant(np.nan, values.dtype))
+    return with_meaning(found, meaning and replace(meaning, found=None))

@@ -10,7 +10,7 @@ from glovebox.errors import ShapeError
 from glovebox.ops.meaning import meaning_of
 from glovebox.sealed.description import TEMPORAL
 
-_EPOCH, _SECOND = np.datetime64(0, "us"), np.timedelta64(1, "s")
+_SECOND = np.timedelta64(1, "s")
 _CLOCK = re.compile(r"(-?)([0-9]+):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?")
 _DATES = 'a date: write "2024-01-31" or "2024-01-31 09:30:00", or give a datetime or datetime64'
 _EXPECTED = {
@@ -23,12 +23,17 @@ _EXPECTED = {
 
 def in_units_of(column: Any, value: Any, name: str) -> Any:
     """`value` as the other operand of the ufunc `name`: seconds, if it and `column` are times."""
-    meaning = meaning_of(column)
-    if meaning is None or meaning.kind not in TEMPORAL or not is_time(value):
+    if (kind := time_kind(column)) is None or not is_time(value):
         return value
     if name == "add" or (name == "subtract" and _is_duration(np.asarray(value))):
         return seconds(value, "duration")
-    return seconds(value, meaning.kind)
+    return seconds(value, kind)
+
+
+def time_kind(value: Any) -> str | None:
+    """Which of TEMPORAL a Secret holds, if any."""
+    meaning = meaning_of(value)
+    return meaning.kind if meaning and meaning.kind in TEMPORAL else None
 
 
 def is_time(value: Any) -> bool:
@@ -45,7 +50,9 @@ def seconds(value: Any, kind: str) -> np.ndarray:
     """Times of this kind as float64, where NaT is NaN. A date with no zone is in UTC."""
     given = np.asarray(value)
     if given.dtype.kind == "M" and kind.startswith("date"):
-        return np.asarray((given.astype(_EPOCH.dtype) - _EPOCH) / _SECOND)
+        # Microseconds would overflow for the farthest dates, which only a coarser unit can hold.
+        epoch = np.datetime64(0, "s" if np.can_cast(given.dtype, "M8[s]") else "us")
+        return np.asarray((given.astype(epoch.dtype) - epoch) / _SECOND)
     found = np.empty(given.shape)
     for place, item in enumerate(given.flat):
         try:

@@ -98,19 +98,22 @@ def _decoded(array: LazyArray, content: str | None) -> LazyArray:
                 array.read(start * width, stop * width).reshape(-1, width)
             ),
         )
-    unit = "D" if content == "date" else "us" if array.dtype.kind == "f" else "s"
-    dtype = np.dtype(f"{'M' if content.startswith('date') else 'm'}8[{unit}]")
     return replace(
         array,
-        dtype=dtype,
-        read=lambda start, stop: _times(array.read(start, stop), dtype),
+        dtype=_time_dtype(array.dtype, content),
+        read=lambda start, stop: decode_times(array.read(start, stop), content),
         is_time_of_day=content == "time",
     )
 
 
-def _times(seconds: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _time_dtype(stored: np.dtype, kind: str) -> np.dtype:
+    unit = "D" if kind == "date" else "us" if stored.kind == "f" else "s"
+    return np.dtype(f"{'M' if kind.startswith('date') else 'm'}8[{unit}]")
+
+
+def decode_times(seconds: np.ndarray, kind: str) -> np.ndarray:
     """NaT where a number is missing, or too large to be a time."""
-    values = seconds.astype(np.float64)
+    values, dtype = seconds.astype(np.float64), _time_dtype(seconds.dtype, kind)
     known = np.abs(values) < _MAX_SECONDS
     fraction, whole = np.modf(np.where(known, values, 0))
     ticks = whole.astype(np.int64) * 10**6 + np.rint(fraction * 10**6).astype(np.int64)

@@ -68,7 +68,7 @@ class TrainedOn:
         pairs = []
         for encoding in _encodings_in(data):
             known_ways = by_name.get(encoding.column, [])
-            if encoding.kind == "range":
+            if encoding.kind in ("range", "derived"):
                 known_ways = [known for known in known_ways if known not in self._assumed]
             elif not known_ways and not any(map(encoding.related, self._encodings)):
                 # Under another name, only public category names can show that it is alike.

@@ -1,0 +1,67 @@
+"""Answers to the parts of pandas that a Table does not have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from glovebox.errors import TableError, UnsupportedError
+
+# Arguments of pandas that change nothing here: with these values, or with any.
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "axis": (0, "index", "rows", None),
+    "copy": (),
+    "ignore_index": (),
+    "inplace": (False,),
+    "kind": (),
+    "key": (None,),
+    "level": (None,),
+    "limit": (None,),
+}
+_ARGUMENTS = {
+    "axis": "It works on rows only, since a table's columns are public and its cells are not",
+    "inplace": "A table never changes, so keep the result: table = table.{}(...)",
+    "key": "Assign the key as a column first",
+}
+_METHODS = {
+    name: remedy
+    for names, remedy in {
+        "apply applymap map eval transform": "Compute on whole columns, and give that to assign",
+        "query": 'Write the condition on columns, as in table[table["age"] >= 18]',
+        "iloc at iat take tail": 'Use head, or index a column, as in table["a"][5:]',
+        "values to_numpy": 'table[["a", "b"]] is a matrix, and table.features([...]) a model\'s',
+        "to_csv to_parquet to_excel to_dict to_pandas plot hist iterrows itertuples": (
+            "Seal the table for its owner with box.export, or ask for a DataFrame with box.decrypt"
+        ),
+        "shape size empty": "len(table) counts all rows, and table.count() those that are kept",
+        "dtypes info select_dtypes": "Print the table, or read table.schema",
+        "index set_index sort_index reindex": "Rows have no labels. Use sort_values and merge",
+        "join": "Use merge",
+        "append": "Use gb.concat",
+        "insert pop": "A table never changes. Use assign and drop",
+        "astype replace where mask clip round": "Change a column with assign and gb.where",
+        "nlargest nsmallest": "Use sort_values and head",
+        "sample": "Use split",
+        "pivot pivot_table melt stack unstack": "Use groupby with several keys",
+    }.items()
+    for name in names.split()
+}
+
+
+def refuse_options(method: str, options: Mapping[str, Any]) -> None:
+    """For the keywords that a method does not name itself."""
+    for name, value in options.items():
+        allowed = _HARMLESS.get(name)
+        if allowed is None or (allowed and value not in allowed):
+            remedy = _ARGUMENTS.get(name, "docs/tables.md lists the arguments that it takes")
+            raise UnsupportedError(f"{method} does not take {name}=. {remedy.format(method)}")
+
+
+def require_choice(name: str, value: Any, *choices: Any) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise TableError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def missing_attribute(name: str, is_column: bool) -> AttributeError:
+    remedy = f"For the column, write table[{name!r}]" if is_column else _METHODS.get(name)
+    return AttributeError(
+        f"a Table has no {name!r}. {remedy or 'docs/tables.md lists what it has'}"
+    )

@@ -1,0 +1,92 @@
+"""The methods that a column has from pandas's Series, such as `isin` and `fillna`."""
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+
+from glovebox.core.column_methods import column_method
+from glovebox.core.secret import Secret, is_lazy
+from glovebox.core.types import INT64, require
+from glovebox.frame.filling import filled, in_units
+from glovebox.frame.options import refuse_options, require_choice
+from glovebox.ops import categories, gaps
+from glovebox.ops.masks import common_mask, mask_of, masked, unmasked
+from glovebox.ops.meaning import has_kind
+from glovebox.ops.shape import broadcast_to
+
+# The plain values that `isin` compares a column with at a time, which bounds its memory.
+_BATCH = 16
+
+
+@column_method
+def isna(column: Secret) -> Secret:
+    return masked(gaps.isna(unmasked(column)), mask_of(column))
+
+
+@column_method
+def notna(column: Secret) -> Secret:
+    return ~isna(column)
+
+
+@column_method
+def dropna(column: Secret) -> Secret:
+    present = notna(column)
+    require(present.ndim == 1, f"dropna takes one column, not {column.shape}; use table.dropna")
+    return masked(column, present) if gaps.may_have_gaps(column) else column
+
+
+@column_method
+def count(column: Secret) -> Secret:
+    return notna(column).sum(0)
+
+
+@column_method
+def between(column: Secret, left: Any, right: Any, inclusive: str = "both") -> Secret:
+    require_choice("inclusive", inclusive, "both", "neither", "left", "right")
+    above = column >= left if inclusive in ("both", "left") else column > left
+    return above & (column <= right if inclusive in ("both", "right") else column < right)
+
+
+@column_method
+def isin(column: Secret, values: Any) -> Secret:
+    require(
+        isinstance(values, Iterable) and not isinstance(values, str | bytes),
+        f"isin takes a list or a column, not {values!r}; put one value in a list",
+    )
+    values = list(values.flat if isinstance(values, np.ndarray) else values)
+    require(not is_lazy(values), "isin takes plain values, or one Secret; join these with gb.stack")
+    return masked(_is_among(unmasked(column), values), mask_of(column))
+
+
+def _is_among(column: Secret, values: list[Any]) -> Secret:
+    if has_kind(column, "category"):
+        return categories.is_among(column, values)
+    missing, present = gaps.isna(column), [v for v in values if not gaps.is_plain_gap(v)]
+    found = [missing if len(present) < len(values) else broadcast_to(False, missing.shape)]
+    if has_kind(column, "id"):
+        cells, wanted = column[..., None, :], np.array(present, object)
+    else:
+        cells, wanted = gaps.with_misses_as_gaps(column)[..., None], _numbers(column, present)
+    for start in range(0, len(wanted), _BATCH):
+        found.append((cells == wanted[start : start + _BATCH]).sum(-1) > 0)
+    return reduce(or_, found)
+
+
+def _numbers(column: Secret, values: list[Any]) -> np.ndarray:
+    numbers = [in_units(column, value, "isin") for value in values]
+    if column.dtype.kind == "f":
+        return np.unique(np.array(numbers, float))
+    # As whole numbers, since a float cannot tell large ones apart.
+    whole = [int(x) for x in numbers if -(2**63) <= x < 2**63 and x == int(x)]
+    return np.unique(np.array(whole, INT64))
+
+
+@column_method
+def fillna(column: Secret, value: Any, **options: Any) -> Secret:
+    refuse_options("fillna", options)
+    if isinstance(value, Secret):
+        return masked(filled(unmasked(column), unmasked(value)), common_mask([column, value]))
+    return masked(filled(unmasked(column), value), mask_of(column))
