@@ -22,12 +22,14 @@ from glovebox.core.secret import (
     set_keras_mask,
     snapshot,
 )
-from glovebox.errors import PolicyError, ShapeError
+from glovebox.errors import PolicyError, ShapeError, UnsupportedError
 from glovebox.frame.loading import load_table
 from glovebox.frame.results import ComputeRequest, FrameRequest
 from glovebox.frame.table import Table
+from glovebox.ops.mask_rules import row_mask
 from glovebox.ops.meaning import with_meaning
 from glovebox.rows.exporting import export
+from glovebox.rows.kept import kept_values
 from glovebox.rows.reductions import reduce_streams
 from glovebox.sealed.files import atomic_write
 
@@ -133,6 +135,7 @@ class Enclave:
         """The plain value of a Secret, or of each one in nested lists, tuples and dicts.
 
         Gives arrays, or tensors that TensorFlow can differentiate if TensorFlow values went in.
+        Of a filtered table's rows it gives those that are kept.
         Raises PolicyError, before anything is computed, unless the grants allow all of them.
         A Table gives a pandas DataFrame of its kept rows.
         """
@@ -142,7 +145,12 @@ class Enclave:
         front = tracing_front_end()
         if front is None and any(node_of(secret).foreign for secret in secrets):
             (front,) = front_ends()
-        plain = front.release(self._runtime, secrets) if front else self._runtime.values(secrets)
+        if front and any(map(row_mask, secrets)):
+            raise UnsupportedError(
+                "a tensor cannot have a secret number of rows, and this value has a filtered "
+                "table's. Reduce it first, as with gb.mean"
+            )
+        plain = (front.release if front else kept_values)(self._runtime, secrets)
         return _replace_secrets(values, plain)
 
     def compute(self, values: Any) -> Any:
@@ -160,7 +168,8 @@ class Enclave:
         for secret, handle in zip(secrets, self._runtime.handles(secrets), strict=True):
             node = node_of(secret)
             if getattr(node.op, "gradient", True) is None:
-                held.append(with_meaning(self._runtime.stored(handle), node.meaning))
+                stored = with_meaning(self._runtime.stored(handle), node.meaning)
+                held.append(node.row_mask.put_on(stored) if node.row_mask else stored)
             else:
                 held.append(self._runtime.cached(node, handle))
             set_keras_mask(held[-1], keras_mask(secret))

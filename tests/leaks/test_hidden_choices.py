@@ -26,7 +26,7 @@ TARGETS = {
 
 
 @contextlib.contextmanager
-def watching(box):
+def watching(box, view=dict):
     """Each message that the host sends, bit for bit, with the reply or the refusal."""
     transcript, connection = [], box._session.connection
 
@@ -39,7 +39,8 @@ def watching(box):
                 reply = repr(error)
                 raise
             finally:
-                transcript.append(Seen(message["type"], frozen([message, reply])))
+                shown = view(reply) if isinstance(reply, dict) else reply
+                transcript.append(Seen(message["type"], frozen([message, shown])))
 
         return record
 

@@ -51,7 +51,7 @@ def vjp(
     keeps = [keeps_of(secret) for secret in (*outputs, *sources)]
     totals = {node: Cotangent(node.type) for node in nodes}
     # For each node that a gradient has reached: the row mask that all of its parts had, if any.
-    # The totals themselves carry none, and hold zeros in the dropped rows.
+    # The totals carry none. They hold zeros in rows that a part has dropped and their node has not.
     arrived: dict[Node, Any] = {}
 
     def arrivals(nodes: Sequence[Node], parts: Sequence[Any]) -> Iterator[tuple[int, Node, Any]]:
@@ -62,7 +62,10 @@ def vjp(
                 earlier = arrived.setdefault(node, mask)
                 if earlier and not (mask and mask.matches(earlier)):
                     arrived[node] = None
-                yield position, node, mask.filled(part) if mask else part
+                if mask and node.row_mask and mask.matches(node.row_mask):
+                    yield position, node, mask.taken_off(part)  # The total gets it again.
+                else:
+                    yield position, node, mask.filled(part) if mask else part
 
     for _, node, part in arrivals([node_of(secret) for secret in outputs], cotangents):
         totals[node].add(part)

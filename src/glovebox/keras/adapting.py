@@ -13,6 +13,8 @@ from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
 from glovebox.frame.table import Table
 from glovebox.keras.state import as_variables, weights_of
+from glovebox.ops.gaps import with_gaps
+from glovebox.ops.masks import mask_of, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import concatenate
 from glovebox.tensorflow import derived
@@ -68,7 +70,8 @@ def _rows(title: str, x: Any) -> Secret:
     rows = concatenate(batches) if len(batches) > 1 else as_secret(batches[0])
     require(rows.ndim and rows.size, f"{title} needs rows to adapt on, not shape {rows.shape}")
     require(not has_kind(rows, "id"), f"{title} cannot be adapted on ids, which are hashes")
-    return rows
+    keep = mask_of(rows)
+    return rows if keep is None else with_gaps(unmasked(rows), keep)
 
 
 def _normalization(

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from glovebox.client.runtime import Runtime
 from glovebox.core import tree
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import require
@@ -15,9 +16,11 @@ from glovebox.frame.table import Table
 from glovebox.keras.inputs import match_inputs
 from glovebox.ops.axes import as_int
 from glovebox.ops.elementwise import rint
+from glovebox.ops.masks import common_mask
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
 from glovebox.training.batches import Batches, Dataset
+from glovebox.training.filtered import split_kept
 
 
 def as_secrets(
@@ -71,11 +74,19 @@ def _class_weights(y: Secret, class_weight: Any) -> Secret:
     return weights
 
 
-def split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
-    """The first rows, and the last `fraction` of them, as `validation_split` cuts."""
-    rows = len(next(leaf for leaf in tree.leaves(data) if leaf is not None))
+def split_off(
+    runtime: Runtime, data: tuple[Any, ...], fraction: float, private: bool
+) -> tuple[Any, Any]:
+    """The first rows, and the last `fraction` of them, as `validation_split` cuts.
+
+    A private run counts dropped rows too, as a row's part must not depend on other rows.
+    """
+    secrets = [leaf for leaf in tree.leaves(data) if leaf is not None]
+    rows = len(secrets[0])
     cut = math.floor(rows * (1.0 - fraction))
     require(0 < cut < rows, f"validation_split={fraction} of {rows} rows leaves one part empty")
+    if not private and common_mask(secrets) is not None:
+        return split_kept(runtime, data, fraction)
 
     def part(chosen: slice) -> Any:
         return tree.map_leaves(lambda leaf: None if leaf is None else leaf[chosen], data)
@@ -83,9 +94,19 @@ def split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
     return part(slice(cut)), part(slice(cut, None))
 
 
-def as_batches(data: Dataset, size: int | None, steps: int | None, shuffle: Any = False) -> Batches:
+def as_batches(
+    data: Dataset, size: int | None, steps: int | None, shuffle: Any = False, in_place: bool = False
+) -> Batches:
     """With Keras's defaults. keras.utils.set_random_seed seeds the generator that shuffles."""
     for name, value in (("batch_size", size), ("the number of steps", steps)):
         require(value is None or as_int(value, name) > 0, f"{name} must be at least 1")
     size = size or (math.ceil(data.rows / steps) if steps else 32)
-    return Batches(data, int(size), None if steps is None else int(steps), shuffle)
+    return Batches(data, int(size), None if steps is None else int(steps), shuffle, in_place)
+
+
+def require_all_steps(data: Dataset, steps: int | None, name: str) -> None:
+    if steps is not None and data.mask is not None:
+        raise UnsupportedError(
+            f"{name} cannot be used on a filtered table, as it is secret how many batches its kept "
+            "rows fill. Leave it out, and give batch_size"
+        )

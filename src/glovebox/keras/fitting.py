@@ -107,7 +107,7 @@ class Fit:
         else:
             runner.run("train", self._passes["train"], runner.batch_hooks("train", hooks))
         self._choices.end_steps()
-        secrets = runner.secret_logs("train")
+        secrets = self._passes["train"].data.unless_empty(runner.secret_logs("train"))
         logs = runner.revealed(secrets) if hooks.visibility.totals else {}
         if self._validates(epoch):
             held_out, shown = self._validate()
@@ -161,7 +161,7 @@ class Fit:
 
     def _prepare_private(self) -> PrivateTraining:
         runner, batches = self._runner, self._passes["train"]
-        row = OneRow(runner.runtime, batches.data.secrets)
+        row = OneRow(runner.runtime, batches.data.inputs)
         step = runner.steps.per_example_step(batches.data)
         between = [*map(runner.steps.action, ("reset_metrics", "finalize"))]
         between.append(runner.logs_step("train"))

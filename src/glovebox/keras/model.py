@@ -17,7 +17,7 @@ from glovebox.keras import adapting, internals, scoring, weights
 from glovebox.keras.adapting_lookups import LOOKUPS, adapt_lookups
 from glovebox.keras.callbacks import BatchHooks, Callbacks, listed
 from glovebox.keras.checkpoint import named_variables
-from glovebox.keras.data import as_batches, as_secrets, split_off
+from glovebox.keras.data import as_batches, as_secrets, require_all_steps, split_off
 from glovebox.keras.fitting import Fit
 from glovebox.keras.requirements import is_built, require_compiled
 from glovebox.keras.runner import Runner
@@ -126,10 +126,11 @@ class SecretModel:
             )
             held_out = as_secrets(self._model, *[*validation_data, None, None][:3])
         elif validation_split:
-            training, held_out = split_off(training, validation_split)
+            training, held_out = split_off(self._runtime, training, validation_split, bool(privacy))
             # As in Keras, class weights are for the training rows alone.
             held_out = held_out if class_weight is None else held_out[:2]
         data = Dataset(self._runtime, training, reused=epochs > 1 and not privacy)
+        require_all_steps(data, None if privacy else steps_per_epoch, "steps_per_epoch")
         passes = {"train": (batches := as_batches(data, batch_size, steps_per_epoch, shuffle))}
         if privacy:
             batches.sizes = [1]
@@ -186,7 +187,8 @@ class SecretModel:
     ) -> Any:
         """As `keras.Model.predict`, but each output is a Secret."""
         data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
-        batches = as_batches(data, batch_size, steps)
+        require_all_steps(data, steps, "steps")
+        batches = as_batches(data, batch_size, steps, in_place=True)
         hooks = self._start("predict", batches, callbacks, verbose)
         predictions = Predictions(batches)
         pack = self._steps.batch_step("predict", data, batches.size).pack
@@ -219,7 +221,7 @@ class SecretModel:
         `x` is the model's input, as `predict` takes it. The scorer holds how `x` is computed from
         its table's columns, and none of the rows.
         """
-        data = Dataset(self._runtime, as_secrets(self._model, x, None, None))
+        data = Dataset(self._runtime, as_secrets(self._model, x, None, None)).unfiltered()
         scoring.require_stateless(self._model)
         self._start("predict", as_batches(data, 2, None))
         scoring.export_scorer(self._model, self._state, self._steps, data, path)

@@ -111,7 +111,7 @@ class Runner:
         self.steps.action("reset_metrics").run()
         batches.restart()
         self.run("test", batches, self.batch_hooks("test", hooks))
-        secrets = self.secret_logs("test")
+        secrets = batches.data.unless_empty(self.secret_logs("test"))
         logs = self.revealed(secrets) if hooks.visibility.totals else {}
         hooks.call("on_test_end", logs)
         return secrets, logs

@@ -30,8 +30,10 @@ from glovebox.tensorflow.lookup_layers import on_codes, vocabularies
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.refusals import Part, blaming, refusing_layers, refusing_python
 from glovebox.tensorflow.replay import Problem
+from glovebox.tensorflow.row_counts import traced_type
 from glovebox.tensorflow.trace import Trace, refusing_left_overs
 from glovebox.training.batches import Dataset
+from glovebox.training.filtered import row_outputs, skip_if_empty
 from glovebox.training.per_example import PerExampleStep
 from glovebox.training.state import State
 from glovebox.training.steps import Step, require_spare_axis
@@ -124,6 +126,7 @@ class Steps:
     def per_example_step(self, data: Dataset) -> PerExampleStep:
         require_standard_step(self._model)
         require_unscaled_loss(self._model)
+        data = data.unfiltered()
         key = "private", data.signature(1), data.categories
         step: PerExampleStep = self._cached(key, lambda: PerExampleStep(self, data))
         return step
@@ -209,8 +212,9 @@ class Steps:
         return function
 
     def _batch_trace(self, kind: str, data: Dataset, size: int) -> Trace:
-        key, function = (kind, data.signature(size)), self._batch_function(kind, data)
-        return self._trace(key, function, data.batch_types(size))
+        types = tuple(map(traced_type, data.step_inputs(size)[1]))
+        key = kind, data.signature(1), types
+        return self._trace(key, self._batch_function(kind, data), types)
 
     def _batch_step(
         self, kind: str, data: Dataset, size: int, problems: list[Problem]
@@ -219,9 +223,9 @@ class Steps:
 
         def replay() -> tuple[list[Secret], VariableTape, Any]:
             trace = self._batch_trace(kind, data, size)
-            batch = data.placeholders(size)
+            batch, seen = data.step_inputs(size)
             tape = VariableTape.for_step(self._seed)
-            return batch, tape, trace.replay(batch, tape, problems)
+            return batch, tape, trace.replay(seen, tape, problems)
 
         def make() -> _BatchStep | None:
             batch, tape, outputs = replay()
@@ -229,10 +233,13 @@ class Steps:
                 self._update(outputs, tape, problems)
             if len(problems) > known:
                 return None
-            if not has_logs:
+            logs = ReturnedLogs(self._state, tape, outputs) if has_logs else None
+            if data.mask is not None:
+                skip_if_empty(tape, batch[-1])
+                outputs = row_outputs(outputs, size) if kind == "predict" else outputs
+            if logs is None:
                 collected = outputs if kind == "predict" else None
                 return _BatchStep(Step(self._state, tape, batch, collected), counts)
-            logs = ReturnedLogs(self._state, tape, outputs)
             if kind not in self._logs and logs.names == self._metric_names():
                 warn_of_idle_metrics(self._model, f"{kind}_step", logs.names, tape)
             step = LoggingStep(self._state, tape, batch, lambda: self._logs.update({kind: logs}))

@@ -25,7 +25,7 @@ def loss_function(model: Any) -> Callable[[Any], Any]:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         predicted = model(x, training=True) if internals.takes_training(model) else model(x)
         loss = internals.training_loss(model, x, y, predicted, weights)
-        rows = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
+        rows = keras.ops.shape(next(leaf for leaf in keras.tree.flatten(x) if leaf is not None))[0]
         internals.loss_tracker(model).update_state(loss, sample_weight=rows)
         model.compute_metrics(x, y, predicted, sample_weight=weights)
         return model.optimizer.scale_loss(loss)

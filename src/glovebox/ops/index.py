@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret, as_secret, constant, node_of
 from glovebox.core.types import BOOL, INT64, Shape, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.ops.axes import as_axis, as_int
+from glovebox.ops.mask_rules import row_mask, without_mask
 from glovebox.ops.meaning import as_features, has_kind, meaning_of, with_meaning
 from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, expand_dims, moveaxis, reshape
@@ -62,8 +63,11 @@ def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Secret:
     axis = as_axis(axis, x.ndim)
     ids = _indices(indices, x.shape[axis])
     require(ids.ndim == x.ndim, "the indices need as many axes as the tensor")
-    grid = np.indices([1 if a == axis else size for a, size in enumerate(x.shape)], sparse=True)
-    return gather_nd(x, [ids if a == axis else constant(grid[a]) for a in range(x.ndim)])
+    sizes = [1 if a == axis else size for a, size in enumerate(x.shape)]
+    grid = list(map(constant, np.indices(sizes, sparse=True)))
+    if (mask := row_mask(x)) and mask.axis != axis:  # Each row is looked up in itself.
+        x, grid[mask.axis] = without_mask(x), mask.put_on(grid[mask.axis])
+    return gather_nd(x, [ids if a == axis else grid[a] for a in range(x.ndim)])
 
 
 @function

@@ -13,7 +13,7 @@ import numpy as np
 from glovebox.core.graph import Alias, Constant, Node, Stored, Streamed
 from glovebox.core.op import Op
 from glovebox.core.secret import Secret, constant, keeps_of, node_of, type_of
-from glovebox.core.types import BOOL, INT32, DType
+from glovebox.core.types import BOOL, DType
 from glovebox.errors import UnsupportedError
 from glovebox.primitives.index import Gather, ScatterAdd, Slice, SliceAdd
 from glovebox.primitives.order import Argmax, Argmin
@@ -25,20 +25,26 @@ from glovebox.primitives.select import mask as zero_unless
 from glovebox.primitives.shape import Broadcast, Concatenate, broadcast_to
 
 
+class DroppedRowsError(UnsupportedError):
+    """An op cannot leave out a filtered table's dropped rows."""
+
+
 @dataclass(frozen=True, eq=False)
 class RowMask:
     """`keep` is bool [rows], and says which rows along `axis` of a value count.
 
     The axis may hold several entries of each row, as after a reshape. The row is then the outer
-    index. While a mask is `strict`, even the ops that could leave out dropped rows are refused.
+    index.
     """
 
     keep: Secret
     axis: int = 0
-    strict: bool = False
 
     def put_on(self, value: Secret) -> Secret:
         return _alias(value, self)
+
+    def taken_off(self, value: Secret) -> Secret:
+        return without_mask(value)
 
     def entries(self, size: int) -> Secret:
         """bool [size]: the mask for each entry of an axis of that size."""
@@ -60,7 +66,8 @@ class RowMask:
         return Where()(keep, bare, constant(filler, value.dtype))
 
     def matches(self, other: "RowMask") -> bool:
-        return self.axis == other.axis and _equal(node_of(self.keep), node_of(other.keep))
+        same = self.keep is other.keep or _equal(node_of(self.keep), node_of(other.keep))
+        return same and self.axis == other.axis
 
     def follow(self, result: Secret, inputs: Sequence[Secret]) -> Secret:
         """What to use for `result`, just recorded on `inputs`, of which some have masks."""
@@ -69,15 +76,15 @@ class RowMask:
             node.row_mask = node.inputs[0].row_mask
             return result
         if isinstance(node.op, Op):
-            if not self.strict and (honoured := _without_dropped_rows(node.op, inputs)) is not None:
+            if (honoured := _without_dropped_rows(node.op, inputs)) is not None:
                 return honoured
             if not result.size:
                 node.row_mask = None
                 return result
-            if found := _row_by_row(node) or (None if self.strict else _moved(node, inputs)):
+            if found := _row_by_row(node) or _moved(node, inputs):
                 node.row_mask = found
                 return result
-        raise UnsupportedError(_refusal(node, self.strict))
+        raise DroppedRowsError(_refusal(node))
 
 
 def row_mask(value: Secret) -> RowMask | None:
@@ -89,6 +96,11 @@ def without_mask(value: Secret) -> Secret:
     return _alias(value, None) if row_mask(value) else value
 
 
+def masked_like(value: Secret, node: Node) -> Secret:
+    """`value`, which stands in for `node`, with that node's mask or with none."""
+    return value if row_mask(value) is node.row_mask else _alias(value, node.row_mask)
+
+
 def narrowest(masks: Sequence[RowMask]) -> RowMask:
     """The one of these masks that the host can see to imply all the others."""
     best = masks[0]
@@ -96,7 +108,7 @@ def narrowest(masks: Sequence[RowMask]) -> RowMask:
         if other.keep is best.keep or _implies(best.keep, other.keep):
             continue
         if not _implies(other.keep, best.keep):
-            raise UnsupportedError(
+            raise DroppedRowsError(
                 "these values come from tables that were filtered differently, or from different "
                 "rows of one, so their rows do not pair up. Take them all from one filtered "
                 "table, as in both = table[first & second], and slice them alike; or reduce each "
@@ -168,8 +180,9 @@ def _without_dropped_rows(op: Op, inputs: Sequence[Secret]) -> Secret | None:
         return mask.put_on(op(mask.filled(x)))
     if isinstance(op, Argmax) and mask.axis == op.axis:
         best = (Min if isinstance(op, Argmin) else Max)((op.axis,))(x)
-        hits = mask.filled((x == best) | (x != x)).astype(INT32)
-        return Where()(mask.keep.sum() > 0, Argmax(op.axis)(hits), constant(x.shape[op.axis]))
+        hits, size = mask.filled((x == best) | (x != x)), x.shape[op.axis]
+        places = constant(np.arange(size).reshape(mask.aligned(x).shape))
+        return Min((op.axis,))(Where()(hits, places, constant(size)))
     return None
 
 
@@ -247,17 +260,11 @@ def _same_op(a: object, b: object) -> bool:
     return isinstance(a, Op) and a == b
 
 
-def _refusal(node: Node, strict: bool) -> str:
+def _refusal(node: Node) -> str:
     if not isinstance(node.op, Op):
         return (
             "a filtered table's column cannot meet a tensor whose shape TensorFlow does not know "
             "yet. Give the traced function inputs of fixed shapes"
-        )
-    if strict:
-        return (
-            f"TensorFlow code cannot leave out a filtered table's dropped rows, and this code "
-            f"mixes rows (in the op {node.op.name}). Let it return a value for each row, and "
-            "reduce that with gb.sum, gb.mean or the like"
         )
     return (
         f"the op {node.op.name} would mix or single out the rows of a filtered table, and cannot "

@@ -12,6 +12,7 @@ from glovebox.core.graph import Alias, Node, Placeholder, Stored, Streamed, ance
 from glovebox.core.secret import Secret, constant, node_of, record, type_of
 from glovebox.core.types import BOOL, INT32, Array, TensorType
 from glovebox.errors import UnsupportedError
+from glovebox.ops.mask_rules import masked_like
 from glovebox.primitives.index import gather
 from glovebox.primitives.select import Where
 from glovebox.primitives.shape import Concatenate
@@ -153,7 +154,8 @@ def with_sources(
             new[node] = replace(node)
         elif any(part in new for part in _moved_from(node)):
             parts = [new.get(part, Secret(part)) for part in node.inputs]
-            new[node] = parts[0] if isinstance(node.op, Alias) else node.op(*parts)
+            is_alias = isinstance(node.op, Alias)
+            new[node] = masked_like(parts[0], node) if is_alias else node.op(*parts)
     return new.get(node_of(value), value)
 
 

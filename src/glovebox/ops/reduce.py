@@ -29,12 +29,16 @@ def _mask_along(x: Secret, axes: Axes) -> RowMask | None:
     return mask if mask and mask.axis in as_axes(axes, x.ndim) else None
 
 
+def counted(x: Secret, axes: Axes) -> Secret | int:
+    """How many elements a reduction along `axes` takes in. Dropped rows do not count."""
+    count, mask = _count(x.shape, axes), _mask_along(x, axes)
+    return count if mask is None else sum(mask.keep) * (count // len(mask.keep))
+
+
 def _divisor(x: Secret, axes: Axes, ddof: float = 0) -> Secret | float:
-    """How many elements count along `axes`, less `ddof`, and at least 0."""
-    count = _count(x.shape, axes)
-    if (mask := _mask_along(x, axes)) is None:
-        return float(np.maximum(count - ddof, 0))
-    return astype(maximum(sum(mask.keep) * (count // len(mask.keep)) - ddof, 0), x.dtype)
+    if isinstance(count := counted(x, axes), Secret):
+        return astype(maximum(count - ddof, 0), x.dtype)
+    return float(np.maximum(count - ddof, 0))
 
 
 def reduce_with(op: type[Reduction], x: Secret, axis: Axes, keepdims: bool) -> Secret:

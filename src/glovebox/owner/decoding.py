@@ -8,8 +8,9 @@ import numpy as np
 
 from glovebox.owner.chunked_reader import LazyArray
 from glovebox.owner.ids import decode_ids
+from glovebox.owner.kept_rows import KeptRows
 from glovebox.owner.legends import ResultNames
-from glovebox.sealed.description import LEGEND, Codes, result_contents
+from glovebox.sealed.description import LEGEND, MASK, Codes, result_contents
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import MAC_SIZE, MAX_BODY_SIZE, PREAMBLE_SIZE, Header, authenticate
@@ -35,16 +36,19 @@ def decode_table(
 
 
 def decode_result(header: Header, arrays: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
-    """The arrays of a result or checkpoint, without its legends."""
+    """The arrays of a result or checkpoint, without its legends, masks and dropped rows."""
     contents = result_contents(header)
     carried = ResultNames(contents, list(arrays.values()))
     texts = _texts(carried.names)
+    masks = (x for x, content in zip(arrays.values(), contents, strict=True) if content == MASK)
+    kept = {mask.shape: KeptRows(mask) for mask in masks}
+    arrays = {n: kept[x.shape[:1]].of(x) if x.shape[:1] in kept else x for n, x in arrays.items()}
     return {
         name: _named(carried.renumbered(array, content), texts)
         if isinstance(content, Codes)
         else _decoded(array, content)
         for (name, array), content in zip(arrays.items(), contents, strict=True)
-        if content != LEGEND
+        if content not in (LEGEND, MASK)
     }
 
 

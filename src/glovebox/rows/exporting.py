@@ -12,6 +12,7 @@ from glovebox.core.types import INT64
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.select import where
 from glovebox.rows.feed import Feed
+from glovebox.rows.kept import with_stored_masks
 from glovebox.rows.legends import Legends
 from glovebox.rows.rowwise import RowWise
 from glovebox.sealed.description import LEGEND, NO_CODE, Content, describe_result
@@ -63,6 +64,7 @@ def words_for(name: str, data: bytes) -> ArraySpec:
 
 
 def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> None:
+    values = with_stored_masks(values)
     legends = Legends(runtime, len(values))
     result = _write_values(runtime, values, legends, file)
     legends.write(result.write, only_used=len(result.header.tables) > 1)

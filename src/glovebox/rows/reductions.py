@@ -1,10 +1,12 @@
 """Finds the parts of an expression that can be streamed, and computes them in passes over rows.
 
-There are two kinds: reductions (sums, maxima and minima over rows), and narrowings (row-wise parts
-that keep few rows or few columns). A streamed column that is needed in any other way has to come
-into the enclave whole. Where memory is short, reductions over resident rows take passes too.
+There are two kinds: reductions (sums, maxima, minima and products such as x.T @ y, over rows), and
+narrowings (row-wise parts that keep few rows or few columns). A streamed column that is needed in
+any other way has to come into the enclave whole. Where memory is short, reductions over resident
+rows take passes too.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
@@ -15,6 +17,7 @@ from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import FLOAT64
 from glovebox.ops.shape import concatenate
 from glovebox.primitives.families import Reduction
+from glovebox.primitives.product import Matmul
 from glovebox.rows.aggregate import Aggregate, aggregate
 from glovebox.rows.collect import collect
 from glovebox.rows.feed import Feed
@@ -43,6 +46,9 @@ def reduce_streams(runtime: Runtime, secrets: Sequence[Secret], low_memory: bool
     narrowings: list[Node] = []
 
     def cut(node: Node) -> bool:
+        if _is_product_over_rows(node):
+            reductions.append(node)
+            return True
         if _is_reduction(node):
             found, rows = reductions, node.inputs[0]
         elif _is_narrowing(node) and node.type.nbytes <= sizes.limit // 4:
@@ -61,7 +67,7 @@ def reduce_streams(runtime: Runtime, secrets: Sequence[Secret], low_memory: bool
     if 2 * _missing_bytes(_reached(roots, cut, low_memory)) > needed and not low_memory:
         return []  # Most of the columns must come in anyway.
     held: list[Handle] = []
-    for nodes in _by_rows(reductions, lambda node: node.inputs[0]):
+    for nodes in _by_rows(reductions, lambda node: node.inputs[-1]):
         held += _cached(runtime, nodes, aggregate(runtime, list(map(_as_aggregate, nodes))))
     for nodes in _by_rows(narrowings, lambda node: node):
         held += _cached(runtime, nodes, collect(Feed(runtime, RowWise(list(map(Secret, nodes))))))
@@ -86,12 +92,21 @@ def _is_reduction(node: Node) -> bool:
     return isinstance(node.op, Reduction) and node.op.associative and 0 in node.op.axes
 
 
+def _is_product_over_rows(node: Node) -> bool:
+    """Whether this is x.T @ y, for streamed rows."""
+    if not (isinstance(node.op, Matmul) and node.streamed and len(node.type.shape) == 2):
+        return False
+    a, b = node.inputs
+    if not node.type.size or b.type.shape[0] <= max(node.type.shape):
+        return False
+    return _has_streamed_leaf(b) or _has_streamed_leaf(node_of(Secret(a).T))
+
+
 def _passes(nodes: list[Node]) -> int:
     depths: dict[Node, int] = {}
     for node in nodes:
-        depths[node] = _is_reduction(node) + max(
-            (depths.get(p, 0) for p in operands(node)), default=0
-        )
+        own = _is_reduction(node) or _is_product_over_rows(node)
+        depths[node] = own + max((depths.get(p, 0) for p in operands(node)), default=0)
     return max(depths.values())
 
 
@@ -128,9 +143,19 @@ def _cached(runtime: Runtime, nodes: list[Node], values: list[Secret]) -> list[H
 
 def _as_aggregate(node: Node) -> Aggregate[Secret]:
     """Floats are accumulated in float64, so that the number of chunks costs no precision."""
+
+    def widened(x: Secret) -> Secret:
+        return x.astype(FLOAT64) if x.dtype.kind == "f" else x
+
+    def finish(total: Secret) -> Secret:
+        return total.astype(node.type.dtype)
+
+    if isinstance(node.op, Matmul):
+        a, b = map(Secret, node.inputs)
+        return Aggregate([a.T, b], lambda x, y: widened(node.op(x.T, y)), operator.add, finish)
     return Aggregate(
         [Secret(node.inputs[0])],
-        partial=lambda rows: node.op(rows.astype(FLOAT64) if rows.dtype.kind == "f" else rows),
+        partial=lambda rows: node.op(widened(rows)),
         combine=lambda a, b: node.op(concatenate([a, b])),
-        finish=lambda total: total.astype(node.type.dtype),
+        finish=finish,
     )

@@ -20,6 +20,8 @@ TEMPORAL = ("date", "datetime", "time", "duration")
 HASH_WORDS = 2
 # In a result, what marks an array that holds category names.
 LEGEND = "legend"
+# In a result, what marks an array that says which rows are kept of all arrays of its length.
+MASK = "mask"
 # In a result, the code of a row that a lookup did not find. It opens as a missing name.
 NO_CODE = -2
 # The key in a result's description that makes the file a scorer.
@@ -38,7 +40,7 @@ class Codes(tuple[NameList, ...]):
     """An array of a result holds codes of the names in these lists, taken end to end."""
 
 
-# What an array of a result holds: plain numbers, "id", one of TEMPORAL, LEGEND, or codes.
+# What an array of a result holds: plain numbers, "id", one of TEMPORAL, LEGEND, MASK or codes.
 Content = str | Codes | None
 
 
@@ -73,18 +75,22 @@ def result_contents(header: Header) -> list[Content]:
     entries = typed(body["arrays"], list, "description")
     integer(len(entries), len(header.arrays), len(header.arrays), "description")
     contents: list[Content] = []
+    masked: set[tuple[int, ...]] = set()
     for entry, spec in zip(entries, header.arrays, strict=True):
         if type(entry) is list:
             entry = Codes(_name_list(item, header) for item in entry)
             valid = spec.dtype == "int32" and {entries[x.legend] == LEGEND for x in entry} == {True}
         elif entry == LEGEND:
             valid = spec.dtype == "int32" and len(spec.shape) == 1
+        elif entry == MASK:
+            valid = spec.dtype == "bool" and len(spec.shape) == 1 and spec.shape not in masked
+            masked.add(spec.shape)
         else:
             valid = entry is None or can_hold(entry, spec.dtype, spec.shape)
         if not valid:
             raise malformed("description")
         contents.append(entry)
-    if all(content == LEGEND for content in contents):
+    if all(content in (LEGEND, MASK) for content in contents):
         raise malformed("description")
     return contents
 

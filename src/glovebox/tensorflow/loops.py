@@ -16,6 +16,7 @@ from glovebox.core.secret import Secret, as_secret, node_of, placeholder, type_o
 from glovebox.errors import UnsupportedError
 from glovebox.ops.shape import stack
 from glovebox.tensorflow.internals import function_graph
+from glovebox.tensorflow.row_counts import reads_mask
 from glovebox.tensorflow.rules.tensor_lists import Unstacked
 from glovebox.training.scan import Turn, scan
 
@@ -149,6 +150,8 @@ def _as_scan(roles: _Roles, count: int, inputs: list[Any], run: Run) -> list[Any
         return None
     # A turn on the real values makes the checks that depend on where they come from.
     after = run("body", inputs)
+    if reads_mask(inputs, after):  # A turn on placeholders would count dropped rows.
+        return None
     for position in roles.state:
         old, new = inputs[position], after[position]
         if not isinstance(old, Secret | np.ndarray) or not isinstance(new, Secret):

@@ -64,6 +64,9 @@ _BY_OP = {
 
 # By any other reason.
 _BY_REASON = {
+    r"rows of a filtered table": "How many rows are kept is secret. Compute each row by itself, "
+    "and combine rows only by sums, means, extremes and matrix products. Or use the table before "
+    "it was filtered, with the condition as sample_weight.",
     r"size or an axis that depends": _SIZE,
     r"loop whose length depends": "The number of turns is public. Loop a fixed number of times, "
     "and keep what has finished unchanged with tf.where(done, old, new).",

@@ -24,6 +24,7 @@ from glovebox.tensorflow.folding import can_fold, fold
 from glovebox.tensorflow.gradient_paths import gradient_calls
 from glovebox.tensorflow.gradient_rows import asks_for_rows, rows_of
 from glovebox.tensorflow.loops import unroll
+from glovebox.tensorflow.row_counts import as_operand, is_filtered, on_kept_rows
 from glovebox.tensorflow.rules import RULES
 from glovebox.tensorflow.rules.integers import NARROW, wrapped
 from glovebox.tensorflow.rules.registry import SHAPE_ONLY, RuleContext
@@ -80,7 +81,7 @@ class Replay:
                 if op in gradients.calls:
                     results = self._gradient(op, gradients, values)
                 else:
-                    results = self._apply(op, [values[t.ref()] for t in op.inputs], values)
+                    results = self._on_rows(op, [values[t.ref()] for t in op.inputs], values)
             except UnsupportedError as error:
                 # Keras casts a layer's input outside that layer's scope.
                 blamed = [*op.outputs[0].consumers(), op][0] if op.type == "Cast" else op
@@ -95,6 +96,11 @@ class Replay:
         if any(values.get(t) is _UNKNOWN for t in gradients.calls[op].paths.tensors):
             return list(map(_dummy_output, op.outputs))
         return gradients.answer(op, values, self.variables)
+
+    def _on_rows(self, op: Any, inputs: list[Any], values: Values) -> Sequence[Any]:
+        if op.type in CONTROL or not is_filtered(inputs):
+            return self._apply(op, inputs, values)
+        return on_kept_rows(op, inputs, lambda given: self._apply(op, given, values))
 
     def _apply(self, op: Any, inputs: list[Any], values: Values) -> Sequence[Any]:
         if op.type == "Const":
@@ -167,7 +173,7 @@ class Replay:
 
     def _if(self, op: Any, inputs: list[Any]) -> list[Any]:
         """A secret condition runs both branches, and selects between results and writes."""
-        condition, *operands = inputs
+        condition, operands = as_operand(inputs[0]), inputs[1:]
         if not isinstance(condition, Secret):
             return self._function(op, "then_branch" if condition else "else_branch", operands)
         condition = condition.astype(bool).reshape(())
@@ -230,6 +236,7 @@ def _dummy_output(tensor: Any) -> Any:
 def _select(condition: Secret, a: Any, b: Any) -> Any:
     if a is b or a is _UNKNOWN or b is _UNKNOWN:
         return a if a is b else _UNKNOWN
+    a, b = as_operand(a), as_operand(b)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b):
         return a
     if not all(isinstance(branch, Secret | np.ndarray) for branch in (a, b)) or a.shape != b.shape:

@@ -18,6 +18,7 @@ from glovebox.tensorflow.inlining import inlining_functions
 from glovebox.tensorflow.internals import InaccessibleTensorError
 from glovebox.tensorflow.refusals import refusing_python
 from glovebox.tensorflow.replay import Problem, Replay
+from glovebox.tensorflow.row_counts import as_operand
 from glovebox.tensorflow.source_lines import depth_of_user
 from glovebox.training.variables import VariableTape
 
@@ -68,7 +69,7 @@ class Trace:
         outputs = Replay(variables, problems).graph(self.graph, [*inputs, *captured])
         if len(problems) > problems_before:
             return None
-        secrets = map(as_secret, outputs)
+        secrets = map(as_secret, map(as_operand, outputs))
         return tf.nest.map_structure(lambda t: t if t is None else next(secrets), self.structure)
 
 

@@ -18,7 +18,6 @@ from glovebox.core.secret import (
     keras_mask,
     node_of,
     set_keras_mask,
-    type_of,
 )
 from glovebox.core.types import require
 from glovebox.errors import PolicyError
@@ -28,6 +27,7 @@ from glovebox.tensorflow.effects import assigning_ops, is_input_independent
 from glovebox.tensorflow.lookup_layers import vocabularies
 from glovebox.tensorflow.naming import Names
 from glovebox.tensorflow.replay import Problem, Replay
+from glovebox.tensorflow.row_counts import traced_type
 from glovebox.tensorflow.tape import FRONT_END
 from glovebox.tensorflow.trace import Trace, static_value
 from glovebox.tensorflow.variables import TensorFlowVariable, tensor_type
@@ -83,7 +83,7 @@ class _Input:
     """Stands for a Secret argument in a call's template: its type, and that of its Keras mask."""
 
     def __init__(self, secret: Secret) -> None:
-        self.types = [type_of(part) for part in _with_mask(secret)]
+        self.types = [traced_type(part) for part in _with_mask(secret)]
 
     def take(self, tensors: Iterator[Any]) -> Any:
         tensor = next(tensors)

@@ -11,14 +11,17 @@ import numpy as np
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Sizes
 from glovebox.core import tree
-from glovebox.core.secret import Secret, type_of
-from glovebox.core.types import Array, TensorType, require
+from glovebox.core.secret import Secret, placeholder, type_of
+from glovebox.core.types import BOOL, Array, TensorType, require
 from glovebox.ops.codes import categories
+from glovebox.ops.masks import common_mask, masked, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.origins import column_placeholder, origins
+from glovebox.ops.select import where
 from glovebox.rows.collect import collect
 from glovebox.rows.feed import Feed, working_bytes
 from glovebox.rows.rowwise import RowWise
+from glovebox.training.filtered import kept_first
 
 # Data that takes more work than this for each element, in the units of `Op.cost`, is cached
 # between epochs if it is small enough to be resident.
@@ -26,27 +29,33 @@ _COSTLY = 64
 
 
 class Dataset:
-    """Nested Secrets with one number of rows. `reused` says that there will be several epochs."""
+    """Nested Secrets with one number of rows. `reused` says that there will be several epochs.
+
+    If they come from a filtered table, `mask` says which rows count, and the `secrets` carry none.
+    A step's `inputs` are the secrets, and then the mask.
+    """
 
     def __init__(self, runtime: Runtime, data: Any, reused: bool = False) -> None:
-        self.secrets: list[Secret] = [leaf for leaf in tree.leaves(data) if leaf is not None]
-        runtime.require_own(self.secrets)
+        given: list[Secret] = [leaf for leaf in tree.leaves(data) if leaf is not None]
+        self.secrets, self.mask = list(map(unmasked, given)), common_mask(given)
+        self.inputs = self.secrets if self.mask is None else [*self.secrets, self.mask]
+        runtime.require_own(self.inputs)
         require(
             not any(has_kind(secret, "id") for secret in self.secrets),
             "a model cannot take ids, which are hashes. For an Embedding, the owner seals the "
             "column with --categorical",
         )
-        self.runtime, self._reused = runtime, reused
+        self.runtime, self._reused = runtime, reused and self.mask is None
         self.rows = len(self.secrets[0])
         self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)
         self._origins = list(map(origins, self.secrets))
         self._structure = tree.map_leaves(lambda leaf: leaf is not None, data)
         # A step that looks names up is right for those names alone.
-        self._description = repr((self._structure, self._origins))
+        self._description = repr((self._structure, self._origins, self.mask is None))
 
     @functools.cached_property
     def plan(self) -> RowWise:
-        return RowWise(self.secrets)
+        return RowWise(self.inputs)
 
     @functools.cached_property
     def feed(self) -> Feed:
@@ -54,6 +63,22 @@ class Dataset:
         if self._cached_bytes(feed.sizes):
             return Feed(self.runtime, RowWise(collect(feed)))
         return feed
+
+    @functools.cached_property
+    def has_rows(self) -> Secret | None:
+        """Whether the mask keeps any row."""
+        return None if self.mask is None else self.runtime.materialize([self.mask.sum() > 0])[0]
+
+    def unfiltered(self) -> "Dataset":
+        return self if self.mask is None else Dataset(self.runtime, self.pack(self.secrets))
+
+    def unless_empty(self, figures: Any) -> Any:
+        """Nested figures of these rows, such as metrics. Floats are NaN if no row is kept."""
+
+        def known(x: Secret | None) -> Secret | None:
+            return x if x is None or x.dtype.kind != "f" else where(self.has_rows, x, np.nan)
+
+        return figures if self.mask is None else tree.map_leaves(known, figures)
 
     def working_bytes(self, sizes: Sizes) -> int:
         """About the most that an epoch takes in the enclave. Filling the cache copies it twice."""
@@ -77,6 +102,17 @@ class Dataset:
         """Stand-ins for a batch of that size, to record a step on."""
         return list(map(column_placeholder, self.batch_types(size), self.categories, self._origins))
 
+    def step_inputs(self, size: int) -> tuple[list[Secret], list[Secret]]:
+        """Stand-ins for a batch of the `inputs`, and for the data as a model is to see it.
+
+        A single row needs no mask, as the whole step is skipped if it is dropped.
+        """
+        batch = self.placeholders(size)
+        if self.mask is None:
+            return batch, batch
+        keep = placeholder(TensorType((size,), BOOL))
+        return [*batch, keep], [masked(x, keep if size > 1 else None) for x in batch]
+
     def signature(self, size: int) -> object:
         """Equal for two batches that trace alike."""
         return self._description, self.batch_types(size)
@@ -92,17 +128,31 @@ class Batches:
 
     An epoch is one pass over the rows, or `steps` batches. `shuffle` is a boolean, or "batch" to
     shuffle only within each batch. It draws on NumPy's global generator.
+
+    Of a filtered table the kept rows come first, unless they must stay `in_place`.
     """
 
     def __init__(
-        self, data: Dataset, size: int, steps: int | None = None, shuffle: bool | str = False
+        self,
+        data: Dataset,
+        size: int,
+        steps: int | None = None,
+        shuffle: bool | str = False,
+        in_place: bool = False,
     ) -> None:
+        self._compacts = data.mask is not None and not in_place
+        self._compacted: Feed | None = None
         self.data, self._shuffle, self._limited = data, shuffle, steps is not None
         self.size = min(data.rows, size)
         self.steps = steps or math.ceil(data.rows / self.size)
         # Those that occur: the full size, and that of a short last batch.
         self.sizes = [size for size in (self.size, data.rows % self.size) if size]
         self.restart()
+
+    @property
+    def feed(self) -> Feed:
+        """Where the positions of the current epoch are."""
+        return self._compacted or self.data.feed
 
     def restart(self) -> None:
         self._windows: Iterator[Array] = iter(())
@@ -127,9 +177,15 @@ class Batches:
             yield taken
 
     def _order(self) -> Iterator[Array]:
-        feed, size = self.data.feed, self.size
+        shuffles = bool(self._shuffle) and self._shuffle != "batch"
+        if self._compacts and (shuffles or self._compacted is None):
+            data, self._compacted = self.data, None  # Two copies are never held at once.
+            order = np.random.permutation(data.rows) if shuffles else None
+            rows = kept_first(data.runtime, data.inputs, order)
+            self._compacted = Feed(data.runtime, RowWise(rows))
+        feed, size = self.feed, self.size
         if self._shuffle == "batch":
             return (
                 w[np.lexsort((np.random.random(len(w)), w // size))] for w in feed.in_order(size)
             )
-        return feed.shuffled(size) if self._shuffle else feed.in_order(size)
+        return feed.shuffled(size) if shuffles and not self._compacts else feed.in_order(size)

@@ -6,6 +6,7 @@ from glovebox.errors import PolicyError
 from glovebox.rows.one_row import OneRow
 from glovebox.training.batches import Batches
 from glovebox.training.epochs import Observer
+from glovebox.training.filtered import zero_unless
 from glovebox.training.per_example import PerExampleStep
 from glovebox.training.private import Privacy, PrivateRun
 from glovebox.training.state import State
@@ -44,7 +45,12 @@ class PrivateTraining:
     def begin(self, privacy: Privacy, epochs: int) -> None:
         runtime, step = self._runtime, self._step
         (label,) = runtime.handles([runtime.stored(self._row.columns[0])[:0].sum()])
-        new, gradients, increments = step.on(self._row.values)
+        values, data = self._row.values, self._batches.data
+        new, gradients, increments = step.on(values[: len(data.secrets)])
+        if data.mask is not None:
+            keep = values[-1].reshape(())
+            gradients = [zero_unless(gradient, keep) for gradient in gradients]
+            increments = [zero_unless(increment, keep) for increment in increments]
         self._run = PrivateRun(
             runtime.session,
             self._row,

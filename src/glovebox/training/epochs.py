@@ -7,6 +7,7 @@ from glovebox.client.session import Handle, Sizes
 from glovebox.client.workspace import reserve
 from glovebox.core.secret import Secret
 from glovebox.core.types import TensorType
+from glovebox.ops.masks import masked
 from glovebox.rows.collect import Collector
 from glovebox.rows.feed import Feed
 from glovebox.rows.one_row import whole_column_bytes
@@ -54,9 +55,9 @@ def run_epoch(
 ) -> None:
     """`step_for` gives the step for a batch size."""
     observer = observer or Observer()
-    done, feed, runtime = 0, batches.data.feed, batches.data.runtime
+    done, runtime = 0, batches.data.runtime
     for positions in batches.epoch():
-        rows, start = len(positions), 0
+        rows, start, feed = len(positions), 0, batches.feed
         window = feed.open(positions)
         while start < rows:
             size = min(batches.size, rows - start)
@@ -99,4 +100,4 @@ class Predictions:
             collector.add(y)
 
     def finish(self) -> list[Secret]:
-        return [collector.finish() for collector in self._collectors]
+        return [masked(collector.finish(), self._data.mask) for collector in self._collectors]

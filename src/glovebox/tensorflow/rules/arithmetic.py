@@ -180,7 +180,7 @@ def _limit(dtype: DType, end: str) -> Any:
 def _mean(x: Secret, axes: list[int], keepdims: bool) -> Secret:
     if x.dtype.kind == "f":
         return reduce.mean(x, axes, keepdims=keepdims)
-    count = math.prod(x.shape[axis] for axis in axes)
+    count = reduce.counted(x, axes)
     return _truncate_divide(reduce.sum(x, axes, keepdims=keepdims), count)
 
 

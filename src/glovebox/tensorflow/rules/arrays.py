@@ -12,6 +12,7 @@ from glovebox.core.types import TensorType
 from glovebox.ops import shape as s
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.index import gather_along, gather_nd, one_hot
+from glovebox.ops.mask_rules import row_mask, without_mask
 from glovebox.ops.order import argsort, sort
 from glovebox.ops.select import where
 from glovebox.primitives.index import gather as take_rows
@@ -95,7 +96,10 @@ def gather(x: Any, ids: Any, axis: int, batch_dims: int) -> Secret:
     check_lookup(ids, x.shape[axis])
     if not batch_dims:
         return gather_along(x, ids, axis)
-    found = gather_nd(s.moveaxis(x, axis, batch_dims), [*_batch_grid(ids.shape, batch_dims), ids])
+    grid = _batch_grid(ids.shape, batch_dims)
+    if (mask := row_mask(x)) and mask.axis < batch_dims:  # Each row is looked up in itself.
+        x, grid[mask.axis] = without_mask(x), mask.put_on(grid[mask.axis])
+    found = gather_nd(s.moveaxis(x, axis, batch_dims), [*grid, ids])
     return s.moveaxis(found, range(batch_dims, ids.ndim), range(axis, axis + ids.ndim - batch_dims))
 
 
