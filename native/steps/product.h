@@ -273,9 +273,10 @@ void run(const Step& step, const Part& part) {
     const Size count = out.stack.size, m = out.rows.size, n = out.columns.size;
     const Size layers = count >= 2 * part.count ? part.count : common_divisor(count, part.count);
     const Size cells = part.count / layers, cell = part.index % cells;
-    // With nothing to pack, each thread keeps to the rows that it has in the maps before and after.
+    // With little to pack, each thread keeps to the rows that it has in the maps before and after.
     const Operand& b = step.operands[1];
-    const bool by_rows = is_packed<T>(b) && m >= 8 * cells &&
+    const bool widens = m >= 128 * cells && 4 * b.rows.size <= n;
+    const bool by_rows = (widens || (is_packed<T>(b) && m >= 8 * cells)) &&
                          b.rows.size * n <= kBlockDepth * kBlockColumns<T>;
     // A part packs its columns of `b`. Its rows of `a` cost less, unless they are packed too.
     const double row_cost = is_transposed(step.operands[0]) ? 1.5 : 0.4;
