@@ -13,7 +13,7 @@ namespace glovebox {
 namespace {
 namespace map {
 
-constexpr Size kTileBytes = 4096;
+constexpr Size kTileBytes = 4096, kWriteAhead = 2048;
 // A tile and a group. Not a power of two, or all would compete for the same sets of the cache.
 constexpr Size kRegisterBytes = kTileBytes + kGroupVectors * VECTOR_BYTES + 64;
 
@@ -162,7 +162,12 @@ __attribute__((noinline)) void interpret(const Instruction* code, const Instruct
         for (const Instruction* op = code; op < end; ++op) {
             if (op->a.base) load_group(x, find(op->a));
             apply(op->opcode, x, find(op->b), find(op->c), smaller(count, kGroup<T>));
-            if (op->to.base) store_group(find(op->to), x);
+            if (!op->to.base) continue;
+            T* to = find(op->to);
+            store_group(to, x);
+            if (op->to.mask >= 0) continue;  // In the scratch memory.
+            UNROLL for (Size i = 0; i < Size(sizeof x); i += 64)
+                prefetch_to_write((char*)to + kWriteAhead + i);
         }
     }
 }

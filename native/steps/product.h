@@ -45,7 +45,8 @@ __attribute__((noinline)) void multiply(const Tile<T>& tile) {
     const T *rows[Rows], *b = tile.b;
     UNROLL for (int i = 0; i < Rows; ++i) {
         rows[i] = tile.a + tile.a_rows[i];
-        __builtin_prefetch(tile.out + tile.out_rows[i] + tile.columns - 1, 1, 2);
+        const T* end = tile.out + tile.out_rows[i] + tile.columns - 1;
+        UNROLL for (Size j = 0; j < Vectors * lanes; j += 64 / sizeof(T)) prefetch_to_write(end - j);
         UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector<T>{};
     }
     [[maybe_unused]] const Size* ahead = tile.ahead_offsets;
@@ -278,9 +279,13 @@ void run(const Step& step, const Part& part) {
     const bool widens = m >= 128 * cells && 4 * b.rows.size <= n;
     const bool by_rows = (widens || (is_packed<T>(b) && m >= 8 * cells)) &&
                          b.rows.size * n <= kBlockDepth * kBlockColumns<T>;
-    // A part packs its columns of `b`. Its rows of `a` cost less, unless they are packed too.
+    // A part packs its columns of `b`. Its rows of `a` cost less, unless they are packed too. The
+    // next step will most likely go by rows, so results that are split otherwise change cores.
     const double row_cost = is_transposed(step.operands[0]) ? 1.5 : 0.4;
-    const auto traffic = [=](Size across) { return row_cost * m * across / cells + double(n) / across; };
+    const auto traffic = [&](Size across) {
+        const double read = b.rows.size * (row_cost * m * across / cells + double(n) / across);
+        return across == 1 ? read : read + double(m) * n / cells;
+    };
     Size across = 1;
     for (Size tried = 2; !by_rows && tried <= smaller(cells, ceiling(n, kPanel<T>)); ++tried)
         if (cells % tried == 0 && traffic(tried) < traffic(across)) across = tried;

@@ -68,6 +68,15 @@ inline Size offset_of(const Walk& walk, Size index) {
     return offset;
 }
 
+// Takes a cache line from any other core that holds it, which a store would have to wait for.
+ALWAYS_INLINE void prefetch_to_write(const void* address) {
+#ifdef __AVX2__  // The few processors with AVX2 that lack this instruction ignore it.
+    __asm__ volatile("prefetchw (%0)" ::"r"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 // Runs are often short, and a call of memcpy would cost more than the copy.
 template <class T>
 ALWAYS_INLINE void copy_run(T* to, const T* from, Size length) {

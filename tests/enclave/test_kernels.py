@@ -46,6 +46,21 @@ def test_products_of_every_shape_and_layout(target, dtype):
 
 
 @each_target
+@pytest.mark.parametrize("inner", [8184, 8192, 8193, 8200])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 5), (9, 1), (9, 32)])
+def test_a_long_product_with_a_small_result(target, inner, rows, columns):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-9, 9, (inner, n)).astype("f4") for n in (rows, columns))
+
+    def function(a, b, base):
+        return [a.T @ b, base + (a.T[None] @ b[::-1])[0]]
+
+    base = np.ones((rows, columns), "f4")
+    found = planning.compute(function, a, b, base, target=target, threads=3)
+    np.testing.assert_array_equal(found, function(a, b, base))
+
+
+@each_target
 @pytest.mark.parametrize("stacks", [((5,), (5,)), ((3, 1), (4,)), ((), (50,)), ((2,), (2,))])
 def test_stacks_of_products_broadcast(target, stacks):
     random = np.random.default_rng(0)

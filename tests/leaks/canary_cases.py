@@ -169,6 +169,7 @@ def fused() -> Iterator[Case]:
         pool = _with_gradients(lambda x: gb.nn.max_pool(x, 2, 2, "VALID"))
         yield _case("max_pool", pool, *floats((2, 9, 6, 11)))
         yield _case("a.T @ b", lambda a, b: a.mT @ b, *floats((2, 33, 103), (2, 33, 70)))
+        yield _case("in pieces", lambda a, b: a.T @ b, *floats((8192, 2), (8192, 3)))
         yield _case("no terms", lambda a, b: (a @ b, gb.sum(a, 1)), *floats((40, 0), (0, 30)))
         yield _case("no rows", lambda x, i: x[i], *floats((0, 30)), TensorType((40,), INT32))
 

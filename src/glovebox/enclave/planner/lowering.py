@@ -34,6 +34,18 @@ _FEW_CHANNELS = 8
 _MAX_TAPS = 128
 # With so many uses, as in a recurrent layer, the second matrix of a product is packed just once.
 _MANY_USES = 8
+# So small a result cannot be split between threads, so a long product is summed from pieces.
+_SMALL_RESULT, _LONG_PRODUCT, _PIECES = 1536, 8192, 8
+
+
+def _in_pieces(a: Layout, b: Layout) -> list[Layout] | None:
+    """The operands of one long product, as stacks along its inner axis."""
+    (count, rows, inner), columns = a.shape, b.shape[2]
+    if count > 1 or inner < _LONG_PRODUCT or inner % _PIECES:
+        return None
+    left = a.reshape((rows, _PIECES, inner // _PIECES))
+    right = b.reshape((_PIECES, inner // _PIECES, columns))
+    return [left.with_axes(left.axes[i] for i in (1, 0, 2)), right] if left and right else None
 
 
 def _fits_a_step(table: Layout, ids: Layout) -> bool:
@@ -202,6 +214,11 @@ class Lowering:
     def _multiply(self, value: int, operands: list[Layout], type: TensorType) -> Layout:
         stack, out = type.shape[:-2], self._new(type)
         reads = [x.broadcast(stack + x.shape[-2:]).matrices(-2, -1) for x in operands]
+        if type.size <= _SMALL_RESULT and (pieces := _in_pieces(*reads)):
+            terms = self._new(TensorType((_PIECES, *out.matrices(-2, -1).shape[1:]), type.dtype))
+            self._emit(Task(Kind.PRODUCT, pieces, [terms]))
+            self._emit(Task(Kind.SUM, [terms.matrices(0, 1)], [out.matrices(0, 0)]))
+            return out
         self._deferred[out.block] = Task(Kind.PRODUCT, reads, [out.matrices(-2, -1)])
         _, op = self._only_user(value)
         added = op is not None and op.name == "add"
