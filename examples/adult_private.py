@@ -5,15 +5,13 @@
 Both files are in the UCI Machine Learning Repository, from Barry Becker and Ronny Kohavi.
 """
 
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import keras
 import numpy as np
+from local_enclave import serve
 
 import glovebox as gb
 
@@ -31,18 +29,6 @@ FEATURES, LABEL = [f"column_{number}" for number in range(1, 15)], "column_15"
 PRIVACY = gb.Privacy(epsilon=1.0, delta=1e-5, clip_norm=1.0)
 
 
-@contextmanager
-def enclave() -> Iterator[tuple[str, str]]:
-    """The address and the key of a `glovebox serve`, which would run on the owner's machine."""
-    command = [sys.executable, "-m", "glovebox", "serve"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            _, _, address, _, fingerprint = process.stdout.readline().split()
-            yield address, fingerprint
-        finally:
-            process.kill()
-
-
 def classifier() -> keras.Model:
     model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(1, "sigmoid")])
     model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy")
@@ -50,7 +36,7 @@ def classifier() -> keras.Model:
 
 
 def main(train_file: str, test_file: str) -> float:
-    with tempfile.TemporaryDirectory() as folder, enclave() as (address, fingerprint):
+    with tempfile.TemporaryDirectory() as folder, serve() as (address, fingerprint):
         key, sealed, test, grant = (Path(folder, name) for name in ("key", "a", "b", "grant"))
         # The owner.
         gb.owner.keygen(key)

@@ -4,14 +4,13 @@ The grant is the default one, so the analyst sees no result. The owner opens the
 image's code. The 1,797 images are the UCI optical digits data, which scikit-learn ships.
 """
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 from keras import layers, ops
+from local_enclave import serve
 from sklearn.datasets import load_digits
 
 import glovebox as gb
@@ -78,16 +77,8 @@ def run(folder: Path, address: str, fingerprint: str) -> list[float]:
 
 def main() -> list[float]:
     keras.utils.set_random_seed(0)
-    serve = [sys.executable, "-m", "glovebox", "serve"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as enclave,
-    ):
-        try:
-            _, _, address, _, fingerprint = enclave.stdout.readline().split()
-            return run(Path(folder), address, fingerprint)
-        finally:
-            enclave.terminate()
+    with tempfile.TemporaryDirectory() as folder, serve() as (address, fingerprint):
+        return run(Path(folder), address, fingerprint)
 
 
 if __name__ == "__main__":

@@ -5,14 +5,13 @@
 The customers are made up. The analyst sees no cell, no statistic, no loss and no weight.
 """
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import keras
 import numpy as np
 from keras import layers
+from local_enclave import serve
 
 import glovebox as gb
 
@@ -45,16 +44,8 @@ def classifier() -> keras.Model:
 
 
 def main() -> float:
-    serve = [sys.executable, "-m", "glovebox", "serve"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as enclave,
-    ):
-        try:
-            _, _, address, _, fingerprint = enclave.stdout.readline().split()
-            return _run(Path(folder), address, fingerprint)
-        finally:
-            enclave.kill()
+    with tempfile.TemporaryDirectory() as folder, serve() as (address, fingerprint):
+        return _run(Path(folder), address, fingerprint)
 
 
 def _run(folder: Path, address: str, fingerprint: str) -> float:

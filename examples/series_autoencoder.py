@@ -4,14 +4,13 @@ The readings are made up. Under the default grant the analyst sees none of them,
 each window's error and its code from the encoder are sealed for the owner.
 """
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import keras
 import numpy as np
 from keras import layers
+from local_enclave import serve
 
 import glovebox as gb
 
@@ -65,18 +64,13 @@ def analyse(box: gb.Enclave, sealed: Path, grant: Path, result: Path) -> None:
 
 def main() -> int:
     keras.utils.set_random_seed(0)
-    enclave = subprocess.Popen([sys.executable, "-m", "glovebox", "serve"], stdout=subprocess.PIPE)
-    with enclave, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, serve() as (address, fingerprint):
         key, sealed, grant, result = (Path(folder, n) for n in ("key", "table", "grant", "result"))
-        try:
-            _, _, address, _, fingerprint = enclave.stdout.readline().decode().split()
-            gb.owner.keygen(key)
-            gb.owner.seal(readings(), key, sealed)
-            gb.owner.grant(sealed, key, grant, enclave=address, trust_key=fingerprint)
-            with gb.Enclave.connect(address, trust_key=fingerprint) as box:
-                analyse(box, sealed, grant, result)
-        finally:
-            enclave.terminate()
+        gb.owner.keygen(key)
+        gb.owner.seal(readings(), key, sealed)
+        gb.owner.grant(sealed, key, grant, enclave=address, trust_key=fingerprint)
+        with gb.Enclave.connect(address, trust_key=fingerprint) as box:
+            analyse(box, sealed, grant, result)
         worst = int(gb.owner.open(result, key)["error"].argmax())
     print(f"The strangest window holds rows {worst} to {worst + STEPS - 1}.")
     return worst
