@@ -249,9 +249,10 @@ def test_a_schema_reads_the_cells_as_it_did_for_sealing(box, owner, table, caplo
         assert list(scores["person"]) == ["B", "C"]
         np.testing.assert_array_equal(scores["score"], [[np.nan, 1, 86400], [7, -1, np.nan]])
     assert "--schema" not in caplog.text
-    scores = gb.owner.score("scorer.sealed", "new.csv", owner.key, date_order="dmy", missing="-999")
-    np.testing.assert_array_equal(scores["score"], [[np.nan, 1, 86400], [7, -1, np.nan]])
-    assert "pass it with --schema" in caplog.text
+    assert "sealed" not in caplog.text
+    for source in "new.csv", frame:
+        with pytest.raises(gb.TableError, match="Pass it with --schema"):
+            gb.owner.score("scorer.sealed", source, owner.key)
     with pytest.raises(gb.TableError, match="lacks 'pay', which the scorer reads"):
         gb.owner.score(
             "scorer.sealed", frame.drop(columns="pay"), owner.key, schema={"fields": fields}

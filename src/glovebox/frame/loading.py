@@ -75,7 +75,7 @@ def load_table(
                 cleanup.pop_all()  # The file stays open, so it can be renamed or deleted.
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
-    session.tables[header.tables[0]] = header
+    session.tables[header.tables[0]], source.legend = header, legend
     columns, encodings = [], sealed_encodings(header)
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2

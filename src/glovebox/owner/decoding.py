@@ -13,7 +13,8 @@ from glovebox.sealed.fields import malformed
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import MAC_SIZE, MAX_BODY_SIZE, PREAMBLE_SIZE, Header, authenticate
 from glovebox.sealed.owner_key import OwnerKey
-from glovebox.sealed.owner_table import CategoryNames, decode_names
+from glovebox.sealed.owner_table import CategoryNames, decode_names, decode_reading
+from glovebox.sealed.reading import DEFAULT_READING, Reading
 from glovebox.sealed.records import RecordCipher, encode_array
 from glovebox.sealed.table import UNSEEN
 
@@ -66,12 +67,23 @@ def legend_names(
     legend: memoryview, header: Header, columns: Collection[int], owner: OwnerKey
 ) -> dict[int, tuple[str, ...]]:
     """The names of some columns. The table's own key authenticates them, so no host chose them."""
-    cipher = RecordCipher(header, owner.table_key(header.tables[0]).key)
-    plain = cipher.open(0, legend[len(header.raw) :][: cipher.sealed_size(0)])
+    plain = _names_record(legend, header, owner)
     names = {at: own for at, own in enumerate(decode_names(plain, header, columns)) if own}
     if len(names) < len(columns):
         raise malformed("legend")
     return names
+
+
+def legend_reading(legend: memoryview, header: Header, owner: OwnerKey) -> Reading:
+    """How the table's cells were read. A legend that ends with its header does not say."""
+    if len(legend) - len(header.raw) < header.record_size(0):
+        return DEFAULT_READING
+    return decode_reading(_names_record(legend, header, owner), header)
+
+
+def _names_record(legend: memoryview, header: Header, owner: OwnerKey) -> bytes:
+    cipher = RecordCipher(header, owner.table_key(header.tables[0]).key)
+    return cipher.open(0, legend[len(header.raw) :][: cipher.sealed_size(0)])
 
 
 def _legend(

@@ -17,6 +17,7 @@ from glovebox.sealed.keys import TableKey
 from glovebox.sealed.lineage import ORIGIN_SIZE, column_digest, new_table_id, recorded_origin
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import OwnerTableReader
+from glovebox.sealed.reading import DEFAULT_READING, Reading
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class SchemaTemplate:
     origin: bytes | None = None
     # What the header of a table that is sealed like this one shows of the link.
     encoding_ids: tuple[bytes, ...] = ()
+    reading: Reading = DEFAULT_READING
 
     @classmethod
     def read(cls, path: StrPath, owner: OwnerKey) -> "SchemaTemplate":
@@ -56,6 +58,7 @@ class SchemaTemplate:
             dict(zip(names, reader.statistics, strict=True)),
             origin,
             inherited_ids(header, owner),
+            reader.reading,
         )
 
     def new_table_key(self, owner: OwnerKey) -> TableKey:

@@ -18,6 +18,7 @@ from glovebox.owner.public_columns import PublicChoices, choose_encoder
 from glovebox.owner.reading import read_table
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import Field, TableSource, changed_while_reading, format_names
+from glovebox.owner.reading_alike import ReadingAlike
 from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.owner.schemas.descriptor import read_schema
 from glovebox.owner.schemas.source import DeclaredSource
@@ -26,6 +27,7 @@ from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_w
 from glovebox.sealed.header import Column
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.owner_table import OwnerTableWriter
+from glovebox.sealed.reading import Reading
 
 _DATE_WORD = re.compile(
     r"(?<![a-z])(date|datum|fecha|dob|born|hired|joined|admitted|created)|date$", re.IGNORECASE
@@ -82,12 +84,15 @@ def seal(
     options = ReadingOptions.among(locals())
     refuse_overwriting(output, source, key, like, schema)
     owner = read_owner_key(key)
-    declared = None if schema is None else read_schema(schema, options)
     template = SchemaTemplate({}, {}, {}) if like is None else SchemaTemplate.read(like, owner)
+    alike = ReadingAlike(options, template.reading, "the table given to --like", source, schema)
+    options = alike.options
+    declared = None if schema is None else read_schema(schema, options)
     is_file = isinstance(source, str | os.PathLike)
     with (
         atomic_write(output, kind="table") as stream,
         errors_with_path(source) if is_file else nullcontext(),
+        alike.named_in_errors(),
         closing(BatchSpool(Path(os.path.realpath(output)).parent)) as spool,
     ):
         if declared is None:
@@ -97,10 +102,13 @@ def seal(
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
         public = PublicChoices(fields, publish_categories, publish, range or {})
         encoders = [choose_encoder(table, field, template, public) for field in fields]
-        pieces = _encrypt(table, fields, encoders, template, template.new_table_key(owner))
+        table_key, reading = template.new_table_key(owner), alike.record(declared)
+        pieces = _encrypt(table, fields, encoders, template, reading, table_key)
         write_with_writeback(stream, pieces)
     columns = tuple(encoder.column for encoder in encoders)
     notes = (
+        *alike.notes,
+        *alike.warnings(),
         *table.notes,
         *(note for encoder in encoders for note in encoder.notes(table.rows)),
         *_gap_notes(encoders, table.rows),
@@ -115,10 +123,13 @@ def _encrypt(
     fields: Sequence[Field],
     encoders: Sequence[ColumnEncoder],
     template: SchemaTemplate,
+    reading: Reading,
     key: TableKey,
 ) -> Iterator[bytes]:
     columns, names = [e.column for e in encoders], [e.names for e in encoders]
-    writer = OwnerTableWriter(key, columns, table.rows, names, like=template.encoding_ids)
+    writer = OwnerTableWriter(
+        key, columns, table.rows, names, like=template.encoding_ids, reading=reading
+    )
     rows = 0
     yield from writer.start()
     for batch in table.read(fields):

@@ -32,6 +32,8 @@ class Source:
     ) -> None:
         self.session, self.header, self.rows = session, header, header.rows
         self._name, self._file = name, file
+        # The start of a loaded table's file: its header and its sealed names.
+        self.legend = header.raw
         # The enclave's reader of this table, which has its key and its label.
         self.handle = Handle(session)
         self.whole = weakref.WeakValueDictionary[int, Handle]()

@@ -12,6 +12,7 @@ from glovebox.sealed.description import describe_table, with_description
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column, Header
 from glovebox.sealed.keys import TableKey
+from glovebox.sealed.reading import DEFAULT_READING, Reading
 from glovebox.sealed.records import encode_array
 from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, TableWriter
 
@@ -21,12 +22,14 @@ _FEW_ROWS = 1024
 
 
 class OwnerTableReader(TableReader):
-    """Also decodes `category_names`, which are set before the first block is delivered."""
+    """Also decodes `category_names` and `reading`, before the first block is delivered."""
 
     category_names: CategoryNames
+    reading: Reading
 
     def accept_names(self, plain: bytes) -> None:
         self.category_names = decode_names(plain, self.header)
+        self.reading = decode_reading(plain, self.header)
 
     def feed(self, data: bytes | memoryview) -> list[list[np.ndarray]]:
         """Take the next bytes. Return the row blocks that they complete: one array per column."""
@@ -50,9 +53,10 @@ class OwnerTableWriter(TableWriter):
         category_names: Sequence[Sequence[str] | pa.Array | None],
         block_size: int = BLOCK_SIZE,
         like: Sequence[bytes] = (),
+        reading: Reading = DEFAULT_READING,
     ) -> None:
         stored = [replace(c, kind="number") if c.kind == "id" else c for c in columns]
-        names, description = _encode_names(category_names), describe_table(columns, like)
+        names, description = _encode_names(category_names, reading), describe_table(columns, like)
         super().__init__(table_key, stored, rows, block_size, names, description=description)
         self.header = with_description(self.header)
 
@@ -83,7 +87,9 @@ class OwnerTableWriter(TableWriter):
         yield from self.seal_next(encode_array(statistics.astype(np.float64)))
 
 
-def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> memoryview:
+def _encode_names(
+    category_names: Sequence[Sequence[str] | pa.Array | None], reading: Reading
+) -> memoryview:
     lengths, texts = [], []
     for names in category_names:
         if names is not None:
@@ -93,6 +99,7 @@ def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> 
             ends = np.frombuffer(offsets, np.int64)[array.offset :][: len(array) + 1]
             lengths.append(np.diff(ends).astype("<u4").view(np.uint8))
             texts.append(np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
+    texts.append(np.frombuffer(reading.encode(), np.uint8))
     count, used = sum(map(len, lengths)) // 4, sum(map(len, lengths + texts))
     # The record's size is public, so it follows from the public count unless the names are long.
     size = NAMES_BASE_SIZE + BYTES_PER_NAME * count
@@ -104,8 +111,7 @@ def _encode_names(category_names: Sequence[Sequence[str] | pa.Array | None]) -> 
             "Pass --id or --drop for columns of ids or free text."
         )
     record = np.zeros(size, np.uint8)
-    if lengths:
-        np.concatenate(lengths + texts, out=record[:used])
+    np.concatenate(lengths + texts, out=record[:used])
     return record.data
 
 
@@ -116,14 +122,22 @@ def decode_names(
     counts = [column.categories or 0 for column in header.columns]
     lengths = np.frombuffer(plain, "<u4", sum(counts))
     ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) + lengths.nbytes
-    if ends[-1] > len(plain) or plain.count(0, ends[-1]) != len(plain) - ends[-1]:
-        raise malformed("category names")
+    decode_reading(plain, header)  # It checks where the names end, and what follows them.
     return tuple(
         _column_names(plain, ends[first : last + 1].tolist(), header, index)
         if last > first and (only is None or index in only)
         else None
         for index, (first, last) in enumerate(pairwise(accumulate(counts, initial=0)))
     )
+
+
+def decode_reading(plain: bytes, header: Header) -> Reading:
+    """What the names record has after the names."""
+    lengths = np.frombuffer(plain, "<u4", sum(column.categories or 0 for column in header.columns))
+    end = lengths.nbytes + int(lengths.sum(dtype=np.int64))
+    if end > len(plain) or (header.version == 1 and plain.count(0, end) != len(plain) - end):
+        raise malformed("category names")
+    return Reading.decode(plain[end:])
 
 
 def _column_names(plain: bytes, ends: list[int], header: Header, index: int) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ def export_scorer(state: State, data: Dataset, forward: Forward, path: StrPath) 
         )
 
     program, columns = linked.row.encode(), features.source.header.columns
-    parts = [features.legend(linked.columns), program]
+    parts = [features.source.legend, program]
     parts.append(b"".join(map(encode_array, linked.constants)))
     specs = [words_for(name, part) for name, part in zip(PARTS, parts, strict=True)]
     for number, weight in enumerate(linked.weights):

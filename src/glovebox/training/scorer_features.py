@@ -56,12 +56,6 @@ class RowFeatures:
         handle: Handle = op.handle if isinstance(op, Stored) else self.source.handle
         return handle
 
-    def legend(self, places: Sequence[int]) -> bytes:
-        """The table's header, and its sealed names if one of these columns has categories."""
-        columns, raw = self.source.header.columns, self.source.header.raw
-        named = (self._columns[place] for place in places if columns[place].categories)
-        return next((node.meaning.legend for node in named), raw)
-
 
 def _is_column(node: Node) -> bool:
     op = node.op

@@ -55,11 +55,11 @@ class DateColumn:
         dates = self._dates.values()
         order = self._order(given_order)
         temporal: Temporal = "datetime" if any(date.has_time for date in dates) else "date"
-        notes = ["has dates, sealed as seconds since 1970 (UTC)"]
+        notes = ["has dates, read as seconds since 1970 (UTC)"]
         if clocks := self._of_form(DateForm.CLOCK):
             if len(clocks) < len(dates):
                 raise self._profile.error(clocks, "has a time but no date", "Correct it")
-            temporal, notes = "time", ["has times of day, sealed as seconds since midnight"]
+            temporal, notes = "time", ["has times of day, read as seconds since midnight"]
         if self._of_form(DateForm.NAMED_MONTH, DateForm.NUMBERED_MONTH):
             self._refuse_days_without_years()
             notes.append("a month and year stand for the first day of that month")

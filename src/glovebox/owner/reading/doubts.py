@@ -69,7 +69,7 @@ class RespelledGaps:
             yield (
                 f"{self._cells.describe(place)} had the value of the missing text "
                 f"{format_names(sorted(self._seen))} in another spelling, such as one that ends in "
-                f".0. Such cells are sealed as values. If they mean no value, {self._remedy}."
+                f".0. Such cells are read as values. If they mean no value, {self._remedy}."
             )
 
 
@@ -93,7 +93,7 @@ class UnclearYears:
             low, high = UNCLEAR_YEARS[0], UNCLEAR_YEARS[-1]
             yield (
                 f"{self._cells.describe(place)} had a two-digit year from {low} to {high}. Such "
-                f"years are sealed as 20{low} to 20{high}. If any is before {FIRST_YEAR}, save the "
+                f"years are read as 20{low} to 20{high}. If any is before {FIRST_YEAR}, save the "
                 "years with four digits."
             )
 
@@ -120,14 +120,14 @@ class MixedUnits:
         if self._others.count:
             yield (
                 f"{self._others.describe(place)} had another unit or currency than {place} "
-                f"{self._line}, so the column has several. Each number is sealed as written, "
+                f"{self._line}, so the column has several. Each number is read as written, "
                 f"without its unit. Convert them to one, or {self._remedy}."
             )
         # Accountants write the currency on some rows only. 0.12 beside 12% is another matter.
         elif self._unit and self._bare.count and not is_currency(self._unit):
             yield (
                 f"{self._bare.describe(place)} had no unit, unlike {place} {self._line}. Each "
-                "number is sealed as written. Check that all are in that unit."
+                "number is read as written. Check that all are in that unit."
             )
 
 

@@ -119,7 +119,7 @@ class NumberColumn:
         as_codes = f"({format_flag('categorical', self._profile.name)} keeps them as codes)"
         inferred = self._profile.kind is None
         notes = {
-            f"amounts in {unit}, sealed as written but without the unit": unit,
+            f"amounts in {unit}, read as written but without the unit": unit,
             "amounts in brackets or with a trailing minus, read as negative": any(
                 number.accounting for number in numbers
             ),

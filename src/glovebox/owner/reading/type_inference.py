@@ -129,7 +129,7 @@ class TypeInference:
         flag = format_flag("numeric", self.profile.name)
         for form, what in ((DateForm.CLOCK, "times of day"), (DateForm.NUMBERED_MONTH, "months")):
             if forms == {form}:
-                return f"holds categories; if these are {what}, {flag} seals them as seconds"
+                return f"holds categories; if these are {what}, {flag} reads them as seconds"
         if self.profile.count(self._values) > self.profile.count(self._words):
             line = self.profile.first_line(self._words)
             return f"has mostly amounts or dates, but not on line {line}, so it holds categories"

@@ -52,7 +52,7 @@ class TypedSource:
             for inference, values in zip(inferences, batch, strict=True):
                 inference.add(values)
         if not self.rows:
-            raise TableError("There are no rows. A sealed table needs at least one.")
+            raise TableError("There are no rows. A table needs at least one.")
         self.fields = [inference.field(self.notes) for inference in inferences]
         self._texts = {i: inference.texts for i, inference in zip(kept, inferences, strict=True)}
 
@@ -144,7 +144,7 @@ def memory_columns(table: Any, is_kept: Callable[[str], bool]) -> tuple[list[str
         items += table.items()
     else:
         raise TableError(
-            f"A {type(table).__name__} cannot be sealed. Give a path, a DataFrame, a pyarrow "
+            f"A {type(table).__name__} cannot be read. Give a path, a DataFrame, a pyarrow "
             "Table or a dict of arrays."
         )
     names = [str(name) for name, _ in items]
@@ -244,7 +244,7 @@ class _DtypeInference:
         if dtype.kind == "f" and not self._exact:
             raise _precision_error(self._name)
         if temporal := temporal_kind(self._type):
-            notes.append(f"Column {self._name!r} has times, sealed as seconds (since 1970, UTC).")
+            notes.append(f"Column {self._name!r} has times, read as seconds (since 1970, UTC).")
         return Field(self._index, self._name, "number", dtype.name, shape, temporal=temporal)
 
 
@@ -323,7 +323,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
         numbers = _seconds(present)
     else:
         raise TableError(
-            f"Column {name!r} has type {kind}, which cannot be sealed. Convert it to numbers or "
+            f"Column {name!r} has type {kind}, which cannot be read. Convert it to numbers or "
             "strings, or remove it."
         )
     if not values.null_count:

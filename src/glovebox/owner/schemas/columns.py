@@ -94,15 +94,15 @@ class DeclaredColumn:
             return f"{self._misfit_count()} That is most of its values. {self._cause()}"
         if field.kind != "number" or field.dtype.startswith("float"):
             return None
-        remedy = "Or seal them as gaps: take required out of its constraints."
-        remedy = "Or seal them as gaps, in a float dtype." if field.shape else remedy
+        remedy = "Or read them as gaps: take required out of its constraints."
+        remedy = "Or read them as gaps, in a float dtype." if field.shape else remedy
         if misfits.count:
             return f"{self._misfit_count()} {self._cause()} {remedy}"
         return f"{self._gap_count()} Fill them in. {remedy}" if self._gaps.count else None
 
     def notes(self) -> Iterator[str]:
         field = self.field
-        fate = "given code -1" if self._codes else "sealed as missing"
+        fate = "given code -1" if self._codes else "read as missing"
         if self._misfits.count:
             yield f"{self._misfit_count()} Such cells are {fate}. {self._cause()}"
         if field.required and self._gaps.count:
@@ -110,7 +110,7 @@ class DeclaredColumn:
         if self._outside.count:
             yield (
                 f"Column {field.name!r}: {self._outside.describe(self._place)} broke its limits. "
-                "Such values are sealed as they are."
+                "Such values are kept as they are."
             )
         for doubt in self._doubts:
             yield from (f"Column {field.name!r}: {note}" for note in doubt.notes(self._place))
@@ -133,6 +133,6 @@ def _doubts(field: DeclaredField) -> Iterator[Doubt]:
     if isinstance(format, NumberFormat | TimeFormat) and field.kind == "number":
         yield RespelledGaps(format, field.missing, "list that spelling in missingValues too")
     if isinstance(format, NumberFormat) and not format.bare and format.unit is None:
-        yield MixedUnits(f"name one in {UNIT}, so that the others are sealed as missing")
+        yield MixedUnits(f"name one in {UNIT}, so that the others are read as missing")
     if isinstance(format, TimeFormat) and field.temporal in ("date", "datetime"):
         yield UnclearYears(format)

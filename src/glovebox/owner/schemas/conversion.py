@@ -78,9 +78,8 @@ def from_typed(field: DeclaredField, values: Any) -> Converted:
     meanings = {typed.temporal_kind(stored), field.temporal}
     fits = np.full(numbers.shape, len(meanings) == 1 or meanings == {"date", "datetime"})
     missing = np.isnan(numbers)
-    if not field.temporal and len(marks := _spelled_numbers(field.missing)):
-        with np.errstate(over="ignore"):  # -9.9 in float32 is not -9.9 in float64.
-            missing |= np.isin(numbers, marks.astype(np.result_type(numbers.dtype, np.float32)))
+    if not field.temporal:
+        missing |= is_spelled(numbers, field.missing)
     if isinstance(field.format, BooleanFormat) and numbers.dtype != bool and stored != pa.bool_():
         true, false = _spelled_numbers(field.format.true), _spelled_numbers(field.format.false)
         fits &= np.isin(numbers, [*true, *false])
@@ -92,6 +91,13 @@ def from_typed(field: DeclaredField, values: Any) -> Converted:
         fits &= (np.floor(numbers) == numbers) & (abs(numbers) <= MAX_EXACT_FLOAT)
         numbers = np.where(fits, numbers, 0).astype(np.int64)
     return _without_fractions(field, Converted(numbers, missing, ~fits & ~missing))
+
+
+def is_spelled(numbers: np.ndarray, texts: Collection[str]) -> np.ndarray:
+    """Which of the numbers one of the texts stands for."""
+    marks = _spelled_numbers(texts)
+    with np.errstate(over="ignore"):  # -9.9 in float32 is not -9.9 in float64.
+        return np.isin(numbers, marks.astype(np.result_type(numbers.dtype, np.float32)))
 
 
 def _spelled_numbers(texts: Collection[str]) -> np.ndarray:

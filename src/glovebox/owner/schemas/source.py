@@ -57,7 +57,7 @@ class DeclaredSource:
             self.rows += len(lines)
             progress.report("Reading the cells", self.rows)
         if not self.rows:
-            raise TableError("There are no rows. A sealed table needs at least one.")
+            raise TableError("There are no rows. A table needs at least one.")
         if refusals := {c.field.name: text for c in self._columns if (text := c.refusal())}:
             first, *others = refusals
             also = f" Also at odds with the schema: {format_names(others)}." if others else ""

@@ -12,7 +12,9 @@ from glovebox.owner.encoders import CodeEncoder, ColumnEncoder, IdEncoder
 from glovebox.owner.public_columns import codebook_for
 from glovebox.owner.reading.source import Field, TableSource, format_flag
 from glovebox.owner.reading.text import TextSource
+from glovebox.owner.reading.typed import TypedSource
 from glovebox.owner.schema_template import contents
+from glovebox.owner.schemas.conversion import is_spelled
 from glovebox.owner.schemas.source import DeclaredSource
 from glovebox.owner.scoring.loading import Scorer
 from glovebox.sealed.table import UNSEEN
@@ -42,6 +44,9 @@ class ColumnInput:
         # Format 1 does not say which columns are times.
         differs = scorer.table.version > 1 and now != then
         self._mismatch = differs * f"{field.name!r} holds {now}, but {then} in the model's table."
+        # `--missing` reads text, so a table with its own types would pass such cells as values.
+        is_typed = isinstance(table, TypedSource) and not field.temporal
+        self._gap_texts = scorer.template.reading.missing if is_typed else ()
         self._gaps = self._unseen = self._infinities = 0
         self._encoder: ColumnEncoder | Codebook | None = None
         known = scorer.template.category_names.get(field.name)
@@ -51,7 +56,7 @@ class ColumnInput:
         elif declared and declared != known:
             raise TableError(
                 f"The schema gives column {field.name!r} other categories than the model's table "
-                "has. Pass the schema that it was sealed with, or leave --schema out."
+                "has. Pass the schema that it was sealed with, or list none for that column."
             )
         elif declared:
             self._encoder = CodeEncoder(column, declared)
@@ -67,6 +72,12 @@ class ColumnInput:
                     f"them alike, or pass {format_flag('numeric', self.field.name)} if the numbers "
                     "are seconds."
                 )
+            for text in self._gap_texts:
+                if is_spelled(np.asarray(cells), [text]).any():
+                    raise TableError(
+                        f"Column {self.field.name!r} has the number {text}, which meant a gap in "
+                        "the model's table. Replace it with NaN, or score a text file."
+                    )
             self._gaps += gaps
             self._infinities += int(np.count_nonzero(np.isinf(cells)))
             return np.asarray(cells)

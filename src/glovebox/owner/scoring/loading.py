@@ -12,7 +12,7 @@ from glovebox.core.row_program import RowProgram
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import IntegrityError
 from glovebox.owner.chunked_reader import lazy_arrays
-from glovebox.owner.decoding import legend_header, legend_names
+from glovebox.owner.decoding import legend_header, legend_names, legend_reading
 from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.header import Column, Header, authenticate, byte_size
@@ -56,7 +56,9 @@ def read_scorer(header: Header, stream: BinaryIO, owner: OwnerKey) -> Scorer:
     columns = {name: table.columns[places[name]] for name in description.columns}
     named = {places[name]: name for name, column in columns.items() if column.categories}
     names = legend_names(start, table, named, owner) if named else {}
-    template = SchemaTemplate(columns, {named[place]: own for place, own in names.items()}, {})
+    known: dict[str, tuple[str, ...] | None]
+    known = {named[place]: own for place, own in names.items()}
+    template = SchemaTemplate(columns, known, {}, reading=legend_reading(start, table, owner))
 
     weights, program = arrays[len(PARTS) :], row.program
     types = [TensorType((1, *c.shape), named_dtype(c.dtype)) for c in columns.values()]

@@ -15,11 +15,13 @@ import numpy as np
 from glovebox.core.program import check
 from glovebox.core.row_program import is_random
 from glovebox.core.types import TensorType
+from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.chunked_reader import LazyArray
 from glovebox.owner.paths import errors_with_path, refuse_overwriting, sealed_file
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import changed_while_reading, format_names
+from glovebox.owner.reading_alike import ReadingAlike
 from glovebox.owner.schemas.spool import BatchSpool
 from glovebox.owner.scoring.encoding import column_inputs
 from glovebox.owner.scoring.loading import Scorer, read_scorer
@@ -149,20 +151,22 @@ def _scores(
     folder: Path,
 ) -> Scores:
     scores = Scores(folder)
+    alike = ReadingAlike(options, scorer.template.reading, "the model's table", source, schema)
+    if alike.lacks_schema:
+        raise TableError(
+            "The model's table was sealed with a schema that gives formats or missingValues. Pass "
+            "it with --schema, so that these cells are read alike."
+        )
     with (
         errors_with_path(source) if isinstance(source, str | os.PathLike) else nullcontext(),
+        alike.named_in_errors(),
         closing(BatchSpool(folder)) as cells,
     ):
-        table = NewTable(source, scorer, schema, options, cells)
+        table = NewTable(source, scorer, schema, alike.options, cells)
         scores.rows = table.source.rows
         _add_row_names(scores, table)
         notes = list(_add_outputs(scores, table, scorer, runner))
-    scores.notes += [*table.source.notes, *table.notes, *notes]
-    if schema is None and any(column.declared for column in scorer.columns):
-        scores.notes.append(
-            "The model's table was sealed with a schema. If that gives formats, units or "
-            "missingValues, pass it with --schema, so that these cells are read alike."
-        )
+    scores.notes += [*alike.notes, *table.source.notes, *table.notes, *notes]
     if is_random(scorer.row.program):
         scores.notes.append("The model draws random numbers, so equal rows get different scores.")
     return scores
