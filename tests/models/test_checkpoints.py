@@ -188,3 +188,26 @@ def test_a_name_in_the_style_of_keras_is_warned_of(owner, box, tmp_path):
     with pytest.warns(UserWarning, match=r"call to_keras\(\)\.save"):
         net.save(tmp_path / "net.keras")
     net.restore(tmp_path / "net.keras")
+
+
+def test_a_checkpoint_waits_for_a_layer_that_only_train_step_builds(box, owner, tmp_path):
+    class Centre(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.scale = keras.layers.Normalization()
+            self.total = self.add_weight((2,), "zeros", trainable=False)
+
+        def train_step(self, x):
+            self.total.assign_add(keras.ops.sum(self.scale(x) ** 2, axis=0))
+            return {}
+
+    x = owner.lend({"x": np.arange(16.0).reshape(8, 2)}, box)["x"]
+    first, second = Centre(), Centre()
+    for model in first, second:
+        model.compile()
+    (net := gb.keras.SecretModel(first, box)).adapt(first.scale, x)
+    net.fit(x, verbose=0)
+    net.save(tmp_path / "net")
+    (net := gb.keras.SecretModel(second, box)).restore(tmp_path / "net")
+    net.fit(x, verbose=0)
+    np.testing.assert_allclose(net.to_keras().total.numpy(), [16, 16], rtol=1e-5)

@@ -19,7 +19,7 @@ def has_forward_pass(model: Any) -> bool:
 
 def is_built(model: Any) -> bool:
     """Whether its variables exist. A model that only its own step uses is never marked as built."""
-    if model.built or not overrides(model, "train_step"):
+    if model.built or not isinstance(model, keras.Model) or not overrides(model, "train_step"):
         return bool(model.built)
     return bool(model.weights) and all(map(is_built, model.layers))
 
