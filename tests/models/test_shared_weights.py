@@ -216,6 +216,7 @@ def test_dropped_models_make_room_for_new_ones():
         parts = [keras.Input((4,)), binned, layers.Normalization(), layers.Dense(100_000)]
         net = gb.keras.SecretModel(model := keras.Sequential(parts), box)
         net.adapt(binned, box.encrypt(X))
+        net.adapt(parts[2], X)
         model.compile("sgd", lambda _, y: keras.ops.mean(y, -1))
         net.fit(X[:1], Y[:1], verbose=0)
 

@@ -10,7 +10,7 @@ from glovebox.client import interrupts
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import TensorType
 from glovebox.errors import Error
-from glovebox.keras import internals
+from glovebox.keras import internals, slips
 from glovebox.keras.callbacks import Builtin, listed
 from glovebox.keras.choosing import Choices, flattened
 from glovebox.keras.runner import Runner
@@ -51,6 +51,7 @@ class Fit:
         kept = choices.copied_bytes() + SecretHistory.bytes_for(len(epochs), len(figures))
         visibility = runner.start(passes, steps, reveals, bool(privacy), kept)
         runner.rates.require_known()
+        slips.check_adapted(runner.model)
         choices.substitute(visibility)
         self._hooks = runner.callbacks(
             [*choices.callbacks, _LogReader(choices.context.figures)],
@@ -62,6 +63,8 @@ class Fit:
         )
         choices.prepare(figures, epochs)
         self.history = runner.model.history
+        if not visibility.totals:
+            self.history.history = slips.HiddenHistory(self.history.history)
         self._figures, self._finalized = SecretHistory(runner.runtime), False
         self._private = self._prepare_private() if privacy and epochs else None
 

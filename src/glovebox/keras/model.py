@@ -13,7 +13,7 @@ from glovebox.core.secret import Secret, node_of, with_gradient
 from glovebox.core.types import require
 from glovebox.errors import ShapeError, UnsupportedError
 from glovebox.host import Enclave, StrPath, runtime_of
-from glovebox.keras import adapting, internals, scoring, weights
+from glovebox.keras import adapting, internals, scoring, slips, weights
 from glovebox.keras.adapting_lookups import LOOKUPS, adapt_lookups
 from glovebox.keras.callbacks import BatchHooks, Callbacks, listed
 from glovebox.keras.checkpoint import named_variables
@@ -136,6 +136,8 @@ class SecretModel:
         if held_out is not None:
             data = Dataset(self._runtime, held_out, reused=epochs > 1)
             passes["test"] = as_batches(data, validation_batch_size or batch_size, validation_steps)
+        for each in passes.values():
+            slips.check_targets(self._model, each.data)
         span = range(internals.resumed_epoch(self._model) or initial_epoch, epochs)
         fit = Fit(
             self._runner, passes, span, validation_freq, callbacks, verbose, reveal_logs, privacy
@@ -169,6 +171,7 @@ class SecretModel:
         require_compiled(self._model, "evaluate", y)
         data = Dataset(self._runtime, as_secrets(self._model, x, y, sample_weight))
         batches = as_batches(data, batch_size, steps)
+        slips.check_targets(self._model, data)
         hooks = self._start("test", batches, callbacks, verbose, reveals=int(decrypt))
         secrets, logs = self._runner.test(batches, hooks)
         if not decrypt:

@@ -18,6 +18,8 @@ class TrainedOn:
         # Encodings that a checkpoint's tables offer. It does not say which were used.
         self._assumed: set[Encoding] = set()
         self._orders: dict[Order, None] = {}
+        # Each order, with whether its numbers were scaled by `Table.features`.
+        self._scalings: set[tuple[Order, bool]] = set()
 
     @classmethod
     def tables(cls, headers: Iterable[Header]) -> "TrainedOn":
@@ -33,6 +35,7 @@ class TrainedOn:
             trained._encodings.update(part._encodings)
             trained._assumed.update(part._assumed)
             trained._orders.update(part._orders)
+            trained._scalings.update(part._scalings)
         return trained
 
     def copy(self) -> "TrainedOn":
@@ -40,7 +43,8 @@ class TrainedOn:
 
     def add(self, data: Sequence[Secret]) -> None:
         self._encodings.update(dict.fromkeys(_encodings_in(data)))
-        self._orders.update(dict.fromkeys(column_orders(data)))
+        self._orders.update(dict.fromkeys(orders := column_orders(data)))
+        self._scalings.update(zip(orders, map(_is_scaled, data), strict=True))
 
     def check(self, data: Sequence[Secret]) -> None:
         self._check_encodings(data)
@@ -50,7 +54,9 @@ class TrainedOn:
         if not self._orders:
             return
         by_columns = {tuple(sorted(order)): order for order in self._orders}
-        for order in column_orders(data):
+        for order, secret in zip(column_orders(data), data, strict=True):
+            if order and order in self._orders:
+                self._check_scaling(order, _is_scaled(secret))
             if order not in self._orders and (known := by_columns.get(tuple(sorted(order)))):
                 found, wanted = next(p for p in zip(order, known, strict=True) if p[0] != p[1])
                 warn(
@@ -58,6 +64,14 @@ class TrainedOn:
                     f"outputs may be wrong: {', '.join(found)!r} stands where "
                     f"{', '.join(wanted)!r} stood. Name the columns in the same order each time."
                 )
+
+    def _check_scaling(self, order: Order, is_scaled: bool) -> None:
+        if (order, is_scaled) not in self._scalings:
+            ways = "as they are", "from table.features"
+            warn(
+                f"The model was trained on these columns {ways[not is_scaled]}, and now gets them "
+                f"{ways[is_scaled]}, so its outputs may be wrong. Prepare them alike each time."
+            )
 
     def _check_encodings(self, data: Sequence[Secret]) -> None:
         if not self._encodings:
@@ -80,6 +94,10 @@ class TrainedOn:
             "These rows are not encoded as those that the model was trained on, so its outputs "
             "may be wrong.",
         )
+
+
+def _is_scaled(secret: Secret) -> bool:
+    return any(encoding.kind in ("statistics", "range") for encoding in _encodings_in([secret]))
 
 
 def _encodings_in(data: Sequence[Secret]) -> list[Encoding]:
