@@ -171,3 +171,18 @@ def test_a_model_that_needs_other_rows_is_refused(box, owner):
         stateful = keras.Sequential([keras.Input(batch_shape=(size, 2, 1)), rnn])
         with pytest.raises(gb.UnsupportedError, match="stateful"):
             gb.keras.SecretModel(stateful, box).export_scorer(x[..., None], owner.path())
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "float32"])
+def test_a_missing_whole_number_is_not_scored_as_zero(box, owner, dtype):
+    calls = keras.Input((1,), dtype=dtype, name="calls")
+    index = layers.IntegerLookup(vocabulary=[0, 1, 2])(calls)
+    rows = layers.Embedding(3, 1, embeddings_initializer="ones")(calls)
+    net = gb.keras.SecretModel(keras.Model(calls, {"index": index, "row": rows[:, 0]}), box)
+    sealed, new = owner.seal({"calls": [0, 1, 2]}), {"calls": [0, None, 2]}
+    net.export_scorer(box.load(sealed, key=owner.key), scorer := owner.path())
+    scores = gb.owner.score(scorer, new, owner.key)
+    alike = box.load(owner.seal(new, like=sealed), key=owner.key)
+    in_enclave = box.decrypt(net.predict(alike, verbose=0))
+    for name, expected in {"index": [1, 0, 3], "row": [1, 0, 1]}.items():
+        assert list(scores[name]) == list(in_enclave[name].ravel()) == expected

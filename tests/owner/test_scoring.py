@@ -221,7 +221,7 @@ def test_a_gap_leaves_the_models_arithmetic_on_other_rows_whole(box, owner, tabl
     factor = 0x1E3779B97F4A7C15
     export(box, table["age"], "scorer.sealed", lambda age: age * factor % 1000)
     scores = gb.owner.score("scorer.sealed", {"age": [30, None, 62]}, owner.key)["score"]
-    np.testing.assert_array_equal(scores, np.array([30, 0, 62]) * factor % 1000)
+    np.testing.assert_array_equal(scores, np.array([30, np.iinfo("i8").min, 62]) * factor % 1000)
 
 
 def test_scores_that_are_no_numbers_are_counted(box, owner, table, caplog):

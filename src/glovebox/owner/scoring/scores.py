@@ -192,7 +192,8 @@ def _add_outputs(
     """Score every row, and then yield the notes."""
     inputs = column_inputs(table.source, scorer, table.options.numeric)
     if wide := {place for place, column in enumerate(inputs) if column.widens}:
-        runner = type(runner)(widened(scorer.row, wide), len(inputs), scorer.fixed)
+        program, constants = widened(scorer.row, wide)
+        runner = type(runner)(program, len(inputs), [*scorer.fixed, *constants])
     spool, rows, undefined = scores.new_spool(), 0, np.zeros((len(scorer.outputs), 2), np.int64)
     for batch in table.source.read([column.field for column in inputs]):
         for outputs in runner.scores([c.encode(x) for c, x in zip(inputs, batch, strict=True)]):
