@@ -221,7 +221,7 @@ def test_a_gap_leaves_the_models_arithmetic_on_other_rows_whole(box, owner, tabl
     factor = 0x1E3779B97F4A7C15
     export(box, table["age"], "scorer.sealed", lambda age: age * factor % 1000)
     scores = gb.owner.score("scorer.sealed", {"age": [30, None, 62]}, owner.key)["score"]
-    np.testing.assert_array_equal(scores, np.array([30, 0, 62]) * factor % 1000)
+    np.testing.assert_array_equal(scores, np.array([30, np.iinfo("i8").min, 62]) * factor % 1000)
 
 
 def test_scores_that_are_no_numbers_are_counted(box, owner, table, caplog):
@@ -249,9 +249,10 @@ def test_a_schema_reads_the_cells_as_it_did_for_sealing(box, owner, table, caplo
         assert list(scores["person"]) == ["B", "C"]
         np.testing.assert_array_equal(scores["score"], [[np.nan, 1, 86400], [7, -1, np.nan]])
     assert "--schema" not in caplog.text
-    scores = gb.owner.score("scorer.sealed", "new.csv", owner.key, date_order="dmy", missing="-999")
-    np.testing.assert_array_equal(scores["score"], [[np.nan, 1, 86400], [7, -1, np.nan]])
-    assert "pass it with --schema" in caplog.text
+    assert "sealed" not in caplog.text
+    for source in "new.csv", frame:
+        with pytest.raises(gb.TableError, match="Pass it with --schema"):
+            gb.owner.score("scorer.sealed", source, owner.key)
     with pytest.raises(gb.TableError, match="lacks 'pay', which the scorer reads"):
         gb.owner.score(
             "scorer.sealed", frame.drop(columns="pay"), owner.key, schema={"fields": fields}
