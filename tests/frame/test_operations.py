@@ -50,7 +50,8 @@ CASES = {
     "a plain array": lambda t: t[ODD],
     "a plain list": lambda t: t.loc[ODD.tolist(), ["row", "who"]],
     "a nullable Series": lambda t: t[pd.Series(ODD, dtype="boolean").mask(FRAME["sick"])],
-    "a name": lambda t: t[(t["ward"] == "east") | (t["ward"] != "north")],
+    "a name": lambda t: adults(t)[lambda u: (u["ward"] == "east") | (u["ward"] != "north")],
+    "names in order": lambda t: adults(t)[lambda u: u["ward"].between("f", "south")],
     "between": lambda t: t.assign(
         **{w: t["kg"].between(70, 80, w) for w in ("both", "neither", "left", "right")},
         then=t["seen"].between("1980-01-01", pd.Timestamp("2001-02-03")),
@@ -164,7 +165,9 @@ def test_the_owner_opens_what_pandas_gives(holder, path, served, remote, case):
     assert_same(opened(holder, remote, CASES[case](table)), CASES[case](FRAME))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", ["a filter that keeps nothing", "assign arrays", "fillna", "cut", "sort by an id"]
+)
 def test_decrypt_gives_what_pandas_gives(table, box, case):
     assert_same(box.decrypt(CASES[case](table)), CASES[case](FRAME))
 

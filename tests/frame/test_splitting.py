@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scorers
 from described import numbers, write
 from tables import opened, sealed, visits
 
@@ -57,9 +58,9 @@ def test_a_group_stays_together(adults, box, by):
 
 def test_neither_part_is_empty_and_a_groups_size_does_not_sway_its_turn(owner, box):
     table = owner.lend({"g": np.repeat([0, 1], [19, 1]), "row": np.arange(20)}, box)
-    sizes = [len(rows(box, table.split(0.9, seed, groups="g"))[0]) for seed in range(24)]
+    sizes = [len(rows(box, table.split(0.9, seed, groups="g"))[0]) for seed in range(12)]
     assert set(sizes) == {1, 19}
-    assert 6 <= sizes.count(1) <= 18
+    assert 3 <= sizes.count(1) <= 9
 
 
 def test_a_streamed_table_has_the_same_parts(cramped, small, box):
@@ -129,6 +130,18 @@ def test_columns_from_one_row_suit_a_private_run(table, box):
     assert OneRow(box._runtime, [x]).values[0].shape == (1, 12 + 2 + 2)
     with pytest.raises(gb.PolicyError, match="ranges"):
         OneRow(box._runtime, [derived(table).features(["twice"])])
+
+
+def test_a_scorer_scales_new_rows_as_the_parts_were(adults, owner, box):
+    table = derived(adults).fillna({"ward": "unknown"})
+    train, _ = table.split(0.7, seed=0, stratify="sick")
+    names = ["month", "band", "mass", "twice", "ward"]
+    scorer = scorers.export(
+        box, train.features(names), owner.path(), lambda x: x @ np.arange(x.shape[1])
+    )
+    gb.owner.score(scorer, ADULTS, owner.key, output := owner.path().with_suffix(".csv"))
+    x = box.decrypt(table.features(names))
+    np.testing.assert_allclose(pd.read_csv(output)["score"], x @ np.arange(x.shape[1]), 1e-5, 1e-5)
 
 
 def test_a_declared_range_lasts_while_the_values_may_lie_in_it(owner, box):

@@ -23,6 +23,10 @@ from glovebox.rows.row_rules import Rows, as_array, operands, pick
 
 # Past this many ways of choosing rows, an expression is evaluated whole.
 _MAX_SELECTIONS = 256
+_NEEDS_RANGES = (
+    "table.features scales numbers by statistics of all rows. Give it public `ranges` for every "
+    'column of numbers, or ranges="schema" for those that the owner declared'
+)
 
 
 @dataclass(eq=False)
@@ -181,16 +185,15 @@ class RowWise:
                     "a sliding window mixes the rows of a table, and a row is in many windows. "
                     "Ask the owner to seal each whole series, or each window, as one row"
                 )
+            if any(map(_is_scaled_by_rows, everything)):
+                raise UnsupportedError(_NEEDS_RANGES)
             name = _first_to_mix(whole) or _first_to_mix(everything)
             raise UnsupportedError(
                 f"{f'the op {name}' if name else 'this expression'} mixes the rows of a table. "
                 "Compute each row from its own columns, and from public numbers alone"
             )
         if any(isinstance(node.op, Stored) and node.op.column is None for node in whole):
-            raise UnsupportedError(
-                "table.features scales numbers by statistics of all rows. Give it public `ranges` "
-                'for every column of numbers, or ranges="schema" for those that the owner declared'
-            )
+            raise UnsupportedError(_NEEDS_RANGES)
         own = [leaf for leaf in self.leaves if _is_column(node_of(leaf.value))]
         if len({node_of(leaf.value).op.source for leaf in own}) != 1:
             raise UnsupportedError(
@@ -268,6 +271,10 @@ def _rows_back(place: _RowAxis, batch: Secret) -> Secret:
 def _is_column(node: Node) -> bool:
     op = node.op
     return isinstance(op, Stored | Streamed) and op.source is not None and op.column is not None
+
+
+def _is_scaled_by_rows(node: Node) -> bool:
+    return bool(node.meaning) and any(e.kind == "derived" for e in node.meaning.encodings)
 
 
 def _has_windows_of_rows(nodes: list[Node]) -> bool:
