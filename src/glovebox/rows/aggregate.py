@@ -1,15 +1,17 @@
 """Map over rows, then combine: the one way to make a small result from any number of rows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.workspace import working
 from glovebox.core import tree
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.rows.feed import Feed
 from glovebox.rows.rowwise import RowWise
+from glovebox.wire.codec import NoRoomError
 
 # A partial result: a Secret, or nested lists, tuples and dicts of them.
 Partial = TypeVar("Partial")
@@ -22,29 +24,47 @@ class Aggregate(Generic[Partial]):
     `partial` is given a chunk of each of the `inputs`, and its result must have the same types for
     any number of rows. `combine` joins two partial results into one. It must be associative and
     commutative, as rows come in whatever order is cheapest to read. `finish` turns the last
-    partial result into the answer, which has the labels of the inputs like any other Secret.
+    partial result into the answer: a Secret, or a nest of them. It has the labels of the inputs.
     """
 
     inputs: Sequence[Secret]
     partial: Callable[..., Partial]
     combine: Callable[[Partial, Partial], Partial]
-    finish: Callable[[Partial], Secret]
+    finish: Callable[[Partial], Any]
 
 
-def aggregate(runtime: Runtime, aggregates: Sequence[Aggregate[Any]]) -> list[Secret]:
+def aggregate(
+    runtime: Runtime, aggregates: Sequence[Aggregate[Any]], scratch: int | None = None
+) -> list[Any]:
     """Each one's answer, from one pass over the rows. All inputs need the same number of rows.
 
-    Only a chunk of the inputs, and the partial results, are in the enclave at any time.
+    Only a chunk of the inputs, and the partial results, are in the enclave at any time. `scratch`
+    is about the bytes for each row that computing those takes. Where it is given, resident rows
+    that have room for it are one chunk, and the pass is one round trip.
     """
     inputs = [list(one.inputs) for one in aggregates]
+    plan = RowWise(tree.leaves(inputs))
+    if scratch is not None and _fits_at_once(runtime, plan, scratch):
+        with suppress(NoRoomError):
+            return _computed(runtime, [one.finish(one.partial(*one.inputs)) for one in aggregates])
     totals: list[Any] = []
     with working(runtime.session):
-        feed = Feed(runtime, RowWise(tree.leaves(inputs)))
+        feed = Feed(runtime, plan, scratch or 0)
         for handles in feed.chunks(feed.in_any_order()):
             chunks = tree.rebuild(inputs, map(runtime.stored, handles))
             parts = [one.partial(*chunk) for one, chunk in zip(aggregates, chunks, strict=True)]
             for place, total in enumerate(totals):
                 parts[place] = aggregates[place].combine(total, parts[place])
-            totals = tree.rebuild(parts, runtime.materialize(tree.leaves(parts)))
+            totals = _computed(runtime, parts)
         pairs = zip(aggregates, totals, strict=True)
-        return runtime.materialize([one.finish(total) for one, total in pairs])
+        return _computed(runtime, [one.finish(total) for one, total in pairs])
+
+
+def _computed(runtime: Runtime, values: list[Any]) -> list[Any]:
+    found: list[Any] = tree.rebuild(values, runtime.materialize(tree.leaves(values)))
+    return found
+
+
+def _fits_at_once(runtime: Runtime, plan: RowWise, scratch: int) -> bool:
+    streams = any(node_of(secret).streamed for secret in plan.secrets)
+    return not streams and plan.rows * (plan.row_bytes + scratch) <= runtime.session.sizes.resident

@@ -68,12 +68,15 @@ class _Reader:
 
 
 class Feed:
-    """The rows of `plan`'s Secrets. Making one evaluates whatever they need whole."""
+    """The rows of `plan`'s Secrets. Making one evaluates whatever they need whole.
 
-    def __init__(self, runtime: Runtime, plan: RowWise) -> None:
+    Chunks leave room for `scratch` bytes for each of their rows, for the caller's work on them.
+    """
+
+    def __init__(self, runtime: Runtime, plan: RowWise, scratch: int = 0) -> None:
         self.runtime, self.plan, self.rows = runtime, plan, plan.rows
         self._session = runtime.session
-        self.sizes = sizes = reserve(self._session, functools.partial(working_bytes, plan))
+        self.sizes = sizes = reserve(self._session, lambda s: working_bytes(plan, s, scratch))
         nodes = [node_of(leaf.value) for leaf in plan.leaves]
         readers: dict[tuple[Source, Selection], _Reader] = {}
         for index, (node, (_, selection)) in enumerate(zip(nodes, plan.leaves, strict=True)):
@@ -103,7 +106,7 @@ class Feed:
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
 
         self._window_rows = self._size_windows()
-        self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _index_bytes(plan)))
+        self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _index_bytes(plan) + scratch))
         self._programs: dict[object, tuple[Lowered, list[TensorType]]] = {}
         self._shuffles: dict[int, Shuffle] = {}
 
@@ -299,7 +302,7 @@ def _layout(shape: Shape, span: int) -> Shape:
     return shape if span == 1 else (math.prod(shape) * span,)
 
 
-def working_bytes(plan: RowWise, sizes: Sizes) -> int:
+def working_bytes(plan: RowWise, sizes: Sizes, scratch: int = 0) -> int:
     """About the most that a Feed of `plan` takes in the enclave, beside what is resident."""
     streamed = sum(
         size * (selection.count if selection.lookups else plan.rows)
@@ -308,7 +311,7 @@ def working_bytes(plan: RowWise, sizes: Sizes) -> int:
     plain = sum(type_of(x).nbytes for x, _ in plan.leaves if _is_plain(node_of(x)))
     uploaded = plain if plain <= (sizes.window if streamed else sizes.resident) else 0
     # The last chunk may still be held, and a run counts its outputs twice.
-    chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _index_bytes(plan)))
+    chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _index_bytes(plan) + scratch))
     return min(sizes.window, streamed) + min(2 * sizes.piece, streamed) + chunks + 3 * uploaded
 
 
