@@ -199,7 +199,8 @@ class Enclave:
         Ids, categories and times open as the owner wrote them, if they were only moved about.
         """
         if isinstance(values, Table):
-            values = {name: values[name] for name in values}
+            table = values.reset_index()
+            values = {name: table[name] for name in table}
         if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
             raise ShapeError(
                 'export takes a Table, or a dict of names to Secrets, such as {"score": y}'

@@ -1,23 +1,28 @@
 """`cut` and `qcut`: numbers or times as categories, one for each interval."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import pairwise
 from numbers import Integral
+from operator import add
 from typing import Any
 
 import numpy as np
 
-from glovebox.core.secret import Secret, constant
-from glovebox.core.types import FLOAT64, INT32, require
+from glovebox.core.secret import Secret, constant, node_of
+from glovebox.core.types import FLOAT64, INT32, Array, require
 from glovebox.frame.options import refuse_options, require_choice
 from glovebox.ops.categories import as_name, from_names
-from glovebox.ops.elementwise import isfinite
+from glovebox.ops.elementwise import clip, isfinite
 from glovebox.ops.gaps import with_misses_as_gaps
 from glovebox.ops.masks import mask_of, masked, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.select import where
+from glovebox.ops.shape import stack
 from glovebox.ops.times import is_time, seconds, time_kind
 from glovebox.primitives.index import gather
+from glovebox.rows.quantiles import Bracket, rows_at
+from glovebox.rows.sorting import sort_rows
 from glovebox.sealed.description import NO_CODE
 
 # Each row is compared with every edge.
@@ -77,7 +82,7 @@ def qcut(
     else:
         shares, _ = _edges(None, q, duplicates)
         require(shares[0] >= 0 and shares[-1] <= 1, "quantiles lie between 0 and 1")
-    edges = masked(values.astype(FLOAT64), mask).quantile(shares.tolist())
+    edges = _quantiles(values, mask, shares)
     names = _interval_names([f"{100 * share:.6g}%" for share in shares], True, True)
     found = masked(_binned(values, edges, True, True, names, labels), mask)
     return (found, edges) if retbins else found
@@ -132,6 +137,19 @@ def _equal_edges(values: Secret, mask: Secret | None, count: int, right: bool) -
     return edges - extra * (place == 0) if right else edges + extra * (place == count)
 
 
+def _quantiles(values: Secret, mask: Secret | None, shares: Array) -> Secret:
+    runtime = node_of(values).runtime
+    require(
+        runtime is not None, "qcut takes a column of a sealed table; for plain values use pandas"
+    )
+    values = values.astype(FLOAT64) if mask is None else where(mask, values.astype(FLOAT64), np.nan)
+    bracket = Bracket.around(((values == values).sum() - 1) * shares)
+    (ordered,) = sort_rows(runtime, [values], [values])
+    low, high = rows_at(runtime, ordered, stack([bracket.low, bracket.high]))
+    # Rounding must not carry an edge past a value.
+    return clip(bracket.between(low, high), low, high)
+
+
 def _interval_names(edges: Sequence[str], right: bool, include_lowest: bool) -> list[str]:
     names = [f"({a}, {b}]" if right else f"[{a}, {b})" for a, b in pairwise(edges)]
     return ["[" + names[0][1:], *names[1:]] if include_lowest else names
@@ -140,8 +158,8 @@ def _interval_names(edges: Sequence[str], right: bool, include_lowest: bool) -> 
 def _binned(
     values: Secret, edges: Any, right: bool, include_lowest: bool, names: list[str], labels: Any
 ) -> Secret:
-    passed = values[:, None] > edges if right else values[:, None] >= edges
-    codes = passed.sum(1).astype(INT32) - 1
+    passed = (values > edge if right else values >= edge for edge in edges)
+    codes = reduce(add, [past.astype(INT32) for past in passed]) - 1
     if include_lowest:
         codes = where(values == edges[0], 0, codes)
     inside = (codes >= 0) & (codes < len(names))

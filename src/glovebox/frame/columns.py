@@ -44,7 +44,6 @@ def as_column(relation: Relation, order: Hashable, name: str, value: Any) -> Sec
 
 
 def _plain_column(name: str, value: Any) -> Secret:
-    # NumPy would make text of the numbers and gaps in a list that has any text.
     cells = np.asanyarray(value)
     if cells.dtype.kind in "biuf":
         return constant(cells)
@@ -53,7 +52,7 @@ def _plain_column(name: str, value: Any) -> Secret:
         return _times(
             cells, "duration" if cells.dtype.kind == "m" else "date" + "time" * (not is_days)
         )
-    cells = np.array(value, object)
+    cells = np.array(value, object)  # Or the gaps in a list of texts would become texts too.
     gaps = np.array([*map(is_plain_gap, cells.flat)], bool).reshape(cells.shape)
     present = cells[~gaps]
     if any(isinstance(cell, str) for cell in present):

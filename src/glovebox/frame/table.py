@@ -187,7 +187,7 @@ class Table:
         refuse_options("reset_index", options)
         if drop:
             return self.drop(columns=self._relation.index)
-        named = self.rename(columns={"": "index"})
+        named = self.rename(columns={"": "level_0" if "index" in self._schema else "index"})
         return named._with(replace(named._relation, index=()))
 
     def isna(self) -> "Table":
