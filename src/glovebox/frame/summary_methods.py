@@ -1,0 +1,186 @@
+"""The methods of a Table and of a column that give statistics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from glovebox.core.registry import opaque
+from glovebox.core.secret import Secret
+from glovebox.errors import TableError, UnsupportedError
+from glovebox.frame import correlation, summaries
+from glovebox.frame.columns import as_column
+from glovebox.frame.group_keys import Keys
+from glovebox.frame.groups import GroupBy
+from glovebox.frame.measures import Statistic, quantiles
+from glovebox.frame.options import refuse_options, require_choice
+from glovebox.frame.relation import Relation
+
+if TYPE_CHECKING:
+    from glovebox.frame.table import Table
+
+
+@opaque
+class SummaryMethods(ABC):
+    """Each skips gaps and dropped rows, is computed when it is called, and gives a Table.
+
+    Where pandas gives a Series with an entry for each column, that Table has one row.
+    """
+
+    _relation: Relation
+    _order: Hashable
+
+    @abstractmethod
+    def _of_new_rows(self, relation: Relation) -> "Table": ...
+
+    def groupby(
+        self,
+        by: str | Secret | Iterable[str | Secret],
+        *,
+        as_index: bool = True,
+        sort: bool = True,
+        dropna: bool = True,
+        observed: bool | None = None,
+        group_keys: bool = True,
+        **options: Any,
+    ) -> GroupBy:
+        """Group the rows by columns, or by Secrets with a value for each row.
+
+        With categories and booleans, every possible key is a group, unless `observed`. With other
+        keys, a result is as long as the table, and its mask keeps one row for each group.
+        """
+        refuse_options("groupby", options)
+        for name, value in {"as_index": as_index, "sort": sort, "dropna": dropna}.items():
+            require_choice(name, value, True, False)
+        require_choice("observed", observed, True, False, None)
+        keys = Keys(self._keys(by), dropna, sort, observed)
+        return GroupBy(self._relation, keys, as_index, self._of_new_rows)
+
+    def value_counts(
+        self,
+        subset: str | Iterable[str] | None = None,
+        normalize: bool = False,
+        sort: bool = True,
+        ascending: bool = False,
+        dropna: bool = True,
+        **options: Any,
+    ) -> "Table":
+        """How many rows have each value of these columns, with the commonest first."""
+        refuse_options("value_counts", options)
+        rows = self._relation
+        keys = Keys(self._keys(rows.values if subset is None else subset), dropna)
+        return self._of_new_rows(summaries.value_counts(rows, keys, normalize, sort, ascending))
+
+    def describe(self, percentiles: Any = None, include: Any = None, **options: Any) -> "Table":
+        """Count, mean, std, min, quartiles and max of each column of numbers or times.
+
+        A table without any gives the count, the distinct values and the commonest one's count.
+        """
+        refuse_options("describe", options)
+        return self._of_new_rows(summaries.describe(self._relation, percentiles, include))
+
+    def agg(self, func: Any = None, **options: Any) -> "Table":
+        """A row for each statistic that is named, or one row for a dict of a statistic by column."""
+        refuse_options("agg", options)
+        rows = self._relation
+        if not isinstance(func, Mapping):
+            given = func if isinstance(func, list | tuple) and func else [func]
+            return self._summary(list(map(Statistic.named, given)))
+        if any(isinstance(how, list | tuple) for how in func.values()):
+            raise UnsupportedError(
+                "a dict gives each column one statistic. For several, choose the columns and give "
+                'a list: table.loc[:, ["age", "pay"]].agg(["min", "max"])'
+            )
+        wanted = [(name, Statistic.named(func[name])) for name in rows.several(func)]
+        columns = dict(zip(func, summaries.measured(rows, wanted), strict=True))
+        return self._of_new_rows(Relation(rows.runtime, columns))
+
+    aggregate = agg
+
+    def sum(self, *, numeric_only: bool = False, min_count: int = 0, **options: Any) -> "Table":
+        """Whole numbers add up exactly, as int64."""
+        return self._summary([Statistic("sum", min_count=min_count)], numeric_only, options)
+
+    def mean(self, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("mean")], numeric_only, options)
+
+    def min(self, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("min")], numeric_only, options)
+
+    def max(self, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("max")], numeric_only, options)
+
+    def std(self, *, ddof: int = 1, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("std", ddof=ddof)], numeric_only, options)
+
+    def var(self, *, ddof: int = 1, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("var", ddof=ddof)], numeric_only, options)
+
+    def median(self, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("median")], numeric_only, options)
+
+    def nunique(self, *, dropna: bool = True, **options: Any) -> "Table":
+        return self._summary([Statistic("nunique", dropna=dropna)], False, options)
+
+    def quantile(
+        self,
+        columns: Any = None,
+        q: Any = None,
+        *,
+        numeric_only: bool = False,
+        interpolation: str = "linear",
+        **options: Any,
+    ) -> "Table":
+        """Exact quantiles, a row for each: `quantile([0.1, 0.9])`, or `quantile("age", 0.5)`."""
+        refuse_options("quantile", options)
+        rows, first = self._relation, columns[:1] if isinstance(columns, list | tuple) else [columns]
+        if q is None and not any(isinstance(item, str) for item in first):
+            columns, q = None, columns
+        names = summaries.value_columns(rows, numeric_only) if columns is None else columns
+        wanted = quantiles(0.5 if q is None else q, interpolation=interpolation)
+        return self._of_new_rows(summaries.summary(rows, rows.several(names), wanted))
+
+    def corr(
+        self, method: str = "pearson", min_periods: int = 1, numeric_only: bool = False
+    ) -> "Table":
+        """Pearson's correlation of each pair of columns, over the rows in which both are finite."""
+        found = correlation.correlation(self._relation, method, min_periods, numeric_only)
+        return self._of_new_rows(found)
+
+    def cov(
+        self, min_periods: int | None = None, ddof: int = 1, numeric_only: bool = False
+    ) -> "Table":
+        """The covariance of each pair of columns, over the rows in which both are finite."""
+        found = correlation.covariance(self._relation, min_periods, ddof, numeric_only)
+        return self._of_new_rows(found)
+
+    def _summary(
+        self,
+        statistics: list[Statistic],
+        numeric_only: bool = False,
+        options: Mapping[str, Any] = {},
+    ) -> "Table":
+        refuse_options(statistics[0].name, options)
+        names = summaries.value_columns(self._relation, numeric_only)
+        return self._of_new_rows(summaries.summary(self._relation, names, statistics))
+
+    def _keys(self, by: Any) -> dict[str, Secret]:
+        """A Secret is named after its column if it is one, and otherwise "key", "key_2" and so on."""
+        rows, keys = self._relation, dict[str, Secret]()
+        for key in by if isinstance(by, list | tuple) else [by]:
+            if isinstance(key, Secret):
+                name = column_name(key) or (f"key_{len(keys) + 1}" if keys else "key")
+                column = as_column(rows, self._order, name, key)
+            elif isinstance(key, str):
+                name, column = key, rows.columns[rows.known(key)]
+            else:
+                raise TableError(
+                    f"group by the names of columns, or by Secrets, not by a {type(key).__name__}. "
+                    "Assign the key as a column first"
+                )
+            if name in keys:
+                raise TableError(f"{name!r} is given twice as a key")
+            keys[name] = column
+        if not keys:
+            raise TableError("name at least one column to group by")
+        return keys
