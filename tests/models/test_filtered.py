@@ -1,5 +1,7 @@
 """Models on a filtered table, against Keras on its kept rows. The dropped rows hold NaN."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from twins import assert_close, classes, compiled, mlp, rows
 
 import glovebox as gb
 from glovebox.core import tree
+from glovebox.core.secret import node_of
 from glovebox.ops.masks import masked
+from glovebox.training.filtered import zero_unless
 
 KEEP = np.isin(np.arange(25), [1, 2, 4, 7, 8, 11, 12, 15, 19, 20, 24])
 X, Y, LABELS, WEIGHTS = rows(25, 4), rows(25, 1, seed=2), classes(25), abs(rows(25, seed=3))
@@ -151,6 +155,22 @@ def test_adapting_sees_the_kept_rows(box):
     )
 
 
+def test_a_dilated_convolution_and_a_normalised_cell(box):
+    class Cell(layers.Layer):
+        state_size = 2
+
+        def call(self, x, states):
+            new = ops.tanh(x + states[0] - ops.mean(x, 0))
+            return new, [new]
+
+    model = keras.Sequential([layers.Conv1D(2, 2, dilation_rate=2), layers.RNN(Cell())])
+    x = rows(25, 5, 1)
+    expected = model(x[KEEP]).numpy()
+    assert_close(
+        box.decrypt(gb.keras.SecretModel(model, box).predict(filtered(box, x), 25, 0)), expected
+    )
+
+
 def test_what_depends_on_the_rows_places_is_refused(box):
     x, y = filtered(box, (X, Y))
     rolled = lambda: keras.Sequential([layers.Lambda(lambda x: ops.roll(x, 1, 0)), mlp()])  # noqa: E731
@@ -185,14 +205,44 @@ def test_a_private_run_learns_nothing_from_dropped_rows(owner, remote, served):
     x, keep = rows(4000, 2), classes(4000).astype(bool)
     columns = {"x": x, "y": np.where(keep, x[:, 0], -x[:, 0] + x[:, 1]), "keep": keep}
     table = owner.lend(columns, remote, served, epsilon=8, delta=1e-5)
-    x, y = (masked(table[name], table["keep"]) for name in "xy")
+    x, y = (table[table["keep"]][name] for name in "xy")
     build = lambda: keras.Sequential([layers.Dense(1)])  # noqa: E731
     net = gb.keras.SecretModel(compiled(build, lambda: optimizers.SGD(0.3)), remote)
     privacy = gb.Privacy(8, 1e-5, 1)
-    with pytest.raises(gb.PolicyError, match="mixes the rows"):
-        net.fit(*[masked(v, table["y"] > table["y"].mean()) for v in (x, y)], privacy=privacy)
+    for mixed in (
+        table[table["y"] > table["y"].mean()],
+        table.sort_values("y"),
+        table.split(0.5, stratify="keep")[0],
+    ):
+        with pytest.raises(gb.PolicyError, match="mixes the rows"):
+            net.fit(mixed["x"], mixed["y"], privacy=privacy)
     net.fit(x, y, 400, 8, 0, validation_split=0.1, privacy=privacy)
     np.testing.assert_allclose(net.to_keras().get_weights()[0].ravel(), [1, 0], atol=0.05)
+
+
+def test_one_rows_gradient_is_zeroed_without_losing_its_factors(box):
+    table, w = box.encrypt(rows(5, 3)), box.encrypt(rows(3, 2))
+    gradients = gb.grad((table[box.encrypt([4])] @ w).sum() + (X[:1, :3] @ w).sum(), [table, w])
+    for gradient, keep in itertools.product(gradients, (True, False)):
+        zeroed = zero_unless(gradient, box.encrypt(keep))
+        assert node_of(zeroed).op == node_of(gradient).op
+        assert_close(box.decrypt(zeroed), keep * box.decrypt(gradient))
+
+
+def test_a_table_with_named_columns(owner, box):
+    columns = {"job": np.array(["a", "b", "c"])[classes(25, 3)], "pay": Y[:, 0], "keep": KEEP}
+    table = box.load(owner.seal(columns, publish=["job"]), key=owner.key)
+    table = table[table["keep"]]
+
+    def build():
+        job = keras.Input((1,), dtype="string", name="job")
+        hot = layers.StringLookup(vocabulary=["c", "a"], output_mode="one_hot")(job)
+        return keras.Model({"job": job}, layers.Dense(1)(layers.BatchNormalization()(hot)))
+
+    plain, net = compiled(build), gb.keras.SecretModel(compiled(build), box)
+    plain.fit({"job": tf.constant(columns["job"][KEEP, None])}, Y[KEEP], 25, verbose=0)
+    net.fit(table, table["pay"], 25, verbose=0)
+    assert_close(net.to_keras().get_weights(), plain.get_weights())
 
 
 def test_a_scorer_scores_every_new_row(owner, box):

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from glovebox.client.runtime import Runtime, is_streamed
 from glovebox.client.session import Handle, Sizes
+from glovebox.core.graph import Stored, Streamed, ancestors
 from glovebox.core.secret import Secret, constant, node_of, placeholder
 from glovebox.core.types import INT64, TensorType
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.primitives.index import gather
-from glovebox.rows.row_rules import as_array
+from glovebox.rows.row_rules import as_array, operands
 from glovebox.rows.rowwise import RowWise
+from glovebox.rows.source import Spool
 from glovebox.wire.codec import NoRoomError
 
 
@@ -24,6 +26,7 @@ class OneRow:
     def __init__(self, runtime: Runtime, secrets: Sequence[Secret]) -> None:
         plan = RowWise(secrets, through_computed=True)
         try:
+            _require_stored_rows(plan)
             self.table = plan.of_one_table()
         except UnsupportedError as error:
             raise PolicyError(f"a private run takes one row at a time, but {error}") from None
@@ -54,6 +57,21 @@ class OneRow:
                 f"rows it fetched. Use fewer columns, or raise `serve --memory`. In detail: {error}"
             ) from None
         return found
+
+
+def _require_stored_rows(plan: RowWise) -> None:
+    """Sorts, joins and predictions give values that no longer say which rows they came from."""
+    for node in ancestors([node_of(leaf.value) for leaf in plan.leaves], operands):
+        op = node.op
+        if (isinstance(op, Streamed) and isinstance(op.source, Spool)) or (
+            isinstance(op, Stored) and op.source is None and not op.handle.free
+        ):
+            raise UnsupportedError(
+                "these rows or their filter were computed ahead, by an op that mixes the rows, "
+                "such as a join, a sort, a split with stratify or groups, or by predict. Train on "
+                "one sealed table, filtered by conditions on each row and cut by a plain split. "
+                "For a join, ask the owner to seal the joined table"
+            )
 
 
 def whole_column_bytes(plan: RowWise, sizes: Sizes) -> int:

@@ -39,8 +39,13 @@ class Runs:
         names = list(dict.fromkeys(term.column for term in terms if term != SIZE))
         carried = [*self._dropped, *self.labels, *(columns[name] for name in names)]
         moved = iter(sort_rows(self.runtime, self._keys, carried))
-        dropped, self.labels = ([next(moved) for _ in part] for part in (self._dropped, self.labels))
-        own, keys = dict(zip(names, moved, strict=True)), [*dropped, *map(self._key_of, self.labels)]
+        dropped, self.labels = (
+            [next(moved) for _ in part] for part in (self._dropped, self.labels)
+        )
+        own, keys = (
+            dict(zip(names, moved, strict=True)),
+            [*dropped, *map(self._key_of, self.labels)],
+        )
         self._starts = segment_starts(self.runtime, keys)
         self._ends = segment_starts(self.runtime, keys, reverse=True)
         self.mask = self._ends & ~dropped[0] if dropped else self._ends

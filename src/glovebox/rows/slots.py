@@ -101,7 +101,9 @@ class Slots:
         else:  # Columns of one dtype share a sort of the ids, so counts join the others.
             wide = next((x.dtype for x in columns if x.dtype != BOOL), INT32)
             dtypes = [wide if x.dtype == BOOL else x.dtype for x in columns]
-            alike = [[at for at, d in enumerate(dtypes) if d == one] for one in (FLOAT64, INT64, INT32)]
+            alike = [
+                [at for at, d in enumerate(dtypes) if d == one] for one in (FLOAT64, INT64, INT32)
+            ]
             batches = [own[i : i + _ABREAST] for own in alike for i in range(0, len(own), _ABREAST)]
         totals: dict[int, Secret] = {}
         for batch in batches:

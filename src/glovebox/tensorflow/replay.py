@@ -15,6 +15,7 @@ import tensorflow as tf
 from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret, as_secret, placeholder, type_of, with_gradient
 from glovebox.errors import ShapeError, UnsupportedError
+from glovebox.ops.mask_rules import DroppedRowsError
 from glovebox.ops.origins import ColumnError
 from glovebox.ops.select import where
 from glovebox.primitives.select import mask
@@ -120,7 +121,7 @@ class Replay:
             return CONTROL[op.type](inner, op, inputs)
         try:
             results = rule_for(op, inputs)(RuleContext(op, self.variables), *inputs)
-        except ColumnError:
+        except (ColumnError, DroppedRowsError):
             raise
         except UnsupportedError as error:
             raise UnsupportedError(f"TensorFlow op {op.type} with {error}") from None

@@ -13,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from glovebox.core.graph import ancestors
-from glovebox.core.secret import Secret, as_secret, node_of
+from glovebox.core.secret import Secret, as_secret, keeps_of, node_of
 from glovebox.core.types import Array, TensorType
 from glovebox.errors import UnsupportedError
-from glovebox.ops.mask_rules import DroppedRowsError, RowMask, row_mask
+from glovebox.ops.mask_rules import DroppedRowsError, RowMask, row_mask, without_mask
 from glovebox.primitives.index import Gather, Slice
+from glovebox.primitives.shape import Concatenate, concatenate
 from glovebox.tensorflow.folding import can_fold, fold
 from glovebox.tensorflow.text import Text
 
@@ -68,6 +69,9 @@ def on_kept_rows(op: Any, inputs: list[Any], apply: Callable[[list[Any]], Any]) 
         return [_sizes(size, x) for size, x in zip(apply(inputs), inputs, strict=True)]
     if (linear := _linear(op, inputs)) is not None:
         return linear
+    if op.type in ("SpaceToBatchND", "BatchToSpaceND") and (mask := _mask(inputs[0])):
+        (result,) = apply([without_mask(inputs[0]), *map(as_operand, inputs[1:])])
+        return [_for_blocks(mask, len(inputs[0]), len(result)).put_on(result)]
     if op.type.startswith("TensorList"):
         inputs = [x.value if _is_shape(x) else x for x in inputs]
     place = 0 if "Random" in op.type and op.op_def.input_arg[0].name == "shape" else None
@@ -87,10 +91,10 @@ def on_kept_rows(op: Any, inputs: list[Any], apply: Callable[[list[Any]], Any]) 
         return [mask.put_on(as_secret(results[0]))]
     if isinstance(shape, RowCount):
         results = [_with_rows(result, shape) for result in results]
-    known = [mask.keep for mask in map(_mask, inputs) if mask]
+    known = {node_of(mask.keep) for mask in map(_mask, inputs) if mask}
     for mask in filter(None, map(_mask, results)):
         picked = isinstance(node_of(mask.keep).op, Slice | Gather)
-        if picked and known and not any(mask.keep is keep for keep in known):
+        if picked and known and node_of(mask.keep) not in known:
             raise UnsupportedError(_MIXES)  # Which rows those are depends on how many are kept.
     return list(results)
 
@@ -134,7 +138,7 @@ def _sizes(sizes: Array, x: Any) -> Any:
 def _linear(op: Any, inputs: list[Any]) -> list[Any] | None:
     """The op on sizes, if its results grow evenly with the number of rows."""
     counts = [x for x in inputs if isinstance(x, RowCount)]
-    if op.type not in _LINEAR or any(x.keep is not counts[0].keep for x in counts):
+    if op.type not in _LINEAR or len({node_of(x.keep) for x in counts}) > 1:
         return None
     tries = [
         [np.asarray(x.value + more * x.slope) if isinstance(x, RowCount) else x for x in inputs]
@@ -150,6 +154,17 @@ def _linear(op: Any, inputs: list[Any]) -> list[Any] | None:
             return None
         results.append(RowCount(a, np.asarray(b - a), counts[0].keep) if (b - a).any() else a)
     return results
+
+
+def _for_blocks(mask: RowMask, before: int, after: int) -> RowMask:
+    """Around a dilated convolution, the whole batch is repeated for each block, and then joined."""
+    keep = node_of(mask.keep)
+    if not mask.axis and after >= before:
+        return mask if after == before else RowMask(concatenate([mask.keep] * (after // before)))
+    repeated = isinstance(keep.op, Concatenate) and len(set(keep.inputs)) == 1
+    if mask.axis or not repeated or len(keep.inputs) * after != before:
+        raise UnsupportedError(_MIXES)
+    return RowMask(Secret(keep.inputs[0], keeps_of(mask.keep)))
 
 
 def _with_rows(result: Any, shape: RowCount) -> Any:
