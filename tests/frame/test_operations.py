@@ -105,6 +105,7 @@ CASES = {
         str.upper, axis=1
     ),
     "choosing": lambda t: t.filter(regex="^[sw]").filter(like="e").filter(["seen"]),
+    "a slice of names": lambda t: t.loc[t["sick"], "seen":"kg"].loc[:, "ward":],
     "dates": lambda t: fields(adults(t)),
     "differences of dates": lambda t: t.assign(
         days=(t["seen"] - pd.Timestamp("2000-01-01 06:00")).dt.days,

@@ -56,6 +56,15 @@ def test_a_group_stays_together(adults, box, by):
     assert abs(len(first) - 0.7 * len(ADULTS)) <= groups.size().max() / 2
 
 
+def test_a_split_takes_a_column_or_an_array_in_place_of_a_name(adults, box):
+    keys = "ward", adults["ward"], FRAME["ward"].fillna("")
+    by_name, *others = (rows(box, adults.split(0.5, 0, stratify=key)) for key in keys)
+    assert others[0] == by_name
+    assert ADULTS["ward"].loc[others[1][0]].value_counts().tolist() == pytest.approx(
+        (ADULTS["ward"].value_counts() / 2).tolist(), abs=1
+    )
+
+
 def test_neither_part_is_empty_and_a_groups_size_does_not_sway_its_turn(owner, box):
     table = owner.lend({"g": np.repeat([0, 1], [19, 1]), "row": np.arange(20)}, box)
     sizes = [len(rows(box, table.split(0.9, seed, groups="g"))[0]) for seed in range(12)]
@@ -78,7 +87,7 @@ def test_a_streamed_table_has_the_same_parts(cramped, small, box):
     ("options", "complaint"),
     [
         ({"stratify": "sick", "groups": "who"}, "not both"),
-        ({"stratify": FRAME["sick"]}, "take column names"),
+        ({"stratify": FRAME["sick"][:9]}, "has 9 rows"),
         ({"groups": "Who"}, "did you mean 'who'"),
     ],
 )

@@ -216,7 +216,7 @@ class Secret(Expr):
             "box). To run TensorFlow code or a Keras layer on it, "
             "use gb.tensorflow.function(fn)(secret); to combine it with a Keras variable, put it "
             "on the left or use gb.multiply and the like; to join Secrets as np.array([...]) "
-            "would, use gb.stack; to ask for its value, use box.decrypt"
+            "would, use gb.stack; to bin it, use gb.cut; to ask for its value, use box.decrypt"
         )
 
     def __reduce__(self) -> NoReturn:

@@ -73,6 +73,22 @@ def _times(cells: np.ndarray, kind: str) -> Secret:
     return with_meaning(constant(seconds(cells, kind)), Meaning(kind))
 
 
+def key_columns(relation: Relation, order: Hashable, by: Any) -> list[Secret]:
+    """The columns that `by` names, or `by` itself if it is a Secret or an array."""
+    if getattr(by, "ndim", 0):
+        return [as_column(relation, order, "the split", by)]
+    return [relation.columns[name] for name in relation.several(by)]
+
+
+def listed(relation: Relation, names: Any) -> list[str]:
+    """Several names, or a slice of them, which as in pandas includes both its ends."""
+    if not isinstance(names, slice):
+        return relation.several(names)
+    own, ends = list(relation.columns), (names.start, names.stop)
+    first, last = (None if end is None else own.index(relation.known(end)) for end in ends)
+    return relation.several(own[first : None if last is None else last + 1 : names.step])
+
+
 def chosen(relation: Relation, names: Iterable[str]) -> Relation:
     """These columns, after the row labels that are not among them."""
     names = list(names)

@@ -39,6 +39,7 @@ _METHODS = {
         "insert pop": "A table never changes. Use assign and drop",
         "astype replace where mask clip round": "Change a column with assign and gb.where",
         "nlargest nsmallest": "Use sort_values and head",
+        "ffill bfill interpolate": "Use fillna",
         "sample": "Use split",
         "pivot pivot_table melt stack unstack": "Use groupby with several keys",
     }.items()

@@ -70,19 +70,20 @@ def first_rows(relation: Relation, count: Any) -> Relation:
 def duplicated(relation: Relation, names: Sequence[str], keep: Any) -> Secret:
     """See `Table.duplicated`. Only the keys are sorted, and the answer is sorted back."""
     require_choice("keep", keep, "first", "last", False)
-    runtime, keys = relation.runtime, equality_keys(relation, names)
+    columns = [relation.columns[name] for name in names]
+    runtime, keys = relation.runtime, equality_keys(relation, columns)
     *keys, places = sort_rows(runtime, keys, [*keys, positions(relation.rows)])
     ends = [False, True] if keep is False else [keep == "last"]
     repeats = reduce(or_, [~segment_starts(runtime, keys, reverse) for reverse in ends])
     (repeats,) = sort_rows(runtime, [places], [repeats])
     # Unseen names share a code, though they may differ.
-    for column in (relation.columns[name] for name in names):
+    for column in columns:
         if has_kind(column, "category"):
             repeats &= ~is_unseen(column)
     return repeats
 
 
-def equality_keys(relation: Relation, names: Sequence[str]) -> list[Secret]:
+def equality_keys(relation: Relation, columns: Sequence[Secret]) -> list[Secret]:
     """Keys that are equal where the cells are, gaps included, and that put dropped rows last."""
 
     def key(column: Secret) -> Secret:
@@ -91,7 +92,7 @@ def equality_keys(relation: Relation, names: Sequence[str]) -> list[Secret]:
         return column[:, :HASH_WORDS] if has_kind(column, "id") else column
 
     dropped = [] if relation.mask is None else [~relation.mask]
-    return [*dropped, *(key(relation.columns[name]) for name in names)]
+    return [*dropped, *map(key, columns)]
 
 
 def positions(rows: int) -> Secret:

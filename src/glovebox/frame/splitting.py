@@ -1,7 +1,7 @@
 """Divides a table's rows in two, as for training and testing."""
 
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -25,24 +25,26 @@ def shuffled(relation: Relation, fraction: float, seed: int | None) -> Parts:
     return _taken(relation, order[:cut]), _taken(relation, order[cut:])
 
 
-def stratified(relation: Relation, fraction: float, seed: int | None, by: Any) -> Parts:
+def stratified(
+    relation: Relation, fraction: float, seed: int | None, by: Sequence[Secret]
+) -> Parts:
     """Sorts the rows by class, at random within each, and deals them out in a public pattern.
 
     Any run of the pattern is within one row of `fraction`, so every class is.
     """
     rows, runtime = relation.rows, relation.runtime
     _cut(rows, fraction)
-    keys = [*equality_keys(relation, _names(relation, by)), constant(_permutation(rows, seed))]
+    keys = [*equality_keys(relation, by), constant(_permutation(rows, seed))]
     (places,) = sort_rows(runtime, keys, [positions(rows)])
     pattern = np.diff(np.rint(np.arange(rows + 1) * float(fraction))) > 0
     return _dealt(relation, places, constant(pattern))
 
 
-def grouped(relation: Relation, fraction: float, seed: int | None, by: Any) -> Parts:
+def grouped(relation: Relation, fraction: float, seed: int | None, by: Sequence[Secret]) -> Parts:
     """Sorts the groups into a random order, and cuts between two, nearest to `fraction`."""
     rows, runtime = relation.rows, relation.runtime
     _cut(rows, fraction)
-    keys, place = equality_keys(relation, _names(relation, by)), positions(rows)
+    keys, place = equality_keys(relation, by), positions(rows)
     *keys, places = sort_rows(runtime, keys, [*keys, place])
     # Each group takes the draw at its first position, so its size does not sway its turn. Dropped
     # rows come last.
@@ -59,15 +61,6 @@ def grouped(relation: Relation, fraction: float, seed: int | None, by: Any) -> P
     # A group goes where its middle falls. Of two groups or more, each part gets at least one.
     is_first = (first.astype(INT64) + last + 1) / 2 <= kept * float(fraction)
     return _dealt(relation, places, (is_first & (last < kept - 1)) | (first == 0))
-
-
-def _names(relation: Relation, by: Any) -> list[str]:
-    if not isinstance(by, str | list | tuple):
-        raise TableError(
-            'stratify and groups take column names, as in stratify="label". Assign a computed '
-            "column first"
-        )
-    return relation.several(by)
 
 
 def _dealt(relation: Relation, places: Secret, is_first: Secret) -> Parts:

@@ -15,7 +15,16 @@ from glovebox.errors import TableError
 from glovebox.frame import features, filters, ordering, printing, splitting
 from glovebox.frame.alignment import in_order
 from glovebox.frame.budget import Budget, budget_of
-from glovebox.frame.columns import as_column, chosen, dropped, matching, new_names, renamed
+from glovebox.frame.columns import (
+    as_column,
+    chosen,
+    dropped,
+    key_columns,
+    listed,
+    matching,
+    new_names,
+    renamed,
+)
 from glovebox.frame.facts import Facts, derived_facts, filled_facts, joined_facts
 from glovebox.frame.filling import filled_table
 from glovebox.frame.options import missing_attribute, refuse_options, require_choice
@@ -257,8 +266,8 @@ class Table:
         fraction: float,
         seed: int | None = None,
         *,
-        stratify: Labels | None = None,
-        groups: Labels | None = None,
+        stratify: Labels | Secret | None = None,
+        groups: Labels | Secret | None = None,
     ) -> tuple["Table", "Table"]:
         """Shuffle the rows, and cut them after `fraction` of them. A seed gives the same parts.
 
@@ -272,7 +281,7 @@ class Table:
         if stratify is not None and groups is not None:
             raise TableError("split takes stratify or groups, and not both")
         method = splitting.grouped if stratify is None else splitting.stratified
-        first, second = method(relation, fraction, seed, by)
+        first, second = method(relation, fraction, seed, key_columns(relation, self._order, by))
         return self._with(first), self._with(second)
 
     def features(
@@ -329,7 +338,7 @@ class Locator:
             return table[names]
         if _is_everything(names):
             return table
-        return table._with(chosen(table._relation, table._relation.several(names)))
+        return table._with(chosen(table._relation, listed(table._relation, names)))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         _refuse_change()
