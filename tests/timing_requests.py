@@ -57,7 +57,7 @@ class _Host:
         self.types = [TensorType((rows, *c.shape), named_dtype(c.dtype)) for c in _COLUMNS]
         self.header, pieces = self.seal("ordinary", np.random.default_rng(0))
         for load in self.load([_STREAM, _STATISTICS], True), self.load([*_IDS, _STATISTICS]):
-            self.asks(load, *_uploads(_joined(pieces)))()
+            self.asks(load, *_uploads(_joined(pieces[1:])))()
         self.columns = [self._session._state.store.get(id).array for id in _IDS]
         for column in self.columns:
             column.flags.writeable = True
@@ -123,7 +123,15 @@ def _uploads(data):
 
 
 def _table(host, ids=(*_NEW, _OTHER), streamed=False):
-    return host.on_bytes(lambda *how: host.seal(*how)[1], _uploads, host.load(ids, streamed))
+    return host.on_bytes(lambda *how: host.seal(*how)[1][1:], _uploads, host.load(ids, streamed))
+
+
+def _names(host):
+    return host.on_bytes(
+        lambda *how: host.seal(*how)[1][:1],
+        lambda data: [wire.NamesRequest(_OTHER, host.header.raw, host._grant, 0, data)],
+        wire.MemoryRequest(),
+    )
 
 
 def _checkpoint(host):
@@ -209,6 +217,7 @@ TRIALS = {
     "load_data of a table": _table,
     "load_data of a streamed table": lambda host: _table(host, _NEW[:2], True),
     "load_data of a checkpoint": _checkpoint,
+    "names": _names,
     "fetch_data": _fetch,
     "fetch_data of some rows": lambda host: _fetch(host, np.zeros(3, np.int64)),
     "spool_data": _spool,

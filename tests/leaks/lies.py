@@ -90,6 +90,7 @@ WRONG = {
         *({"grant": b"glovebox-grant/2\n"}, {"ids": []}),
         *_headers(request, {"kind": "later"}, *({"columns": odd} for odd in _ODD_COLUMNS)),
     ],
+    "names": lambda request: [{"chunk": -1}, {"chunk": 1}, {"data": b""}],
     "restore": lambda request: [{"ids": []}, *_headers(request, {"labels": []}, _TWINS)],
     "export_start": lambda request: [{"names": [], "types": []}, {"types": [("bool", (-1,))]}],
     "export_data": lambda request: [_SHORT],

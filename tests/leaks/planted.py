@@ -42,6 +42,11 @@ LEAKS = {
         "args[0]._values[-1] = args[0]._values[-1]._replace(label=frozenset())",
         "return real(*args)",
     ),
+    "names without a label": around(
+        "enclave.store:Store.put",
+        "is_names = args[2].array.dtype == 'int32' and args[2].array.shape[:1] > (1023,)",
+        "real(*args[:2], args[2]._replace(label=frozenset()) if is_names else args[2])",
+    ),
     "a budget that is not debited": around(
         "enclave.policy:authorize",
         "real([(label, min(size, 1)) for label, size in args[0]])",

@@ -4,6 +4,8 @@ from leaks.host import Host
 from leaks.moves.common import MOVES, RARE, WEIGHTS, blob
 from leaks.moves.files import load, mix_tables
 
+from glovebox.sealed.offsets import block_span
+
 
 def play(world, seed):
     """One session, and the Host that holds what it saw."""
@@ -41,6 +43,6 @@ def _ask_after_grants(host):
     for table, grant in host.grants:
         start = {"grant": grant, "header": table.header.raw, "ids": [-1, -2], "streamed": True}
         if host.ask(held, "load", True, **start) is not None:
-            for data in table.file[len(table.header.raw) :], b"":
+            for data in table.file[block_span(table.header, 0)[0] :], b"":
                 host.ask(held, "load_data", True, data=blob(data))
             host.ask(held, "budget", True, ids=[-1])

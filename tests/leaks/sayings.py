@@ -68,6 +68,7 @@ SAYINGS = [
     "malformed block size",
     "One row may take",
     "block has no such row",
+    "no such chunk",
     "more rows than were announced",
     "malformed rows",
     "epsilon must be",

@@ -99,23 +99,23 @@ def draw_tables(dice, seed, world):
         dice.choices(owners[:4], [3, 1, 3, 2])[0],
         *dice.sample(owners, dice.randint(0, 2)),
     ]:
-        # An open grant gives the cells away, but neither the key nor the names.
+        # An open grant gives the cells and the names away, but not the key.
         key = TableKey(dice.randbytes(32), bytes([1 + 200 * world.number]) + secret.bytes(31))
-        tables.append(_seal(dice, key, shared if policy.open else secret, secret, policy, False))
+        tables.append(_seal(dice, key, shared if policy.open else secret, policy, False))
     for _ in range(dice.choice([0, 1, 1, 2])):
         # A key in the middle sorts before the owner's in one world, and after it in the other.
         id = dice.choice([dice.randbytes(32), *(table.key.id for table in tables)])
         key = TableKey(id, dice.choice([b"\x80", b"\x80", b"\0"]) + dice.randbytes(31))
         malformed = dice.choice([Policy(open=True, reveal_bytes=1), Policy(workers=("x",))])
         policy = dice.choice([*owners, *[owners[-1]] * 6, malformed])
-        tables.append(_seal(dice, key, shared, shared, policy, True))
+        tables.append(_seal(dice, key, shared, policy, True))
     return tables
 
 
-def _seal(dice, key, cells, names, policy, is_hosts):
+def _seal(dice, key, cells, policy, is_hosts):
     rows = dice.choice([1, 2, 7, 16, 33, 100])
     columns = [_column(dice, f"c{place}") for place in range(dice.randint(1, 4))]
-    named = [c.category_names or (c.categories and _names(names, c.categories)) for c in columns]
+    named = [c.category_names or (c.categories and _names(cells, c.categories)) for c in columns]
     block_size, like = dice.choice([4 * rows, 40 * rows, 1 << 18]), [dice.randbytes(8)]
     writer = OwnerTableWriter(key, columns, rows, named, block_size, dice.choice([[], like]))
     arrays = [_cells(cells, column, rows) for column in columns]

@@ -12,6 +12,7 @@ from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import PREAMBLE_SIZE, Column, header_size, make_header, parse_header
 from glovebox.sealed.keys import TableKey
+from glovebox.sealed.offsets import block_span
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import OwnerTableReader, OwnerTableWriter
 from glovebox.sealed.records import RecordCipher
@@ -270,12 +271,12 @@ def test_the_enclaves_writer_and_reader_agree_with_the_owners():
     x, statistics = np.arange(20, dtype=np.float32).reshape(10, 2), np.array([[9.5, 2.0]])
     owners_writer = OwnerTableWriter(key, columns, 10, (None,), 32)
     description = owners_writer.header.description
-    writers = TableWriter(key, columns, 10, 32, description=description), owners_writer
+    writers = TableWriter(key, columns, 10, 32, bytes(4096), description=description), owners_writer
     enclaves, owners = (b"".join([*w.start(), *w.write([x])]) for w in writers)
     assert enclaves == owners
     owners += b"".join(writers[1].finish(statistics))
     reader, blocks = TableReader(header := writers[0].header, key), []
-    reader.visit(owners[len(header.raw) :], blocks.extend)
+    reader.visit(owners[block_span(header, 0)[0] :], blocks.extend)
     reader.finish()
     assert [len(block) for block in blocks] == [4, 4, 2]
     np.testing.assert_array_equal(np.concatenate(blocks), x)

@@ -14,17 +14,11 @@ def send_file(
     start: LoadRequest | RestoreRequest,
     stream: BinaryIO,
     handles: Sequence[Handle],
-    read: bytes | memoryview = b"",
 ) -> None:
-    """Send `start`, which has the file's header and the ids of `handles`, and then the rest.
-
-    `read` is what has already been taken from the stream after the header.
-    """
+    """Send `start`, which has the file's header and the ids of `handles`, and the stream's rest."""
     piece = np.empty(session.sizes.piece, np.uint8)
     with session.lock:
         session.call(start)
-        for done in range(0, len(read), len(piece)):
-            session.call(LoadDataRequest(np.frombuffer(read[done : done + len(piece)], np.uint8)))
         while size := stream.readinto(piece):  # type: ignore[attr-defined]
             session.call(LoadDataRequest(piece[:size]))
         reply = session.call(LoadDataRequest(b""))

@@ -59,7 +59,7 @@ class Fetch(Stream):
     def __init__(self, source: BlockSource, wanted: Sequence[int], rows: int, store: Store) -> None:
         self.source, self.wanted, self.label = source, wanted, source.label
         columns = [source.header.columns[index] for index in wanted]
-        types = _types([(c.dtype, (rows, *c.shape)) for c in columns])
+        types = checked_types([(c.dtype, (rows, *c.shape)) for c in columns])
         self._block = store.lease(2 * source.header.record_size(1))
         self.leases = [store.lease(type.nbytes) for type in types]
         self.arrays = [np.empty(*type) for type in types]
@@ -112,7 +112,7 @@ def fetch(state: SessionState, request: wire.FetchRequest) -> wire.EmptyReply:
     return wire.EmptyReply()
 
 
-def fetch_data(state: SessionState, request: wire.FetchDataRequest) -> wire.FetchDataReply:
+def fetch_data(state: SessionState, request: wire.FetchDataRequest) -> wire.ValuesReply:
     fetch, data = state.store.get_stream(request.id, Fetch), codec.raw(request.data)
     state.store.drop(request.id)  # A refusal ends it.
     fits = len(request.blocks) == len(request.picks) and len(request.ids) == len(fetch.arrays)
@@ -126,11 +126,11 @@ def fetch_data(state: SessionState, request: wire.FetchDataRequest) -> wire.Fetc
     else:
         for id, array, lease in zip(request.ids, fetch.arrays, fetch.leases, strict=True):
             state.store.put(id, Value(array, fetch.label, lease, fetch.as_sealed))
-    return wire.FetchDataReply(policy.is_free(fetch.label))
+    return wire.ValuesReply([policy.is_free(fetch.label)])
 
 
 def spool(state: SessionState, request: wire.SpoolRequest) -> wire.DataReply:
-    types, rows = _types(request.types), request.rows
+    types, rows = checked_types(request.types), request.rows
     require(types and all(type.size for type in types) and rows > 0, "a spool cannot be empty")
     require(0 < request.block_size <= BLOCK_SIZE, "malformed block size")
     spool = SpoolWriter(types, rows, request.block_size, state.store)
@@ -157,7 +157,7 @@ def spool_data(state: SessionState, request: wire.SpoolDataRequest) -> wire.Spoo
 
 
 def export_start(state: SessionState, request: wire.ExportStartRequest) -> wire.ExportStartReply:
-    names, types = request.names, _types(request.types)
+    names, types = request.names, checked_types(request.types)
     require(len(set(names)) == len(names) == len(types), "each value needs a name of its own")
     specs = [ArraySpec(n, t.dtype.name, t.shape) for n, t in zip(names, types, strict=True)]
     label = policy.join(map(state.store.label, request.under))
@@ -184,7 +184,7 @@ def export_data(state: SessionState, request: wire.ExportDataRequest) -> wire.Da
         return wire.DataReply(_joined(sealer.write(elements)))
 
 
-def _types(described: wire.TensorTypes) -> list[TensorType]:
+def checked_types(described: wire.TensorTypes) -> list[TensorType]:
     types = [TensorType(tuple(shape), named_dtype(name)) for name, shape in described]
     for type in types:
         check_shape(type.shape)

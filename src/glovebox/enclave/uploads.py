@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from glovebox.core.types import FLOAT64, INT32, Array, TensorType, check_shape, named_dtype, require
+from glovebox.core.types import FLOAT64, INT32, Array, TensorType, require
 from glovebox.enclave.policy import Account, Label, is_free, require_live
 from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Value
-from glovebox.enclave.streams import BlockSource
+from glovebox.enclave.streams import BlockSource, checked_types
 from glovebox.errors import EnclaveError, PolicyError
 from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.grant import open_grant
 from glovebox.sealed.header import Header, byte_size, parse_header
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.records import CHUNK_SIZE, RecordCipher
-from glovebox.sealed.table import TableReader
+from glovebox.sealed.table import TableReader, check_key
 from glovebox.wire import codec
 from glovebox.wire import requests as wire
 
@@ -31,15 +31,11 @@ class TableUpload:
         self, header: Header, account: Account, ids: Sequence[int], store: Store, streamed: bool
     ) -> None:
         self._reader = TableReader(header, account.grant.table)
-        types = [TensorType((header.rows, *c.shape), named_dtype(c.dtype)) for c in header.columns]
+        types = checked_types([(c.dtype, (header.rows, *c.shape)) for c in header.columns])
         types.append(TensorType((len(header.columns), 2), FLOAT64))
         if len(ids) != (wanted := 2 if streamed else len(types)):
             raise EnclaveError(f"malformed message: this table needs {wanted} ids")
-        for type in types:
-            check_shape(type.shape)
-        # The reader holds one chunk of the names, and then one block, while it works.
-        names = min(header.names_size, CHUNK_SIZE)
-        self._scratch = store.lease(2 * (names + header.record_size(1)))
+        self._scratch = store.lease(2 * header.record_size(1))  # The reader holds one block.
         label = frozenset([account])
         self._source = BlockSource(header, account.grant.table, label, store) if streamed else None
         types = types[-1:] if streamed else types
@@ -110,7 +106,7 @@ def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
     return wire.EmptyReply()
 
 
-def names(state: SessionState, request: wire.NamesRequest) -> wire.FetchDataReply:
+def names(state: SessionState, request: wire.NamesRequest) -> wire.ValuesReply:
     """The chunk is not parsed, as the time for that would depend on the names. Programs read it."""
     (header, account), data = (
         _granted(state, request.header, request.grant),
@@ -120,13 +116,14 @@ def names(state: SessionState, request: wire.NamesRequest) -> wire.FetchDataRepl
     label, lease = frozenset([account]), state.store.lease(len(data))
     plain = RecordCipher(header, account.grant.table.key).open_chunk(0, request.chunk, data)
     state.store.put(request.id, Value(np.frombuffer(plain, INT32, len(plain) // 4), label, lease))
-    return wire.FetchDataReply(is_free(label))
+    return wire.ValuesReply([is_free(label)])
 
 
 def _granted(state: SessionState, raw: bytes, sealed_grant: bytes) -> tuple[Header, Account]:
     grant, header = open_grant(sealed_grant, state.enclave.grant_key), parse_header(raw)
     account = state.enclave.accounts.find(grant)
     require_live(frozenset([account]))
+    check_key(header, grant.table)
     return header, account
 
 
@@ -137,12 +134,12 @@ def restore(state: SessionState, request: wire.RestoreRequest) -> wire.EmptyRepl
     return wire.EmptyReply()
 
 
-def load_data(state: SessionState, request: wire.LoadDataRequest) -> wire.LoadDataReply:
+def load_data(state: SessionState, request: wire.LoadDataRequest) -> wire.ValuesReply:
     upload, state.upload = state.upload, None  # A refusal ends it.
     if upload is None:
         raise EnclaveError("no table or checkpoint is being loaded")
     if data := codec.raw(request.data):
         upload.feed(data)
         state.upload = upload
-        return wire.LoadDataReply()
-    return wire.LoadDataReply(list(map(is_free, upload.finish())))
+        return wire.ValuesReply()
+    return wire.ValuesReply(list(map(is_free, upload.finish())))

@@ -43,7 +43,7 @@ def read_grant(path: StrPath) -> bytes:
 def load_table(
     runtime: Runtime, path: StrPath, grant: StrPath | None, key: StrPath | None
 ) -> Table:
-    """The whole file is checked. One that is too large to keep is read again when it is used."""
+    """All rows and names are checked. A table that is too large to keep is read again when used."""
     session, name = runtime.session, os.fspath(path)
     try:
         with ExitStack() as cleanup:
@@ -61,11 +61,13 @@ def load_table(
                 sealed_grant = read_grant(grant)
             statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
             legend = _read_legend(header, stream)
+            record = NamesRecord(runtime, header, sealed_grant, legend, statistics)
+            record.check()
 
             def send(handles: list[Handle], streamed: bool) -> None:
                 handles = [*handles, statistics]
                 start = LoadRequest(header.raw, sealed_grant, [h.id for h in handles], streamed)
-                send_file(session, start, stream, handles, memoryview(legend)[len(header.raw) :])
+                send_file(session, start, stream, handles)
 
             source = Source(session, header, name)
             # A pipe cannot be read again.
@@ -78,8 +80,7 @@ def load_table(
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
     session.tables[header.tables[0]], source.legend = header, legend
-    columns, encodings = [], sealed_encodings(header)
-    record, first_name = NamesRecord(runtime, header, sealed_grant, legend, statistics), 0
+    columns, encodings, first_name = [], sealed_encodings(header), 0
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2
         op = (

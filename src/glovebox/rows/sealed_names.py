@@ -10,7 +10,7 @@ from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import BOOL, INT32, INT64, DType, Shape, TensorType
-from glovebox.errors import UnsupportedError
+from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.ops.deferred import deferred
 from glovebox.ops.encodings import Encoding
 from glovebox.ops.names import ABSENT, Names, counting, hashes_of, starts_of
@@ -44,6 +44,11 @@ class NamesRecord:
         # The words before the keys: the names' lengths, their text, and padding.
         self.text_words = keys_start(header) // WORD_SIZE
         self.has_keys = self.text_words < header.names_size // WORD_SIZE
+
+    def check(self) -> None:
+        """Have the enclave authenticate the names. The keys wait until they are needed."""
+        for index in range(max(1, -(-self.text_words // _CHUNK_WORDS))):
+            self._chunk(index)
 
     def batches(self, start: int, rows: int, width: int = 1, work: int = 1) -> Iterator[Secret]:
         """So many rows of `width` words from word `start` on, as [few, width] at a time.
@@ -82,9 +87,11 @@ class NamesRecord:
         session, raw = self.runtime.session, self.header.raw
         size = min(CHUNK_SIZE, self.header.names_size - index * CHUNK_SIZE)
         start = len(raw) + index * (CHUNK_SIZE + TAG_SIZE)
+        if start + size + TAG_SIZE > len(self.legend):
+            raise IntegrityError("The file is cut short in its category names. Copy it again.")
         data = np.frombuffer(self.legend, np.uint8, size + TAG_SIZE, start)
         handle = Handle(session, TensorType((size // WORD_SIZE,), INT32))
-        handle.free = session.call(NamesRequest(handle.id, raw, self._grant, index, data)).free
+        (handle.free,) = session.call(NamesRequest(handle.id, raw, self._grant, index, data)).free
         return self.runtime.stored(handle)
 
 

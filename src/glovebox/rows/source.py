@@ -68,7 +68,7 @@ class Source:
             for piece in self._pieces(rows):
                 blocks, picks = list(piece), list(piece.values())
                 request = FetchDataRequest(fetch.id, ids, blocks, picks, self._read(blocks))
-                free = session.call(request).free
+                (free,) = session.call(request).free
         except IntegrityError as error:
             raise IntegrityError(f"{self._name} has changed since it was read: {error}") from None
         for handle in handles:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from glovebox.sealed.header import BYTES_PER_NAME, Header
-from glovebox.sealed.table import NAMES_BASE_SIZE
 
+NAMES_BASE_SIZE = 4096
 # The record is read as int32 words.
 WORD_SIZE = 4
 # A name's key is four words of hash, and one of rank.

@@ -1,6 +1,6 @@
 """Sealed tables with their category names, which only the owner encodes and decodes."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -13,10 +13,10 @@ from glovebox.sealed.description import describe_table, hash_id, with_descriptio
 from glovebox.sealed.fields import malformed
 from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column, Header
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.names import KEY_SIZE, NUMBER, ORDERED, keys_start
+from glovebox.sealed.names import KEY_SIZE, NAMES_BASE_SIZE, NUMBER, ORDERED, keys_start
 from glovebox.sealed.reading import DEFAULT_READING, Reading
 from glovebox.sealed.records import encode_array
-from glovebox.sealed.table import BLOCK_SIZE, NAMES_BASE_SIZE, TableReader, TableWriter
+from glovebox.sealed.table import BLOCK_SIZE, TableReader, TableWriter, check_key
 
 # For each column: its category names in the order of their codes, or None if it has none.
 CategoryNames = tuple[tuple[str, ...] | None, ...]
@@ -27,14 +27,21 @@ _BATCH_NAMES = 1 << 15
 
 
 class OwnerTableReader(TableReader):
-    """Also decodes `category_names` and `reading`, before the first block is delivered."""
+    """Starts right after the header. Sets `category_names` and `reading` before the first block."""
 
     category_names: CategoryNames
     reading: Reading
 
-    def accept_names(self, plain: bytes) -> None:
-        self.category_names = decode_names(plain, self.header)
-        self.reading = decode_reading(plain, self.header)
+    def __init__(self, header: Header, table_key: TableKey) -> None:
+        check_key(header, table_key)
+        super().__init__(header, table_key, first_record=0)
+
+    def _accept(self, take: Callable[[list[np.ndarray]], None], index: int, plain: bytes) -> None:
+        if index:
+            super()._accept(take, index, plain)
+        else:
+            self.category_names = decode_names(plain, self.header)
+            self.reading = decode_reading(plain, self.header)
 
     def feed(self, data: bytes | memoryview) -> list[list[np.ndarray]]:
         """Take the next bytes. Return the row blocks that they complete: one array per column."""
@@ -70,8 +77,10 @@ class OwnerTableWriter(TableWriter):
         rows, size = len(batch[0]), self.header.block_rows
         first = (self.rows_left - self.header.rows) % size  # These complete the current block.
         blocks = (rows - first) // size
-        fits = rows <= self.rows_left and all(len(array) == rows for array in batch)
-        if size >= _FEW_ROWS or len(batch) == 1 or blocks < 2 or not fits:
+        expected = [(column.dtype, (rows, *column.shape)) for column in self.header.columns]
+        if rows > self.rows_left or [(a.dtype.name, a.shape) for a in batch] != expected:
+            raise ValueError("the batch does not match the header")
+        if size >= _FEW_ROWS or len(batch) == 1 or blocks < 2:
             yield from super().write(batch)
             return
         yield from super().write([array[:first] for array in batch])

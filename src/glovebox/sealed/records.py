@@ -112,42 +112,33 @@ class RecordSealer:
 
 
 class RecordReader:
-    """Opens records in order, from pieces of any size. It buffers at most one record.
+    """Opens records in order, from pieces of any size. It buffers at most one record."""
 
-    The record with index `skip` is authenticated one chunk at a time, and not delivered.
-    """
-
-    def __init__(self, header: Header, file_key: bytes, skip: int | None = None) -> None:
+    def __init__(self, header: Header, file_key: bytes, first: int = 0) -> None:
         self._cipher = RecordCipher(header, file_key)
-        self._records, self._skip = header.records, skip
-        self._next = self._part = 0
+        self._records, self._next = header.records, first
         self._buffer = bytearray()
         self._failed = False
 
     def feed(self, data: bytes | memoryview, accept: Callable[[int, bytes], None]) -> None:
         """Call `accept(index, plaintext)` for each record that `data` completes."""
         self._begin()
-        view, step = memoryview(data).cast("B"), CHUNK_SIZE + TAG_SIZE
+        view = memoryview(data).cast("B")
         while view:
             if self._next == self._records:
                 raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
-            left = self._cipher.sealed_size(self._next) - self._part * step
-            wanted = (min(left, step) if self._next == self._skip else left) - len(self._buffer)
+            wanted = self._cipher.sealed_size(self._next) - len(self._buffer)
             sealed: bytearray | memoryview = view[:wanted]
             if self._buffer or len(view) < wanted:
                 self._buffer += sealed
                 sealed = self._buffer
             if len(view) >= wanted:
                 self._buffer = bytearray()
-                if self._next == self._skip:
-                    self._cipher.open_chunk(self._next, self._part, sealed)
-                    self._part = self._part + 1 if left > step else 0
-                else:
-                    plain = self._cipher.open(self._next, sealed)
-                    del sealed  # `accept` may copy it, and memory is reserved for only two copies.
-                    accept(self._next, plain)
-                    del plain
-                self._next += not self._part
+                plain = self._cipher.open(self._next, sealed)
+                del sealed  # `accept` may copy it, and memory is reserved for only two copies.
+                accept(self._next, plain)
+                del plain
+                self._next += 1
             view = view[wanted:]
         self._failed = False
 

@@ -1,6 +1,7 @@
 """Sealed tables. The records are the category names, then blocks of rows, then the statistics."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -23,49 +24,44 @@ UNSEEN = -1
 
 # Small enough that reading blocks in random order shuffles a sorted table well.
 BLOCK_SIZE = 1 << 18
-NAMES_BASE_SIZE = 4096
 # Of a float64. Only infinity and NaN have all those bits, and only negative numbers lie above -0.
 _EXPONENT, _MINUS_ZERO = 0x7FF << 52, 1 << 63
 
 
+def check_key(header: Header, table_key: TableKey) -> None:
+    """Says more of a wrong key than a failed MAC would."""
+    if header.kind != "table":
+        raise IntegrityError(f"This file is a sealed {header.kind}, not a table.")
+    if header.tables != (table_key.id,):
+        raise IntegrityError(
+            "The key or grant is for another table, or this file's header was altered. "
+            "Each sealing of a table needs a grant of its own."
+        )
+
+
 class TableReader:
-    """Decrypts the bytes after a table's header. Raises IntegrityError, and then stays failed.
+    """Decrypts the bytes after a table's names. Raises IntegrityError, and then stays failed.
 
     A block is authentic as soon as it is delivered, but only `finish` shows that none is missing.
-    The category names are only authenticated: the time and memory to decode them would leak them.
     """
 
     # Set by the last record: float64 [columns, 2], the mean and population standard deviation of
     # each column's finite values. Zeros for a category column, or if no value is finite.
     statistics: np.ndarray
-    # Only the owner's subclass takes the record of category names.
-    accept_names: Callable[[bytes], None] | None = None
 
-    def __init__(self, header: Header, table_key: TableKey) -> None:
-        if header.kind != "table":
-            raise IntegrityError(f"This file is a sealed {header.kind}, not a table.")
-        if header.tables != (table_key.id,):
-            raise IntegrityError(
-                "The key or grant is for another table, or this file's header was altered. "
-                "Each sealing of a table needs a grant of its own."
-            )
-        self.header = header
-        self._records = RecordReader(header, table_key.key, None if self.accept_names else 0)
+    def __init__(self, header: Header, table_key: TableKey, first_record: int = 1) -> None:
+        self.header, self._records = header, RecordReader(header, table_key.key, first_record)
 
     def visit(self, data: bytes | memoryview, take: Callable[[list[np.ndarray]], None]) -> None:
         """Take the next bytes. `take` gets each finished block, as read-only, unaligned columns."""
-        header = self.header
+        self._records.feed(data, partial(self._accept, take))
 
-        # A host can seal a table of its own, so authentic plaintext is still checked.
-        def accept(index: int, plain: bytes) -> None:
-            if index == 0 and self.accept_names:
-                self.accept_names(plain)
-            elif index < header.records - 1:
-                take(view_block(plain, header, range(len(header.columns))))
-            else:
-                self.statistics = decode_statistics(plain)
-
-        self._records.feed(data, accept)
+    def _accept(self, take: Callable[[list[np.ndarray]], None], index: int, plain: bytes) -> None:
+        """A host can seal a table of its own, so authentic plaintext is still checked."""
+        if index < self.header.records - 1:
+            take(view_block(plain, self.header, range(len(self.header.columns))))
+        else:
+            self.statistics = decode_statistics(plain)
 
     def finish(self) -> None:
         """Raise IntegrityError unless the whole file has been fed."""
@@ -81,7 +77,7 @@ class TableWriter:
         columns: Sequence[Column],
         rows: int,
         block_size: int,
-        names: bytes | memoryview = bytes(NAMES_BASE_SIZE),
+        names: bytes | memoryview = b"",
         **fields: bytes,
     ) -> None:
         row_size = sum(byte_size(column) for column in columns)
@@ -108,11 +104,8 @@ class TableWriter:
         yield from self.seal_next(self._names)
 
     def write(self, batch: Sequence[np.ndarray]) -> Iterator[bytes]:
-        """Add any number of rows: one array per column, of that column's dtype."""
+        """Add up to `rows_left` rows. The caller checks that each array has its column's type."""
         rows, done = len(batch[0]), 0
-        expected = [(column.dtype, (rows, *column.shape)) for column in self.header.columns]
-        if rows > self.rows_left or [(a.dtype.name, a.shape) for a in batch] != expected:
-            raise ValueError("the batch does not match the header")
         columns, offsets = list(map(encode_array, batch)), self.header.column_offsets
         while done < rows:
             full = min(self.header.block_rows, self._filled + self.rows_left)

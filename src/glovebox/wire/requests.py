@@ -147,12 +147,12 @@ class RestoreRequest(Request[EmptyReply], kind="restore"):
     ids: Sequence[int]
 
 
-class LoadDataReply(Record):
-    free: Sequence[bool] = ()  # Given at the end of the file.
+class ValuesReply(Record):
+    free: Sequence[bool] = ()  # For each new value, or once for a fetch's columns.
 
 
-class LoadDataRequest(Request[LoadDataReply], kind="load_data"):
-    data: bytes | ByteArray  # The next bytes of the file, or no bytes at its end.
+class LoadDataRequest(Request[ValuesReply], kind="load_data"):
+    data: bytes | ByteArray  # The file's next bytes, after a table's names. Empty at its end.
 
 
 class FetchRequest(Request[EmptyReply], kind="fetch"):
@@ -164,11 +164,7 @@ class FetchRequest(Request[EmptyReply], kind="fetch"):
     rows: int
 
 
-class FetchDataReply(Record):
-    free: bool
-
-
-class FetchDataRequest(Request[FetchDataReply], kind="fetch_data"):
+class FetchDataRequest(Request[ValuesReply], kind="fetch_data"):
     """Some sealed blocks of a fetch. With its last row, the columns become values under `ids`."""
 
     id: int
@@ -178,7 +174,7 @@ class FetchDataRequest(Request[FetchDataReply], kind="fetch_data"):
     data: bytes | ByteArray
 
 
-class NamesRequest(Request[FetchDataReply], kind="names"):
+class NamesRequest(Request[ValuesReply], kind="names"):
     """Keep one chunk of a table's names record under `id`, as int32 with the table's label."""
 
     id: int
@@ -259,11 +255,7 @@ class PrivateRequest(Request[PrivateReply], kind="private"):
     spare: int = 0  # Bytes to reserve for the host's own requests between the run's steps.
 
 
-class PrivateStepsReply(Record):
-    free: Sequence[bool]
-
-
-class PrivateStepsRequest(Request[PrivateStepsReply], kind="private_steps"):
+class PrivateStepsRequest(Request[ValuesReply], kind="private_steps"):
     """Take some of a run's steps. The new state and then the metrics are kept under `keep`."""
 
     id: int

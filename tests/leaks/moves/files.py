@@ -20,12 +20,12 @@ from leaks.worlds import with_many_names
 
 import glovebox as gb
 from glovebox.core.secret import placeholder
-from glovebox.core.types import BOOL, FLOAT32, FLOAT64, TensorType, named_dtype
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, TensorType, named_dtype
 from glovebox.sealed.description import describe_result
 from glovebox.sealed.header import header_size
 from glovebox.sealed.offsets import block_span
 from glovebox.sealed.owner_grant import seal_grant
-from glovebox.sealed.records import CHUNK_SIZE
+from glovebox.sealed.records import CHUNK_SIZE, TAG_SIZE
 from glovebox.wire import codec
 
 
@@ -56,12 +56,26 @@ def load(host, held, table=None):
     if host.ask(held, "load", grant=grant, header=header.raw, ids=ids, streamed=streamed) is None:
         return
     file = (dice.choice(host.tables) if dice.random() < host.lying / 2 else table).file
-    if (yield from upload(host, held, file[len(header.raw) :] or b"0")):
+    start = block_span(header, 0)[0] if header.kind == "table" else len(header.raw)
+    if (yield from upload(host, held, file[start:] or b"0")):
         if streamed:
             held.sources[ids[0]] = header, file
         else:
             held.columns.append(dict(zip(ids[:-1], types, strict=False)))
         keep_values(held, ids[streamed:], types[-len(ids[streamed:]) :])
+
+
+@move(4)
+def read_names(host, held):
+    """A table's names record, which later moves compute on, read and export like any value."""
+    dice = host.dice
+    table, (id,) = dice.choice(host.tables), host.new_ids(1)
+    grant = host.grant(dice.choice(host.tables) if dice.random() < host.lying else table)
+    data = table.file[len(table.header.raw) : block_span(table.header, 0)[0]]
+    fields = {"header": table.header.raw, "grant": grant, "chunk": 0, "data": blob(data)}
+    if host.ask(held, "names", id=id, **fields) is not None:
+        keep_values(held, [id], [TensorType((table.header.names_size // 4,), INT32)])
+        host.ask(held, "read", ids=[id])
 
 
 @move(3)
@@ -205,14 +219,17 @@ def seal_many_chunks(host, held):
 
 @rare
 def load_many_names(host, held):
-    """Category names that take several chunks, none of which the enclave keeps. One may be bad."""
+    """Category names that take several chunks. One may be bad."""
     table = host.tables[0]
     header, file = with_many_names(table, host.world.number)
-    body = bytearray(file[len(header.raw) :])
+    body = bytearray(file[len(header.raw) : block_span(header, 0)[0]])
     body[host.dice.randrange(len(body))] ^= host.dice.choice([0, 1])
-    start = {"grant": host.grant(table), "header": header.raw, "ids": host.new_ids(2)}
-    if host.ask(held, "load", True, **start) is not None:
-        yield from upload(host, held, bytes(body))
+    (id,), step = host.new_ids(1), CHUNK_SIZE + TAG_SIZE
+    start = {"id": id, "grant": host.grant(table), "header": header.raw}
+    for chunk, at in enumerate(range(0, len(body), step)):
+        host.ask(held, "names", True, chunk=chunk, data=blob(bytes(body[at:][:step])), **start)
+        host.ask(held, "free", True, ids=[id])
+        yield
 
 
 @rare

@@ -53,7 +53,7 @@ def private(state: SessionState, request: wire.PrivateRequest) -> wire.PrivateRe
     return wire.PrivateReply(noise)
 
 
-def private_steps(state: SessionState, request: wire.PrivateStepsRequest) -> wire.PrivateStepsReply:
+def private_steps(state: SessionState, request: wire.PrivateStepsRequest) -> wire.ValuesReply:
     run = state.store.get_stream(request.id, sgd.SGDRun)
     run.mechanism.require_steps(request.steps)
     _check_public("state", old := state.store.operands(request.state), run.state_types)
@@ -66,7 +66,7 @@ def private_steps(state: SessionState, request: wire.PrivateStepsRequest) -> wir
     labels = [policy.PUBLIC] * len(new) + [run.label] * len(metrics)
     for id, array, label, lease in zip(request.keep, new + metrics, labels, leases, strict=True):
         state.store.put(id, Value(array, label, lease))
-    return wire.PrivateStepsReply(list(map(policy.is_free, labels)))
+    return wire.ValuesReply(list(map(policy.is_free, labels)))
 
 
 def _check_ranges(request: wire.PrivateRequest) -> None:
