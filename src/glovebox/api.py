@@ -15,6 +15,7 @@ from glovebox.errors import (
 )
 from glovebox.frame import dates, series  # noqa: F401  They give Secrets their column methods.
 from glovebox.frame.binning import cut, qcut
+from glovebox.frame.concat import concat
 from glovebox.host import Enclave
 from glovebox.ops.elementwise import (
     abs,
@@ -91,6 +92,7 @@ __all__ = [
     "astype",
     "broadcast_to",
     "clip",
+    "concat",
     "concatenate",
     "cumsum",
     "cut",

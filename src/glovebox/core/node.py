@@ -34,8 +34,8 @@ class ExprNode:
 
 def ancestors(roots: Iterable[N], follow: Callable[[N], Iterable[N]]) -> list[N]:
     """`roots` and all that `follow` reaches from them, oldest first, so inputs precede users."""
-    seen = set(roots)
-    stack = list(seen)
+    stack = list(dict.fromkeys(roots))  # In a fixed order, as `follow` may make requests.
+    seen = set(stack)
     while stack:
         for node in follow(stack.pop()):
             if node not in seen:

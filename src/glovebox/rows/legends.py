@@ -15,7 +15,6 @@ from glovebox.core.types import INT32
 from glovebox.ops.categories import codes_in, names_of
 from glovebox.ops.elementwise import maximum
 from glovebox.ops.encodings import warn
-from glovebox.ops.masks import mask_of, unmasked
 from glovebox.ops.names import Names
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to, concatenate
@@ -54,6 +53,7 @@ class Legends:
         self._users: dict[Names, list[tuple[Secret, int]]] = {}
 
     def add(self, column: Secret) -> Codes:
+        """The column has no mask: its dropped rows are gaps already."""
         lists, offset = [], 0
         for names in names_of(column).parts():
             lists.append(self._place(names))
@@ -123,10 +123,8 @@ class Legends:
         return found
 
     def _tally(self, column: Secret, offset: int, count: int) -> Secret:
-        """int32 [count]: 1 for each code from `offset` on that a kept row holds."""
-        codes, mask = codes_in(unmasked(column)) - offset, mask_of(column)
-        if mask is not None:
-            codes = where(mask.reshape(-1, *[1] * (codes.ndim - 1)), codes, -1)
+        """int32 [count]: 1 for each code from `offset` on that a row holds."""
+        codes = codes_in(column) - offset
 
         def partial(ids: Secret) -> Secret:
             zeros, one = broadcast_to(constant(0, INT32), count), constant(1, INT32)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from glovebox.core.graph import ancestors
+from glovebox.core.graph import Node, ancestors
 from glovebox.core.secret import Secret, node_of
 from glovebox.ops.encodings import Encoding, sealed_encodings, warn, warn_of_mixing
+from glovebox.ops.meaning import has_kind
 from glovebox.rows.row_rules import operands
 from glovebox.sealed.header import Header
 from glovebox.training.column_order import Order, column_orders
@@ -101,5 +102,9 @@ def _is_scaled(secret: Secret) -> bool:
 
 
 def _encodings_in(data: Sequence[Secret]) -> list[Encoding]:
-    meanings = dict.fromkeys(node.meaning for node in ancestors(map(node_of, data), operands))
+    def follow(node: Node) -> Sequence[Node]:
+        """Categories that were numbered anew no longer have their sources' numberings."""
+        return () if has_kind(Secret(node), "category") else operands(node)
+
+    meanings = dict.fromkeys(node.meaning for node in ancestors(map(node_of, data), follow))
     return list(dict.fromkeys(e for meaning in meanings if meaning for e in meaning.encodings))
