@@ -190,7 +190,15 @@ def test_tensorflow_code_counts_the_kept_rows(box):
     def code(x):
         count = tf.cast(tf.shape(x)[0], x.dtype)
         whole = tf.reduce_mean(tf.cast(x * 9, tf.int32), 0)
-        return [tf.nn.softmax(x, 0), count, tf.size(x), tf.reduce_sum(tf.ones(tf.shape(x))), whole]
+        pairs = tf.math.unsorted_segment_sum(tf.transpose(x), [0, 1, 0, 1], 2)
+        return [
+            tf.reduce_mean(pairs),
+            tf.nn.softmax(x, 0),
+            count,
+            tf.size(x),
+            tf.reduce_sum(tf.ones(tf.shape(x))),
+            whole,
+        ]
 
     found = box.decrypt(gb.tensorflow.function(code)(filtered(box, X)))
     assert_close(found, [y.numpy() for y in code(X[KEEP])])

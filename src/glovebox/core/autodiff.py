@@ -79,12 +79,12 @@ def vjp(
         if isinstance(node.op, Alias):
             assert node.op.gradient is not None
             for _, x, part in arrivals(inputs, node.op.gradient(g, *operands)):
-                totals[x].add(part)
+                totals[x].add(_bare(part))
         else:
             parts = node.op.gradient(g, Secret(node, keeps), *operands)
             for position, x, part in arrivals(inputs, parts):
                 if mask:
-                    totals[x].add(part)
+                    totals[x].add(_bare(part))
                 else:
                     totals[x].add_use(Use(node, g, operands, part), position)
 
@@ -93,6 +93,17 @@ def vjp(
         return node.row_mask.put_on(total) if node.row_mask else total
 
     return [gradient_of(node) if node in arrived else None for node in map(node_of, sources)]
+
+
+def _bare(part: Any) -> Any:
+    """A part that adds to a total adds nothing for dropped rows, so the sum needs no mask."""
+
+    def add_to(total: Secret) -> Secret:
+        mask = node_of(added := part(total)).row_mask
+        bare: Secret = mask.taken_off(added) if mask else added
+        return bare
+
+    return part if isinstance(part, Secret) else add_to
 
 
 def _passable(mask: Any, node: Node) -> Any:

@@ -196,13 +196,19 @@ def _product(op: Matmul, a: Secret, b: Secret) -> Secret | None:
 
 
 def _accumulated(op: Op, total: Secret, *parts: Secret) -> Secret | None:
-    """A dropped row adds nothing to a total. Indices have their rows where the updates do."""
+    """A dropped row adds nothing to a total, which gets the mask if it keeps the rows apart."""
     if row_mask(total):
         return None
     masks = [mask for mask in map(row_mask, parts) if mask]
     if len({mask.axis for mask in masks}) > 1:
         return None
-    return op(total, *map(without_mask, parts[:-1]), narrowest(masks).filled(parts[-1]))
+    mask, (*ids, updates) = narrowest(masks), parts
+    result = op(total, *map(without_mask, ids), mask.filled(updates))
+    if ids:
+        axis = mask.axis - ids[0].ndim + 1
+        return replace(mask, axis=axis).put_on(result) if axis > 0 else result
+    apart = op.row_axes(mask.axis, len(mask.keep), total.shape, total.shape, updates.shape)
+    return mask.put_on(result) if apart else result
 
 
 def _worst(dtype: DType, for_minimum: bool) -> Any:

@@ -45,7 +45,7 @@ class RowCount:
 
     def of_kept_rows(self) -> Secret:
         dropped = len(self.keep) - self.keep.sum()
-        return (self.value - dropped * self.slope).astype(self.value.dtype)
+        return (as_secret(self.value) - dropped * self.slope).astype(self.value.dtype)
 
 
 def as_operand(value: Any) -> Any:
