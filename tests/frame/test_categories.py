@@ -12,6 +12,7 @@ from support import record_requests
 import glovebox as gb
 from glovebox.ops import categories
 from glovebox.ops.gaps import isna, with_gaps
+from glovebox.rows.rowwise import RowWise
 from glovebox.sealed.names import is_ordered, ranks_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -172,14 +173,30 @@ def test_format_1_compares_with_a_name_and_refuses_to_match_tables(box, load):
         categories.unified([column, load(LEFT)])
 
 
+def test_a_private_run_refuses_secret_names(owner, remote, served):
+    job = owner.lend(pd.DataFrame({"job": LEFT}), remote, served, epsilon=1, delta=1e-5)["job"]
+    with pytest.raises(gb.UnsupportedError, match=r"secret category names.*--schema"):
+        RowWise([job == "clerk"]).of_one_table()
+
+
 def test_names_reach_the_enclave_only_when_a_program_needs_them(box, load, monkeypatch):
-    requests = record_requests(box, monkeypatch)
     a, b = load(LEFT), load(RIGHT)
+    requests = record_requests(box, monkeypatch)
     unused = [a == "clerk", a < b, categories.filled(a, "x")]
     box.decrypt(a)
     assert "names" not in {request["type"] for request in requests}
     box.decrypt(unused[0])
     assert "names" in {request["type"] for request in requests}
+
+
+def test_damaged_names_stop_a_load(owner, box):
+    path = owner.seal({"job": ["clerk"]})
+    data = bytearray(path.read_bytes())
+    data[2000] ^= 1
+    for content, message in (data, "altered or damaged"), (data[:2000], "cut short"):
+        path.write_bytes(content)
+        with pytest.raises(gb.IntegrityError, match=message):
+            box.load(path, key=owner.key)
 
 
 def test_more_names_than_the_enclave_holds_are_compared(cramped, small):

@@ -17,6 +17,7 @@ from glovebox.core.op import Op
 from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import Array, require
 from glovebox.errors import UnsupportedError
+from glovebox.ops.deferred import Deferred
 from glovebox.ops.shape import moveaxis
 from glovebox.rows import row_rules
 from glovebox.rows.row_rules import Rows, as_array, operands, pick
@@ -194,6 +195,11 @@ class RowWise:
             )
         if any(isinstance(node.op, Stored) and node.op.column is None for node in whole):
             raise UnsupportedError(_NEEDS_RANGES)
+        if any(isinstance(node.op, Deferred) for node in whole):
+            raise UnsupportedError(
+                "this reads secret category names, which depend on all rows. Ask the owner to "
+                "declare the categories with --schema"
+            )
         own = [leaf for leaf in self.leaves if _is_column(node_of(leaf.value))]
         if len({node_of(leaf.value).op.source for leaf in own}) != 1:
             raise UnsupportedError(
