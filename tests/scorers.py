@@ -4,8 +4,9 @@ import msgpack
 import numpy as np
 
 from glovebox.host import runtime_of
+from glovebox.owner.keyring import Keyring
 from glovebox.sealed.arrays import seal_arrays
-from glovebox.sealed.files import read_header, read_owner_key
+from glovebox.sealed.files import read_header
 from glovebox.sealed.owner_result import ResultReader
 from glovebox.training.batches import Dataset
 from glovebox.training.scorer import export_scorer
@@ -33,10 +34,10 @@ def words(data):
 class Parts:
     """A scorer's `description`, `arrays` and `code`, to be changed and sealed again."""
 
-    def __init__(self, path, key):
+    def __init__(self, path, *keys):
         with open(path, "rb") as stream:
             header = read_header(stream)
-            self.tables = [read_owner_key(key).table_key(id) for id in header.tables]
+            self.tables = list(Keyring(keys).unlock(header).tables.values())
             reader = ResultReader(header, self.tables)
             reader.feed(stream.read())
         self.arrays, self.description = reader.finish(), msgpack.unpackb(header.description)

@@ -96,6 +96,6 @@ def test_a_result_of_two_owners_tables_says_why_neither_opens_it(owner, box, ope
     box.export({"pay": gb.concatenate([a["pay"][:2], b["pay"]])}, path := owner.path())
     output = path.with_suffix(".csv")
     for key in owner.key, other:
-        with pytest.raises(gb.IntegrityError, match=r"depends on 2 tables.*sealed them all"):
+        with pytest.raises(gb.IntegrityError, match=r"depends on 2 tables.*glovebox approve"):
             opener(path, key, output)
     assert not output.exists()

@@ -63,6 +63,7 @@ LEAKS = {
         "yield from real(*args)",
         "args[0]._seeds = seeds",
     ),
+    "tags in the order of the keys": "arrays.sorted = list",
     "a salt that is used twice": "arrays.os = SimpleNamespace(urandom=bytes)",
     "a spool that is not encrypted": around(
         "sealed.table:TableWriter.seal_next",

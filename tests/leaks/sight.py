@@ -12,6 +12,7 @@ from glovebox.enclave.shares.arithmetic import Shares
 from glovebox.errors import IntegrityError
 from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.header import MAC_SIZE, MAGIC, header_size, parse_header
+from glovebox.sealed.keys import share_of, tag_of
 from glovebox.sealed.owner_result import ResultReader
 from glovebox.wire import tls
 from glovebox.wire.channel import Channel
@@ -120,7 +121,8 @@ def sealed_view(data, keys, whole=False):
         if not owners or (whole and owners == "the header"):
             return data
     # A header's last bytes may be zeros, and its MAC's first.
-    return len(data), header.raw[:-MAC_SIZE], data.count(bytes(7), len(header.raw)), opened
+    public = header.raw[: -len(header.tags) - MAC_SIZE]
+    return len(data), public, data.count(bytes(7), len(header.raw)), opened
 
 
 def _opened(header, data, keys):
@@ -128,6 +130,10 @@ def _opened(header, data, keys):
     for some in itertools.combinations(keys, len(header.tables)):
         with contextlib.suppress(IntegrityError):
             reader = (ResultReader if header.kind == "result" else CheckpointReader)(header, some)
+            # Tags are ciphertext only if they are those that are due, in an order that is public.
+            tags = sorted((key.id, tag_of(share_of(key, header.digest))) for key in some)
+            if header.tags not in (b"", b"".join(tag for _, tag in tags)):
+                return None
             opened = "the header"
             reader.feed(data[len(header.raw) :])
             opened = reader.finish()

@@ -31,7 +31,7 @@ def hkdf(secret, salt, purpose):
 def split(data):
     magic, version, size = struct.unpack_from("<10sHI", data)
     assert magic == b"GLOVEBOX\x00\n"
-    assert version in (1, 2)
+    assert version in (1, 2, 3)
     return msgpack.unpackb(data[16 : 16 + size]), 16 + size
 
 
@@ -52,6 +52,18 @@ def decrypt(data, file_key, sizes):
         records.append(record)
     assert at == len(data)
     return records
+
+
+def joint_key(data, keys):
+    """`keys` are those of the header's tables, in its order. It checks the tags too."""
+    header, end = split(data)
+    digest = hkdf(data[: end - 32 * len(keys)], b"", b"digest")
+    pairs = zip(header["tables"], keys, strict=True)
+    shares = [hkdf(id + key, digest, b"share") for id, key in pairs]
+    tags = [hkdf(share, b"", b"tag") for share in shares]
+    assert (data[10:12], header["tags"]) == (b"\3\0", b"".join(tags))
+    joined = b"".join(share for _, share in sorted(zip(tags, shares, strict=True)))
+    return hkdf(joined, header["salt"], b"joint"), shares
 
 
 def layout(item, rows=1):
@@ -128,13 +140,29 @@ def test_result(secret):
     data = b"".join(seal_arrays("result", arrays, tables))
 
     header, _ = split(data)
-    joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])
+    key, _ = joint_key(data, [hkdf(secret, id, b"table") for id in header["tables"]])
     layouts = [layout(array) for array in header["arrays"]]
-    records = decrypt(data, hkdf(joined, header["salt"], b"combined"), [x.size for x in layouts])
+    records = decrypt(data, key, [x.size for x in layouts])
 
     assert [array["name"] for array in header["arrays"]] == ["loss", "ids"]
     assert layouts[0].unpack(records[0]) == (0.25,)
     assert layouts[1].unpack(records[1]) == tuple(range(200_000))
+
+
+def test_approval(tmp_path, secret):
+    mine = OwnerKey(secret).table_key(bytes(32))
+    theirs = OwnerKey.generate().new_table_key()
+    header, *records = seal_arrays("result", {"x": np.ones(1)}, [theirs, mine])
+    (tmp_path / "result").write_bytes(header + b"".join(records))
+    owner.approve(tmp_path / "result", tmp_path / "key", tmp_path / "approval")
+    data = (tmp_path / "approval").read_bytes()
+
+    _, (share, _) = joint_key(header, [mine.key, theirs.key])
+    assert data[:20] == b"glovebox-approval/1\n"
+    assert msgpack.unpackb(data[20:]) == {
+        "file": hashlib.sha256(header).digest(),
+        "tables": [{"id": mine.id, "share": share}],
+    }
 
 
 def test_grant(secret):
@@ -158,8 +186,8 @@ def test_checkpoint(secret):
     data = b"".join(seal_checkpoint(arrays, tables))
 
     header, _ = split(data)
-    joined = b"".join(id + hkdf(secret, id, b"table") for id in header["tables"])
-    records = decrypt(data, hkdf(joined, header["salt"], b"combined"), [8, 8, 1])
+    key, _ = joint_key(data, [hkdf(secret, id, b"table") for id in header["tables"]])
+    records = decrypt(data, key, [8, 8, 1])
 
     assert (header["kind"], header["labels"]) == ("checkpoint", [[0, 1], [1], []])
     assert struct.unpack("<dq?", b"".join(records)) == (0.5, 7, True)

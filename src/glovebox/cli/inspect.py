@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from glovebox.cli.display import aligned, counted, format_schema
 
 if TYPE_CHECKING:
-    from glovebox.sealed.header import ArraySpec, Header
+    from glovebox.sealed.approval import Approval
+    from glovebox.sealed.header import Header
+    from glovebox.sealed.listing import ListedArray
 
 _NEEDS_KEY = "Only the key can show that this file is whole and unaltered."
 
@@ -17,17 +19,20 @@ _NEEDS_KEY = "Only the key can show that this file is whole and unaltered."
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what anyone can read in a Glovebox file, without a key"
     parser = subparsers.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", metavar="FILE", help="a sealed file, grant, key or ledger")
+    parser.add_argument(
+        "file", metavar="FILE", help="a sealed file, grant, approval, key or ledger"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
+    from glovebox.sealed.approval import MAX_APPROVAL_SIZE, parse_approval
     from glovebox.sealed.description import SCORER, file_kind
     from glovebox.sealed.files import read_header
     from glovebox.sealed.grant import GRANT_PREFIX
     from glovebox.sealed.ledger import LEDGER_PREFIX
-    from glovebox.sealed.owner_key import KEY_PREFIX
+    from glovebox.sealed.owner_key import APPROVAL_PREFIX, KEY_PREFIX
 
     summary: dict[str, Any]
     with open(args.file, "rb") as stream:
@@ -36,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
             summary, text = {"kind": "key"}, "An owner's key. Keep it secret."
         elif start.startswith(GRANT_PREFIX):
             summary, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
+        elif start.startswith(APPROVAL_PREFIX):
+            summary, text = _approval(parse_approval(stream.read(MAX_APPROVAL_SIZE + 1)))
         elif start.startswith(LEDGER_PREFIX):
             summary, text = (
                 {"kind": "ledger"},
@@ -51,31 +58,51 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _scorer(header: "Header") -> tuple[dict[str, Any], str]:
-    from glovebox.sealed.scorer import PARTS, scorer_description
+    from glovebox.sealed.scorer import scorer_description
 
-    columns, outputs, _ = scorer_description(header)
-    weights = sum(math.prod(array.shape) for array in header.arrays[len(PARTS) :])
-    tables = [id.hex() for id in header.tables]
-    summary = {"kind": "scorer", "version": header.version, "tables": tables}
+    description = scorer_description(header)
+    columns, outputs = description.columns, description.outputs
+    weights = sum(math.prod(header.arrays[at].shape) for at in description.weights(header))
+    summary = {"kind": "scorer", **_identity(header)}
     lines = [
         f"A sealed scorer, with {counted(weights, 'number')} as weights and statistics. "
         "`glovebox score` runs it.",
         aligned([("reads", ", ".join(columns)), ("gives", ", ".join(outputs))]),
-        *(f"Table id: {id}" for id in tables),
+        *_identity_lines(header),
         _NEEDS_KEY,
     ]
     return summary | {"columns": columns, "outputs": outputs, "weights": weights}, "\n".join(lines)
 
 
-def _arrays(header: "Header") -> list[tuple["ArraySpec", str]]:
-    """The arrays that `open` shows, each with what it holds unless that is plain numbers."""
-    from glovebox.sealed.description import LEGEND, Codes, result_contents
+def _approval(approval: "Approval") -> tuple[dict[str, Any], str]:
+    from glovebox.sealed.approval import APPROVAL_VERSION
 
-    return [
-        (array, "category" if isinstance(content, Codes) else content or "")
-        for array, content in zip(header.arrays, result_contents(header), strict=True)
-        if content != LEGEND
+    file, tables = approval.file.hex(), [id.hex() for id in approval.shares]
+    lines = [
+        f"An approval of one joint file, for {counted(len(tables), 'table')}. Keep it private.",
+        f"File id: {file}",
+        *(f"Table id: {id}" for id in tables),
     ]
+    summary = {"kind": "approval", "version": APPROVAL_VERSION, "file": file, "tables": tables}
+    return summary, "\n".join(lines)
+
+
+def _identity(header: "Header") -> dict[str, Any]:
+    from glovebox.sealed.approval import file_id
+
+    joint = {"file": file_id(header).hex()} if header.tags else {}
+    return {"version": header.version, **joint, "tables": [id.hex() for id in header.tables]}
+
+
+def _identity_lines(header: "Header") -> list[str]:
+    identity = _identity(header)
+    lines = [f"Table id: {id}" for id in identity["tables"]]
+    if header.tags:
+        lines.append(f"File id: {identity['file']}")
+        lines.append("It opens with a key or an approval for each of these tables.")
+    elif len(header.tables) > 1:
+        lines.append("It opens with the keys of all these tables, and takes no approvals.")
+    return lines
 
 
 def _sealed_like(header: "Header") -> list[str]:
@@ -85,8 +112,9 @@ def _sealed_like(header: "Header") -> list[str]:
 
 
 def _as_json(header: "Header") -> dict[str, Any]:
-    tables = [id.hex() for id in header.tables]
-    summary = {"kind": header.kind, "version": header.version, "tables": tables}
+    from glovebox.sealed.listing import listed_arrays
+
+    summary = {"kind": header.kind, **_identity(header)}
     if header.kind == "table":
         columns, like = list(map(asdict, header.columns)), _sealed_like(header)
         return {
@@ -95,28 +123,36 @@ def _as_json(header: "Header") -> dict[str, Any]:
             "columns": columns,
             **({"like": like} if like else {}),
         }
-    arrays = [asdict(a) | ({"holds": holds} if holds else {}) for a, holds in _arrays(header)]
+    arrays = [
+        asdict(spec) | {key: x for key, x in (("holds", holds), ("filtered", filtered)) if x}
+        for spec, holds, filtered in listed_arrays(header)
+    ]
     if header.kind == "checkpoint":
         for array, label in zip(arrays, header.labels, strict=True):
-            array["tables"] = [tables[position] for position in label]
+            array["tables"] = [header.tables[position].hex() for position in label]
     return {**summary, "arrays": arrays}
 
 
+def _describe(array: "ListedArray") -> str:
+    holds = array.holds and f" ({array.holds})"
+    return f"{array.spec.dtype} {list(array.spec.shape)}{holds}{array.remark}"
+
+
 def _as_text(header: "Header") -> str:
+    from glovebox.sealed.listing import listed_arrays
+
     if header.kind == "table":
         size = f"{counted(header.rows, 'row')} and {counted(len(header.columns), 'column')}"
         contents = format_schema(header.columns)
     else:
-        arrays = _arrays(header)
+        arrays = listed_arrays(header)
         size = counted(len(arrays), "array")
-        contents = aligned(
-            [(a.name, f"{a.dtype} {list(a.shape)}{holds and f' ({holds})'}") for a, holds in arrays]
-        )
+        contents = aligned([(array.spec.name, _describe(array)) for array in arrays])
     return "\n".join(
         [
             f"A sealed {header.kind} of format {header.version}, with {size}:",
             contents,
-            *(f"Table id: {id.hex()}" for id in header.tables),
+            *_identity_lines(header),
             *(f"Sealed like the table whose id starts {start}" for start in _sealed_like(header)),
             _NEEDS_KEY,
         ]

@@ -5,7 +5,6 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from glovebox.errors import Error
 
@@ -19,6 +18,7 @@ COMMANDS = (
     "serve",
     "worker",
     "grant",
+    "approve",
     "open",
     "score",
     "inspect",
@@ -26,22 +26,17 @@ COMMANDS = (
 )
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"glovebox {version('glovebox-ml')}")
-        parser.exit()
-
-
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="glovebox",
         description="Train and run ordinary TensorFlow/Keras models on data you cannot see.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    chosen = [command for command in argv[:1] if command in COMMANDS]
+    # Finding the version is slow, and a command never shows it.
+    version = "" if chosen else importlib.import_module("importlib.metadata").version("glovebox-ml")
+    parser.add_argument("--version", action="version", version=f"glovebox {version}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+    for command in chosen or COMMANDS:
         importlib.import_module(f"glovebox.cli.{command}").add_parser(subparsers)
     return parser
 

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from glovebox.cli.display import aligned
+from glovebox.cli.keys import add_key_options
 
 if TYPE_CHECKING:
     from glovebox.owner.opening import ArrayTally
@@ -17,7 +18,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     summary = "decrypt a sealed result, checkpoint or table"
     parser = subparsers.add_parser("open", help=summary, description=summary)
     parser.add_argument("sealed", metavar="SEALED", help="a result, a checkpoint or a table")
-    parser.add_argument("--key", required=True, help="the owner's key file")
+    add_key_options(parser)
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="a .csv, .parquet or .npz file"
     )
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
     # A small file is read in order, so it may be a pipe.
     small = os.path.getsize(args.sealed) <= _IN_MEMORY_BYTES
-    tallies = opening.convert(args.sealed, args.key, args.output, in_order=small)
+    tallies = opening.convert(args.sealed, args.key, args.output, small, args.approval)
     print(f"Wrote {args.output}, which is not encrypted:")
     print(aligned([(name, _describe(tally)) for name, tally in tallies.items()]))
 

@@ -3,6 +3,7 @@
 import argparse
 
 from glovebox.cli.display import aligned, counted, printable, progress_line
+from glovebox.cli.keys import add_key_options
 from glovebox.cli.reading import add_reading_options
 
 
@@ -13,7 +14,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument(
         "table", metavar="TABLE", help="CSV or TSV (gzipped or not), xlsx or Parquet"
     )
-    parser.add_argument("--key", required=True, help="the owner's key file")
+    add_key_options(parser)
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="a .csv, .parquet or .npz file"
     )
@@ -26,12 +27,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def run(args: argparse.Namespace) -> None:
     from glovebox.owner import progress
+    from glovebox.owner.keyring import Keyring
     from glovebox.owner.reading.options import ReadingOptions
     from glovebox.owner.scoring.scores import score_table
 
-    options = ReadingOptions.among(vars(args))
+    keyring, options = Keyring(args.key, args.approval), ReadingOptions.among(vars(args))
     with progress_line() as show, progress.reporting_to(show):
-        scores = score_table(args.scorer, args.table, args.key, args.output, args.schema, options)
+        scores = score_table(args.scorer, args.table, keyring, args.output, args.schema, options)
     print(f"Scored {counted(scores.rows, 'row')} into {args.output}, which is not encrypted:")
     kinds = {
         name: "text" if array.dtype.hasobject else f"{array.dtype} {list(array.shape[1:]) or ''}"

@@ -1,7 +1,7 @@
 """The requests with which a host learns the enclave's memory limit, and reserves memory."""
 
 from glovebox.core.types import require
-from glovebox.enclave.memory import Pool, Reservation
+from glovebox.enclave.memory import Reservation
 from glovebox.enclave.policy import PUBLIC
 from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Stream
@@ -10,13 +10,10 @@ from glovebox.wire import requests as wire
 _MAX_COUNT = 64  # For one connection.
 
 
-class HostReservation(Stream):
+class HostReservation(Reservation, Stream):
     """Memory that a host has reserved for work of many requests."""
 
     label = PUBLIC
-
-    def __init__(self, pool: Pool, size: int) -> None:
-        self._reservation = Reservation(pool, size)
 
 
 def memory(state: SessionState, request: wire.MemoryRequest) -> wire.MemoryReply:

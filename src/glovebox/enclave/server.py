@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn
 
 from glovebox.attest.devices import make_evidence
 from glovebox.attest.evidence import report_data
@@ -18,10 +18,10 @@ from glovebox.enclave.state import EnclaveState
 from glovebox.errors import EnclaveError, Error
 from glovebox.wire import codec, handshake, tls
 from glovebox.wire.channel import Channel, MessageDropped
-from glovebox.wire.codec import Message
 from glovebox.wire.records import Record
 
 if TYPE_CHECKING:
+    from glovebox.enclave.handler import RequestHandler
     from glovebox.enclave.shares.links import Workers
 
 MAX_CONNECTIONS = 32
@@ -29,20 +29,6 @@ MAX_CONNECTIONS = 32
 MAX_HANDSHAKES = 32
 _GREETING_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.25
-
-
-class RequestHandler(Protocol):
-    def admit(self, size: int) -> bool: ...
-
-    def answer(self, message: Message) -> Message | None: ...
-
-    def stop(self) -> None:
-        """Called on another thread, once the peer no longer waits for the answer."""
-
-    def end_request(self) -> None:
-        """Called once the reply has been sent."""
-
-    def close(self) -> None: ...
 
 
 class Listener:
@@ -80,7 +66,7 @@ class Listener:
     def evidence(self, nonce: bytes) -> handshake.ChallengeReply:
         raise EnclaveError(f"this is a {self.role}, which has no evidence to give")
 
-    def session(self) -> RequestHandler:
+    def session(self) -> "RequestHandler":
         raise NotImplementedError
 
     def serve(self) -> NoReturn:
@@ -194,7 +180,7 @@ def _sending_refusal(channel: Channel) -> Iterator[None]:
         channel.send(codec.encode(codec.encode_error(error)))
 
 
-def _serve_requests(channel: Channel, session: RequestHandler) -> None:
+def _serve_requests(channel: Channel, session: "RequestHandler") -> None:
     """Answer requests. While one takes long, heartbeats tell the host that we are still alive.
 
     A host that hangs up or sends anything meanwhile has given up on it, so it is stopped.

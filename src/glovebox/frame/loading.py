@@ -79,7 +79,7 @@ def load_table(
                 cleanup.pop_all()  # The file stays open, so it can be renamed or deleted.
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
-    session.tables[header.tables[0]], source.legend = header, legend
+    session.tables[header.tables[0]], source.names = header, record
     columns, encodings, first_name = [], sealed_encodings(header), 0
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2
@@ -92,7 +92,7 @@ def load_table(
         if column.categories:
             own = encodings[place]
             names = PublicNames(own) if own.public else SealedNames(own, record, first_name)
-            node.meaning = Meaning("category", (own,), names, legend)
+            node.meaning = Meaning("category", (own,), names)
             first_name += column.categories
         elif kind := "id" if column.kind == "id" else column.temporal:
             node.meaning = Meaning(kind)

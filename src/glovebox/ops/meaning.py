@@ -32,8 +32,6 @@ class Meaning:
     encodings: tuple[Encoding, ...] = ()
     # For categories, their `Names`: see `ops.names`.
     names: Any = None
-    # For a sealed column of them, its table's file up to the first row. A scorer takes a copy.
-    legend: bytes = b""
     # False where a lookup was out of range. It read a zero there, which is no category or time.
     found: Node | None = None
 

@@ -1,5 +1,6 @@
-"""What a table's owner does: make a key, draft a schema, seal, grant, open results and score."""
+"""What a table's owner does: make a key, draft a schema, seal, grant, approve, open and score."""
 
+from glovebox.owner.approving import approve
 from glovebox.owner.granting import grant
 from glovebox.owner.keys import keygen
 from glovebox.owner.opening import open
@@ -7,4 +8,4 @@ from glovebox.owner.schemas.drafting import schema
 from glovebox.owner.scoring.scores import score
 from glovebox.owner.sealing import seal
 
-__all__ = ["grant", "keygen", "open", "schema", "score", "seal"]
+__all__ = ["approve", "grant", "keygen", "open", "schema", "score", "seal"]

@@ -12,9 +12,7 @@ import numpy as np
 
 from glovebox.errors import IntegrityError
 from glovebox.sealed.header import Header, byte_size
-from glovebox.sealed.keys import combine
 from glovebox.sealed.offsets import array_offsets, block_span
-from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import CategoryNames, decode_names
 from glovebox.sealed.records import CHUNK_SIZE, TAG_SIZE, RecordCipher, decode_array
 from glovebox.sealed.table import decode_statistics, view_block
@@ -61,10 +59,9 @@ class _RandomAccessFile:
             raise IntegrityError("The file has bytes after its end. Get a fresh copy.")
 
 
-def lazy_arrays(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, LazyArray]:
+def lazy_arrays(header: Header, stream: BinaryIO, key: bytes) -> dict[str, LazyArray]:
     """The arrays of a result or checkpoint. Their elements are authenticated when read."""
-    tables = [owner.table_key(id) for id in header.tables]
-    file, cipher = _RandomAccessFile(stream), RecordCipher(header, combine(tables, header.salt))
+    file, cipher = _RandomAccessFile(stream), RecordCipher(header, key)
     offsets, step = array_offsets(header), CHUNK_SIZE + TAG_SIZE
     file.require_size(offsets[-1])
 
@@ -86,14 +83,13 @@ def lazy_arrays(header: Header, stream: BinaryIO, owner: OwnerKey) -> dict[str, 
 
 
 def lazy_columns(
-    header: Header, stream: BinaryIO, owner: OwnerKey, cache_bytes: int
+    header: Header, stream: BinaryIO, key: bytes, cache_bytes: int
 ) -> tuple[dict[str, LazyArray], CategoryNames]:
     """A table's columns, whose elements are authenticated when read, and its category names.
 
     Each block holds every column, so the last `cache_bytes` of blocks stay decrypted.
     """
-    file = _RandomAccessFile(stream)
-    cipher = RecordCipher(header, owner.table_key(header.tables[0]).key)
+    file, cipher = _RandomAccessFile(stream), RecordCipher(header, key)
     end, last = sum(block_span(header, header.blocks - 1)), header.records - 1
     file.require_size(end + cipher.sealed_size(last))
     decode_statistics(cipher.open(last, file.read(end, cipher.sealed_size(last))))

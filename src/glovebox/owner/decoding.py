@@ -1,7 +1,6 @@
 """Turns decrypted numbers back into the ids, category names and times that they stand for."""
 
-import io
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +10,8 @@ from glovebox.owner.ids import decode_ids
 from glovebox.owner.kept_rows import KeptRows
 from glovebox.owner.legends import ResultNames
 from glovebox.sealed.description import LEGEND, MASK, Codes, result_contents
-from glovebox.sealed.fields import malformed
-from glovebox.sealed.files import read_header
-from glovebox.sealed.header import MAC_SIZE, MAX_BODY_SIZE, PREAMBLE_SIZE, Header, authenticate
-from glovebox.sealed.owner_key import OwnerKey
-from glovebox.sealed.owner_table import CategoryNames, decode_names, decode_reading
-from glovebox.sealed.reading import DEFAULT_READING, Reading
-from glovebox.sealed.records import RecordCipher
+from glovebox.sealed.header import Header
+from glovebox.sealed.owner_table import CategoryNames
 from glovebox.sealed.table import UNSEEN
 
 UNSEEN_NAME = "(unseen)"
@@ -51,42 +45,6 @@ def decode_result(header: Header, arrays: Mapping[str, LazyArray]) -> dict[str, 
         for (name, array), content in zip(arrays.items(), contents, strict=True)
         if content not in (LEGEND, MASK)
     }
-
-
-def legend_header(legend: memoryview, result: Header, owner: OwnerKey) -> Header:
-    """The header that a scorer's copy of a table starts with.
-
-    Its table's own key authenticates it.
-    """
-    header = read_header(io.BytesIO(legend[: PREAMBLE_SIZE + MAX_BODY_SIZE + MAC_SIZE]))
-    # Otherwise the owner might pass on names from a table that this analyst was never granted.
-    if header.kind != "table" or header.tables[0] not in result.tables:
-        raise malformed("legend")
-    authenticate(header, owner.table_key(header.tables[0]).key)
-    return header
-
-
-def legend_names(
-    legend: memoryview, header: Header, columns: Collection[int], owner: OwnerKey
-) -> dict[int, tuple[str, ...]]:
-    """The names of some columns. The table's own key authenticates them, so no host chose them."""
-    plain = _names_record(legend, header, owner)
-    names = {at: own for at, own in enumerate(decode_names(plain, header, columns)) if own}
-    if len(names) < len(columns):
-        raise malformed("legend")
-    return names
-
-
-def legend_reading(legend: memoryview, header: Header, owner: OwnerKey) -> Reading:
-    """How the table's cells were read. A legend that ends with its header does not say."""
-    if len(legend) - len(header.raw) < header.record_size(0):
-        return DEFAULT_READING
-    return decode_reading(_names_record(legend, header, owner), header)
-
-
-def _names_record(legend: memoryview, header: Header, owner: OwnerKey) -> bytes:
-    cipher = RecordCipher(header, owner.table_key(header.tables[0]).key)
-    return cipher.open(0, legend[len(header.raw) :][: cipher.sealed_size(0)])
 
 
 def _texts(names: Sequence[str]) -> np.ndarray:

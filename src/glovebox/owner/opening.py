@@ -7,16 +7,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from glovebox.errors import IntegrityError
 from glovebox.owner.chunked_reader import LazyArray, lazy_arrays, lazy_columns
 from glovebox.owner.decoding import decode_result, decode_table
+from glovebox.owner.keyring import Keyring, Paths
 from glovebox.owner.paths import read_pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
 from glovebox.sealed.arrays import ArrayReader
-from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
-from glovebox.sealed.header import Header, authenticate
-from glovebox.sealed.keys import TableKey, combine
-from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.files import StrPath, atomic_write
+from glovebox.sealed.header import Header
+from glovebox.sealed.keys import TableKey
 from glovebox.sealed.owner_table import CategoryNames, OwnerTableReader
 
 
@@ -46,21 +45,26 @@ class ArrayTally:
         return ", ".join(f"{n:,} of {size:,} {word}" for word, n in counts.items() if n)
 
 
-def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str, np.ndarray]:
+def open(
+    path: StrPath, key: Paths = None, output: StrPath | None = None, *, approval: Paths = None
+) -> dict[str, np.ndarray]:
     """Decrypt a result, checkpoint or table into arrays, by name.
+
+    `key` and `approval` are each a path or a list of paths. A file that depends on several owners'
+    tables needs a key or an approval from each of them.
 
     Ids and categories become strings. A result's dates and times become datetime64 or timedelta64,
     and a table's stay seconds. NaNs in a result or checkpoint are counted in a logged warning.
 
     With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
-    Raises IntegrityError, and writes nothing, if the file was altered or belongs to another key.
+    Raises IntegrityError, and writes nothing, if the file was altered or a key is missing.
     """
+    keyring = Keyring(key, approval)
     if output is not None:
-        refuse_overwriting(output, path, key)
+        refuse_overwriting(output, path, *keyring.paths)
         write = writer_for(output)
-    owner = read_owner_key(key)
     with sealed_file(path) as (header, stream):
-        stored, decoded = _decrypt(header, stream, owner, in_order=True)
+        stored, decoded = _decrypt(header, stream, keyring, in_order=True)
     tallies = {name: ArrayTally(array) for name, array in decoded.items()}
     arrays = {name: tally.counted().whole() for name, tally in tallies.items()}
     if output is not None:
@@ -76,52 +80,36 @@ def open(path: StrPath, key: StrPath, output: StrPath | None = None) -> dict[str
 
 
 def convert(
-    path: StrPath, key: StrPath, output: StrPath, in_order: bool = False
+    path: StrPath, key: Paths, output: StrPath, in_order: bool = False, approval: Paths = None
 ) -> dict[str, ArrayTally]:
     """Write what `open` would, a part at a time. `in_order` reads a pipe too, but holds it all."""
-    refuse_overwriting(output, path, key)
+    keyring = Keyring(key, approval)
+    refuse_overwriting(output, path, *keyring.paths)
     write = writer_for(output)
-    with atomic_write(output, private=True) as file:
-        owner = read_owner_key(key)
-        with sealed_file(path) as (header, stream):
-            _, decoded = _decrypt(header, stream, owner, in_order)
-            tallies = {name: ArrayTally(array) for name, array in decoded.items()}
-            write({name: tally.counted() for name, tally in tallies.items()}, file)
+    with atomic_write(output, private=True) as file, sealed_file(path) as (header, stream):
+        _, decoded = _decrypt(header, stream, keyring, in_order)
+        tallies = {name: ArrayTally(array) for name, array in decoded.items()}
+        write({name: tally.counted() for name, tally in tallies.items()}, file)
     return tallies
 
 
 def _decrypt(
-    header: Header, stream: BinaryIO, owner: OwnerKey, in_order: bool
+    header: Header, stream: BinaryIO, keyring: Keyring, in_order: bool
 ) -> tuple[dict[str, LazyArray], dict[str, LazyArray]]:
     """The arrays as they are stored, and as they are shown."""
-    tables = [owner.table_key(id) for id in header.tables]
-    if len(tables) > 1:
-        _require_one_owner(header, tables)
+    keys = keyring.unlock(header)
     if header.kind != "table":
-        arrays = _arrays(header, stream, tables) if in_order else lazy_arrays(header, stream, owner)
+        arrays = (_arrays if in_order else lazy_arrays)(header, stream, keys.file)
         return arrays, decode_result(header, arrays)
     if in_order:
-        arrays, names = _columns(header, stream, tables[0])
+        arrays, names = _columns(header, stream, keys.tables[header.tables[0]])
     else:
-        arrays, names = lazy_columns(header, stream, owner, BATCH_BYTES)
+        arrays, names = lazy_columns(header, stream, keys.file, BATCH_BYTES)
     return arrays, decode_table(header, arrays, names)
 
 
-def _require_one_owner(header: Header, tables: list[TableKey]) -> None:
-    """The file's key comes from all its tables together, so a failure cannot single one out."""
-    try:
-        authenticate(header, combine(tables, header.salt))
-    except IntegrityError:
-        raise IntegrityError(
-            f"This {header.kind} depends on {len(tables)} tables, and opens only with a key that "
-            "sealed them all. At least one was sealed under another key, or the header was "
-            "altered. If the tables have different keys, no key opens it: ask the analyst for a "
-            f"{header.kind} from each owner's tables alone, or seal all the tables with one key."
-        ) from None
-
-
-def _arrays(header: Header, stream: BinaryIO, tables: list[TableKey]) -> dict[str, LazyArray]:
-    reader = ArrayReader("result" if header.kind == "result" else "checkpoint", header, tables)
+def _arrays(header: Header, stream: BinaryIO, key: bytes) -> dict[str, LazyArray]:
+    reader = ArrayReader(header, key)
     for piece in read_pieces(stream):
         reader.feed(piece)
     return {name: LazyArray.of(array) for name, array in reader.arrays().items()}

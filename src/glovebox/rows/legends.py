@@ -79,7 +79,7 @@ class Legends:
     def _place(self, names: Names) -> NameList:
         if isinstance(names, SealedNames):
             key: object = names.record
-            new = _Legend(names.record, names.record.text_words - names_before(names.record.header))
+            new = _Legend(names.record, text_size(names.record))
         else:
             key, text = names.public, b"".join(_texts(names))
             text += bytes(-len(text) % WORD_SIZE)
@@ -133,6 +133,19 @@ class Legends:
         if not codes.ndim or not codes.size:
             return partial(codes)
         return aggregate(self._runtime, [Aggregate([codes], partial, maximum, lambda x: x)])[0]
+
+
+def text_size(record: NamesRecord) -> int:
+    """The words between the names' lengths and their keys."""
+    return record.text_words - names_before(record.header)
+
+
+def reading_words(record: NamesRecord) -> Iterator[Secret]:
+    """Those words with every name blanked, which leaves how the table's cells were read."""
+    count = names_before(record.header)
+    start = record.text_offset(count) - WORD_SIZE * count
+    stop = constant([[WORD_SIZE * text_size(record)]])
+    return _blanked_text(record, [concatenate([start.reshape(1, 1), stop], 1)])
 
 
 def _texts(names: Names) -> list[bytes]:

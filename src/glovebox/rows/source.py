@@ -17,6 +17,7 @@ from glovebox.core.types import Array, TensorType, named_dtype
 from glovebox.errors import IntegrityError
 from glovebox.primitives.shape import Broadcast
 from glovebox.rows.row_rules import Rows, as_array
+from glovebox.rows.sealed_names import NamesRecord
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import Header
 from glovebox.sealed.offsets import block_span
@@ -32,8 +33,8 @@ class Source:
     ) -> None:
         self.session, self.header, self.rows = session, header, header.rows
         self._name, self._file = name, file
-        # The start of a loaded table's file: its header and its sealed names.
-        self.legend = header.raw
+        # Only a table that was loaded has one.
+        self.names: NamesRecord | None = None
         # The enclave's reader of this table, which has its key and its label.
         self.handle = Handle(session)
         self.whole = weakref.WeakValueDictionary[int, Handle]()

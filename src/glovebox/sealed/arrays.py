@@ -1,4 +1,4 @@
-"""Sealed results: named arrays that only a holder of all their tables' keys can open.
+"""Sealed results: named arrays that open only with a key or a share of each of their tables.
 
 Checkpoints use the same layout. The header authenticates the kind, so neither passes for the other.
 """
@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from glovebox.errors import IntegrityError, ShapeError, UnsupportedError
+from glovebox.sealed import keys
 from glovebox.sealed.header import DTYPES, MAX_RANK, ArraySpec, Header, make_header
-from glovebox.sealed.keys import SALT_SIZE, TableKey, combine, distinct
+from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey, distinct, share_of, tag_of
 from glovebox.sealed.records import RecordCipher, RecordReader, decode_array, encode_array
 
 Kind = Literal["result", "checkpoint"]
@@ -49,29 +50,35 @@ def begin_arrays(
         raise ShapeError(f"A {kind} needs at least one array, and a string to name each.")
     if any(spec.dtype not in DTYPES or len(spec.shape) > MAX_RANK for spec in specs):
         raise ShapeError(f"A {kind} holds arrays of {', '.join(DTYPES)}, up to rank {MAX_RANK}.")
-    salt = os.urandom(SALT_SIZE)
-    key = combine(tables, salt)
-    body = {
-        "kind": kind,
-        "tables": [table.id for table in distinct(tables)],
-        "salt": salt,
-        "arrays": list(map(asdict, specs)),
-        **fields,
-    }
-    header = make_header(body, key)
-    return header, RecordCipher(header, key)
+    tables, salt = distinct(tables), os.urandom(SALT_SIZE)
+    body = {"kind": kind, "tables": [table.id for table in tables], "salt": salt}
+    body |= {"arrays": list(map(asdict, specs)), **fields}
+    if len(tables) > 1:
+        # Tags of one id go by their own order, since that of their keys is secret.
+        body |= {"description": body.get("description", b""), "tags": bytes(KEY_SIZE * len(tables))}
+        digest = make_header(body, b"").digest
+        tags = sorted((table.id, tag_of(share_of(table, digest))) for table in tables)
+        body["tags"] = b"".join(tag for _, tag in tags)
+    key = file_key(kind, make_header(body, b""), tables)
+    return (header := make_header(body, key)), RecordCipher(header, key)
+
+
+def file_key(kind: Kind, header: Header, tables: Sequence[TableKey]) -> bytes:
+    """Raises IntegrityError unless the file is of this kind, and has exactly these tables."""
+    if header.kind != kind:
+        raise IntegrityError(f"This file is a sealed {header.kind}, not a {kind}.")
+    if header.tables != tuple(table.id for table in distinct(tables)):
+        raise IntegrityError(f"This {kind} depends on a table whose key was not given.")
+    if header.tags:
+        return keys.combine_shares([share_of(t, header.digest) for t in set(tables)], header.salt)
+    return keys.combine(tables, header.salt)
 
 
 class ArrayReader:
     """Decrypts the bytes after the header. Raises IntegrityError, and then stays failed."""
 
-    def __init__(self, kind: Kind, header: Header, tables: Sequence[TableKey]) -> None:
-        if header.kind != kind:
-            raise IntegrityError(f"This file is a sealed {header.kind}, not a {kind}.")
-        if header.tables != tuple(table.id for table in distinct(tables)):
-            raise IntegrityError(f"This {kind} depends on a table whose key was not given.")
-        self.header = header
-        self._records = RecordReader(header, combine(tables, header.salt))
+    def __init__(self, header: Header, key: bytes) -> None:
+        self.header, self._records = header, RecordReader(header, key)
         self._arrays: dict[str, np.ndarray] = {}
 
     def feed(self, data: bytes | memoryview) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from glovebox.sealed.arrays import ArrayReader, seal_arrays
+from glovebox.sealed.arrays import ArrayReader, file_key, seal_arrays
 from glovebox.sealed.header import Header
 from glovebox.sealed.keys import TableKey, distinct
 
@@ -16,28 +16,19 @@ def seal_checkpoint(
 
     An array's label includes every table that has the same id as one of its tables. Such tables
     are sorted by their secret keys, so a public label that told them apart would leak that order.
-
-    Raises at the call, before any piece: ShapeError for arrays that a checkpoint cannot hold, and
-    UnsupportedError if none depends on a table, so that there is no key to seal them under.
+    Raises as `begin_arrays` does, before any piece.
     """
     all_tables = distinct(table for name in arrays for table in tables[name])
-    labels = [_positions(tables[name], all_tables) for name in arrays]
+    ids = [{table.id for table in tables[name]} for name in arrays]
+    labels = [[at for at, table in enumerate(all_tables) if table.id in own] for own in ids]
     return seal_arrays("checkpoint", arrays, all_tables, labels=labels)
 
 
-def _positions(tables: Sequence[TableKey], all_tables: Sequence[TableKey]) -> list[int]:
-    ids = {table.id for table in tables}
-    return [position for position, table in enumerate(all_tables) if table.id in ids]
-
-
 class CheckpointReader(ArrayReader):
-    """Decrypts the bytes after a checkpoint's header, given the keys of exactly its tables.
-
-    Raises IntegrityError, and then stays failed.
-    """
+    """Decrypts the bytes after a checkpoint's header, given the keys of exactly its tables."""
 
     def __init__(self, header: Header, tables: Sequence[TableKey]) -> None:
-        super().__init__("checkpoint", header, tables)
+        super().__init__(header, file_key("checkpoint", header, tables))
         self._tables = distinct(tables)
 
     def finish(self) -> dict[str, tuple[np.ndarray, tuple[TableKey, ...]]]:

@@ -58,13 +58,13 @@ def file_kind(header: Header) -> str:
 
 
 def describe_result(contents: Sequence[Content]) -> bytes:
-    """Empty if all arrays are plain numbers. Such a result is written in format 1."""
+    """Empty if all arrays are plain numbers. Such a result of one table has format 1."""
     return bytes(msgpack.packb({"arrays": list(contents)})) if any(contents) else b""
 
 
 def result_contents(header: Header) -> list[Content]:
     """What each array of a result or checkpoint holds. The host wrote this, so it is checked."""
-    if header.version == 1:
+    if header.version != 2 and not header.description:
         return [None] * len(header.arrays)
     if file_kind(header) == SCORER:
         raise UnsupportedError(
@@ -78,7 +78,7 @@ def result_contents(header: Header) -> list[Content]:
     masked: set[tuple[int, ...]] = set()
     for entry, spec in zip(entries, header.arrays, strict=True):
         if type(entry) is list:
-            entry = Codes(_name_list(item, header) for item in entry)
+            entry = Codes(parse_name_list(item, header) for item in entry)
             valid = spec.dtype == "int32" and {entries[x.legend] == LEGEND for x in entry} == {True}
         elif entry == LEGEND:
             valid = spec.dtype == "int32" and len(spec.shape) == 1
@@ -95,7 +95,7 @@ def result_contents(header: Header) -> list[Content]:
     return contents
 
 
-def _name_list(item: Any, header: Header) -> NameList:
+def parse_name_list(item: Any, header: Header) -> NameList:
     integer(len(typed(item, list, "description")), 3, 3, "description")
     legend = integer(item[0], 0, len(header.arrays) - 1, "description")
     words = math.prod(header.arrays[legend].shape)

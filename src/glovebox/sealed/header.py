@@ -15,10 +15,10 @@ from cryptography.hazmat.primitives.hmac import HMAC
 
 from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.fields import binary, integer, malformed, record, typed, unpack
-from glovebox.sealed.keys import SALT_SIZE, derive
+from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, derive
 
 MAGIC = b"GLOVEBOX\0\n"
-VERSION = 2
+VERSION = 3
 DTYPES = ("bool", "int32", "int64", "float32", "float64")
 COLUMN_KEYS = "name kind dtype shape categories category_names"
 
@@ -74,7 +74,8 @@ class Header:
     """A well-formed header. Anyone can write one: only a reader, given the key, authenticates it.
 
     Tables fill in `rows` to `names_size`; results and checkpoints fill in `salt` and `arrays`. A
-    checkpoint's `labels` give, for each array, the indices in `tables` of its source tables.
+    checkpoint's `labels` give, for each array, the indices in `tables` of its source tables. A
+    joint file, of format 3, has `tags`: one for each of its tables, joined.
     """
 
     raw: bytes = field(repr=False)
@@ -89,6 +90,12 @@ class Header:
     labels: tuple[tuple[int, ...], ...] = ()
     version: int = 1
     description: bytes = field(default=b"", repr=False)
+    tags: bytes = field(default=b"", repr=False)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of all that the header says: its bytes before the tags and the MAC."""
+        return derive(self.raw[: -len(self.tags) - MAC_SIZE], b"", "digest")
 
     @cached_property
     def column_offsets(self) -> tuple[int, ...]:
@@ -150,27 +157,30 @@ def parse_header(raw: bytes) -> Header:
     )
     version = _PREAMBLE.unpack_from(raw)[1]
     text = typed(body.pop("description", None), bytes, "description") if version > 1 else b""
+    tags = binary(body.pop("tags", None), KEY_SIZE * len(tables), "tags") if version > 2 else b""
+    if tags and (len(tables) == 1 or not raw.endswith(tags, 0, -MAC_SIZE)):
+        raise malformed("tags")
+    start = Header(raw, "table", tables, version=version, description=text, tags=tags)
     if kind == "table":
-        return replace(_table_header(raw, body, tables), version=version, description=text)
+        return _table_header(start, body)
     if kind == "result":
-        record(body, "kind tables salt arrays", "header")
-        return replace(_result_header(raw, body, tables), version=version, description=text)
-    if kind == "checkpoint" and version == 1:
-        record(body, "kind tables salt arrays labels", "header")
-        header = _result_header(raw, body, tables)
-        return replace(header, kind="checkpoint", labels=_labels(body["labels"], header))
+        return _result_header(start, body)
+    if kind == "checkpoint" and version != 2 and not text:
+        labels = body.pop("labels", None)
+        header = _result_header(start, body)
+        return replace(header, kind="checkpoint", labels=_labels(labels, header))
     raise IntegrityError(
         "This kind of sealed file is unknown: it is damaged, or needs a later glovebox-ml."
     )
 
 
-def _result_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
-    listed = _nonempty_list(body["arrays"], "arrays")
+def _result_header(start: Header, body: dict[str, Any]) -> Header:
+    listed = _nonempty_list(record(body, "kind tables salt arrays", "header")["arrays"], "arrays")
     items = (record(item, "name dtype shape", "array") for item in listed)
     arrays = tuple(ArraySpec(*_name_dtype_shape(item, smallest=0)) for item in items)
     _require_unique_names(arrays)
     salt = binary(body["salt"], SALT_SIZE, "salt")
-    return Header(raw, "result", tables, salt=salt, arrays=arrays)
+    return replace(start, kind="result", salt=salt, arrays=arrays)
 
 
 def _labels(value: Any, header: Header) -> tuple[tuple[int, ...], ...]:
@@ -188,17 +198,15 @@ def _labels(value: Any, header: Header) -> tuple[tuple[int, ...], ...]:
     return labels
 
 
-def _table_header(raw: bytes, body: dict[str, Any], tables: tuple[bytes, ...]) -> Header:
+def _table_header(start: Header, body: dict[str, Any]) -> Header:
     record(body, "kind tables rows columns block_rows names_size", "header")
-    integer(len(tables), 1, 1, "tables")
+    integer(len(start.tables), 1, 1, "tables")
     columns = tuple(_column(item) for item in _nonempty_list(body["columns"], "columns"))
     _require_unique_names(columns)
     row_size = sum(byte_size(column) for column in columns)
     min_names_size = BYTES_PER_NAME * sum(column.categories or 0 for column in columns)
-    return Header(
-        raw,
-        "table",
-        tables,
+    return replace(
+        start,
         rows=integer(body["rows"], 1, MAX_ELEMENTS, "row count"),
         columns=columns,
         block_rows=integer(body["block_rows"], 1, MAX_BLOCK_SIZE // row_size, "block size"),
@@ -250,7 +258,8 @@ def make_header(body: dict[str, Any], file_key: bytes) -> Header:
             f"The public names take more than the {MAX_BODY_SIZE >> 20} MiB that a header holds. "
             "Use fewer columns, or do not publish the categories."
         )
-    signed = _PREAMBLE.pack(MAGIC, 2 if "description" in body else 1, len(packed)) + packed
+    version = 3 if "tags" in body else 2 if "description" in body else 1
+    signed = _PREAMBLE.pack(MAGIC, version, len(packed)) + packed
     return parse_header(signed + _mac(signed, file_key).finalize())
 
 

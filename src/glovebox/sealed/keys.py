@@ -48,5 +48,20 @@ def distinct(tables: Iterable[TableKey]) -> list[TableKey]:
 
 
 def combine(tables: Iterable[TableKey], salt: bytes) -> bytes:
-    """The key of a file that depends on these tables. Deriving it takes all of their keys."""
+    """The key of a file of format 1 or 2. Deriving it takes all of its tables' keys."""
     return derive(b"".join(table.id + table.key for table in distinct(tables)), salt, "combined")
+
+
+def share_of(table: TableKey, digest: bytes) -> bytes:
+    """A table's part of the key of the joint file whose header has this digest, and of no other."""
+    return derive(table.id + table.key, digest, "share")
+
+
+def tag_of(share: bytes) -> bytes:
+    """Public. It tells a share from any other, and gives nothing of it away."""
+    return derive(share, b"", "tag")
+
+
+def combine_shares(shares: Iterable[bytes], salt: bytes) -> bytes:
+    """The key of a joint file. The order is that of the public tags, so no secrets are compared."""
+    return derive(b"".join(sorted(shares, key=tag_of)), salt, "joint")

@@ -8,6 +8,7 @@ from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey, derive
 
 KEY_PREFIX = b"glovebox-owner-key/"
+APPROVAL_PREFIX = b"glovebox-approval/"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class OwnerKey:
 def parse_owner_key(data: bytes) -> OwnerKey:
     """Read the contents of a key file. Errors never quote them."""
     line = re.fullmatch(KEY_PREFIX + rb"([0-9]{1,5}) (.*)", data.strip(), re.DOTALL)
+    if data.startswith(APPROVAL_PREFIX):
+        raise IntegrityError("This is an approval, not an owner key. Pass it with --approval.")
     if line is None:
         raise IntegrityError("This is not an owner key. `glovebox keygen` makes one.")
     if line[1] != b"1":

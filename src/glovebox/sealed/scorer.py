@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed.description import SCORER, file_kind
+from glovebox.sealed.description import SCORER, NameList, file_kind, parse_name_list
 from glovebox.sealed.fields import integer, malformed, record, typed, unpack
 from glovebox.sealed.header import Header, byte_size
 
@@ -20,14 +20,24 @@ MAX_NAME_LENGTH = 200
 
 
 class ScorerDescription(NamedTuple):
-    """The names of the columns that a scorer reads and of those that it gives."""
+    """The names of the columns that a scorer reads and of those that it gives.
+
+    In a joint scorer, `names` says where each column's category names are, if it has any.
+    """
 
     columns: tuple[str, ...]
     outputs: tuple[str, ...]
     program_size: int
+    names: tuple[NameList | None, ...] = ()
 
     def encode(self) -> bytes:
-        return bytes(msgpack.packb({SCORER: SCORER_VERSION, **self._asdict()}))
+        fields = {key: value for key, value in self._asdict().items() if value}
+        return bytes(msgpack.packb({SCORER: SCORER_VERSION, **fields}))
+
+    def weights(self, header: Header) -> list[int]:
+        """The indices of the weights. A joint scorer also has legends, and ends with a reading."""
+        legends, end = {own.legend for own in self.names if own}, len(header.arrays)
+        return [at for at in range(len(PARTS), end - bool(self.names)) if at not in legends]
 
 
 def scorer_description(header: Header) -> ScorerDescription:
@@ -44,13 +54,17 @@ def scorer_description(header: Header) -> ScorerDescription:
             f"{SCORER_VERSION}. Upgrade glovebox-ml."
         )
     integer(version, 1, SCORER_VERSION, "scorer version")
-    record(body, "scorer columns outputs program_size", "description")
+    record(
+        body, "scorer columns outputs program_size" + " names" * bool(header.tags), "description"
+    )
     parts = [(a.name, a.dtype, len(a.shape)) for a in header.arrays[: len(PARTS)]]
     if parts != [(name, "int64", 1) for name in PARTS]:
         raise malformed("arrays")
     room = byte_size(header.arrays[PARTS.index("program")])
     size = integer(body["program_size"], max(1, room - 7), room, "program size")
-    return ScorerDescription(_names(body["columns"]), _names(body["outputs"]), size)
+    columns = _names(body["columns"])
+    lists = _name_lists(body["names"], len(columns), header) if header.tags else ()
+    return ScorerDescription(columns, _names(body["outputs"]), size, lists)
 
 
 def require_small(description: ScorerDescription, size: int) -> None:
@@ -72,6 +86,15 @@ def require_within(found: int, limit: int, what: str) -> None:
             f"The scorer is too large: it has {found:,} {what}, and the limit is {limit:,}. "
             "It must be exported from a smaller model."
         )
+
+
+def _name_lists(value: Any, count: int, header: Header) -> tuple[NameList | None, ...]:
+    integer(len(typed(value, list, "names")), count, count, "names")
+    lists = tuple(None if item is None else parse_name_list(item, header) for item in value)
+    legends = (header.arrays[own.legend] for own in lists if own)
+    if any(legend.dtype != "int32" or len(legend.shape) != 1 for legend in legends):
+        raise malformed("names")
+    return lists
 
 
 def _names(value: Any) -> tuple[str, ...]:

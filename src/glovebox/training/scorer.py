@@ -1,8 +1,10 @@
 """Seals a model for the owner: its features and forward pass as a program for one row."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
+from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
 from glovebox.core.graph import Node
 from glovebox.core.lower import Lowered, lower
@@ -13,7 +15,8 @@ from glovebox.core.types import Array
 from glovebox.errors import UnsupportedError
 from glovebox.ops.encodings import warn
 from glovebox.rows.exporting import ResultFile, words_for
-from glovebox.sealed.description import SCORER
+from glovebox.rows.legends import Legends, reading_words, text_size
+from glovebox.sealed.description import LEGEND, SCORER, NameList
 from glovebox.sealed.files import StrPath, atomic_write
 from glovebox.sealed.header import ArraySpec, byte_size
 from glovebox.sealed.records import encode_array
@@ -57,22 +60,51 @@ def export_scorer(state: State, data: Dataset, forward: Forward, path: StrPath) 
             "scores will differ from those of predict, as two calls of predict do."
         )
 
-    program, columns = linked.row.encode(), features.source.header.columns
-    parts = [features.source.legend, program]
+    with atomic_write(path, kind=SCORER) as file:
+        _write(data.runtime, features, linked, tuple(outputs), file)
+
+
+def _write(
+    runtime: Runtime,
+    features: RowFeatures,
+    linked: _Linked,
+    outputs: tuple[str, ...],
+    file: BinaryIO,
+) -> None:
+    program, table, record = linked.row.encode(), features.source.header, features.record
+    under = [features.label, *linked.weights]
+    legends = Legends(runtime, len(PARTS) + len(linked.weights))
+    lists: list[NameList | None] = []
+    if is_joint := _is_joint(runtime, under):
+        # Its reader may lack the table's key, so the names go under the scorer's own.
+        for place in linked.columns:
+            is_named = table.columns[place].categories
+            lists.append(legends.add(features.column(place))[0] if is_named else None)
+    parts = [table.raw if is_joint else record.legend, program]
     parts.append(b"".join(map(encode_array, linked.constants)))
     specs = [words_for(name, part) for name, part in zip(PARTS, parts, strict=True)]
     for number, weight in enumerate(linked.weights):
         specs.append(ArraySpec(f"weight {number}", weight.type.dtype.name, weight.type.shape))
-    names = tuple(columns[place].name for place in linked.columns)
-    description = ScorerDescription(names, tuple(outputs), len(program))
+    specs += [ArraySpec(f"{LEGEND} {n}", "int32", (size,)) for n, size in enumerate(legends.sizes)]
+    if is_joint:
+        specs.append(ArraySpec("reading", "int32", (text_size(record),)))
+    columns = tuple(table.columns[place].name for place in linked.columns)
+    description = ScorerDescription(columns, outputs, len(program), tuple(lists))
     require_small(description, sum(map(byte_size, specs)))
-    with atomic_write(path, kind=SCORER) as file:
-        under = [features.label, *linked.weights]
-        result = ResultFile(state.session, file, specs, under, description.encode())
-        for place, part in enumerate(parts):
-            result.write_bytes(place, part)
-        for place, weight in enumerate(linked.weights, len(parts)):
-            result.write(place, weight)
+    result = ResultFile(runtime.session, file, specs, under, description.encode())
+    for place, part in enumerate(parts):
+        result.write_bytes(place, part)
+    for place, weight in enumerate(linked.weights, len(parts)):
+        result.write(place, weight)
+    legends.write(result.write, only_used=False)
+    for words in reading_words(record) if is_joint else ():
+        result.write(len(specs) - 1, *runtime.handles([words]))
+
+
+def _is_joint(runtime: Runtime, values: Sequence[Handle]) -> bool:
+    """Only the enclave knows a value's tables, and it lists them in the header of any result."""
+    empty = ResultFile(runtime.session, io.BytesIO(), [words_for("", b"")], values, b"")
+    return len(empty.header.tables) > 1
 
 
 def _link(

@@ -36,6 +36,12 @@ class RowFeatures:
         self._columns = {node_of(leaf.value).op.column: node_of(leaf.value) for leaf in own}
         stand_ins = {n: _same_row(x) for n, x in others.items() if not _is_column(n)}
         self.source = _one_table(own)
+        if self.source.names is None:
+            raise UnsupportedError(
+                f"{ONE_ROW}, but x holds rows that were sorted, joined or stored on the way. "
+                "Compute x from the columns of one sealed table, as in table.features([...])"
+            )
+        self.record = self.source.names
         if any(map(_holds_rows, plan.shared)):
             raise UnsupportedError(
                 f"{ONE_ROW}, and holds no rows of the table, but x compares each row with "
@@ -55,6 +61,9 @@ class RowFeatures:
         op = next(iter(self._columns.values())).op
         handle: Handle = op.handle if isinstance(op, Stored) else self.source.handle
         return handle
+
+    def column(self, place: int) -> Secret:
+        return Secret(self._columns[place])
 
 
 def _is_column(node: Node) -> bool:

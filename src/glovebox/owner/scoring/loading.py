@@ -10,14 +10,17 @@ import numpy as np
 import glovebox.primitives  # noqa: F401 (It registers every op that a program may name.)
 from glovebox.core.row_program import RowProgram
 from glovebox.core.types import TensorType, named_dtype
-from glovebox.errors import IntegrityError
 from glovebox.owner.chunked_reader import lazy_arrays
-from glovebox.owner.decoding import legend_header, legend_names, legend_reading
+from glovebox.owner.keyring import FileKeys
 from glovebox.owner.schema_template import SchemaTemplate
+from glovebox.owner.scoring.table_copy import (
+    carried_names,
+    carried_reading,
+    sealed_names,
+    table_header,
+)
 from glovebox.sealed.fields import malformed
-from glovebox.sealed.header import Column, Header, authenticate, byte_size
-from glovebox.sealed.keys import combine
-from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.header import Column, Header, byte_size
 from glovebox.sealed.records import decode_array, encode_array
 from glovebox.sealed.scorer import PARTS, require_small, scorer_description
 
@@ -26,8 +29,8 @@ from glovebox.sealed.scorer import PARTS, require_small, scorer_description
 class Scorer:
     """The program takes a cell of each of the `columns`, and then the `fixed` values.
 
-    `table` is the header of the table that it was exported from. The owner's key has authenticated
-    that header and the names in `template`, so the host chose neither.
+    `table` is the header of the table that it was exported from. That table's key has authenticated
+    the header and the names in `template`, except in a joint scorer, whose reader may lack it.
     """
 
     table: Header
@@ -38,29 +41,31 @@ class Scorer:
     fixed: list[np.ndarray]
 
 
-def read_scorer(header: Header, stream: BinaryIO, owner: OwnerKey) -> Scorer:
+def read_scorer(header: Header, stream: BinaryIO, keys: FileKeys) -> Scorer:
     """Raises IntegrityError or UnsupportedError. Sizes are checked before anything is decrypted."""
-    if header.kind == "result":
-        _require_own(header, owner)
     description = scorer_description(header)
     require_small(description, sum(map(byte_size, header.arrays)))
-    arrays = list(lazy_arrays(header, stream, owner).values())
-    legend, code, constants = arrays[: len(PARTS)]
+    arrays = list(lazy_arrays(header, stream, keys.file).values())
+    copy, code, constants = arrays[: len(PARTS)]
     row = RowProgram.decode(bytes(encode_array(code.whole())[: description.program_size]))
 
-    start = encode_array(legend.whole())
-    table = legend_header(start, header, owner)
+    start = encode_array(copy.whole())
+    table = table_header(start, header, keys)
     places = {column.name: place for place, column in enumerate(table.columns)}
     if not places.keys() >= set(description.columns):
         raise malformed("columns")
     columns = {name: table.columns[places[name]] for name in description.columns}
     named = {places[name]: name for name, column in columns.items() if column.categories}
-    names = legend_names(start, table, named, owner) if named else {}
+    if header.tags:
+        lists = dict(zip([places[name] for name in columns], description.names, strict=True))
+        names, reading = carried_names(lists, table, arrays), carried_reading(arrays[-1])
+    else:
+        names, reading = sealed_names(start, table, named, keys)
     known: dict[str, tuple[str, ...] | None]
     known = {named[place]: own for place, own in names.items()}
-    template = SchemaTemplate(columns, known, {}, reading=legend_reading(start, table, owner))
+    template = SchemaTemplate(columns, known, {}, reading=reading)
 
-    weights, program = arrays[len(PARTS) :], row.program
+    weights, program = [arrays[at] for at in description.weights(header)], row.program
     types = [TensorType((1, *c.shape), named_dtype(c.dtype)) for c in columns.values()]
     types += [TensorType(weight.shape, weight.dtype) for weight in weights]
     if list(program.inputs[: len(types)]) != types:
@@ -70,17 +75,6 @@ def read_scorer(header: Header, stream: BinaryIO, owner: OwnerKey) -> Scorer:
     own = _constants(encode_array(constants.whole()), program.inputs[len(types) :])
     fixed = [*(weight.whole() for weight in weights), *own]
     return Scorer(table, template, tuple(columns.values()), description.outputs, row, fixed)
-
-
-def _require_own(header: Header, owner: OwnerKey) -> None:
-    try:
-        authenticate(header, combine([owner.table_key(id) for id in header.tables], header.salt))
-    except IntegrityError:
-        raise IntegrityError(
-            "The key does not open this file: it comes from a table that was sealed under another "
-            "key, or its header was altered. Use the key that sealed the model's tables, or get a "
-            "fresh copy."
-        ) from None
 
 
 def _constants(data: memoryview, types: Sequence[TensorType]) -> list[np.ndarray]:

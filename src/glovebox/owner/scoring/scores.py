@@ -18,6 +18,7 @@ from glovebox.core.types import TensorType
 from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.chunked_reader import LazyArray
+from glovebox.owner.keyring import Keyring, Paths
 from glovebox.owner.paths import errors_with_path, refuse_overwriting, sealed_file
 from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import changed_while_reading, format_names
@@ -29,7 +30,7 @@ from glovebox.owner.scoring.spooled import spooled
 from glovebox.owner.scoring.tables import NewTable
 from glovebox.owner.scoring.widening import widened
 from glovebox.owner.writing import writer_for
-from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
+from glovebox.sealed.files import StrPath, atomic_write
 
 if TYPE_CHECKING:
     from glovebox.owner.scoring.running import BatchRunner
@@ -77,9 +78,10 @@ class Scores(Mapping[str, np.ndarray]):
 def score(
     scorer: StrPath,
     source: Any,
-    key: StrPath,
+    key: Paths = None,
     output: StrPath | None = None,
     *,
+    approval: Paths = None,
     schema: StrPath | Mapping[str, Any] | None = None,
     sheet: str | None = None,
     separator: str | None = None,
@@ -100,13 +102,14 @@ def score(
 
     `source` is anything that `seal` takes, and the options say how it is read, as they do there.
     Columns are matched by name. `id` names more columns to keep beside the scores. Unseen
-    categories, gaps and NaN scores are counted in logged warnings.
+    categories, gaps and NaN scores are counted in logged warnings. `key` and `approval` are as for
+    `open`.
 
     With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
     Raises IntegrityError, UnsupportedError or TableError, and then writes nothing.
     """
     options = ReadingOptions.among(locals())
-    scores = score_table(scorer, source, key, output, schema, options)
+    scores = score_table(scorer, source, Keyring(key, approval), output, schema, options)
     for note in scores.notes:
         logging.getLogger("glovebox").warning("Glovebox: %s", note)
     return scores
@@ -115,7 +118,7 @@ def score(
 def score_table(
     path: StrPath,
     source: Any,
-    key: StrPath,
+    keyring: Keyring,
     output: StrPath | None,
     schema: StrPath | Mapping[str, Any] | None,
     options: ReadingOptions,
@@ -124,11 +127,10 @@ def score_table(
     from glovebox.owner.scoring.running import BatchRunner
 
     if output is not None:
-        refuse_overwriting(output, path, source, key, schema)
+        refuse_overwriting(output, path, source, schema, *keyring.paths)
         write = writer_for(output)
-    owner = read_owner_key(key)
     with sealed_file(path) as (header, stream):
-        scorer = read_scorer(header, stream, owner)
+        scorer = read_scorer(header, stream, keyring.unlock(header))
         runner = BatchRunner(scorer.row.program, len(scorer.columns), scorer.fixed)
     if output is None:
         return _scores(scorer, runner, source, schema, options, Path(tempfile.gettempdir()))
