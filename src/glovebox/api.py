@@ -13,7 +13,7 @@ from glovebox.errors import (
     TableError,
     UnsupportedError,
 )
-from glovebox.frame import dates, series  # noqa: F401  They give Secrets their column methods.
+from glovebox.frame import column_summaries, dates, series  # noqa: F401  Secrets' column methods.
 from glovebox.frame.binning import cut, qcut
 from glovebox.frame.concat import concat
 from glovebox.host import Enclave

@@ -147,6 +147,12 @@ class Secret(Expr):
     count = _column_method("count", "How many of the kept rows are not missing.")
     isin = _column_method("isin", "Whether each value is in a list, or in another column.")
     between = _column_method("between", "Whether left <= value <= right. Takes `inclusive`.")
+    median = _column_method("median", "The median of the values that are not missing.")
+    quantile = _column_method("quantile", "An exact quantile, or a vector of them for a list.")
+    nunique = _column_method("nunique", "How many different values it has.")
+    corr = _column_method("corr", "Its correlation with another column, where both are finite.")
+    describe = _column_method("describe", "A Table of its count, mean, quartiles and so on.")
+    value_counts = _column_method("value_counts", "A Table of how many rows have each value.")
     dt = property(_column_method("dt", "The fields of times, such as `dt.year` and `dt.hour`."))
 
     if not TYPE_CHECKING:  # Or a type checker would take any name for an attribute.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glovebox.core.graph import Stored, Streamed
+from glovebox.core.graph import Alias, Stored, Streamed
 from glovebox.core.secret import Secret, constant, node_of
 from glovebox.core.types import BOOL, INT32
 from glovebox.errors import TableError
@@ -17,16 +17,17 @@ from glovebox.frame.measures import Measured, Statistic
 from glovebox.frame.ordering import positions, sort_key
 from glovebox.frame.relation import Relation
 from glovebox.ops.categories import all_categories, as_category, codes_in, is_missing, names_of
-from glovebox.ops.codes import rearranges
 from glovebox.ops.gaps import isna, may_have_gaps, with_misses_as_gaps
 from glovebox.ops.meaning import has_kind, meaning_of, with_meaning
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate
-from glovebox.primitives.index import gather
+from glovebox.primitives.index import Gather, Slice, gather
 from glovebox.rows.runs import Runs
 from glovebox.rows.slots import Slots
 from glovebox.rows.sorting import sort_rows
+from glovebox.rows.source import Spool
 from glovebox.sealed.description import NO_CODE, sealed_like
+from glovebox.sealed.header import Column, Header
 from glovebox.sealed.table import UNSEEN
 from glovebox.wire.codec import NoRoomError
 
@@ -164,19 +165,35 @@ def _level(key: Secret, dropna: bool) -> _Level:
         shown = None if shown is None else concatenate([shown, rare[names.count :]])
     row_codes = codes_in(key if dropna else _with_one_gap(key))
     digits = row_codes - NO_CODE, codes - NO_CODE
-    return _Level(names.count - NO_CODE, digits[0], as_category(codes, names), digits[1], shown, rare)
+    return _Level(
+        names.count - NO_CODE, digits[0], as_category(codes, names), digits[1], shown, rare
+    )
+
+
+def name_of(column: Secret) -> str | None:
+    """The name that it was sealed under, if its values have only been moved."""
+    if sealed := _sealed_column(column):
+        return sealed[1].name
+    return names_of(column).encoding.column or None if has_kind(column, "category") else None
 
 
 def _may_be_unseen(key: Secret) -> bool:
     """False if this is a sealed column whose names were all read from its own cells."""
-    node = node_of(key)
-    while rearranges(node.op) and not hasattr(node.op, "axis"):
-        node = node.inputs[0]
-    if not isinstance(node.op, Stored | Streamed) or node.op.source is None:
+    if (sealed := _sealed_column(key)) is None:
         return True
-    header = node.op.source.header
-    column = header.columns[node.op.column]
-    return bool(header.version == 1 or not column.categories or column.declared or sealed_like(header))
+    header, column = sealed
+    return header.version == 1 or column.declared or bool(sealed_like(header))
+
+
+def _sealed_column(values: Secret) -> tuple[Header, Column] | None:
+    node = node_of(values)
+    while isinstance(node.op, Alias | Gather | Slice):
+        node = node.inputs[0]
+    if not isinstance(op := node.op, Stored | Streamed) or op.column is None:
+        return None
+    if op.source is None or isinstance(op.source, Spool):
+        return None
+    return op.source.header, op.source.header.columns[op.column]
 
 
 def _with_one_gap(key: Secret) -> Secret:

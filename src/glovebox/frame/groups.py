@@ -139,7 +139,7 @@ class GroupBy:
         self, q: Any = 0.5, interpolation: str = "linear", numeric_only: bool = False
     ) -> "Table":
         """Exact quantiles. A list of them gives columns that are named as in "pay_25%"."""
-        wanted = quantiles(q, interpolation=interpolation, in_groups=True)
+        wanted = quantiles(q, interpolation=interpolation)
         if not isinstance(q, Iterable):
             return self._each(wanted[0], numeric_only)
         return self._table(self._several(dict.fromkeys(self._columns(numeric_only), wanted)))

@@ -14,7 +14,7 @@ from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame.options import require_choice
 from glovebox.frame.ordering import sort_key
 from glovebox.ops.categories import as_category, names_of, order_key
-from glovebox.ops.elementwise import ceil, floor, maximum, sqrt
+from glovebox.ops.elementwise import maximum, sqrt
 from glovebox.ops.gaps import isna, may_have_gaps, with_gaps, with_misses_as_gaps
 from glovebox.ops.meaning import Meaning, has_kind, meaning_of, with_meaning
 from glovebox.ops.times import time_kind
@@ -42,8 +42,6 @@ class Statistic:
     ddof: int = 1
     min_count: int = 0
     dropna: bool = True
-    # pandas's "nearest" breaks a tie in one way within groups, and in another for a whole column.
-    in_groups: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.q, bool) or not isinstance(self.q, Real) or not 0 <= self.q <= 1:
@@ -60,8 +58,8 @@ class Statistic:
         name = _FUNCTIONS.get(how, how) if callable(how) else how
         if not isinstance(name, str) or name not in NAMES:
             raise UnsupportedError(
-                f"{getattr(how, '__name__', how)!r} is not a statistic that the enclave has, and no "
-                f"function of yours can see a cell. Give a name, in quotes: {', '.join(NAMES)}"
+                f"{getattr(how, '__name__', how)!r} is not a statistic that the enclave has, and "
+                f"no function of yours can see a cell. Give a name, in quotes: {', '.join(NAMES)}"
             )
         return cls(name)
 
@@ -217,8 +215,6 @@ def _check(name: str, column: Secret, statistic: Statistic) -> None:
 
 def _bracket(statistic: Statistic, count: Secret) -> Bracket:
     place = statistic.q * maximum(count - 1, 0).astype(FLOAT64)
-    if statistic.interpolation == "nearest" and statistic.in_groups:
-        place = floor(place + 0.5) if statistic.q > 0.5 else ceil(place - 0.5)
     return Bracket.around(place, statistic.interpolation)
 
 

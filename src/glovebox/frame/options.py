@@ -8,18 +8,25 @@ from glovebox.errors import TableError, UnsupportedError
 # Arguments of pandas that change nothing here: with these values, or with any.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "axis": (0, "index", "rows", None),
+    "bins": (None,),
     "copy": (),
+    "engine": (),
+    "exclude": (None,),
     "ignore_index": (),
     "inplace": (False,),
     "kind": (),
     "key": (None,),
     "level": (None,),
     "limit": (None,),
+    "skipna": (True,),
 }
 _ARGUMENTS = {
     "axis": "It works on rows only, since a table's columns are public and its cells are not",
+    "bins": "Bin the column with gb.cut first",
+    "exclude": "Choose the columns first, with drop or loc",
     "inplace": "A table never changes, so keep the result: table = table.{}(...)",
     "key": "Assign the key as a column first",
+    "skipna": "Gaps are always skipped. To find them, compare the count with the size",
 }
 _METHODS = {
     name: remedy
@@ -52,7 +59,7 @@ def refuse_options(method: str, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         allowed = _HARMLESS.get(name)
         if allowed is None or (allowed and value not in allowed):
-            remedy = _ARGUMENTS.get(name, "docs/tables.md lists the arguments that it takes")
+            remedy = _ARGUMENTS.get(name, "docs/tables.md and its links list the arguments")
             raise UnsupportedError(f"{method} does not take {name}=. {remedy.format(method)}")
 
 

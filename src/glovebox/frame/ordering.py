@@ -21,7 +21,8 @@ from glovebox.rows.segments import compact, segment_starts
 from glovebox.rows.sorting import sort_rows
 from glovebox.sealed.description import HASH_WORDS, NO_CODE
 
-_BYTE_VALUES = 256 ** np.arange(8, dtype=INT64)
+# Reversing a word's bytes swaps neighbouring bytes, then pairs, then halves: a shift and a mask.
+_SWAPS = (1 << 8, 0x00FF00FF00FF00FF), (1 << 16, 0x0000FFFF0000FFFF), (1 << 32, 0xFFFFFFFF)
 
 
 def sorted_by(relation: Relation, by: Any, ascending: Any, na_position: str) -> Relation:
@@ -41,20 +42,23 @@ def sorted_by(relation: Relation, by: Any, ascending: Any, na_position: str) -> 
         # The sort puts NaN last itself.
         if may_have_gaps(column) and (na_position == "first" or column.dtype.kind != "f"):
             keys.append((isna(column), na_position == "first"))
-        keys.append((_sort_key(column), not up))
+        keys.append((sort_key(column), not up))
     values, descending = zip(*keys, strict=True)
     return relation.with_secrets(sort_rows(relation.runtime, values, relation.secrets, descending))
 
 
-def _sort_key(column: Secret) -> Secret:
+def sort_key(column: Secret) -> Secret:
+    """Numbers that sort as pandas sorts the column's values."""
     if has_kind(column, "category"):
         return order_key(column)
     if not has_kind(column, "id"):
         return column
     # An id's text is in little-endian words. With their bytes reversed, and the sign bit flipped,
     # they compare as the text does.
-    text = column[:, HASH_WORDS:, None] // _BYTE_VALUES & 255
-    return (text * _BYTE_VALUES[::-1].copy()).sum(-1) ^ np.iinfo(INT64).min
+    text = column[:, HASH_WORDS:]
+    for shift, low in _SWAPS:
+        text = (text & low) * shift | (text // shift & low)
+    return text ^ np.iinfo(INT64).min
 
 
 def first_rows(relation: Relation, count: Any) -> Relation:

@@ -31,7 +31,9 @@ def measured(rows: Relation, wanted: Sequence[tuple[str, Statistic]]) -> list[Se
     return Measured(Slots(rows.runtime, ids, 1), rows.columns, wanted, rows.mask is not None).values
 
 
-def labelled(rows: Relation, labels: Sequence[str] | Secret, columns: dict[str, Secret]) -> Relation:
+def labelled(
+    rows: Relation, labels: Sequence[str] | Secret, columns: dict[str, Secret]
+) -> Relation:
     if not isinstance(labels, Secret):
         labels = from_names(constant(np.arange(len(labels))), labels)
     if UNNAMED in columns:
@@ -105,9 +107,11 @@ def _sizes(rows: Relation, keys: Keys, name: str) -> Relation:
 
 
 def _describe_labels(rows: Relation, names: Sequence[str]) -> Relation:
-    """For categories, ids and booleans: the values, the different ones, and the commonest's count."""
+    """For categories, ids and booleans. pandas's "top" would not fit in a column of counts."""
     if not names:
-        raise TableError("every column has an array in each row. Assign elements, and describe those")
+        raise TableError(
+            "every column has an array in each row. Assign elements, and describe those"
+        )
     columns = {}
     for name in names:
         counts = _sizes(rows, Keys({"key": rows.columns[name]}, observed=True), "size")

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from glovebox.core.registry import opaque
@@ -10,7 +9,7 @@ from glovebox.core.secret import Secret
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame import correlation, summaries
 from glovebox.frame.columns import as_column
-from glovebox.frame.group_keys import Keys
+from glovebox.frame.group_keys import Keys, name_of
 from glovebox.frame.groups import GroupBy
 from glovebox.frame.measures import Statistic, quantiles
 from glovebox.frame.options import refuse_options, require_choice
@@ -80,7 +79,7 @@ class SummaryMethods(ABC):
         return self._of_new_rows(summaries.describe(self._relation, percentiles, include))
 
     def agg(self, func: Any = None, **options: Any) -> "Table":
-        """A row for each statistic that is named, or one row for a dict of a statistic by column."""
+        """A row for each named statistic, or one row for a dict of a statistic by column."""
         refuse_options("agg", options)
         rows = self._relation
         if not isinstance(func, Mapping):
@@ -133,7 +132,10 @@ class SummaryMethods(ABC):
     ) -> "Table":
         """Exact quantiles, a row for each: `quantile([0.1, 0.9])`, or `quantile("age", 0.5)`."""
         refuse_options("quantile", options)
-        rows, first = self._relation, columns[:1] if isinstance(columns, list | tuple) else [columns]
+        rows, first = (
+            self._relation,
+            columns[:1] if isinstance(columns, list | tuple) else [columns],
+        )
         if q is None and not any(isinstance(item, str) for item in first):
             columns, q = None, columns
         names = summaries.value_columns(rows, numeric_only) if columns is None else columns
@@ -165,11 +167,11 @@ class SummaryMethods(ABC):
         return self._of_new_rows(summaries.summary(self._relation, names, statistics))
 
     def _keys(self, by: Any) -> dict[str, Secret]:
-        """A Secret is named after its column if it is one, and otherwise "key", "key_2" and so on."""
+        """A Secret that has no name of its own is "key", "key_2" and so on."""
         rows, keys = self._relation, dict[str, Secret]()
         for key in by if isinstance(by, list | tuple) else [by]:
             if isinstance(key, Secret):
-                name = column_name(key) or (f"key_{len(keys) + 1}" if keys else "key")
+                name = name_of(key) or (f"key_{len(keys) + 1}" if keys else "key")
                 column = as_column(rows, self._order, name, key)
             elif isinstance(key, str):
                 name, column = key, rows.columns[rows.known(key)]

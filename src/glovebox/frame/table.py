@@ -30,6 +30,7 @@ from glovebox.frame.filling import filled_table
 from glovebox.frame.options import missing_attribute, refuse_options, require_choice
 from glovebox.frame.relation import Relation
 from glovebox.frame.scales import SealedScale
+from glovebox.frame.summary_methods import SummaryMethods
 from glovebox.ops.encodings import sealed_encodings
 from glovebox.ops.gaps import isna
 from glovebox.ops.masks import masked
@@ -41,7 +42,7 @@ Labels = str | Iterable[str]
 
 
 @opaque
-class Table:
+class Table(SummaryMethods):
     """Made by `Enclave.load`. Iterating gives the column names; `len` gives the rows.
 
     Its methods follow pandas, and each gives a new table. A filter drops rows behind a secret mask,
@@ -309,6 +310,9 @@ class Table:
     def _with(self, relation: Relation) -> "Table":
         """For some of the same columns, with their rows in the same places."""
         return Table(relation, self._facts, self._order)
+
+    def _of_new_rows(self, relation: Relation) -> "Table":
+        return table_of(relation)
 
     def _subset(self, names: Labels | None) -> list[str]:
         return self._relation.values if names is None else self._relation.several(names)

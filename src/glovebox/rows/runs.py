@@ -1,11 +1,12 @@
 """Groups rows by any keys, by sorting them. A group's results are in the last row of its run."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from glovebox.client.runtime import Runtime
 from glovebox.core.secret import Secret
 from glovebox.core.types import BOOL, INT32, INT64
 from glovebox.ops.gaps import isna
+from glovebox.ops.meaning import has_kind
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
 from glovebox.rows.grouping import SIZE, Ranks, Term, bare, operand_of
@@ -17,8 +18,9 @@ from glovebox.rows.sorting import sort_rows
 class Runs:
     """Each result has as many rows as the keys. Those that `mask` drops may hold anything.
 
-    `keep` says which rows are in a group at all. `labels` are the columns that name a group. After
-    `reduce` they are in the order of the results, and `mask` is known.
+    `labels` are the columns that name a group, and `keys` order the groups. Both must be equal in
+    the same rows. `keep` says which rows are in a group at all. After `reduce`, the labels are in
+    the order of the results, and `mask` is known.
     """
 
     mask: Secret
@@ -27,12 +29,12 @@ class Runs:
         self,
         runtime: Runtime,
         labels: Sequence[Secret],
-        key_of: Callable[[Secret], Secret],
+        keys: Sequence[Secret],
         keep: Secret | None,
     ) -> None:
-        self.runtime, self.labels, self._key_of = runtime, list(labels), key_of
+        self.runtime, self.labels = runtime, list(labels)
         self._dropped = [] if keep is None else [~keep]
-        self._keys = [*self._dropped, *map(key_of, labels)]
+        self._keys = [*self._dropped, *keys]
 
     def reduce(self, columns: Mapping[str, Secret], terms: Collection[Term]) -> dict[Term, Secret]:
         """In one sort."""
@@ -42,10 +44,8 @@ class Runs:
         dropped, self.labels = (
             [next(moved) for _ in part] for part in (self._dropped, self.labels)
         )
-        own, keys = (
-            dict(zip(names, moved, strict=True)),
-            [*dropped, *map(self._key_of, self.labels)],
-        )
+        own = dict(zip(names, moved, strict=True))
+        keys = [*dropped, *(x if has_kind(x, "id") else bare(x) for x in self.labels)]
         self._starts = segment_starts(self.runtime, keys)
         self._ends = segment_starts(self.runtime, keys, reverse=True)
         self.mask = self._ends & ~dropped[0] if dropped else self._ends
