@@ -259,7 +259,7 @@ def test_a_column_that_was_kept_does_not_stop_a_later_pass(owner):
     x = np.random.default_rng(0).normal(size=(25_000, 40)).astype("f4")
     with Served("--memory", "8M") as served, served.connect() as box:
         secret = owner.lend({"x": x}, box, served, open=True)["x"]
-        box.decrypt(secret.T @ secret)
+        box.decrypt(secret.argmax(0))
         same(box.decrypt((secret > 0).sum(0)), (x > 0).sum(0))
 
 
