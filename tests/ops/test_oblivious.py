@@ -175,6 +175,24 @@ def test_a_row_of_a_scatter_depends_on_no_other_and_not_on_threads(random, shape
     assert same_bits(run(scatter_add, table, ids, updates)[3], found[3])
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(7,), (1000, 3)])
+def test_very_many_ids_into_a_small_table(random, shape, dtype):
+    table, ids = np.ones(shape, dtype), random.integers(-2, shape[0] + 2, 140_001, INT32)
+    updates = (100 * random.normal(size=(*shape[1:], len(ids)))).astype(dtype).T
+    valid, expected = (ids >= 0) & (ids < len(table)), table.astype(float)
+    np.add.at(expected, ids[valid], updates[valid])
+    found = run(scatter_add, table, ids, updates, threads=1)
+    np.testing.assert_allclose(found, expected, atol=0.1 * (dtype == "float32"))
+    assert same_bits(found, run(scatter_add, table, ids, updates, threads=3))
+    if table.dtype.kind == "f":
+        table[:2], updates[ids == 1] = -0.0, -0.0
+        updates[(ids != 3) & (ids != 1)], ids[(ids != 3) & (ids != 1)] = np.nan, 2
+        others = run(scatter_add, table, ids, updates)
+        assert same_bits(others[3], found[3])
+        assert same_bits(others[:2], table[:2])
+
+
 def test_a_lookup_needs_no_more_scratch_than_it_says(target):
     table, ids = TensorType((10**6, 32), FLOAT32), TensorType((512,), INT64)
     assert gather.constant_time(True, True).scratch(gather.infer(table, ids), table, ids) < 1 << 20

@@ -4,7 +4,7 @@ import pytest
 from timing.programs import check
 
 import glovebox as gb
-from glovebox.core.types import DTYPES, FLOAT32, INT64, TensorType
+from glovebox.core.types import DTYPES, FLOAT32, FLOAT64, INT32, INT64, TensorType
 from glovebox.primitives.index import gather, scatter_add
 from glovebox.primitives.order import Sort
 
@@ -29,3 +29,9 @@ def test_guarded_rows_at_public_ids_and_keys(dtype):
 
 def test_a_sort_that_is_cut_up_for_threads():
     check(gb.sort, TensorType((20_001,), FLOAT32), threads=2)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(3, FLOAT64), (49, FLOAT32)], ids=["scan", "sort"])
+def test_very_many_ids_into_a_small_table(rows, dtype):
+    ids = TensorType((1 << 16,), INT32)
+    check(scatter_add, TensorType((rows,), dtype), ids, TensorType(ids.shape, dtype))
