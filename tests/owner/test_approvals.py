@@ -164,7 +164,7 @@ def test_an_approval_of_an_edited_header_opens_nothing(room, tmp_path):
 
 def test_a_filtered_result_is_shown_with_its_most_rows_and_opens_with_the_kept_ones(room, tmp_path):
     both = room.north.assign(rent=room.north["pay"] * room.south["rent"].min())
-    room.box.export(both[both["rent"] > 15][["job", "rent"]], path := tmp_path / "kept")
+    room.box.export(both.loc[both["rent"] > 15, ["job", "rent"]], path := tmp_path / "kept")
     said = gb.owner.approve(path, room.a.key, approval := tmp_path / "approval")
     assert said.count("[3], filtered: at most 3 rows") == said.count("\n  '") == 2
     assert gb.owner.open(path, room.b.key, approval=approval)["job"].tolist() == NORTH["job"][1:]
