@@ -158,6 +158,9 @@ void bind_networks(nb::module_& module, const Networks& networks) {
         [&networks](nb::str op, Size axis, int threads, nb::handle out, nb::args inputs) -> Size {
             const std::string_view name = op.c_str();
             if (!count(out, 0)) return 0;
+            if (name == "lexsort")
+                return networks.lexsort_bytes(count(out, 0, axis - 1), count(out, axis),
+                                              count(out, axis - 1, axis), threads);
             const bool carries = name == "sort" || name == "oblivious_sort";
             if (carries || name == "argsort" || name == "oblivious_argsort") {
                 const bool secret = name != "sort" && name != "argsort";
@@ -194,6 +197,28 @@ void bind_networks(nb::module_& module, const Networks& networks) {
         networks.sort(key, carries ? &carried : nullptr, result, secret, workspace.data,
                       team_of(threads));
     }, nb::arg().none(), any, any, exact, any, any);
+    module.def("lexsort", [&networks](In x, Size keys, Size run, Out out, int threads) {
+        const Axes rows = between(Size(x.ndim()) - 1, x.ndim());
+        const View records(x, rows, rows >> 1), result(out, rows, rows >> 1);
+        require(x.ndim() > 1 && records.element == Element::kInt32 && records.is_like(result));
+        require(0 < keys && keys <= records.columns.size && run > 0 && !(run & (run - 1)) && threads > 0);
+        if (result.is_empty()) return;
+        const nb::gil_scoped_release released;
+        const Workspace workspace(
+            networks.lexsort_bytes(records.stack.size, records.rows.size, records.columns.size, threads));
+        networks.lexsort(records, result.data, keys, run, workspace.data, team_of(threads));
+    }, any, any, any, exact, any);
+    module.def("segment_scan", [&networks](nb::str op, In x, In starts, Size axis, Out out, int threads) {
+        static constexpr std::string_view names[] = {"first", "sum", "max"};
+        const Size place = std::find(names, std::end(names), op.c_str()) - names;
+        const Axes along = between(axis, axis + 1);
+        const View terms(x, along), flags(starts, along), result(out, along);
+        require(place < Size(std::size(names)) && terms.is_like(result) && threads > 0);
+        require(flags.element == Element::kBool && flags.shape == terms.shape);
+        const nb::gil_scoped_release released;
+        const FixedFloatFlags fixed;
+        if (!terms.is_empty()) networks.scan_segments(Scan(place), terms, flags, result, team_of(threads));
+    }, any, any, any, any, exact, any);
     module.def("oblivious_gather", [&networks](In table, In ids, Out out, int threads) {
         const LookupViews views(table, ids, out);
         if (views.is_empty()) std::fill_n((char*)out.data(), out.nbytes(), 0);

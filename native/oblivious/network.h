@@ -20,7 +20,7 @@ struct Records {
 };
 
 // Ascending order of `Keys` signed words, the most significant first. Rows must differ in their
-// keys, or one may be copied over another.
+// keys, or one may be copied over another. With 0, the network is told their number when it runs.
 template <int Keys>
 struct Ascending {
     static constexpr int kKeys = Keys;
@@ -139,6 +139,39 @@ ALWAYS_INLINE void exchange(Words* const* group, Size planes, Word bit, bool rev
     }
 }
 
+// Whether the keys in `low` come after those in `high`. `move` is applied to each of the latter.
+template <class Move>
+ALWAYS_INLINE Words follows(const Words* low, const Words* high, Size keys, Move move) {
+    Words greater = {};
+    for (Size k = keys; k--;) {
+        const Words other = move(high[k]);
+        greater = (low[k] > other) | ((low[k] == other) & greater);
+    }
+    return greater;
+}
+
+// As `exchange_lanes` and `exchange`, for any number of keys. They take one level at a time.
+template <int... Xor>
+ALWAYS_INLINE void order_lanes(Words* record, Size planes, Size keys) {
+    const auto level = [&](auto pattern) LAMBDA_INLINE {
+        if constexpr (constexpr int bits = decltype(pattern)::value; bits < kWords) {
+            const auto move = [](Words x) LAMBDA_INLINE { return partners<bits>(x); };
+            const Words lanes = lane_numbers<Word>(0);
+            const Words takes = follows(record, record, keys, move) ^ ((lanes ^ bits) < lanes);
+            for (Size plane = 0; plane < planes; ++plane)
+                record[plane] = blend(takes, move(record[plane]), record[plane]);
+        }
+    };
+    (level(std::integral_constant<int, Xor>()), ...);
+}
+
+inline void order_pair(Words* low, Words* high, Size planes, Size keys, bool reverses) {
+    for (Size plane = 0; reverses && plane < planes; ++plane)
+        high[plane] = partners<kWords - 1>(high[plane]);
+    const Words swaps = follows(low, high, keys, [](Words x) LAMBDA_INLINE { return x; });
+    for (Size plane = 0; plane < planes; ++plane) swap_where(swaps, low[plane], high[plane]);
+}
+
 constexpr Size power_above(Size count) {
     return count > 1 ? Size(1) << (64 - __builtin_clzll(count - 1)) : 1;
 }
@@ -149,6 +182,8 @@ struct Network {
     Records records;
     // Whether the lanes hold one sequence between them. Otherwise each holds its own.
     bool joined;
+    // The words of a key, and the size of the blocks that are in order already.
+    Size keys = Rule::kKeys, sorted = 0;
 
     // The top levels of the block at `first`, for some of its groups of records `gap` apart.
     template <int Levels, bool Mirrored>
@@ -159,11 +194,15 @@ struct Network {
             Size places[size];
             UNROLL for (int i = 0; i < size; ++i)
                 places[i] = first + i * gap + (Mirrored && i >= size / 2 ? gap - 1 - at : at);
-            if (places[size - 1] < all.count) {
-                Words* group[size];
-                UNROLL for (int i = 0; i < size; ++i) group[i] = all[places[i]];
-                exchange<Rule, Levels, Mirrored>(group, all.planes, Word(gap * kWords), joined);
-            } else if constexpr (Levels > 1 && std::is_same_v<Rule, Ascending<Rule::kKeys>>) {
+            if constexpr (Rule::kKeys > 0) {
+                if (places[size - 1] < all.count) {
+                    Words* group[size];
+                    UNROLL for (int i = 0; i < size; ++i) group[i] = all[places[i]];
+                    exchange<Rule, Levels, Mirrored>(group, all.planes, Word(gap * kWords), joined);
+                    continue;
+                }
+            }
+            if constexpr (std::is_same_v<Rule, Ascending<Rule::kKeys>>) {
                 each_swap<Levels, false, Mirrored>([&](int swap, int a, int b, int) {
                     if (places[b] >= all.count) return;
                     pair(places[a], places[b], Mirrored && joined && swap < size / 2);
@@ -174,7 +213,14 @@ struct Network {
 
     __attribute__((noinline)) void pair(Size low, Size high, bool reverses) const {
         Words* const group[] = {records[low], records[high]};
-        exchange<Rule, 1, true>(group, records.planes, 0, reverses);
+        if constexpr (Rule::kKeys > 0) exchange<Rule, 1, true>(group, records.planes, 0, reverses);
+        else order_pair(group[0], group[1], records.planes, keys, reverses);
+    }
+
+    template <int... Xor>
+    ALWAYS_INLINE void in_lanes(Words* record, Size planes) const {
+        if constexpr (Rule::kKeys > 0) exchange_lanes<Rule, Xor...>(record, planes);
+        else order_lanes<Xor...>(record, planes, keys);
     }
 
     // The blocks that remain after one pass over a block. The last passes get three levels each.
@@ -191,8 +237,8 @@ struct Network {
     void within_records(Size first, Size size) const {
         const Records all = records;
         for (Size at = first; joined && at < smaller(first + size, all.count); ++at) {
-            if constexpr (Rule::kUpwards) exchange_lanes<Rule, 1, 2, 4, 8>(all[at], all.planes);
-            else exchange_lanes<Rule, 8, 4, 2, 1>(all[at], all.planes);
+            if constexpr (Rule::kUpwards) in_lanes<1, 2, 4, 8>(all[at], all.planes);
+            else in_lanes<8, 4, 2, 1>(all[at], all.planes);
         }
     }
 
@@ -223,6 +269,7 @@ struct Network {
     }
 
     void sort_block(Size first, Size size) const {
+        if (size <= sorted) return;
         if (size == 1) {
             if (joined) sort_lanes(records[first]);
             return;
@@ -234,9 +281,9 @@ struct Network {
     }
 
     void sort_lanes(Words* record) const {
-        exchange_lanes<Rule, 1, 3, 1>(record, records.planes);
-        if constexpr (kWords > 4) exchange_lanes<Rule, 7, 2, 1>(record, records.planes);
-        if constexpr (kWords > 8) exchange_lanes<Rule, 15, 4, 2, 1>(record, records.planes);
+        in_lanes<1, 3, 1>(record, records.planes);
+        if constexpr (kWords > 4) in_lanes<7, 2, 1>(record, records.planes);
+        if constexpr (kWords > 8) in_lanes<15, 4, 2, 1>(record, records.planes);
     }
 };
 
@@ -246,16 +293,22 @@ inline Size block_alone(Records records, Team team) {
     return power_above(larger(least, records.count / (8 * team.threads)));
 }
 
+// Each block of `sorted` records, which is 0 or a power of two, must be in order already.
 template <int Keys>
-void sort_records(Records records, bool joined, Team team) {
-    const Network<Ascending<Keys>> network = {records, joined};
+void merge_records(Records records, bool joined, Size keys, Size sorted, Team team) {
+    const Network<Ascending<Keys>> network = {records, joined, keys, sorted};
     const Size whole = power_above(records.count), alone = block_alone(records, team);
     if (team.threads == 1 || whole <= alone) return network.sort_block(0, whole);
     in_parallel(team, ceiling(records.count, alone),
                 [&](Size i) { network.sort_block(i * alone, alone); });
-    for (Size size = 2 * alone; size <= whole; size *= 2)
+    for (Size size = 2 * larger(alone, sorted); size <= whole; size *= 2)
         for (Size first = 0; first + size / 2 < records.count; first += size)
             network.template butterfly<true>(first, size, team, alone);
+}
+
+template <int Keys>
+void sort_records(Records records, bool joined, Team team) {
+    merge_records<Keys>(records, joined, Keys, 0, team);
 }
 
 // The number of records must be a power of two.

@@ -40,6 +40,8 @@ struct Lookup {
     Tensor table, ids, rows;
 };
 
+enum class Scan { kFirst, kSum, kMax };
+
 // A `workspace` is aligned to 64 bytes, and need not be initialised. `words` counts a row's 32-bit
 // words, where a boolean takes one.
 struct Networks {
@@ -57,6 +59,13 @@ struct Networks {
     // dense matrices.
     void (*gather)(const Lookup&, Size index, Size count, char* workspace, Team);
     void (*scatter_add)(const Lookup&, Size index, Size count, char* workspace, Team);
+
+    Size (*lexsort_bytes)(Size matrices, Size length, Size words, int threads);
+    // Orders each int32 matrix's rows by their first `keys` columns, in which they must differ. Each
+    // `run` rows, a power of two, are in order already. `out` is dense: [stack, columns, rows].
+    void (*lexsort)(const Tensor& x, char* out, Size keys, Size run, char* workspace, Team);
+    // Along the rows, for each of the stack. It begins again at each row that `starts` marks.
+    void (*scan_segments)(Scan, const Tensor& x, const Tensor& starts, const Tensor& out, Team);
 
     // A scatter-add for very many ids and a small table. No bytes means that it does not suit.
     Size (*tally_bytes)(Size table_rows, Size ids, Size columns, Element);

@@ -70,6 +70,24 @@ def room_to_cache(session: Session, size: int) -> Iterator[bool]:
         session.flush(at_once=True)
 
 
+@contextmanager
+def spare_room(session: Session, need: int, wanted: int) -> Iterator[int]:
+    """How many of `wanted` bytes the block has reserved beyond `need`. None with other clients."""
+    handle, spare, limit = Handle(session), 0, session.sizes.limit
+    if wanted:
+        with suppress(NoRoomError):
+            others = _request_reservation(session, Handle(session), 0)
+            if others <= limit // _SMALL_PART:
+                size = min(need + wanted, limit - limit // _SMALL_PART)
+                spare = session.connection.call(ReserveRequest(handle.id, size)).bytes - need
+    try:
+        yield max(spare, 0)
+    finally:
+        del handle
+        if wanted:
+            session.flush(at_once=True)
+
+
 def _current(session: Session) -> Workspace | None:
     return next((found for found in workspaces.get() if found.session is session), None)
 

@@ -27,4 +27,4 @@ def reserve(state: SessionState, request: wire.ReserveRequest) -> wire.ReserveRe
     size = min(request.bytes, pool.limit - pool.used)
     state.store.put_stream(request.id, HostReservation(pool, size))
     with pool.lock:
-        return wire.ReserveReply(others=pool.parent.used - pool.claim)
+        return wire.ReserveReply(others=pool.parent.used - pool.claim, bytes=size)

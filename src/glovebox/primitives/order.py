@@ -3,7 +3,7 @@
 from glovebox.core.expr import Expr
 from glovebox.core.op import InputGrads, Op, RowAxes
 from glovebox.core.threads import thread_count
-from glovebox.core.types import INT64, Array, Shape, TensorType, require
+from glovebox.core.types import INT32, INT64, Array, Shape, TensorType, require
 from glovebox.primitives import compiled
 from glovebox.primitives.compiled import Compiled
 from glovebox.primitives.families import AlongAxis
@@ -63,6 +63,28 @@ class ObliviousArgsort(Argsort):
 
 class ObliviousSort(Sort):
     name = "oblivious_sort"
+
+
+class Lexsort(AlongAxis, Compiled, name="lexsort"):
+    """Records of int32 [..., words, records], in the order of their first `keys` words.
+
+    Each `run` records must be in order already. One may be copied over another with equal keys.
+    """
+
+    keys: int
+    run: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype == INT32 and 0 < self.axis == len(x.shape) - 1, "it takes int32 matrices")
+        require(0 < self.keys <= x.shape[-2], "the keys must be some of the words")
+        require(0 < self.run < 2**31 and self.run.bit_count() == 1, "a run must be a power of two")
+        return x
+
+    def kernel(self, x: Array, out: Array) -> None:
+        compiled.kernels.lexsort(x, self.keys, self.run, out, thread_count())
+
+    def row_axes(self, axis: int, count: int, out: Shape, *inputs: Shape) -> RowAxes | None:
+        return [axis] if axis < self.axis - 1 else None
 
 
 class Argmax(AlongAxis, Compiled, name="argmax"):

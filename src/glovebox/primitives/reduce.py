@@ -63,3 +63,18 @@ class Cumsum(AlongAxis, Compiled, name="cumsum"):
     def gradient(self, g: Expr, y: Expr, x: Expr) -> InputGrads:
         backwards = along(self.axis, slice(None, None, -1))
         return [self(g[backwards])[backwards]]
+
+
+class SegmentScan(AlongAxis, Compiled, name="segment_scan"):
+    """The "first", "sum" or "max" so far along an axis. It begins again at each of the `starts`."""
+
+    combine: str
+
+    def infer(self, x: TensorType, starts: TensorType) -> TensorType:
+        self.check_axis(x)
+        require(self.combine in ("first", "sum", "max"), "there is no such scan")
+        require(starts == (x.shape, BOOL), "each element needs a boolean")
+        return x
+
+    def kernel(self, x: Array, starts: Array, out: Array) -> None:
+        compiled.kernels.segment_scan(self.combine, x, starts, self.axis, out, thread_count())

@@ -1,12 +1,22 @@
 """Joins chunks of rows into one Secret: in the enclave, or sealed on the host if it is large."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 from glovebox.client.runtime import Runtime
 from glovebox.core.graph import Node, Streamed
-from glovebox.core.secret import Secret
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import TensorType
+from glovebox.ops.codes import categories
+from glovebox.ops.meaning import meaning_of
 from glovebox.ops.shape import concatenate
 from glovebox.rows.feed import Feed
+from glovebox.rows.records import plain
 from glovebox.rows.source import Spool
+from glovebox.sealed.table import BLOCK_SIZE
+
+# Columns that take more than this part of the enclave's memory are spooled.
+_PART = 16
 
 
 class Collector:
@@ -40,3 +50,36 @@ def collect(feed: Feed) -> list[Secret]:
     columns = zip(*feed.chunks(feed.in_order()), strict=True)
     joined = [concatenate(list(map(feed.runtime.stored, parts))) for parts in columns]
     return feed.runtime.materialize(joined)
+
+
+def collect_columns(
+    runtime: Runtime, like: Sequence[Secret], rows: int, blocks: Iterable[Sequence[Secret]]
+) -> list[Secret]:
+    """Columns of so many rows, from their blocks. Large ones share one spool."""
+    types = [TensorType(column.shape[1:], column.dtype) for column in like]
+    session = runtime.session
+    if rows * sum(type.nbytes for type in types) <= session.sizes.limit // _PART:
+        parts = zip(*map(runtime.materialize, blocks), strict=True)
+        return runtime.materialize([own[0] if len(own) == 1 else concatenate(own) for own in parts])
+    spool = Spool(session, types, rows, min(BLOCK_SIZE, session.sizes.piece // 4))
+    for handles in map(runtime.handles, blocks):
+        spool.append(handles)
+        del handles
+    spool.finish()
+    return [Secret(Node(Streamed(spool, i), (), spool.type(i), runtime)) for i in range(len(like))]
+
+
+def to_carry(columns: Sequence[Secret]) -> list[Secret]:
+    """What moves when the columns' rows do: their numbers, and the masks in their meanings."""
+    masks = [Secret(own.found) for own in map(meaning_of, columns) if own and own.found]
+    return [*map(plain, columns), *masks]
+
+
+def carried(columns: Sequence[Secret], moved: Sequence[Secret]) -> list[Secret]:
+    """The columns with their meanings, from what `collect_columns` made of `to_carry`."""
+    masks = map(node_of, moved[len(columns) :])
+    for old, node in zip(columns, map(node_of, moved), strict=False):
+        meaning = meaning_of(old)
+        node.meaning = replace(meaning, found=next(masks)) if meaning and meaning.found else meaning
+        node.op.categories = categories(old)
+    return list(moved[: len(columns)])

@@ -61,6 +61,7 @@ class MemoryRequest(Request[MemoryReply], kind="memory"):
 
 class ReserveReply(Record):
     others: int  # The bytes that other connections hold.
+    bytes: int  # Those reserved: fewer than were asked for, if this connection holds the rest.
 
 
 class ReserveRequest(Request[ReserveReply], kind="reserve"):

@@ -29,6 +29,11 @@ def workspace(name: str, axis: int, threads: int, out: TensorType, *inputs: Tens
         case "sort":
             indices = 8 * (last.size + sum(last.shape))
             return argsort_scratch(last, axis) + indices + out.nbytes + 2 * _wide_buffers(out)
+        case "lexsort":
+            keys = TensorType((*x.shape[:-2], x.shape[-1]), x.dtype)
+            return argsort_scratch(keys, axis - 1) + 40 * keys.size + out.nbytes + 3 * _wide_buffers(x)
+        case "segment_scan":
+            return 3 * out.nbytes + 2 * out.size
         case "argmax" | "argmin":
             copied = min(x.size, _SEARCHED) * x.dtype.itemsize + 8 * min(out.size, _SEARCHED)
             return copied + 16 * (x.shape[axis] // _SEARCHED)
@@ -62,6 +67,25 @@ def sort(
         index[axis] = np.empty(keys.shape, INT64)
         stable_argsort(keys, axis, index[axis])
         out[...] = values[*index]
+
+
+def lexsort(x: Array, keys: int, run: int, out: Array, threads: int) -> None:
+    out[...] = x
+    order = np.empty(x.shape[:-2] + x.shape[-1:], INT64)
+    for key in reversed(range(keys) if x.size else ()):
+        stable_argsort(out[..., key, :], order.ndim - 1, order)
+        out[...] = np.take_along_axis(out, order[..., None, :], -1)
+
+
+def segment_scan(name: str, x: Array, starts: Array, axis: int, out: Array, threads: int) -> None:
+    """Each step doubles the distance that a value has been carried."""
+    out[...] = x
+    values, begun = out.swapaxes(axis, 0), starts.swapaxes(axis, 0).copy()
+    for gap in (1 << level for level in range(max(len(values) - 1, 0).bit_length())):
+        before, own = values[:-gap], values[gap:]
+        combine = np.add if name == "sum" else np.maximum
+        own[...] = np.where(begun[gap:], own, before if name == "first" else combine(before, own))
+        begun[gap:] = begun[gap:] | begun[:-gap]
 
 
 def reduce(name: str, x: Array, axes: tuple[int, ...], out: Array, threads: int) -> None:

@@ -1,0 +1,102 @@
+"""Work that takes rows in order, a block at a time, and whose results are whole columns."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from glovebox.client.runtime import Runtime
+from glovebox.client.session import Sizes
+from glovebox.client.workspace import reserve, spare_room, working
+from glovebox.core.secret import Secret, node_of
+from glovebox.ops.shape import concatenate
+from glovebox.rows.feed import Feed
+from glovebox.rows.records import row_numbers
+from glovebox.rows.rowwise import RowWise
+
+# A block takes this part of the enclave's memory, and so many blocks are there at once: the input,
+# its copy, the kernel's scratch and output, results that count twice, and the block before.
+_PART, _AT_ONCE = 20, 8
+_MIN_ROWS = 128
+
+
+@dataclass
+class Job:
+    """The memory of one sort, scan or join, in bytes."""
+
+    runtime: Runtime
+    block: int
+    # What is left for rows that wait between two passes. The others wait in a spool.
+    spare: int
+
+    def block_rows(self, row_bytes: int) -> int:
+        return max(_MIN_ROWS, self.block // row_bytes)
+
+
+@contextmanager
+def job(runtime: Runtime, size: int) -> Iterator[Job]:
+    """Memory for work on `size` bytes in all. After an error, what it held is freed at once."""
+    session = runtime.session
+
+    def block(sizes: Sizes) -> int:
+        return sizes.limit // _PART * sizes.chunk // session.sizes.chunk
+
+    def need(sizes: Sizes) -> int:
+        return _AT_ONCE * min(size, block(sizes)) + min(4 * size, sizes.window + 3 * sizes.chunk)
+
+    with session.lock, working(session):
+        sizes = reserve(session, need)
+        try:
+            with spare_room(session, need(sizes), size if size > block(sizes) else 0) as spare:
+                yield Job(runtime, block(sizes), spare)
+        except BaseException as error:
+            # A notebook keeps the last traceback, whose frames would keep the blocks and the files.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+
+def read_blocks(runtime: Runtime, columns: Sequence[Secret], size: int) -> Iterator[list[Secret]]:
+    """The columns in order, at most `size` rows at a time."""
+    nodes, rows = list(map(node_of, columns)), len(columns[0])
+    if rows <= size and not any(node.streamed for node in nodes):
+        yield list(columns)
+        return
+    feed = Feed(runtime, RowWise(columns))
+    feed.chunk_rows = min(feed.chunk_rows, size)
+    for handles in feed.chunks(feed.in_order()):
+        yield list(map(runtime.stored, handles))
+
+
+def numbered_blocks(
+    runtime: Runtime, columns: Sequence[Secret], size: int
+) -> Iterator[tuple[Secret, list[Secret]]]:
+    """As `read_blocks`, with the numbers of each block's rows."""
+    done = 0
+    for block in read_blocks(runtime, columns, size):
+        yield row_numbers(done, len(block[0])), block
+        done += len(block[0])
+
+
+def regrouped(runtime: Runtime, blocks: Iterable[Secret], size: int) -> Iterator[Secret]:
+    """The same records, in blocks of `size`. The last may be shorter."""
+    parts, room = list[Secret](), size
+    for block in blocks:
+        # A block that is cut is computed first, or each of its parts would compute all of it.
+        rest = runtime.materialize([block])[0] if block.shape[1] > room else block
+        while rest.shape[1] >= room:
+            parts.append(rest[:, :room])
+            rest, room = rest[:, room:], size
+            yield _joined(parts)
+        if rest.shape[1]:
+            parts.append(rest)
+            room -= rest.shape[1]
+        del block, rest
+    if parts:
+        yield _joined(parts)
+
+
+def _joined(parts: list[Secret]) -> Secret:
+    """This empties the list, so that a generator holds none of what it has yielded."""
+    joined = concatenate(parts, 1)
+    parts.clear()
+    return joined

@@ -1,0 +1,153 @@
+"""Sorts any number of records in a pattern that depends only on sizes, by a column sort.
+
+Records that fit in one block take one sorting network. Others take three passes:
+
+1. Runs of records are sorted, and each is dealt to the columns in turn, like cards.
+2. Each column is sorted, which only merges its pieces.
+3. The columns are merged a piece of each at a time, and the last piece of the result is held back.
+
+Of the records below any bound, each run deals all columns the same number, or some one more. So
+the columns keep step to within one record for each run, and a piece of `runs * columns` records
+covers the difference. A run or a column that exceeds a block is sorted in the same way.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from glovebox.core.secret import Secret
+from glovebox.core.types import INT32, TensorType
+from glovebox.ops.shape import concatenate
+from glovebox.primitives.order import Lexsort
+from glovebox.rows.blocks import Job, regrouped
+from glovebox.rows.records import lengthened, widened
+from glovebox.rows.source import Spool
+from glovebox.sealed.table import BLOCK_SIZE
+
+
+class Part(NamedTuple):
+    """So many records, in blocks. Words that they lack count as zeros, and are not moved."""
+
+    rows: int
+    blocks: Iterable[Secret]
+
+
+def sort_records(
+    job: Job, parts: Sequence[Part], keys: int, words: int, first: int, run: int = 1
+) -> Iterator[Secret]:
+    """The `first` records of all parts, in the order of their first `keys` words, in blocks.
+
+    One record may be copied over another that has equal keys. Each `run` of them is in order.
+    """
+    size = job.block_rows(4 * words)
+    if sum(part.rows for part in parts) <= size:
+        yield _merged((b for part in parts for b in part.blocks), keys, words, run)[:, :first]
+        return
+    count, length = _layout([part.rows for part in parts], size)
+    blocks = sum(_divided(part.rows, count * length) for part in parts)
+
+    shelf, columns = _Shelf(job, words * blocks * count, length), [deque[_Piece]() for _ in range(count)]
+    for block in _sorted_runs(job, parts, keys, words, count, length):
+        dealt = block.reshape(len(block), length, count)
+        for column, piece in zip(columns, shelf.put([dealt[..., i] for i in range(count)]), strict=True):
+            column.append(piece)
+        del block, dealt
+
+    # No column has more of the first records than its share, and one more from each run.
+    wanted = min(blocks, _divided(first // count + count + 1, length))
+    shelf = _Shelf(job, words * wanted * count, length)
+    for column in columns:
+        whole = Part(blocks * length, (column.popleft()() for _ in range(blocks)))
+        merged = sort_records(job, [whole], keys, words, wanted * length, length)
+        for block in regrouped(job.runtime, merged, count * length):
+            starts = range(0, block.shape[1], length)
+            column += shelf.put([block[:, at : at + length] for at in starts])
+            del block
+
+    held: list[Secret] = []
+    for left in reversed(range(wanted)):
+        pieces = itertools.chain(held, (column.popleft()() for column in columns))
+        (block,) = job.runtime.materialize([_merged(pieces, keys, words, length)])
+        ready = min(first, block.shape[1] - (length if left else 0))
+        held, first = [block[:, -length:]], first - ready
+        if ready:
+            yield block[:, :ready]
+
+
+def _merged(blocks: Iterable[Secret], keys: int, words: int, run: int) -> Secret:
+    return Lexsort(1, keys, run)(concatenate([widened(block, words) for block in blocks], 1))
+
+
+def _layout(rows: Sequence[int], size: int) -> tuple[int, int]:
+    """The number of columns, and the length of a piece. A block has a piece of each column."""
+    length = 1 << (size // 3).bit_length() - 1
+
+    def blocks(count: int) -> int:
+        return sum(_divided(own, count * length) for own in rows)
+
+    # Shorter pieces allow more columns, while a piece still covers their difference.
+    while blocks(most := size // length - 1) > most:
+        if (size // (length // 2) - 1) ** 2 > length // 2:
+            return most, length
+        length //= 2
+    return next(n for n in range(2, most + 1) if blocks(n) == blocks(most) <= n), length
+
+
+def _sorted_runs(
+    job: Job, parts: Sequence[Part], keys: int, words: int, count: int, length: int
+) -> Iterator[Secret]:
+    """At most `count` sorted runs, end to end, in blocks of `count` pieces."""
+    size = count * length
+    total = sum(_divided(part.rows, size) for part in parts)
+    blocks = (lengthened(b, size) for part in parts for b in regrouped(job.runtime, part.blocks, size))
+    if total <= count:
+        yield from map(Lexsort(1, keys, 1), blocks)
+        return
+    each = _divided(total, count)
+    for start in range(0, total, each):
+        own = min(each, total - start)
+        run = Part(own * size, itertools.islice(blocks, own))
+        yield from regrouped(job.runtime, sort_records(job, [run], keys, words, run.rows), size)
+
+
+def _divided(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+# Gives a piece back, once.
+_Piece = Callable[[], Secret]
+
+
+class _Shelf:
+    """Keeps pieces until the next pass: in the job's spare memory, and beyond that in a spool."""
+
+    def __init__(self, job: Job, planes: int, length: int) -> None:
+        self._job, self._length = job, length
+        # Each row of the spool is a block of its own, so it can be read as soon as it is written.
+        self._tile = min(length, BLOCK_SIZE // 4)
+        self._tiles = planes * length // self._tile
+        self._spool: Spool | None = None
+
+    def put(self, pieces: Sequence[Secret]) -> list[_Piece]:
+        tiled = self._job.runtime.materialize([x.reshape(-1, self._tile) for x in pieces])
+        return [self._keep(x) if 4 * x.size <= self._job.spare else self._spill(x) for x in tiled]
+
+    def _keep(self, tiles: Secret) -> _Piece:
+        job, length = self._job, self._length
+        job.spare -= 4 * tiles.size
+
+        def take() -> Secret:
+            job.spare += 4 * tiles.size
+            return tiles.reshape(-1, length)
+
+        return take
+
+    def _spill(self, tiles: Secret) -> _Piece:
+        runtime, length = self._job.runtime, self._length
+        if self._spool is None:
+            row = TensorType((self._tile,), INT32)
+            self._spool = Spool(runtime.session, [row], self._tiles, row.nbytes)
+        spool, rows = self._spool, range(self._spool.rows, self._spool.rows + len(tiles))
+        spool.append(runtime.handles([tiles]))
+        return lambda: runtime.stored(*spool.fetch([0], rows)).reshape(-1, length)
