@@ -16,7 +16,7 @@ from glovebox.rows.source import Spool
 from glovebox.wire.requests import ReserveRequest
 
 # Rows, and the rows of a block: one block, three passes, and runs that take three passes each.
-SIZES = [(1, None), (1000, None), (2500, 1100), (700, 128)]
+SIZES = [(1, None), (1000, None), (2500, 1100), (400, 128)]
 
 
 @pytest.fixture(params=SIZES, ids=str)
@@ -108,7 +108,7 @@ def test_each_row_matches_the_first_usable_row_with_its_key(box, rows, share, co
 
 
 def test_a_table_larger_than_the_enclave_is_sorted(cramped, small):
-    loaded, names = cramped.load(small), ["x", "town", "flag"]
+    loaded, names = cramped.load(small), ["row", "town", "flag", "label"]
     found = sort_rows(small._runtime, [loaded["town"]], [loaded[name] for name in names])
     opened = cramped.exported(small, **dict(zip(names, found, strict=True)))
     for name in names:
@@ -125,6 +125,8 @@ def test_a_sort_that_fails_frees_its_files_and_memory(cramped, small, monkeypatc
         write(spool, data)
 
     def state():
+        small._session._free_leftovers()  # The cached programs.
+        assert loaded.budget
         with cramped.connect() as other:
             session = other._runtime.session
             held = session.call(ReserveRequest(-1, 0)).others
@@ -134,8 +136,5 @@ def test_a_sort_that_fails_frees_its_files_and_memory(cramped, small, monkeypatc
     monkeypatch.setattr(Spool, "_write", failing)
     with pytest.raises(type(error)) as caught:  # This keeps the traceback, as a notebook does.
         sort_rows(small._runtime, [loaded["row"]], [loaded["x"]])
-    assert loaded.budget
-    held, files = state()
+    assert state() == before
     assert caught.value is error
-    assert files == before[1]
-    assert held < before[0] + 300_000  # The programs stay.

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from glovebox.client import interrupts
+from glovebox.client import caveats, interrupts
 from glovebox.client.connection import Connection
 from glovebox.client.resident import ResidentOperands
 from glovebox.core.graph import Streamed
@@ -66,7 +66,7 @@ class Handle:
     The host picks the id before it asks, so even an interrupted request leaves nothing behind.
     """
 
-    __slots__ = ("__del__", "__weakref__", "_session", "free", "id", "type")
+    __slots__ = ("__del__", "__weakref__", "_session", "caveats", "free", "id", "type")
 
     def __init__(self, session: "Session", type: TensorType = _NO_TENSOR) -> None:
         self._session = session
@@ -74,6 +74,7 @@ class Handle:
         self.type = type
         # Whether the grants release it to the host without limit.
         self.free = False
+        self.caveats: tuple[caveats.Caveat, ...] = ()
         # Python discards a Ctrl-C that arrives in a finalizer's code, so most run no Python code.
         self.__del__ = (
             functools.partial(_drop_at_once, session, self.id)
@@ -164,13 +165,22 @@ class Session:
             return self.connection.request(message)
         except NoRoomError as error:
             cached = self.column_cache or self._operands.entries
-            if not cached and (error.may_pass or not self._free_dropped_models()):
+            if not cached and (error.may_pass or not self._free_leftovers()):
                 raise
         if self._operands.entries:
             with self.lock:
                 self._operands.entries.clear()
         self.column_cache.clear()
         return self._request(message)
+
+    def _free_leftovers(self) -> bool:
+        """The last resort for memory: dropped models, and then the cached programs."""
+        if self._free_dropped_models():
+            return True
+        with self.lock:
+            self.dropped.extend(ids := list(self._programs.values()))
+            self._programs.clear()
+        return bool(ids)
 
     def _free_dropped_models(self) -> bool:
         """Models hold reference cycles, so a dropped one keeps its memory until it is collected."""
@@ -230,9 +240,10 @@ class Session:
                 self.dropped.append(self._programs.popitem(last=False)[1])
         for news in reply.news:
             _log.warning("Glovebox: %s. What cannot leave is computed in the enclave.", news)
-        for handle, free in zip(handles, reply.free, strict=True):
+        inherited = caveats.propagate(program, inputs, loop[1] if loop else 0)
+        for handle, free, own in zip(handles, reply.free, inherited, strict=True):
             if handle is not None:
-                handle.free = free
+                handle.free, handle.caveats = free, own
         values = iter(reply.values)
         return [next(values) if handle is None else handle for handle in handles]
 

@@ -1,9 +1,11 @@
 """Work that takes rows in order, a block at a time, and whose results are whole columns."""
 
 import traceback
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Sizes
@@ -28,6 +30,8 @@ class Job:
     block: int
     # What is left for rows that wait between two passes. The others wait in a spool.
     spare: int
+    # What holds those rows. Each has a method `discard`.
+    shelves: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
     def block_rows(self, row_bytes: int) -> int:
         return max(_MIN_ROWS, self.block // row_bytes)
@@ -46,13 +50,16 @@ def job(runtime: Runtime, size: int) -> Iterator[Job]:
 
     with session.lock, working(session):
         sizes = reserve(session, need)
-        try:
-            with spare_room(session, need(sizes), size if size > block(sizes) else 0) as spare:
-                yield Job(runtime, block(sizes), spare)
-        except BaseException as error:
-            # A notebook keeps the last traceback, whose frames would keep the blocks and the files.
-            traceback.clear_frames(error.__traceback__)
-            raise
+        with spare_room(session, need(sizes), size if size > block(sizes) else 0) as spare:
+            own = Job(runtime, block(sizes), spare)
+            try:
+                yield own
+            except BaseException as error:
+                # A notebook keeps the last traceback, whose frames would keep blocks and files.
+                for shelf in own.shelves:
+                    shelf.discard()
+                traceback.clear_frames(error.__traceback__)
+                raise
 
 
 def read_blocks(runtime: Runtime, columns: Sequence[Secret], size: int) -> Iterator[list[Secret]]:

@@ -62,9 +62,13 @@ def collect_columns(
         parts = zip(*map(runtime.materialize, blocks), strict=True)
         return runtime.materialize([own[0] if len(own) == 1 else concatenate(own) for own in parts])
     spool = Spool(session, types, rows, min(BLOCK_SIZE, session.sizes.piece // 4))
-    for handles in map(runtime.handles, blocks):
-        spool.append(handles)
-        del handles
+    try:
+        for handles in map(runtime.handles, blocks):
+            spool.append(handles)
+            del handles
+    except BaseException:
+        spool.discard()
+        raise
     spool.finish()
     return [Secret(Node(Streamed(spool, i), (), spool.type(i), runtime)) for i in range(len(like))]
 

@@ -13,17 +13,15 @@ covers the difference. A run or a column that exceeds a block is sorted in the s
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from glovebox.core.secret import Secret
-from glovebox.core.types import INT32, TensorType
 from glovebox.ops.shape import concatenate
 from glovebox.primitives.order import Lexsort
 from glovebox.rows.blocks import Job, regrouped
 from glovebox.rows.records import lengthened, widened
-from glovebox.rows.source import Spool
-from glovebox.sealed.table import BLOCK_SIZE
+from glovebox.rows.shelf import Piece, Shelf
 
 
 class Part(NamedTuple):
@@ -47,18 +45,20 @@ def sort_records(
     count, length = _layout([part.rows for part in parts], size)
     blocks = sum(_divided(part.rows, count * length) for part in parts)
 
-    shelf, columns = _Shelf(job, words * blocks * count, length), [deque[_Piece]() for _ in range(count)]
+    shelf = Shelf(job, words * blocks * count, length)
+    columns = [deque[Piece]() for _ in range(count)]
     for block in _sorted_runs(job, parts, keys, words, count, length):
         dealt = block.reshape(len(block), length, count)
-        for column, piece in zip(columns, shelf.put([dealt[..., i] for i in range(count)]), strict=True):
-            column.append(piece)
+        placed = shelf.put([dealt[..., i] for i in range(count)])
+        for column in reversed(columns):
+            column.append(placed.pop())
         del block, dealt
 
     # No column has more of the first records than its share, and one more from each run.
     wanted = min(blocks, _divided(first // count + count + 1, length))
-    shelf = _Shelf(job, words * wanted * count, length)
+    shelf = Shelf(job, words * wanted * count, length)
     for column in columns:
-        whole = Part(blocks * length, (column.popleft()() for _ in range(blocks)))
+        whole = Part(blocks * length, (column.popleft().take() for _ in range(blocks)))
         merged = sort_records(job, [whole], keys, words, wanted * length, length)
         for block in regrouped(job.runtime, merged, count * length):
             starts = range(0, block.shape[1], length)
@@ -67,7 +67,7 @@ def sort_records(
 
     held: list[Secret] = []
     for left in reversed(range(wanted)):
-        pieces = itertools.chain(held, (column.popleft()() for column in columns))
+        pieces = itertools.chain(held, (column.popleft().take() for column in columns))
         (block,) = job.runtime.materialize([_merged(pieces, keys, words, length)])
         ready = min(first, block.shape[1] - (length if left else 0))
         held, first = [block[:, -length:]], first - ready
@@ -113,41 +113,3 @@ def _sorted_runs(
 
 def _divided(count: int, size: int) -> int:
     return -(-count // size)
-
-
-# Gives a piece back, once.
-_Piece = Callable[[], Secret]
-
-
-class _Shelf:
-    """Keeps pieces until the next pass: in the job's spare memory, and beyond that in a spool."""
-
-    def __init__(self, job: Job, planes: int, length: int) -> None:
-        self._job, self._length = job, length
-        # Each row of the spool is a block of its own, so it can be read as soon as it is written.
-        self._tile = min(length, BLOCK_SIZE // 4)
-        self._tiles = planes * length // self._tile
-        self._spool: Spool | None = None
-
-    def put(self, pieces: Sequence[Secret]) -> list[_Piece]:
-        tiled = self._job.runtime.materialize([x.reshape(-1, self._tile) for x in pieces])
-        return [self._keep(x) if 4 * x.size <= self._job.spare else self._spill(x) for x in tiled]
-
-    def _keep(self, tiles: Secret) -> _Piece:
-        job, length = self._job, self._length
-        job.spare -= 4 * tiles.size
-
-        def take() -> Secret:
-            job.spare += 4 * tiles.size
-            return tiles.reshape(-1, length)
-
-        return take
-
-    def _spill(self, tiles: Secret) -> _Piece:
-        runtime, length = self._job.runtime, self._length
-        if self._spool is None:
-            row = TensorType((self._tile,), INT32)
-            self._spool = Spool(runtime.session, [row], self._tiles, row.nbytes)
-        spool, rows = self._spool, range(self._spool.rows, self._spool.rows + len(tiles))
-        spool.append(runtime.handles([tiles]))
-        return lambda: runtime.stored(*spool.fetch([0], rows)).reshape(-1, length)

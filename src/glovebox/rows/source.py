@@ -10,6 +10,7 @@ from typing import IO
 
 import numpy as np
 
+from glovebox.client import caveats
 from glovebox.client.session import Handle, Session
 from glovebox.client.workspace import room_to_cache
 from glovebox.core.program import Instruction, Program
@@ -73,7 +74,7 @@ class Source:
         except IntegrityError as error:
             raise IntegrityError(f"{self._name} has changed since it was read: {error}") from None
         for handle in handles:
-            handle.free = free
+            handle.free, handle.caveats = free, self.handle.caveats
         return handles
 
     def _pieces(self, rows: Rows) -> Iterator[dict[int, Array | None]]:
@@ -134,6 +135,7 @@ class Spool(Source):
         reply = self.session.call(SpoolDataRequest(self.handle.id, [h.id for h in columns]))
         self._write(reply.data)
         self.handle.free = reply.free
+        self.handle.caveats = caveats.union(h.caveats for h in (self.handle, *columns))
         self.rows += columns[0].type.shape[0]
 
     def finish(self) -> None:
@@ -148,6 +150,10 @@ class Spool(Source):
             )
             self.append(self.session.run(program, [np.zeros((), t.dtype) for t in types], types))
         self.rows = rows
+
+    def discard(self) -> None:
+        """Remove the file now, though a traceback may still refer to this object."""
+        self._output.close()
 
     def _write(self, data: Array) -> None:
         rest = data.data

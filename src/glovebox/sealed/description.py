@@ -171,3 +171,16 @@ def _range(value: Any) -> tuple[float, float]:
     if not {type(low), type(high)} <= {int, float} or not -math.inf < low <= high < math.inf:
         raise malformed("range")
     return low, high
+
+
+def describe_duplicates(subject: str, count: int) -> str:
+    """What a join's count of duplicate keys means. `subject` is "left" or "right", and the keys."""
+    side, _, keys = subject.partition(" ")
+    rows = "1 row repeats" if count == 1 else f"{count:,} rows repeat"
+    if side == "left":
+        return f"A one-to-one merge on {keys!r} is not so: in its left table, {rows} a key."
+    return (
+        f"In the right table of a merge on {keys!r}, {rows} a key. The merge took the first row "
+        "with each key, and left out the others. To count them all, group that table by the key "
+        "before the merge."
+    )
