@@ -22,6 +22,7 @@ from timing import in_turn, machine
 
 import glovebox as gb
 from glovebox.core.threads import thread_count
+from glovebox.frame.table import Table
 
 KINDS = ("integers", "ids")
 
@@ -45,7 +46,7 @@ def seal(tables: list[pa.Table], kind: str, folder: Path) -> list[Path]:
 
 
 @contextmanager
-def loaded(paths: list[Path], *flags: str) -> Iterator[tuple[gb.Enclave, list[gb.Table], int]]:
+def loaded(paths: list[Path], *flags: str) -> Iterator[tuple[gb.Enclave, list[Table], int]]:
     """A connection to a new `glovebox serve`, the tables in it, and its process id."""
     command = [sys.executable, "-m", "glovebox", "serve", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -62,7 +63,7 @@ def loaded(paths: list[Path], *flags: str) -> Iterator[tuple[gb.Enclave, list[gb
             server.kill()
 
 
-def check(box: gb.Enclave, joined: gb.Table, tables: list[pa.Table], folder: Path) -> None:
+def check(box: gb.Enclave, joined: Table, tables: list[pa.Table], folder: Path) -> None:
     left, right = (duckdb.from_arrow(t).set_alias(name) for t, name in zip(tables, "lr", strict=True))
     expected = left.join(right, "key").aggregate("count(*), sum(a * c + b * d)")
     total = gb.sum(joined["a"] * joined["c"] + joined["b"] * joined["d"])
