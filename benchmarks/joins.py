@@ -64,7 +64,9 @@ def loaded(paths: list[Path], *flags: str) -> Iterator[tuple[gb.Enclave, list[Ta
 
 
 def check(box: gb.Enclave, joined: Table, tables: list[pa.Table], folder: Path) -> None:
-    left, right = (duckdb.from_arrow(t).set_alias(name) for t, name in zip(tables, "lr", strict=True))
+    left, right = (
+        duckdb.from_arrow(t).set_alias(name) for t, name in zip(tables, "lr", strict=True)
+    )
     expected = left.join(right, "key").aggregate("count(*), sum(a * c + b * d)")
     total = gb.sum(joined["a"] * joined["c"] + joined["b"] * joined["d"])
     box.export({"rows": joined.count(), "total": total}, path := folder / "check.sealed")
@@ -116,7 +118,13 @@ def run(rounds: int, rows: int = 10**6, large: int = 10**7, kinds: tuple[str, ..
         gb.owner.keygen((folder := Path(name)) / "owner.key")
         for kind in kinds:
             theirs, ours, tight = beside_duckdb(rows, kind, folder, rounds)
-            cells = [kind, f"{theirs:.3f} s", f"{ours:.3f} s", f"{ours / theirs:.1f}", f"{tight:.3f} s"]
+            cells = [
+                kind,
+                f"{theirs:.3f} s",
+                f"{ours:.3f} s",
+                f"{ours / theirs:.1f}",
+                f"{tight:.3f} s",
+            ]
             if large:
                 seconds, peak = within_memory(large, kind, folder)
                 cells += [f"{seconds:.2f} s", f"{seconds / ours:.1f}", f"{seconds / tight:.1f}"]

@@ -82,6 +82,15 @@ def _chosen(name, m, n):
     known = {
         "argsort argmax argmin cumsum": along,
         "sort": [(axis, x, x) for axis, x in along] + carrying,
+        # Records take a network for their number of keys, and many matrices a thread each.
+        "lexsort": [
+            *[((1, keys, run), (6, m * n // 6 + 1)) for keys, run in ((1, 1), (3, 16), (6, 1))],
+            *[((2, keys, 1), (m // 5 + 1, 5, n)) for keys in (2, 5)],
+        ],
+        "segment_scan": [
+            ((axis, combine), grid, flags)
+            for axis, combine in ((1, "first"), (0, "sum"), (1, "max"))
+        ],
         "sum max min": [((axis,), x) for axis, x in along] + [(((0, 2),), images)],
         "mask": [((), grid, flags), ((), (n,), flags)],
         "where": [((), flags, grid, (n,))],

@@ -13,7 +13,7 @@ from op_draws import Call
 
 import glovebox as gb
 from glovebox.core.registry import FUNCTIONS
-from glovebox.primitives import index, patches, random, select
+from glovebox.primitives import index, order, patches, random, reduce, select
 
 tnp = tf.experimental.numpy
 
@@ -340,6 +340,37 @@ def _(draw, name):
     inputs = [draw.floats(shape), draw.ints(count, 0, shape[0]), draw.floats((count, *shape[1:]))]
     theirs = lambda x, ids, new: x + tf.math.unsorted_segment_sum(new, ids, len(x))  # noqa: E731
     return Call(inputs, index.scatter_add, None, theirs)
+
+
+@case("lexsort")
+def _(draw, name):
+    *stack, words, rows = shape = draw.shape(2, min_side=1)
+    keys, x = draw.between(1, words), draw.ints(shape, -1, 2).astype(np.int32)
+    x[..., keys - 1, :] = draw.random.permutation(rows)
+
+    def expected(x):
+        places = np.lexsort(np.moveaxis(x, -2, 0)[:keys][::-1])
+        return np.take_along_axis(x, places[..., None, :], -1)
+
+    return Call([x], order.Lexsort(len(stack) + 1, keys, 1), expected, None)
+
+
+@case("segment_scan")
+def _(draw, name):
+    shape = draw.shape(1)
+    axis, combine = draw.between(0, len(shape) - 1), draw.among("first", "sum", "max")
+
+    def expected(x, starts):
+        found = x.copy()
+        rows, flags = found.swapaxes(0, axis), starts.swapaxes(0, axis)
+        for i in range(1, len(rows)):
+            a, b = rows[i - 1], rows[i]
+            so_far = {"first": a, "sum": a + b, "max": np.maximum(a, b)}[combine]
+            rows[i] = np.where(flags[i], b, so_far)
+        return found
+
+    inputs = [draw.ints(shape, -9, 9), draw.flags(shape)]
+    return Call(inputs, reduce.SegmentScan(axis, combine), expected, None)
 
 
 @case("slice_add")

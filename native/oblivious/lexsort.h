@@ -20,7 +20,7 @@ inline void lexsort_matrix(const Tensor& x, Size matrix, Word* out, Records reco
     const Size length = x.rows.size, step = inner_stride(x.rows), across = inner_stride(x.columns);
     const Word* from = (const Word*)x.data + offset_of(x.stack, matrix);
     const Size parts = threads_worth(2.0 * records.count * records.planes, team.threads);
-    // A few planes' pages at a time, as a matrix may have more than the processor can follow.
+    // A stretch of one plane at a time: there may be more planes than the prefetcher can follow.
     const auto each_vector = [&](auto visit) {
         in_parallel(team, parts, [&](Size part) {
             const Range own = share(records.count, 1, part, parts);

@@ -73,6 +73,42 @@ void test_sort(Size lanes, Size length, Size width) {
     }
 }
 
+// Word `keys - 1` leaves no ties. Each `run` records are sorted beforehand.
+void test_lexsort(Size matrices, Size length, Size words, Size keys, Size run) {
+    Dense<std::int32_t> x(matrices, length, words);
+    std::vector<std::int32_t> expected(x.cells.size()), found(x.cells.size());
+    for (Size matrix = 0; matrix < matrices; ++matrix) {
+        std::vector<std::vector<std::int32_t>> rows(length);
+        std::int32_t* own = &x.cells[matrix * length * words];
+        for (Size i = 0; i < length; ++i)
+            rows[i].assign(own + i * words, own + (i + 1) * words), rows[i][keys - 1] = i * 7919 % length;
+        for (Size i = 0; i < length; i += run) std::sort(&rows[i], rows.data() + std::min(i + run, length));
+        for (Size i = 0; i < length; ++i) std::copy_n(rows[i].data(), words, own + i * words);
+        std::sort(rows.begin(), rows.end());
+        for (Size i = 0; i < length * words; ++i)
+            expected[matrix * length * words + i] = rows[i % length][i / length];
+    }
+    const Workspace workspace(nets.lexsort_bytes(matrices, length, words, 2));
+    nets.lexsort(x.tensor(), (char*)found.data(), keys, run, workspace.data, team_of(2));
+    expect(found == expected, "lexsort", length);
+}
+
+template <class T>
+void test_scans(Size lanes, Size length) {
+    const Dense<T> x(lanes, length, 1, 0), out(lanes, length, 1);
+    const Dense<std::uint8_t> starts(lanes, length, 1);
+    for (const Scan scan : {Scan::kFirst, Scan::kSum, Scan::kMax}) {
+        std::vector<T> expected = x.cells;
+        for (Size i = 0; i < lanes * length; ++i) {
+            if (i % length == 0 || starts.cells[i]) continue;
+            const T a = expected[i - 1], b = expected[i];
+            expected[i] = scan == Scan::kSum ? oblivious::plus<T>(a, b) : scan == Scan::kMax && a < b ? b : a;
+        }
+        nets.scan_segments(scan, x.tensor(), starts.tensor(), out.tensor(), team_of(2));
+        expect(out.cells == expected, "scan", length);
+    }
+}
+
 template <class T>
 void test_lookups(Size height, Size width, Size count) {
     const Dense<T> table(1, height, width, 0), updates(1, count, width, 0);
@@ -158,6 +194,7 @@ void test_all() {
         test_reductions<T>(1, length), test_reductions<T>(37, length);
     }
     test_sort<T>(1, 20001, 1);
+    test_scans<T>(1, 1), test_scans<T>(41, 1000);
     test_lookups<T>(1, 1, 1), test_lookups<T>(7, 35, 300), test_lookups<T>(701, 35, 130);
     test_lookups<T>(3000, 2, 1), test_lookups<T>(500, 9, 1100), test_lookups<T>(2049, 17, 2049);
 }
@@ -171,5 +208,9 @@ int main() {
     test_tally<double, std::int32_t>(2048, 2, 66000), test_tally<std::int64_t, std::int32_t>(99, 1, 140000);
     for (const Size width : {1, 16, 41})
         test_product<std::uint32_t>(5, 33, width), test_product<std::uint64_t>(5, 33, width);
+    for (const Size keys : {1, 2, 3, 5, 7}) {
+        test_lexsort(1, 1, keys, keys, 1), test_lexsort(9, 37, keys + 2, keys, 2);
+        test_lexsort(1, 1000, 8, keys, 64), test_lexsort(1, 5003, 8, keys, keys == 2 ? 4096 : 1);
+    }
     return report();
 }

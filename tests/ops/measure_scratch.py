@@ -100,7 +100,7 @@ def main(names):
             setting = {"threads": 1, "core": False}
             with threadpool_limits(1), mock.patch.object(compiled, "kernels", uncompiled):
                 report[name] += [x | setting for x in measure(name, [], LAYOUTS)]
-        if name in ("argsort", "sort", "gather", "scatter_add", "matmul"):
+        if name in ("argsort", "sort", "gather", "scatter_add"):
             with threadpool_limits(1):
                 twins = measure(name, [], ["reversed"], guarded=True)
                 report[name] += [x | {"threads": 1, "core": True, "twin": True} for x in twins]

@@ -18,6 +18,7 @@ from glovebox.core.types import FLOAT64, INT64, TensorType
 
 # Python's small objects, and the allocator's rounding.
 NOISE = 4096
+SORTS_AND_SCANS = {"argsort", "sort", "lexsort", "segment_scan"}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,7 @@ def test_values_do_not_change_what_is_allocated(report, name):
             assert call["threads"] > 1 or len(set(requested)) == 1, call
 
 
-@pytest.mark.parametrize("name", sorted(KERNELS.keys() - {"argsort", "sort", *MATRIX_OPS}))
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() - SORTS_AND_SCANS - {*MATRIX_OPS}))
 def test_a_kernel_that_works_in_tiles_needs_little(report, name):
     assert max(call["bound"] for call in report[name] if "twin" not in call) < 5 << 19
 

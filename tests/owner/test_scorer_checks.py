@@ -83,7 +83,7 @@ def spread(parts, *shape):
 LIES = {
     "later version": (lambda p: p.description.update(scorer=2), "Upgrade"),
     "unknown op": (lambda p: p.then("exec", ["import os"]), "an op that this Glovebox lacks"),
-    "planner's op": (lambda p: p.then("oblivious_matmul", [], 0), "an op that this Glovebox"),
+    "planner's op": (lambda p: p.then("oblivious_gather", [], 0), "an op that this Glovebox"),
     "wrong shape": (lambda p: p.then("reshape", [[7]]), "bad program"),
     "undefined value": (lambda p: p.outputs.__setitem__(0, 10**6), "bad program"),
     "no row": (lambda p: p.then("reshape", [[]]), "bad program"),

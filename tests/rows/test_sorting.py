@@ -112,10 +112,14 @@ def test_a_table_larger_than_the_enclave_is_sorted(cramped, small):
     found = sort_rows(small._runtime, [loaded["town"]], [loaded[name] for name in names])
     opened = cramped.exported(small, **dict(zip(names, found, strict=True)))
     for name in names:
-        np.testing.assert_array_equal(opened[name], COLUMNS[name][COLUMNS["town"].argsort(kind="stable")])
+        np.testing.assert_array_equal(
+            opened[name], COLUMNS[name][COLUMNS["town"].argsort(kind="stable")]
+        )
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space")], ids=repr)
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space")], ids=repr
+)
 def test_a_sort_that_fails_frees_its_files_and_memory(cramped, small, monkeypatch, error):
     loaded, write, calls = cramped.load(small), Spool._write, iter(range(20))
 

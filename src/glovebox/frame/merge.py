@@ -85,7 +85,9 @@ def merge(
     mask = {"inner": found, "left": None, "left_anti": ~found}[how]
     if left.mask is not None:
         mask = left.mask if mask is None else left.mask & mask
-    return Relation(left.runtime, dict(zip(names, [*left.columns.values(), *new], strict=True)), mask)
+    return Relation(
+        left.runtime, dict(zip(names, [*left.columns.values(), *new], strict=True)), mask
+    )
 
 
 def _check_options(how: Any, validate: Any, others: dict[str, Any]) -> None:

@@ -9,7 +9,6 @@ from glovebox.core.expr import Expr
 from glovebox.core.types import Array
 from glovebox.primitives.families import Elementwise
 from glovebox.primitives.select import mask, where
-from glovebox.primitives.tiles import tiles
 
 
 class Ufunc(Elementwise):
@@ -25,7 +24,6 @@ def _ufunc(
     partials: Callable[..., list[Expr]] | None = None,
     *,
     name: str | None = None,
-    kernel: Callable[..., None] | None = None,
     temporaries: int = 0,
 ) -> Ufunc:
     """Define the op for `ufunc`, and return its instance."""
@@ -37,24 +35,12 @@ def _ufunc(
         "kinds": kinds,
         "predicate": any(loop.endswith("d->?") for loop in ufunc.types),
         "temporaries": temporaries,
-        "in_place": () if kernel else (0, 1),
-        "kernel": staticmethod(kernel or ufunc),
+        "in_place": () if temporaries else (0, 1),
+        "kernel": staticmethod(ufunc),
         "partials": staticmethod(partials or (lambda *args: None)),
     }
     op: Ufunc = type(name.title().replace("_", ""), (Ufunc,), members, name=name)()
     return op
-
-
-def _power(a: Array, b: Array, out: Array) -> None:
-    if out.dtype.kind == "f":
-        np.power(a, b, out=out)
-        return
-    a, b = np.broadcast_to(a, out.shape), np.broadcast_to(b, out.shape)
-    for tile in tiles(out.shape):
-        base, exponent, result = a[tile], b[tile], out[tile]
-        # NumPy raises on a negative integer exponent, which would tell the host of one.
-        np.power(base, np.where(exponent < 0, exponent & 1, exponent), out=result)
-        result *= (exponent >= 0) | (base == 1) | (base == -1)
 
 
 def _power_partials(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
@@ -83,8 +69,7 @@ power = _ufunc(
     "if",
     "a ** b. A negative integer power of an integer is truncated to 0, 1 or -1.",
     _power_partials,
-    kernel=_power,
-    temporaries=3,
+    temporaries=3,  # Of its kernel in `numpy_kernels`.
 )
 maximum = _ufunc(
     np.maximum,

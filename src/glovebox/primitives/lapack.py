@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.linalg import _umath_linalg
 
+from glovebox.core.threads import thread_count
 from glovebox.core.types import Array
-from glovebox.primitives.product import blas_scratch
 from glovebox.primitives.select import bits
 
 # How builds of NumPy spell a routine's name, and the width of its integers.
@@ -31,6 +31,14 @@ _ROUTINES = ("getrf", "getri", "getrs", "laswp", "potrf", "trtrs")
 _WORK_COLUMNS = 64
 # OpenBLAS uses threads for a factorization at this many times fewer operations than for a product.
 _THREADED_EARLIER = 8
+
+
+def blas_scratch(flops: int) -> int:
+    """The table of jobs that OpenBLAS allocates for a call large enough to use several threads.
+
+    This is its size in NumPy's wheels, which are built for at most 64 threads.
+    """
+    return 520 << 10 if flops >= 1 << 18 and thread_count() > 1 else 0
 
 
 @functools.cache

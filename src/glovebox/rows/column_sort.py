@@ -100,7 +100,9 @@ def _sorted_runs(
     """At most `count` sorted runs, end to end, in blocks of `count` pieces."""
     size = count * length
     total = sum(_divided(part.rows, size) for part in parts)
-    blocks = (lengthened(b, size) for part in parts for b in regrouped(job.runtime, part.blocks, size))
+    blocks = (
+        lengthened(b, size) for part in parts for b in regrouped(job.runtime, part.blocks, size)
+    )
     if total <= count:
         yield from map(Lexsort(1, keys, 1), blocks)
         return

@@ -85,7 +85,7 @@ class _Join:
         return [*collect_columns(self._job.runtime, like, rows, blocks), *self._counts]
 
     def _answers(self) -> Iterator[Secret]:
-        """In the left table's order: twice a row's number, plus 1 if it matches; then the values."""
+        """For each left row in order: twice its number, plus 1 if it matches; then the values."""
         runtime, n, m = self._job.runtime, len(self._left.usable), len(self._right.usable)
         step = min(self._size, max(_SHORT, 1 << (_TIMES * m).bit_length())) - m
         if n <= step or step < m or self._count_left:

@@ -37,7 +37,7 @@ def ordinal(part: Secret, descending: bool = False) -> Secret:
     bits = _as_integers(part)
     top = int(np.iinfo(bits.dtype).max)
     ranks = where(part == 0, 0, where(bits < 0, bits ^ top, bits))
-    return where(part != part, top, ~ranks if descending else ranks)  # noqa: PLR0124
+    return where(part != part, top, ~ranks if descending else ranks)
 
 
 def row_numbers(first: int, count: int) -> Secret:
@@ -87,7 +87,9 @@ def widened(records: Secret, words: int) -> Secret:
 def lengthened(records: Secret, rows: int) -> Secret:
     """With records that sort last for the rows that they lack."""
     words, own = records.shape
-    return records if own == rows else concatenate([records, _filled(LARGEST, words, rows - own)], 1)
+    return (
+        records if own == rows else concatenate([records, _filled(LARGEST, words, rows - own)], 1)
+    )
 
 
 def _filled(word: int, *shape: int) -> Secret:

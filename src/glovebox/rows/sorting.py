@@ -37,6 +37,8 @@ def _sort(job: Job, ranks: list[Secret], values: list[Secret]) -> list[Secret]:
     rows, keys, count = len(ranks[0]), count_words(ranks) + 1, len(ranks)
     words = keys + count_words(values)
     read = numbered_blocks(job.runtime, [*ranks, *values], job.block_rows(4 * words))
-    records = Part(rows, (pack([*block[:count], numbers, *block[count:]]) for numbers, block in read))
+    records = Part(
+        rows, (pack([*block[:count], numbers, *block[count:]]) for numbers, block in read)
+    )
     blocks = sort_records(job, [records], keys, words, rows)
     return collect_columns(job.runtime, values, rows, (unpack(b[keys:], values) for b in blocks))

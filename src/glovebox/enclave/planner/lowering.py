@@ -22,7 +22,7 @@ from glovebox.primitives.index import (
     SliceAdd,
 )
 from glovebox.primitives.patches import Patches, PatchesAdd
-from glovebox.primitives.product import Matmul, ObliviousMatmul
+from glovebox.primitives.product import Matmul
 from glovebox.primitives.random import Uniform
 from glovebox.primitives.reduce import Sum
 from glovebox.primitives.shape import Concatenate, Reshape
@@ -115,8 +115,8 @@ class Lowering:
             assert found
             return found
         usable = self._native and all(self._types[arg].size for arg in args)
-        product, is_product = None, isinstance(op, Matmul | ObliviousMatmul)
-        if self._sharing and is_product and self._can_offload(value, operands):
+        product = None
+        if self._sharing and isinstance(op, Matmul) and self._can_offload(value, operands):
             product = len(self.products)
             self.products.append(value)
         elif usable and (found := self._natively(value, op, args, operands)):
@@ -160,7 +160,7 @@ class Lowering:
                 reads = [table.matrices(0, 1), ids.matrices(0, rank)]
                 self._emit(Task(Kind[op.name.upper()], reads, [out.matrices(0, rank)]))
                 return out
-            case Matmul() | ObliviousMatmul() if floats:
+            case Matmul() if floats:
                 if self._uses[args[1]] >= _MANY_USES and len(type.shape) == 2 and type.shape[0] > 1:
                     operands = [operands[0], self._packed(operands[1])]
                 return self._multiply(value, operands, type)

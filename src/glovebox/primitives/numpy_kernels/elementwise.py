@@ -1,9 +1,10 @@
-"""Activations, selects and casts."""
+"""Activations, powers, selects and casts."""
 
 import numpy as np
 
 from glovebox.core.types import Array
 from glovebox.primitives.activations import Relu, Sigmoid, Softplus
+from glovebox.primitives.elementwise import Ufunc, power
 from glovebox.primitives.numpy_kernels.binding import kernel_of
 from glovebox.primitives.select import Bitcast, Cast, Mask, Where, bits
 from glovebox.primitives.tiles import tiles
@@ -26,6 +27,19 @@ def sigmoid(op: Sigmoid, x: Array, out: Array) -> None:
 def softplus(op: Softplus, x: Array, out: Array) -> None:
     for tile in tiles(out.shape):
         np.add(np.maximum(x[tile], 0), np.log1p(np.exp(-np.abs(x[tile]))), out=out[tile])
+
+
+@kernel_of(type(power))
+def total_power(op: Ufunc, a: Array, b: Array, out: Array) -> None:
+    if out.dtype.kind == "f":
+        np.power(a, b, out=out)
+        return
+    a, b = np.broadcast_to(a, out.shape), np.broadcast_to(b, out.shape)
+    for tile in tiles(out.shape):
+        base, exponent, result = a[tile], b[tile], out[tile]
+        # NumPy raises on a negative integer exponent, which would tell the host of one.
+        np.power(base, np.where(exponent < 0, exponent & 1, exponent), out=result)
+        result *= (exponent >= 0) | (base == 1) | (base == -1)
 
 
 @kernel_of(Mask)

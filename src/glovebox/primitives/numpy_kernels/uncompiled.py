@@ -6,6 +6,7 @@ What these kernels allocate still depends on shapes alone. They use one thread.
 import numpy as np
 
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, Array, DType, TensorType
+from glovebox.primitives.numpy_kernels.product import multiply, product_scratch  # noqa: F401
 from glovebox.primitives.numpy_kernels.sorting import argsort_scratch, stable_argsort
 from glovebox.primitives.select import bits
 from glovebox.primitives.tiles import tile_bytes, tiles
@@ -29,9 +30,13 @@ def workspace(name: str, axis: int, threads: int, out: TensorType, *inputs: Tens
         case "sort":
             indices = 8 * (last.size + sum(last.shape))
             return argsort_scratch(last, axis) + indices + out.nbytes + 2 * _wide_buffers(out)
+        case "matmul":
+            return product_scratch(out, *inputs)
         case "lexsort":
             keys = TensorType((*x.shape[:-2], x.shape[-1]), x.dtype)
-            return argsort_scratch(keys, axis - 1) + 40 * keys.size + out.nbytes + 3 * _wide_buffers(x)
+            return (
+                argsort_scratch(keys, axis - 1) + 40 * keys.size + out.nbytes + 3 * _wide_buffers(x)
+            )
         case "segment_scan":
             return 3 * out.nbytes + 2 * out.size
         case "argmax" | "argmin":
