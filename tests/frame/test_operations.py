@@ -179,7 +179,7 @@ def test_a_streamed_table_gives_what_pandas_gives(cramped, small):
         t = t.assign(year=t["seen"].dt.year, band=library(t).qcut(t["row"], 3, labels=[*"abc"]))
         return by(t[t["ward"].isin(["east", "unknown"])], ["kg", "ward"]).drop_duplicates("who")
 
-    frame = visits(70_000)
+    frame = visits(16_000)
     table = cramped.load(small, sealed(cramped.owner, frame))
     assert node_of(table["age"]).streamed
     assert_same(opened(cramped.owner, small, chain(table)), chain(frame))

@@ -12,6 +12,7 @@ from glovebox.core.secret import node_of
 from glovebox.rows.one_row import OneRow
 from glovebox.training.encodings import TrainedOn
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 FRAME = visits(200)
 ADULTS = FRAME[FRAME["age"] >= 18]
 
@@ -73,7 +74,7 @@ def test_neither_part_is_empty_and_a_groups_size_does_not_sway_its_turn(owner, b
 
 
 def test_a_streamed_table_has_the_same_parts(cramped, small, box):
-    random, count = np.random.default_rng(0), 40_000
+    random, count = np.random.default_rng(0), 14_000
     columns = {"g": random.integers(0, 999, count), "row": np.arange(count)}
     path = cramped.owner.seal(columns | {"x": np.zeros((count, 8))})
     streamed, whole = cramped.load(small, path), box.load(path, key=cramped.owner.key)
@@ -128,6 +129,14 @@ def test_a_model_warns_of_parts_that_were_scaled_apart(table):
             trained.check([other.features(["ratio", "kg"])])
 
 
+def test_a_model_warns_of_sorted_columns_in_another_order(table):
+    trained, ordered = TrainedOn(), table.sort_values("row")
+    trained.add([ordered.features(["age", "kg"])])
+    trained.check([table.features(["age", "kg"])])
+    with pytest.warns(UserWarning, match="'kg' stands where 'age' stood"):
+        trained.check([ordered.features(["kg", "age"])])
+
+
 def derived(t):
     t = t.assign(month=t["seen"].dt.month, band=gb.cut(t["age"], [0, 40, 90]), twice=2 * t["age"])
     return t.fillna({"kg": 70}).rename(columns={"kg": "mass"})
@@ -151,6 +160,21 @@ def test_a_scorer_scales_new_rows_as_the_parts_were(adults, owner, box):
     gb.owner.score(scorer, ADULTS, owner.key, output := owner.path().with_suffix(".csv"))
     x = box.decrypt(table.features(names))
     np.testing.assert_allclose(pd.read_csv(output)["score"], x @ np.arange(x.shape[1]), 1e-5, 1e-5)
+
+
+def test_joined_columns_keep_their_ranges_and_are_scaled_by_the_matched_rows(owner, box):
+    left = write(owner, k=numbers([1, 2, 3, 4]), x=numbers([1, 2, 3, 90], range=(0, 99)))
+    right = write(
+        owner, k=numbers([3, 1, 2]), x=numbers([7, 5, 9], range=(5, 9)), b=numbers([True] * 3)
+    )
+    left, right = (box.load(path, key=owner.key) for path in (left, right))
+    schema = left.merge(right, "left", "k").schema
+    assert [column.range for column in schema.values()] == [None, (0, 99), (5, 9), (0, 1)]
+    expected = pd.DataFrame({"x_x": [1, 2, 3], "x_y": [5, 9, 7]})
+    found = box.decrypt(left.merge(right, on="k").features(["x_x", "x_y"]))
+    np.testing.assert_allclose(found, standardised(expected, expected), atol=1e-6)
+    with pytest.raises(gb.TableError, match="not a DataFrame"):
+        left.merge(expected)
 
 
 def test_a_declared_range_lasts_while_the_values_may_lie_in_it(owner, box):

@@ -12,15 +12,16 @@ from glovebox.rows.source import Spool
 
 
 @dataclass(eq=False, slots=True)
-class _InRows(Alias):
-    """A column of the tables whose rows `order` stands for."""
+class InOrder(Alias):
+    """The column `name` of the tables whose rows `order` stands for."""
 
     order: Hashable = None
+    name: str = ""
 
 
-def in_order(column: Secret, order: Hashable) -> Secret:
+def in_order(column: Secret, order: Hashable, name: str) -> Secret:
     """The same column, which shows that it has this order of rows."""
-    return record(_InRows(lambda g, _: [g], order), (column, column), type_of(column))
+    return record(InOrder(lambda g, _: [g], order, name), (column, column), type_of(column))
 
 
 def require_rows(value: Secret, rows: int, order: Hashable, what: str) -> None:
@@ -57,7 +58,7 @@ def _orders(root: Node) -> set[Hashable]:
         if place in seen:
             continue
         seen.add(place)
-        if isinstance(op := node.op, _InRows):
+        if isinstance(op := node.op, InOrder):
             found.add(op.order)
         elif isinstance(op, Stored | Streamed):
             if op.source is not None and op.column is not None and not isinstance(op.source, Spool):

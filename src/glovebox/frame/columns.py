@@ -40,7 +40,7 @@ def as_column(relation: Relation, order: Hashable, name: str, value: Any) -> Sec
     mask, column = mask_of(column), with_misses_as_gaps(unmasked(column))
     if mask is not None and not is_within(relation.mask, mask):
         column = with_gaps(column, mask)
-    return in_order(column, order)
+    return in_order(column, order, name)
 
 
 def _plain_column(name: str, value: Any) -> Secret:

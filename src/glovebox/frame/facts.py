@@ -50,6 +50,16 @@ def joined_facts(relation: Relation, schemas: Sequence[Mapping[str, Column]]) ->
     return found
 
 
+def merged_facts(
+    relation: Relation, left: Mapping[str, Column], right: Mapping[str, Column], suffix: str
+) -> dict[str, Facts]:
+    """A merge has the left columns first, and adds `suffix` to a right one that shares a name."""
+    sources = {name + suffix: column for name, column in right.items() if name in left}
+    sources |= {name: column for name, column in right.items() if name not in left}
+    sources |= zip(relation.columns, left.values(), strict=False)
+    return joined_facts(relation, [sources])
+
+
 def _with_range(relation: Relation, name: str, bounds: tuple[float, float] | None) -> Facts:
     facts = derived_facts(name, relation.columns[name], relation.mask)
     return replace(facts, schema=replace(facts.schema, range=bounds))

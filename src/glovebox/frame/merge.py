@@ -90,6 +90,11 @@ def merge(
     )
 
 
+def has_match(left: Relation, right: Relation, left_on: str, right_on: str) -> Secret:
+    """Whether each left row's key is among the right's. Duplicates there do no harm."""
+    return match(left.runtime, *_sides(left, right, [(left_on, right_on)]), []).found
+
+
 def _check_options(how: Any, validate: Any, others: dict[str, Any]) -> None:
     if how in _REFUSED_JOINS:
         raise UnsupportedError(

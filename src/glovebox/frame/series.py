@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.column_methods import column_method
-from glovebox.core.secret import Secret, is_lazy
+from glovebox.core.secret import Secret, is_lazy, node_of
 from glovebox.core.types import INT64, require
 from glovebox.frame.filling import filled, in_units
+from glovebox.frame.merge import has_match
 from glovebox.frame.options import refuse_options, require_choice
+from glovebox.frame.relation import Relation
 from glovebox.ops import categories, gaps
 from glovebox.ops.masks import common_mask, mask_of, masked, unmasked
 from glovebox.ops.meaning import has_kind
@@ -56,9 +58,20 @@ def isin(column: Secret, values: Any) -> Secret:
         isinstance(values, Iterable) and not isinstance(values, str | bytes),
         f"isin takes a list or a column, not {values!r}; put one value in a list",
     )
+    if isinstance(values, Secret):
+        return _is_in_column(column, values)
     values = list(values.flat if isinstance(values, np.ndarray) else values)
     require(not is_lazy(values), "isin takes plain values, or one Secret; join these with gb.stack")
     return masked(_is_among(unmasked(column), values), mask_of(column))
+
+
+def _is_in_column(column: Secret, values: Secret) -> Secret:
+    runtime = node_of(column).runtime or node_of(values).runtime
+    require(runtime is not None and len(values) > 0, "isin needs a column of a sealed table")
+    runtime.require_own([column, values])
+    left = Relation(runtime, {"column": unmasked(column)})
+    right = Relation(runtime, {"values": unmasked(values)}, mask_of(values))
+    return has_match(left, right, "column", "values") | (isna(column) & (isna(values).sum() > 0))
 
 
 def _is_among(column: Secret, values: list[Any]) -> Secret:

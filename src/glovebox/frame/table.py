@@ -25,8 +25,9 @@ from glovebox.frame.columns import (
     new_names,
     renamed,
 )
-from glovebox.frame.facts import Facts, derived_facts, filled_facts, joined_facts
+from glovebox.frame.facts import Facts, derived_facts, filled_facts, joined_facts, merged_facts
 from glovebox.frame.filling import filled_table
+from glovebox.frame.merge import merge
 from glovebox.frame.options import missing_attribute, refuse_options, require_choice
 from glovebox.frame.relation import Relation
 from glovebox.frame.scales import SealedScale
@@ -55,7 +56,7 @@ class Table(SummaryMethods):
         """A column that has no `facts` is new. Tables whose rows pair up have one `order`."""
         if order is None:
             order = object()
-            columns = {name: in_order(x, order) for name, x in relation.columns.items()}
+            columns = {name: in_order(x, order, name) for name, x in relation.columns.items()}
             relation = replace(relation, columns=columns)
         self._relation, self._runtime, self._order = relation, relation.runtime, order
         self._facts = {
@@ -249,7 +250,7 @@ class Table(SummaryMethods):
     ) -> Secret:
         """Whether each row equals another in `subset`, and is not the one of them to `keep`."""
         found = ordering.duplicated(self._relation, self._subset(subset), keep)
-        return masked(in_order(found, self._order), self._relation.mask)
+        return masked(in_order(found, self._order, "duplicated"), self._relation.mask)
 
     def drop_duplicates(
         self,
@@ -261,6 +262,30 @@ class Table(SummaryMethods):
         """Drop the rows that are `duplicated`. The others stay where they are."""
         refuse_options("drop_duplicates", options)
         return self[~self.duplicated(subset, keep)]
+
+    def merge(
+        self,
+        right: "Table",
+        how: Literal["inner", "left", "left_anti"] = "inner",
+        on: Labels | None = None,
+        left_on: Labels | None = None,
+        right_on: Labels | None = None,
+        *,
+        suffixes: Sequence[str | None] = ("_x", "_y"),
+        **options: Any,
+    ) -> "Table":
+        """Each row of this table, with the first row of `right` that has the same keys.
+
+        It also takes pandas's `indicator` and `validate`. docs/joins.md has the rules.
+        """
+        if not isinstance(right, Table):
+            raise TableError(
+                f"merge takes another Table, not a {type(right).__name__}. Seal plain rows with "
+                "gb.owner.seal, and load them"
+            )
+        sides = self._relation, right._relation
+        joined = merge(*sides, how, on, left_on, right_on, suffixes=suffixes, **options)
+        return Table(joined, merged_facts(joined, self._schema, right._schema, suffixes[1] or ""))
 
     def split(
         self,

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from glovebox.core.graph import Node, Stored, Streamed, ancestors
 from glovebox.core.secret import Secret, node_of
+from glovebox.frame.alignment import InOrder
 from glovebox.primitives.index import Gather
 from glovebox.primitives.product import Matmul
 from glovebox.primitives.shape import Concatenate, Reshape, Transpose
 from glovebox.rows.row_rules import operands
+from glovebox.rows.source import Spool
 
 # For each part that was joined side by side, the sorted names of the columns that it comes from.
 Order = tuple[tuple[str, ...], ...]
@@ -24,7 +26,10 @@ def column_orders(data: Sequence[Secret]) -> list[Order]:
 def _order(node: Node, inputs: dict[Node, Order]) -> Order:
     op = node.op
     if isinstance(op, Stored | Streamed) and op.source and op.column is not None:
-        return ((op.source.header.columns[op.column].name,),)
+        name = op.source.header.columns[op.column].name
+        return () if isinstance(op.source, Spool) else ((name,),)
+    if isinstance(op, InOrder) and not inputs:  # A sort or a join has left it no history.
+        return ((op.name,),)
     if isinstance(op, Concatenate) and op.axis > 0:
         return tuple(part for source in node.inputs for part in inputs.get(source, ()))
     if isinstance(op, Gather) and (rows := node.inputs[0]) in inputs:

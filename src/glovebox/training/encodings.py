@@ -98,7 +98,7 @@ class TrainedOn:
 
 
 def _is_scaled(secret: Secret) -> bool:
-    return any(encoding.kind in ("statistics", "range") for encoding in _encodings_in([secret]))
+    return any(encoding.kind != "categories" for encoding in _encodings_in([secret]))
 
 
 def _encodings_in(data: Sequence[Secret]) -> list[Encoding]:
