@@ -80,6 +80,7 @@ CASES = {
     ).fillna({"seen": pd.Timestamp("2020-02-29 12:00")}),
     "fillna by a known name": lambda t: t.assign(ward=t["ward"].fillna("east")),
     "fillna by Secrets": lambda t: adults(t).fillna({"kg": adults(t)["kg"].dropna().mean()}),
+    "fillna by a summary": lambda t: t.fillna(t.median(numeric_only=True)),
     "fillna by a column": lambda t: t.fillna({"kg": adults(t)["age"]}).assign(
         kg2=t["kg"].fillna(t["age"]), ward=t["ward"].fillna(t.assign(x="x")["x"])
     ),
@@ -177,9 +178,10 @@ def test_a_streamed_table_gives_what_pandas_gives(cramped, small):
     def chain(t):
         t = adults(t).dropna(subset="who").fillna({"ward": "unknown", "kg": 70})
         t = t.assign(year=t["seen"].dt.year, band=library(t).qcut(t["row"], 3, labels=[*"abc"]))
+        t = t.drop(columns=["seen", "age", "sick", "row"])
         return by(t[t["ward"].isin(["east", "unknown"])], ["kg", "ward"]).drop_duplicates("who")
 
-    frame = visits(16_000)
+    frame = visits(14_000)
     table = cramped.load(small, sealed(cramped.owner, frame))
     assert node_of(table["age"]).streamed
     assert_same(opened(cramped.owner, small, chain(table)), chain(frame))

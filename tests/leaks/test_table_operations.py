@@ -1,10 +1,10 @@
 """Filters, new columns, sorts and splits look the same to the host, whatever the cells are."""
 
+import gc
+
 import numpy as np
 import pytest
-from leaks.sight import difference
-from leaks.test_filters import without_ciphertext
-from leaks.test_hidden_choices import watching
+from leaks.test_category_names import shapes
 from tables import sealed, visits
 
 import glovebox as gb
@@ -38,15 +38,27 @@ def analyse(box, table, path):
     return repr(t), path.stat().st_size
 
 
+def transcript(owner, served, frame):
+    """Each request with its reply, apart from ciphertext, and what the analysis shows."""
+    path, seen = sealed(owner, frame), []
+    with served.connect() as box, pytest.MonkeyPatch.context() as patch:
+        table = box.load(path, grant=owner.grant(path, served))
+        send = box._session.connection.request
+
+        def record(message):
+            seen.append(shapes(message))
+            seen.append(shapes(reply := send(message)))
+            return reply
+
+        patch.setattr(box._session.connection, "request", record)
+        gc.disable()  # When it runs is chance, and decides when some values are freed.
+        try:
+            return seen, analyse(box, table, owner.path())
+        finally:
+            gc.enable()
+
+
 def test_two_worlds_have_one_transcript(owner, served):
-    seen = []
-    for frame in worlds():
-        path = sealed(owner, frame)
-        with served.connect() as box:
-            table = box.load(path, grant=owner.grant(path, served))
-            with watching(box, without_ciphertext) as transcript:
-                seen.append((transcript, analyse(box, table, owner.path())))
-    (first, shown), (second, also_shown) = seen
-    assert shown == also_shown
-    assert sum(entry.deed == "run" for entry in first) > 5
-    assert not difference(first, second, 0)
+    first, second = (transcript(owner, served, frame) for frame in worlds())
+    assert {"run", "export_data", "budget"} <= {entry.get("type") for entry in first[0]}
+    assert first == second

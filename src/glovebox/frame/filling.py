@@ -33,8 +33,8 @@ def filled_table(
         given = {name: value for name in relation.values if _can_hold(columns[name], value)}
     else:
         raise TableError(
-            'fillna takes one value, or a dict with a value for each column, as in {"pay": '
-            'table["pay"].dropna().mean()}'
+            'fillna takes one value, or a dict with a value for each column, as in {"pay": 0}, '
+            "or a table of one row, as in table.mean(numeric_only=True)"
         )
     fillings = {}
     for name, own in given.items():

@@ -223,8 +223,13 @@ class Table(SummaryMethods):
         return self._with(filters.without_gaps(self._relation, self._subset(subset), how, thresh))
 
     def fillna(self, value: Any, **options: Any) -> "Table":
-        """Fill gaps: by a dict of names to values, or with one value in the columns of its kind."""
+        """Fill gaps: by a dict of names to values, or with one value in the columns of its kind.
+
+        A table of one row, such as `mean()` gives, stands for a dict.
+        """
         refuse_options("fillna", options)
+        if isinstance(value, Table) and len(value) == 1 and value._relation.mask is None:
+            value = {name: value[name][0] for name in value._relation.values}
         relation, fillings = filled_table(self._relation, self._order, value)
         facts = {n: filled_facts(self._schema[n], relation, v) for n, v in fillings.items()}
         return Table(relation, self._facts | facts, self._order)
