@@ -61,4 +61,4 @@ def transcript(owner, served, frame):
 def test_two_worlds_have_one_transcript(owner, served):
     first, second = (transcript(owner, served, frame) for frame in worlds())
     assert {"run", "export_data", "budget"} <= {entry.get("type") for entry in first[0]}
-    assert first == second
+    assert repr(first) == repr(second)  # As text, in which NaN equals NaN.

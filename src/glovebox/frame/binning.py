@@ -134,7 +134,7 @@ def _equal_edges(values: Secret, mask: Secret | None, count: int, right: bool) -
     low, high = low - margin, high + margin
     edges = where(place == count, high, place * ((high - low) / count) + low)
     extra = where(is_flat, 0, (high - low) * 0.001)
-    return edges - extra * (place == 0) if right else edges + extra * (place == count)
+    return where(place == (0 if right else count), edges - extra if right else edges + extra, edges)
 
 
 def _quantiles(values: Secret, mask: Secret | None, shares: Array) -> Secret:

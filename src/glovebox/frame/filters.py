@@ -56,7 +56,7 @@ def without_gaps(relation: Relation, names: Sequence[str], how: Any, thresh: Any
     require_choice("how", how, "any", "all")
     if thresh is not None and (how != "any" or not isinstance(thresh, Integral)):
         raise TableError("thresh is a whole number of cells, and is given in place of how")
-    needed = thresh if thresh is not None else len(names) if how == "any" else 1
+    needed = int(thresh) if thresh is not None else len(names) if how == "any" else 1
     allowed, columns = len(names) - needed, [relation.columns[name] for name in names]
     gaps = [_has_gap(column) for column in columns if may_have_gaps(column)]
     if allowed >= len(gaps):

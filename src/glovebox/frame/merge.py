@@ -92,7 +92,8 @@ def merge(
 
 def has_match(left: Relation, right: Relation, left_on: str, right_on: str) -> Secret:
     """Whether each left row's key is among the right's. Duplicates there do no harm."""
-    return match(left.runtime, *_sides(left, right, [(left_on, right_on)]), []).found
+    ours, theirs = _sides(left, right, [(left_on, right_on)])
+    return match(left.runtime, ours, theirs, []).found
 
 
 def _check_options(how: Any, validate: Any, others: dict[str, Any]) -> None:

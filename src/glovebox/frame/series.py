@@ -15,6 +15,7 @@ from glovebox.frame.merge import has_match
 from glovebox.frame.options import refuse_options, require_choice
 from glovebox.frame.relation import Relation
 from glovebox.ops import categories, gaps
+from glovebox.ops.elementwise import logical_and
 from glovebox.ops.masks import common_mask, mask_of, masked, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import broadcast_to
@@ -49,7 +50,8 @@ def count(column: Secret) -> Secret:
 def between(column: Secret, left: Any, right: Any, inclusive: str = "both") -> Secret:
     require_choice("inclusive", inclusive, "both", "neither", "left", "right")
     above = column >= left if inclusive in ("both", "left") else column > left
-    return above & (column <= right if inclusive in ("both", "right") else column < right)
+    below = column <= right if inclusive in ("both", "right") else column < right
+    return logical_and(above, below)
 
 
 @column_method

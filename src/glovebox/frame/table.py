@@ -362,7 +362,7 @@ class Locator:
         rows, names = key if isinstance(key, tuple) and len(key) == 2 else (key, slice(None))
         rows = rows(table) if callable(rows) else rows
         if filters.is_condition(rows):
-            table = table[rows]
+            table = table._with(filters.filtered(table._relation, table._order, rows))
         elif not _is_everything(rows):
             raise TableError(
                 'rows have no labels, so loc takes a condition or ":", as in '
