@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from leaks.sight import difference
+from leaks.sight import Seen, difference
 from leaks.test_filters import without_ciphertext
 from leaks.test_hidden_choices import watching
 
@@ -45,7 +45,8 @@ def world(owner, server, name, then=lambda box, summary: None, **policy):
                 box.export(summary, result := owner.path())
                 then(box, summary)
     assert len(owner.open(result)["pay"]) == 2
-    return transcript
+    # This request carries the table's own header, grant and ciphertext, which differ by their keys.
+    return [Seen("names", None) if seen.deed == "names" else seen for seen in transcript]
 
 
 def test_tables_with_different_groups_have_one_transcript(owner, served):

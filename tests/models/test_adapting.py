@@ -9,7 +9,8 @@ from twins import assert_close, compiled, rows
 
 import glovebox as gb
 from glovebox.host import runtime_of
-from glovebox.training import statistics
+from glovebox.rows.moments import mean_and_variance
+from glovebox.rows.quantiles import bin_boundaries
 
 X, Y = 50 + 10 * rows(24, 3), rows(24, 1, seed=2)
 FIT = {"batch_size": 10, "shuffle": False, "verbose": 0}
@@ -88,14 +89,14 @@ def test_discretization_encodes_as_keras_does(box, mode):
     ids=["gaps", "ties", "extremes", "one"],
 )
 def test_boundaries_are_exact_quantiles(box, x):
-    found = box.decrypt(statistics.quantiles(runtime_of(box), box.encrypt(x), 7))
+    found = box.decrypt(bin_boundaries(runtime_of(box), box.encrypt(x), 7))
     np.testing.assert_allclose(found, quantiles(x.astype(float), 7), rtol=1e-6)
 
 
 def test_large_means_and_gaps_cost_no_precision(box):
     x = rows(300, 3) + np.array([1e9, 0, np.nan])
     x[::7, :2] = np.nan
-    mean, variance = box.decrypt(statistics.moments(runtime_of(box), box.encrypt(x), (0,)))
+    mean, variance = box.decrypt(mean_and_variance(runtime_of(box), box.encrypt(x), (0,)))
     np.testing.assert_allclose(mean, [*np.nanmean(x[:, :2], 0), np.nan], rtol=1e-12)
     np.testing.assert_allclose(variance, [*np.nanvar(x[:, :2], 0), np.nan], rtol=1e-7)
 

@@ -164,10 +164,10 @@ def _level(key: Secret, dropna: bool) -> _Level:
         codes = concatenate([codes, constant(extra, INT32)])
         shown = None if shown is None else concatenate([shown, rare[names.count :]])
     row_codes = codes_in(key if dropna else _with_one_gap(key))
-    digits = row_codes - NO_CODE, codes - NO_CODE
-    return _Level(
-        names.count - NO_CODE, digits[0], as_category(codes, names), digits[1], shown, rare
-    )
+    values = as_category(codes, names)
+    if not extra and node_of(key).meaning.found is None:  # No code is negative.
+        return _Level(names.count, row_codes, values, codes, shown)
+    return _Level(names.count - NO_CODE, row_codes - NO_CODE, values, codes - NO_CODE, shown, rare)
 
 
 def name_of(column: Secret) -> str | None:

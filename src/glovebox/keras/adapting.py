@@ -17,8 +17,9 @@ from glovebox.ops.gaps import with_gaps
 from glovebox.ops.masks import mask_of, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import concatenate
+from glovebox.rows.moments import mean_and_variance
+from glovebox.rows.quantiles import bin_boundaries
 from glovebox.tensorflow import derived
-from glovebox.training import statistics
 from glovebox.training.column_order import column_orders
 from glovebox.training.encodings import TrainedOn
 from glovebox.training.host_values import host_value
@@ -98,7 +99,7 @@ def _normalization(
         f"{title} would learn a mean for each of these {len(x)} rows. For one column, make it "
         "with axis=None, or pass x[:, None]",
     )
-    found = statistics.moments(runtime, x, tuple(a for a in range(x.ndim) if a not in kept))
+    found = mean_and_variance(runtime, x, tuple(a for a in range(x.ndim) if a not in kept))
     if not layer.built:
         layer.build(x.shape if 0 in kept else (None, *x.shape[1:]))
     variables = [layer.adapt_mean, layer.adapt_variance]
@@ -118,5 +119,5 @@ def _discretization(
             f"{title} has a call of its own, which would need its boundaries on the host. Move "
             "that code to a layer before or after a plain Discretization"
         )
-    found = statistics.quantiles(runtime, x, layer.num_bins)
+    found = bin_boundaries(runtime, x, layer.num_bins)
     return [derived.boundaries_of(layer, len(found))], [found]

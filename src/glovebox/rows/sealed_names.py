@@ -132,8 +132,10 @@ class SealedNames(Names):
         return self._from_keys(_joined_halves, (self.count, HASH_WORDS), INT64)
 
     def ranks(self) -> Secret | None:
-        if not self.has_keys:
-            return None
+        return self._ranks if self.has_keys else None
+
+    @cached_property
+    def _ranks(self) -> Secret:
         return self._from_keys(lambda keys: keys[:, -1] & (ORDERED - 1), (self.count,), INT32)
 
     def ordered(self) -> Secret:

@@ -19,15 +19,15 @@ from glovebox.rows.aggregate import Aggregate, aggregate
 from glovebox.rows.grouping import SIZE, Ranks, Term, bare, operand_of, worst
 from glovebox.rows.moments import Moments, moments_of
 from glovebox.rows.quantiles import rows_at
-from glovebox.rows.segments import segment_starts
+from glovebox.rows.segments import scan, segment_starts, starts_of
 from glovebox.rows.sorting import sort_rows
 
-# Up to this many slots, every row is compared with every slot. With more, a chunk is sorted.
-_FEW = 48
+# Up to so many slots, every row is compared with every slot. With more, a chunk is sorted.
+_FEW, _FEW_FOR_EXTREMES = 48, 24
 # The columns that one scatter takes at its best speed: see native/oblivious/tally.h.
 _ABREAST = 4
-# About the bytes for each row that a term takes. A minimum or maximum takes more for each slot.
-_SCRATCH = {"squares": 64, "min": 96, "max": 96}
+# About the bytes for each row that a term takes.
+_SCRATCH = {"count": 8, "sum": 16, "float sum": 16, "squares": 48, "min": 32, "max": 32}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Slots:
             Aggregate(inputs, partial, combine, lambda totals: totals),
             *(self._other(term.kind, columns[term.column]) for term in others),
         ]
-        totals, *rest = aggregate(self.runtime, aggregates, sum(map(self._scratch, terms)))
+        totals, *rest = aggregate(self.runtime, aggregates, sum(_SCRATCH[t.kind] for t in terms))
         return dict(zip([*sums, *others], [*totals, *rest], strict=True))
 
     def pick(self, column: Secret, key: Secret | None, ranks: Ranks) -> list[Secret]:
@@ -79,10 +79,6 @@ class Slots:
         """The rows that are then in no group have the id `count`, so that they sort last."""
         inside = keep & (self.ids >= 0) & (self.ids < self.count)
         return Slots(self.runtime, where(inside, self.ids, self.count), self.count)
-
-    def _scratch(self, term: Term) -> int:
-        compares = term.kind in ("min", "max") and self.count <= _FEW
-        return 8 * self.count if compares else _SCRATCH.get(term.kind, 16)
 
     def _other(self, kind: str, column: Secret) -> Aggregate[Secret] | Aggregate[Moments]:
         inputs = [self.ids, operand_of(kind, column)]
@@ -123,12 +119,13 @@ class Slots:
         return moments_of(values, values == values, sums, lambda means: gather(means, ids))
 
     def _extreme(self, kind: str, ids: Secret, values: Secret) -> Secret:
-        neutral, slots = worst(kind, values), constant(range(self.count), INT32)
-        if self.count <= _FEW:
-            own = where(slots[:, None] == ids, values, neutral)
-            return own.min(1) if kind == "min" else own.max(1)
-        ids = where(ids < 0, self.count, ids)
-        ordered = Sort(0)(Sort(0)(values, values), Sort(0)(ids, values))
-        (sizes,) = self._sums(ids, broadcast_to(True, ids.shape))
-        places = cumsum(sizes) - (sizes if kind == "min" else 1)
-        return where(sizes > 0, gather(ordered, places), neutral)
+        neutral = worst(kind, values)
+        if self.count <= _FEW_FOR_EXTREMES:
+            each = (where(ids == slot, values, neutral) for slot in range(self.count))
+            return stack([own.min() if kind == "min" else own.max() for own in each])
+        ordered = Sort(0)(ids, ids)
+        running = scan(kind, Sort(0)(values, ids), starts_of([ordered]))
+        ends = starts_of([ordered[::-1]])[::-1]
+        wide = FLOAT64 if values.dtype.kind == "f" else INT64
+        found, sizes = self._sums(where(ends, ordered, -1), running.astype(wide), ends)
+        return where(sizes > 0, found, neutral).astype(values.dtype)
