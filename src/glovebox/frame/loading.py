@@ -104,6 +104,9 @@ def load_table(
 def _read_legend(header: Header, stream: BinaryIO) -> bytes:
     """The header, and the sealed category names after it."""
     legend, size = io.BytesIO(), block_span(header, 0)[0]
+    if stream.seekable() and size <= os.fstat(stream.fileno()).st_size:
+        stream.seek(0)
+        return stream.read(size)
     legend.write(header.raw)
     # In pieces, since the header is not authenticated yet and may claim any size.
     while piece := stream.read(min(size - legend.tell(), 1 << 20)):

@@ -67,7 +67,7 @@ def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> No
     values = with_stored_masks(values)
     legends = Legends(runtime, len(values))
     result = _write_values(runtime, values, legends, file)
-    legends.write(result.write, only_used=len(result.header.tables) > 1)
+    legends.write(result.write, only_used=True, joint=len(result.header.tables) > 1)
 
 
 def _write_values(

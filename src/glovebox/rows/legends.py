@@ -70,10 +70,15 @@ class Legends:
         """A value of each table whose names are secret."""
         return [legend.record.label for legend in self._legends.values() if legend.record]
 
-    def write(self, write: Callable[[int, Handle], None], only_used: bool) -> None:
-        """With `only_used`, secret names that no row holds are left out: others may open it."""
+    def write(
+        self, write: Callable[[int, Handle], None], only_used: bool, joint: bool = True
+    ) -> None:
+        """Another owner may open a `joint` file, so it gets no secret names of other columns.
+
+        With `only_used`, nor does it get those that no row holds.
+        """
         for index, legend in enumerate(self._legends.values(), self._first):
-            for words in self._words(legend, only_used):
+            for words in self._words(legend, only_used and joint, joint):
                 write(index, *self._runtime.handles([words]))
 
     def _place(self, names: Names) -> NameList:
@@ -91,7 +96,7 @@ class Legends:
             legend.lists[start] = names
         return NameList(self._first + list(self._legends).index(key), start, names.count)
 
-    def _words(self, legend: _Legend, only_used: bool) -> Iterator[Secret]:
+    def _words(self, legend: _Legend, only_used: bool, joint: bool) -> Iterator[Secret]:
         if legend.record is None:
             (names,) = legend.lists.values()
             ends = np.cumsum([0, *map(len, _texts(names))])
@@ -101,8 +106,11 @@ class Legends:
             return
         columns = [names for names in legend.lists.values() if isinstance(names, SealedNames)]
         chosen = {names: self._used_spans(names) if only_used else None for names in columns}
-        ranges = [span for names in columns for span in chosen[names] or [_whole_span(names)]]
-        yield from _blanked_text(legend.record, ranges)
+        if joint:
+            ranges = [span for names in columns for span in chosen[names] or [_whole_span(names)]]
+            yield from _blanked_text(legend.record, ranges)
+        else:
+            yield from _text(legend.record)
         for names in columns:
             yield from (spans.astype(INT32) for spans in chosen[names] or _spans(names))
 
@@ -171,10 +179,15 @@ def _whole_span(names: SealedNames) -> Secret:
     return concatenate([_text_offset(names, at).reshape(1, 1) for at in (0, names.count)], 1)
 
 
+def _text(record: NamesRecord, work: int = 1) -> Iterator[Secret]:
+    first = names_before(record.header)
+    return record.batches(first, record.text_words - first, work=work)
+
+
 def _blanked_text(record: NamesRecord, ranges: Sequence[Secret]) -> Iterator[Secret]:
     """The record's text, with zeros for each byte that is in none of the [start, stop] `ranges`."""
-    first, done = names_before(record.header), 0
-    for words in record.batches(first, record.text_words - first, work=_WORK):
+    done = 0
+    for words in _text(record, _WORK):
         steps = broadcast_to(constant(0, INT32), WORD_SIZE * len(words))
         for spans in ranges:
             signs = broadcast_to(constant([1, -1], INT32), spans.shape)
