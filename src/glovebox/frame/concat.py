@@ -1,15 +1,14 @@
 """`gb.concat`: the rows of several tables, one after another, with columns matched by name."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from glovebox.client.runtime import Runtime
-from glovebox.client.workspace import working
-from glovebox.core.graph import Node, Streamed
-from glovebox.core.secret import Secret, constant, node_of, type_of, with_gradient
-from glovebox.core.types import FLOAT64, TensorType
+from glovebox.core.secret import Secret, constant, node_of, type_of
+from glovebox.core.types import FLOAT64
 from glovebox.errors import TableError
 from glovebox.frame.options import refuse_options, require_choice
 from glovebox.frame.relation import Relation
@@ -27,9 +26,9 @@ from glovebox.ops.meaning import (
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to, concatenate
 from glovebox.ops.times import time_kind
-from glovebox.rows.feed import Feed
-from glovebox.rows.rowwise import RowWise
-from glovebox.rows.source import Spool
+from glovebox.rows.blocks import job, read_blocks
+from glovebox.rows.collect import collect_columns
+from glovebox.rows.records import plain
 
 _KINDS = {"id": "ids", "category": "categories", "time": "times of day", "duration": "durations"}
 
@@ -120,7 +119,7 @@ def _contents(column: Secret) -> str:
 
 def _plain(column: Secret) -> Secret:
     """Without its meaning. A time that a lookup did not find becomes a gap."""
-    meaning, values = meaning_of(column), with_meaning(with_gradient(column, None), None)
+    meaning, values = meaning_of(column), plain(column)
     return where(Secret(meaning.found), values, np.nan) if meaning and meaning.found else values
 
 
@@ -130,20 +129,12 @@ def _all(value: Any, relation: Relation, shape: tuple[int, ...] = ()) -> Secret:
 
 def _end_to_end(runtime: Runtime, columns: Sequence[Sequence[Secret]]) -> list[Secret]:
     """Each column from its parts. Large ones are written to a spool, a chunk at a time."""
-    session, parts = runtime.session, [part for column in columns for part in column]
-    size = sum(type_of(part).nbytes for part in parts)
-    if 2 * size <= session.sizes.resident and not any(node_of(part).streamed for part in parts):
+    parts = [part for column in columns for part in column]
+    size, rows = sum(type_of(part).nbytes for part in parts), sum(map(len, columns[0]))
+    if 2 * size <= runtime.session.sizes.resident and not any(node_of(x).streamed for x in parts):
         return [concatenate(column) for column in columns]
-    types = [TensorType(first.shape[1:], first.dtype) for first, *_ in columns]
-    with working(session):
-        spool = Spool(session, types, sum(map(len, columns[0])))
-        for table in zip(*columns, strict=True):
-            if len(table[0]):
-                _append(spool, Feed(runtime, RowWise(table)))
-        spool.finish()
-    return [Secret(Node(Streamed(spool, i), (), spool.type(i), runtime)) for i in range(len(types))]
-
-
-def _append(spool: Spool, feed: Feed) -> None:
-    for chunk in feed.chunks(feed.in_order()):
-        spool.append(chunk)
+    tables = list(zip(*columns, strict=True))
+    with job(runtime, size) as work:
+        most = work.block_rows(size // rows)
+        blocks = chain.from_iterable(read_blocks(runtime, table, most) for table in tables)
+        return collect_columns(runtime, tables[0], rows, blocks)

@@ -14,7 +14,7 @@ import numpy as np
 from glovebox.core.secret import Secret, constant, node_of, with_gradient
 from glovebox.core.types import INT32, INT64, require
 from glovebox.ops.meaning import Meaning, with_meaning
-from glovebox.ops.names import Names, PublicNames, counting, union
+from glovebox.ops.names import CategorySet, PublicNames, counting, union
 from glovebox.ops.origins import Origin, with_origin
 from glovebox.ops.select import where
 from glovebox.primitives.index import gather, scatter_add
@@ -28,8 +28,8 @@ _FEW_NAMES = 8
 _UNSEEN_KEY = np.array([0, 1], INT64)
 
 
-def names_of(column: Secret) -> Names:
-    names: Names = node_of(column).meaning.names
+def names_of(column: Secret) -> CategorySet:
+    names: CategorySet = node_of(column).meaning.names
     return names
 
 
@@ -48,7 +48,7 @@ def codes_in(column: Secret) -> Secret:
     return codes if found is None else where(Secret(found), codes, NO_CODE)
 
 
-def as_category(codes: Secret, names: Names) -> Secret:
+def as_category(codes: Secret, names: CategorySet) -> Secret:
     origin = Origin(names.encoding.column, True, names.public)
     column = with_origin(codes.astype(INT32), origin, names.count)
     return with_meaning(column, Meaning("category", (names.encoding,), names))
@@ -74,7 +74,8 @@ def is_unseen(column: Secret) -> Secret:
 def has_name(column: Secret) -> Secret:
     """Whether a row is neither missing nor unseen."""
     codes = codes_in(column)
-    return (codes >= 0) & (codes != names_of(column).missing)
+    named: Secret = (codes >= 0) & (codes != names_of(column).missing)
+    return named
 
 
 def missing_code(column: Secret) -> Secret:

@@ -141,17 +141,18 @@ def _is_text(value: Any) -> bool:
 
 def _equal_categories(column: Secret, other: Any) -> Secret:
     """A gap equals the text "", but no other gap. An unseen name equals nothing."""
-    same: Secret
     if isinstance(other, Secret):
         column, other = unified([column, other])
-        same = (codes_in(column) == codes_in(other)) & has_name(column)
-        return same
+        alike: Secret = (codes_in(column) == codes_in(other)) & has_name(column)
+        return alike
     names, given = names_of(column), np.array(other, object)
     texts = list(map(as_name, given.flat))
     for text in filter(None, texts):
         _require_known(names.encoding, text)
-    same = codes_in(column) == names.codes_of(texts).reshape(given.shape)
-    return same | (is_missing(column) & (given == "")) if "" in texts else same
+    same: Secret = codes_in(column) == names.codes_of(texts).reshape(given.shape)
+    if "" in texts:
+        same = same | (is_missing(column) & (given == ""))
+    return same
 
 
 def _in_order(name: str, a: Any, b: Any) -> Secret:
@@ -167,8 +168,8 @@ def _in_order(name: str, a: Any, b: Any) -> Secret:
             _require_known(names.encoding, text)
         known = ~names.ordered() | (names.codes_of([text])[0] >= 0)
         a, b = with_name(column, text)[:: 1 if column is a else -1]
-    holds: Secret = _ORDERINGS[name](order_key(a), order_key(b))
-    return holds & has_name(a) & has_name(b) & known
+    holds: Secret = _ORDERINGS[name](order_key(a), order_key(b)) & has_name(a) & has_name(b) & known
+    return holds
 
 
 def _require_known(encoding: Encoding, name: str) -> None:

@@ -15,7 +15,7 @@ class Deferred(Stored):
         self._make: Callable[[], Secret] | None = make
 
     @property
-    def handle(self) -> Any:  # type: ignore[override]
+    def handle(self) -> Any:
         if (make := self._make) is not None:
             (self._handle,) = self._runtime.handles([make()])
             self._make = None  # It may hold other values in the enclave.

@@ -30,7 +30,7 @@ class Meaning:
 
     kind: str
     encodings: tuple[Encoding, ...] = ()
-    # For categories, their `Names`: see `ops.names`.
+    # For categories, their `CategorySet`: see `ops.names`.
     names: Any = None
     # False where a lookup was out of range. It read a zero there, which is no category or time.
     found: Node | None = None

@@ -30,7 +30,7 @@ _WORD_BYTES = 7
 _COMPARED_BYTES = 9 * _WORD_BYTES
 
 
-class Names(ABC):
+class CategorySet(ABC):
     """A name for each code from 0 to `count`. The missing category's is empty."""
 
     # False if `hashes` raises UnsupportedError, as it does for the secret names of format 1.
@@ -73,12 +73,12 @@ class Names(ABC):
         """bool [count]: False for a code whose name an earlier code has. None if there is none."""
         return None
 
-    def parts(self) -> list["Names"]:
+    def parts(self) -> list["CategorySet"]:
         """Public lists and sealed columns whose names, end to end, are these."""
         return [self]
 
 
-class PublicNames(Names):
+class PublicNames(CategorySet):
     public: tuple[str, ...]
 
     @classmethod
@@ -110,13 +110,13 @@ class PublicNames(Names):
         return self.public
 
 
-class NamesUnion(Names):
+class NamesUnion(CategorySet):
     """The codes of each of the `members` in turn. A name that several have takes its first code.
 
     How many names they share is secret, so the later codes of such a name stay, unused.
     """
 
-    def __init__(self, members: Sequence[Names]) -> None:
+    def __init__(self, members: Sequence[CategorySet]) -> None:
         self.members = members
         *self._offsets, count = accumulate((member.count for member in members), initial=0)
         encodings = [member.encoding for member in members]
@@ -169,16 +169,16 @@ class NamesUnion(Names):
         used: Secret = self._first_codes == counting(self.count)
         return used
 
-    def parts(self) -> list[Names]:
+    def parts(self) -> list[CategorySet]:
         return [part for member in self.members for part in member.parts()]
 
 
-def union(members: Sequence[Names]) -> tuple[Names, list[Secret | None]]:
+def union(members: Sequence[CategorySet]) -> tuple[CategorySet, list[Secret | None]]:
     """One numbering of all these names, and each member's new codes, or None if it keeps its own.
 
     Raises UnsupportedError if it needs the keys of a table that has none.
     """
-    distinct: list[Names] = []
+    distinct: list[CategorySet] = []
     places = []
     for member in members:
         alike = (at for at, own in enumerate(distinct) if own.encoding.matches(member.encoding))
@@ -200,7 +200,7 @@ def union(members: Sequence[Names]) -> tuple[Names, list[Secret | None]]:
     ]
 
 
-def all_ranks(names: Names) -> Secret:
+def all_ranks(names: CategorySet) -> Secret:
     ranks = names.ranks()
     return counting(names.count) if ranks is None else ranks
 

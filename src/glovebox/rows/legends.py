@@ -5,6 +5,7 @@ A legend is int32 words: the text of names, and then where each name starts and 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from glovebox.core.types import INT32
 from glovebox.ops.categories import codes_in, names_of
 from glovebox.ops.elementwise import maximum
 from glovebox.ops.encodings import warn
-from glovebox.ops.names import Names
-from glovebox.ops.select import where
+from glovebox.ops.names import CategorySet
+from glovebox.ops.select import astype, where
 from glovebox.ops.shape import broadcast_to, concatenate
 from glovebox.primitives.index import scatter_add
 from glovebox.rows.aggregate import Aggregate, aggregate
@@ -37,7 +38,7 @@ class _Legend:
     record: NamesRecord | None
     size: int
     text: bytes = b""
-    lists: dict[int, Names] = field(default_factory=dict)
+    lists: dict[int, CategorySet] = field(default_factory=dict)
 
 
 class Legends:
@@ -50,7 +51,7 @@ class Legends:
         self._runtime, self._first = runtime, first
         self._legends: dict[object, _Legend] = {}
         # The columns that hold codes of each list, with the code of its first name there.
-        self._users: dict[Names, list[tuple[Secret, int]]] = {}
+        self._users: dict[CategorySet, list[tuple[Secret, int]]] = {}
 
     def add(self, column: Secret) -> Codes:
         """The column has no mask: its dropped rows are gaps already."""
@@ -81,7 +82,7 @@ class Legends:
             for words in self._words(legend, only_used and joint, joint):
                 write(index, *self._runtime.handles([words]))
 
-    def _place(self, names: Names) -> NameList:
+    def _place(self, names: CategorySet) -> NameList:
         if isinstance(names, SealedNames):
             key: object = names.record
             new = _Legend(names.record, text_size(names.record))
@@ -122,7 +123,7 @@ class Legends:
                 "have different owners, ask for that column to be sealed with --id."
             )
             return None
-        rows = sum(self._tally(*user, names.count) for user in self._users[names])
+        rows = reduce(maximum, [self._tally(*user, names.count) for user in self._users[names]])
         (used,), found, done = self._runtime.materialize([rows > 0]), [], 0
         for spans in _spans(names):
             kept = where(used[done : done + len(spans), None], spans, 0)
@@ -136,11 +137,12 @@ class Legends:
 
         def partial(ids: Secret) -> Secret:
             zeros, one = broadcast_to(constant(0, INT32), count), constant(1, INT32)
-            return (scatter_add(zeros, ids, broadcast_to(one, ids.shape)) > 0).astype(INT32)
+            return astype(scatter_add(zeros, ids, broadcast_to(one, ids.shape)) > 0, INT32)
 
         if not codes.ndim or not codes.size:
             return partial(codes)
-        return aggregate(self._runtime, [Aggregate([codes], partial, maximum, lambda x: x)])[0]
+        (found,) = aggregate(self._runtime, [Aggregate([codes], partial, maximum, lambda x: x)])
+        return found
 
 
 def text_size(record: NamesRecord) -> int:
@@ -156,7 +158,7 @@ def reading_words(record: NamesRecord) -> Iterator[Secret]:
     return _blanked_text(record, [concatenate([start.reshape(1, 1), stop], 1)])
 
 
-def _texts(names: Names) -> list[bytes]:
+def _texts(names: CategorySet) -> list[bytes]:
     return [name.encode(errors="replace") for name in names.public or ()]
 
 

@@ -13,7 +13,7 @@ from glovebox.core.types import BOOL, INT32, INT64, DType, Shape, TensorType
 from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.ops.deferred import deferred
 from glovebox.ops.encodings import Encoding
-from glovebox.ops.names import ABSENT, Names, counting, hashes_of, starts_of
+from glovebox.ops.names import ABSENT, CategorySet, counting, hashes_of, starts_of
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate
 from glovebox.primitives.index import gather
@@ -95,7 +95,7 @@ class NamesRecord:
         return self.runtime.stored(handle)
 
 
-class SealedNames(Names):
+class SealedNames(CategorySet):
     """The unpublished names of one column. The enclave is asked nothing until a program runs."""
 
     def __init__(self, encoding: Encoding, record: NamesRecord, first: int) -> None:
