@@ -17,6 +17,7 @@ from grants import grant
 from timing import in_turn, machine
 
 import glovebox as gb
+from glovebox.frame.table import Table
 
 TARGET = 3
 SUMS, EXTREMES = ("count", "sum", "mean"), ("min", "max")
@@ -61,7 +62,7 @@ def main() -> None:
             selected = ", ".join(f"{name}(pay) as {name}" for name in statistics)
             query = f"select {by}, {selected} from staff group by {by} order by {by}"
 
-            def ours(by: str = by, statistics: tuple[str, ...] = statistics) -> gb.Table:
+            def ours(by: str = by, statistics: tuple[str, ...] = statistics) -> Table:
                 return box.compute(table.groupby(by)["pay"].agg(statistics))
 
             def theirs(query: str = query) -> dict[str, np.ndarray]:
