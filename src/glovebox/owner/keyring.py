@@ -125,8 +125,9 @@ def not_own(header: Header, keys: Sequence[StrPath]) -> IntegrityError:
 
 
 def _listed(paths: Paths) -> list[str]:
-    several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths or ()
-    return list(map(os.fsdecode, several))
+    if isinstance(paths, str | bytes | os.PathLike):
+        return [os.fsdecode(paths)]
+    return [os.fsdecode(path) for path in paths or ()]
 
 
 def _read_approval(path: StrPath) -> Approval:
