@@ -16,7 +16,7 @@ from glovebox.rows.source import Spool
 from glovebox.wire.requests import ReserveRequest
 
 # Rows, and the rows of a block: one block, three passes, and runs that take three passes each.
-SIZES = [(1, None), (1000, None), (2500, 1100), (400, 128)]
+SIZES = [(1, None), (1000, None), (2200, 1100), (290, 128)]
 
 
 @pytest.fixture(params=SIZES, ids=str)

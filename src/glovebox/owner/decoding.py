@@ -9,7 +9,7 @@ from glovebox.owner.chunked_reader import LazyArray
 from glovebox.owner.ids import decode_ids
 from glovebox.owner.kept_rows import KeptRows
 from glovebox.owner.legends import ResultNames
-from glovebox.sealed.description import LEGEND, MASK, Codes, result_contents
+from glovebox.sealed.description import DUPLICATES, LEGEND, MASK, Codes, result_contents
 from glovebox.sealed.header import Header
 from glovebox.sealed.owner_table import CategoryNames
 from glovebox.sealed.table import UNSEEN
@@ -31,7 +31,7 @@ def decode_table(
 
 
 def decode_result(header: Header, arrays: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
-    """The arrays of a result or checkpoint, without its legends, masks and dropped rows."""
+    """The arrays of a result or checkpoint, without its legends, masks, counts and dropped rows."""
     contents = result_contents(header)
     carried = ResultNames(contents, list(arrays.values()))
     texts = _texts(carried.names)
@@ -43,7 +43,7 @@ def decode_result(header: Header, arrays: Mapping[str, LazyArray]) -> dict[str, 
         if isinstance(content, Codes)
         else _decoded(array, content)
         for (name, array), content in zip(arrays.items(), contents, strict=True)
-        if content not in (LEGEND, MASK)
+        if content not in (LEGEND, MASK, DUPLICATES)
     }
 
 

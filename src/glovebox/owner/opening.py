@@ -13,6 +13,7 @@ from glovebox.owner.keyring import Keyring, Paths
 from glovebox.owner.paths import read_pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
 from glovebox.sealed.arrays import ArrayReader
+from glovebox.sealed.description import DUPLICATES, describe_duplicates, result_contents
 from glovebox.sealed.files import StrPath, atomic_write
 from glovebox.sealed.header import Header
 from glovebox.sealed.keys import TableKey
@@ -100,12 +101,20 @@ def _decrypt(
     keys = keyring.unlock(header)
     if header.kind != "table":
         arrays = (_arrays if in_order else lazy_arrays)(header, stream, keys.file)
+        _warn_of_duplicates(header, arrays)
         return arrays, decode_result(header, arrays)
     if in_order:
         arrays, names = _columns(header, stream, keys.tables[header.tables[0]])
     else:
         arrays, names = lazy_columns(header, stream, keys.file, BATCH_BYTES)
     return arrays, decode_table(header, arrays, names)
+
+
+def _warn_of_duplicates(header: Header, arrays: dict[str, LazyArray]) -> None:
+    for (name, array), content in zip(arrays.items(), result_contents(header), strict=True):
+        if content == DUPLICATES and (count := int(array.whole())):
+            text = describe_duplicates(name.partition(": ")[2], count)
+            logging.getLogger("glovebox").warning("Glovebox: %s", text)
 
 
 def _arrays(header: Header, stream: BinaryIO, key: bytes) -> dict[str, LazyArray]:

@@ -6,7 +6,6 @@ from typing import ClassVar
 import numpy as np
 
 from glovebox.core.expr import Expr
-from glovebox.core.types import Array
 from glovebox.primitives.families import Elementwise
 from glovebox.primitives.select import mask, where
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from glovebox.client.runtime import Runtime
+from glovebox.client.runtime import Runtime, is_streamed
 from glovebox.client.session import Sizes
 from glovebox.client.workspace import reserve, spare_room, working
 from glovebox.core.secret import Secret, node_of
@@ -20,6 +20,8 @@ from glovebox.rows.rowwise import RowWise
 # its copy, the kernel's scratch and output, results that count twice, and the block before.
 _PART, _AT_ONCE = 20, 8
 _MIN_ROWS = 128
+# Bytes that are never spare: for programs, and for the sealed blocks that are being read or written.
+_OVERHEAD = 2 << 20
 
 
 @dataclass
@@ -50,7 +52,7 @@ def job(runtime: Runtime, size: int) -> Iterator[Job]:
 
     with session.lock, working(session):
         sizes = reserve(session, need)
-        with spare_room(session, need(sizes), size if size > block(sizes) else 0) as spare:
+        with spare_room(session, need(sizes) + _OVERHEAD, size * (size > block(sizes))) as spare:
             own = Job(runtime, block(sizes), spare)
             try:
                 yield own
@@ -68,10 +70,43 @@ def read_blocks(runtime: Runtime, columns: Sequence[Secret], size: int) -> Itera
     if rows <= size and not any(node.streamed for node in nodes):
         yield list(columns)
         return
-    feed = Feed(runtime, RowWise(columns))
+    if _is_stored_in_order(plan := RowWise(columns)):
+        step = max(1, min(size, runtime.session.sizes.window // plan.row_bytes))
+        for start in range(0, rows, step):
+            yield _stretch(runtime, plan, slice(start, start + step))
+        return
+    feed = Feed(runtime, plan)
     feed.chunk_rows = min(feed.chunk_rows, size)
     for handles in feed.chunks(feed.in_order()):
         yield list(map(runtime.stored, handles))
+
+
+def _is_stored_in_order(plan: RowWise) -> bool:
+    """Whether it is made of plain values and stretches of stored rows, so needs no gather."""
+    stored = (node_of(leaf.value) for leaf in plan.leaves)
+    return (
+        all(node.handle() is not None or is_streamed(node) for node in stored)
+        and all(node_of(value).runtime is None for value in plan.shared)
+        and all(
+            isinstance(own.rows, range) and own.rows.step == 1 and not own.lookups
+            for _, own in plan.leaves
+        )
+    )
+
+
+def _stretch(runtime: Runtime, plan: RowWise, part: slice) -> list[Secret]:
+    """Some rows of such a plan. A file's columns are fetched together."""
+    leaves, wanted = dict[int, Secret](), dict[tuple[Any, Any], dict[int, int]]()
+    for place, (value, selection) in enumerate(plan.leaves):
+        rows = selection.rows[part]
+        if is_streamed(node := node_of(value)):
+            wanted.setdefault((node.op.source, rows), {})[place] = node.op.column
+        else:
+            leaves[place] = value[rows[0] : rows[-1] + 1]
+    for (source, own), columns in wanted.items():
+        handles = source.fetch(list(columns.values()), own)
+        leaves.update(zip(columns, map(runtime.stored, handles), strict=True))
+    return plan.record(len(rows), [leaves[place] for place in sorted(leaves)])
 
 
 def numbered_blocks(

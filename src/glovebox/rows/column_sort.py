@@ -44,6 +44,8 @@ def sort_records(
         return
     count, length = _layout([part.rows for part in parts], size)
     blocks = sum(_divided(part.rows, count * length) for part in parts)
+    if blocks > count:
+        job.spare = 0  # Each sort within this one holds blocks of its own.
 
     shelf = Shelf(job, words * blocks * count, length)
     columns = [deque[Piece]() for _ in range(count)]

@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from glovebox.client import caveats
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle, Session
 from glovebox.core.secret import Secret, constant, node_of, type_of
@@ -15,7 +16,7 @@ from glovebox.rows.feed import Feed
 from glovebox.rows.kept import with_stored_masks
 from glovebox.rows.legends import Legends
 from glovebox.rows.rowwise import RowWise
-from glovebox.sealed.description import LEGEND, NO_CODE, Content, describe_result
+from glovebox.sealed.description import DUPLICATES, LEGEND, NO_CODE, Content, describe_result
 from glovebox.sealed.header import ArraySpec, parse_header
 from glovebox.sealed.offsets import array_offsets
 from glovebox.wire.requests import ExportDataRequest, ExportStartRequest
@@ -95,7 +96,14 @@ def _write_values(
         specs.append(ArraySpec(_unused_name(f"{LEGEND} {len(specs)}", values), "int32", (size,)))
         contents.append(LEGEND)
     under = [*whole, *legends.labels, *(handle for _, feed in feeds for handle in feed.handles)]
+    counts = dict(enumerate(caveats.union(handle.caveats for handle in under), len(specs)))
+    for place, caveat in counts.items():
+        name = _unused_name(f"{DUPLICATES} {place}: {caveat.subject}", values)
+        specs.append(ArraySpec(name, INT64.name, ()))
+        contents.append(DUPLICATES)
     result = ResultFile(session, file, specs, under, describe_result(contents))
+    for place, caveat in counts.items():
+        result.write(place, caveat.count)
     for place, handle in zip(rest, whole, strict=True):
         result.write(place, handle)
     for places, feed in feeds:

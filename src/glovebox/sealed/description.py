@@ -22,6 +22,8 @@ HASH_WORDS = 2
 LEGEND = "legend"
 # In a result, what marks an array that says which rows are kept of all arrays of its length.
 MASK = "mask"
+# In a result, what marks a join's count of duplicate keys. Its name ends in ": " and its subject.
+DUPLICATES = "duplicates"
 # In a result, the code of a row that a lookup did not find. It opens as a missing name.
 NO_CODE = -2
 # The key in a result's description that makes the file a scorer.
@@ -40,7 +42,7 @@ class Codes(tuple[NameList, ...]):
     """An array of a result holds codes of the names in these lists, taken end to end."""
 
 
-# What an array of a result holds: plain numbers, "id", one of TEMPORAL, LEGEND, MASK or codes.
+# What an array of a result holds: plain numbers, "id", one of TEMPORAL, codes, or a mark above.
 Content = str | Codes | None
 
 
@@ -82,6 +84,8 @@ def result_contents(header: Header) -> list[Content]:
             valid = spec.dtype == "int32" and {entries[x.legend] == LEGEND for x in entry} == {True}
         elif entry == LEGEND:
             valid = spec.dtype == "int32" and len(spec.shape) == 1
+        elif entry == DUPLICATES:
+            valid = spec.dtype == "int64" and not spec.shape
         elif entry == MASK:
             valid = spec.dtype == "bool" and len(spec.shape) == 1 and spec.shape not in masked
             masked.add(spec.shape)
@@ -90,7 +94,7 @@ def result_contents(header: Header) -> list[Content]:
         if not valid:
             raise malformed("description")
         contents.append(entry)
-    if all(content in (LEGEND, MASK) for content in contents):
+    if all(content in (LEGEND, MASK, DUPLICATES) for content in contents):
         raise malformed("description")
     return contents
 
