@@ -113,6 +113,20 @@ def test_a_key_may_be_a_secret(box, table):
         table.sort_values("age").groupby(table["ward"])
 
 
+def test_a_result_can_be_merged_back_and_grouped_again(box, table):
+    means = table.groupby("who").agg(usual=("kg", "mean"))
+    found = table.merge(means, on="who").groupby("ward")["usual"].max()
+    expected = FRAME.assign(usual=FRAME.groupby("who").kg.transform("mean"))
+    assert_same_summary(box.decrypt(found), expected.groupby("ward").usual.max())
+
+
+def test_two_tables_secret_names_are_grouped_by_name(owner, box, table):
+    other = FRAME.assign(ward=FRAME.ward.replace("east", "west"))
+    pooled = gb.concat([table, box.load(sealed(owner, other), key=owner.key)])
+    expected = pd.concat([FRAME, other]).groupby("ward", dropna=False).agg(**FEW)
+    assert_same_summary(box.decrypt(pooled.groupby("ward", dropna=False).agg(**FEW)), expected)
+
+
 def test_published_names_give_exactly_their_rows(table):
     assert len(table.groupby("bed").size()) == 53
     assert "at most" not in repr(table.groupby(["bed", "sick"]).size())

@@ -54,6 +54,7 @@ def test_describe(box, table):
     expected = FRAME.drop(columns="stay").describe([0.9, 0.025, 0.5], include="number")
     assert_same_summary(box.decrypt(found).drop(columns="big"), expected.drop(columns="big"), 1e-6)
     assert_same_summary(box.decrypt(table["kg"].describe()), FRAME.kg.describe())
+    assert_same_summary(box.decrypt(table["kg"].describe([])), FRAME.kg.describe([]))
 
 
 def test_describe_keeps_dates_and_has_no_count_for_them(box, table):
@@ -137,7 +138,7 @@ def test_each_pair_has_its_own_rows(owner, box):
         (lambda t: t.mean(), gb.TableError, "'who' holds ids.*numeric_only"),
         (lambda t: t.corr(), gb.TableError, "'who' is not a column of numbers"),
         (lambda t: t.corr("spearman"), gb.UnsupportedError, "pearson"),
-        (lambda t: t.sum(axis=1), gb.UnsupportedError, "axis="),
+        (lambda t: t.sum(1), gb.UnsupportedError, "axis="),
         (lambda t: t.describe(include="all"), gb.UnsupportedError, "value_counts"),
         (lambda t: t.quantile("kg", t["kg"].mean()), gb.TableError, "plain number"),
         (lambda t: t.loc[:, ["seen"]].agg(["min", "count"]), gb.TableError, "different kinds"),

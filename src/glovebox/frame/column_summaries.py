@@ -1,6 +1,5 @@
 """The statistics that a column has from pandas's Series. They skip gaps and dropped rows."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from glovebox.core.types import require
 from glovebox.frame import summaries
 from glovebox.frame.correlation import correlation
 from glovebox.frame.group_keys import name_of
-from glovebox.frame.measures import Statistic, quantiles
+from glovebox.frame.measures import Statistic, is_several, quantiles
 from glovebox.frame.options import refuse_options
 from glovebox.frame.relation import Relation
 from glovebox.frame.table import Table, table_of
@@ -32,7 +31,7 @@ def describe(column: Secret, percentiles: Any = None, **options: Any) -> Table:
 @column_method
 def quantile(column: Secret, q: Any = 0.5, interpolation: str = "linear", **options: Any) -> Secret:
     found = _measured(column, quantiles(q, interpolation=interpolation), options)
-    return found if isinstance(q, Iterable) else found[0]
+    return found if is_several(q) else found[0]
 
 
 @column_method

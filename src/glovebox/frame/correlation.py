@@ -15,7 +15,7 @@ from glovebox.ops.elementwise import clip, isfinite, maximum, sqrt
 from glovebox.ops.select import where
 from glovebox.ops.shape import stack
 from glovebox.rows.aggregate import Aggregate, aggregate
-from glovebox.rows.moments import Moments, moments_of
+from glovebox.rows.moments import GroupMoments, moments_of
 
 # About the bytes that one row takes for each pair of columns.
 _PAIR_BYTES = 40
@@ -24,7 +24,7 @@ _PAIR_BYTES = 40
 class _Comoments(NamedTuple):
     """At [i, j]: the moments of column i where j has a value too, and their deviations' product."""
 
-    own: Moments
+    own: GroupMoments
     products: Secret
 
     def merged(self, other: "_Comoments") -> "_Comoments":

@@ -8,7 +8,7 @@ from glovebox.core.registry import opaque
 from glovebox.core.secret import NotPlainError
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame.group_keys import Keys
-from glovebox.frame.measures import Statistic, description, is_number, quantiles
+from glovebox.frame.measures import Statistic, description, is_number, is_several, quantiles
 from glovebox.frame.options import refuse_options
 from glovebox.frame.relation import Relation
 
@@ -140,7 +140,7 @@ class GroupBy:
     ) -> "Table":
         """Exact quantiles. A list of them gives columns that are named as in "pay_25%"."""
         wanted = quantiles(q, interpolation=interpolation)
-        if not isinstance(q, Iterable):
+        if not is_several(q):
             return self._each(wanted[0], numeric_only)
         return self._table(self._several(dict.fromkeys(self._columns(numeric_only), wanted)))
 

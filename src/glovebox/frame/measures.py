@@ -1,7 +1,7 @@
 """The statistics of a column in each group, with pandas's rules for gaps, dtypes and times."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -81,9 +81,15 @@ def is_number(column: Secret) -> bool:
     return column.ndim == 1 and not _is_text(column) and not time_kind(column)
 
 
+def is_several(given: Any) -> bool:
+    """Whether an argument is a list or the like, and not one name, number or Secret."""
+    is_one = isinstance(given, str | Secret) or getattr(given, "ndim", 1) == 0
+    return isinstance(given, Iterable) and not is_one
+
+
 def quantiles(q: Any, **options: Any) -> list[Statistic]:
     """For one number or several."""
-    given = list(q) if isinstance(q, list | tuple | range) or np.ndim(_plain(q)) else [q]
+    given = list(q) if is_several(q) else [q]
     if not given:
         raise TableError("name at least one quantile")
     return [Statistic("quantile", one, **options) for one in given]
@@ -91,7 +97,10 @@ def quantiles(q: Any, **options: Any) -> list[Statistic]:
 
 def description(percentiles: Any = None) -> list[Statistic]:
     """The rows of pandas's `describe`."""
-    between = quantiles([0.25, 0.5, 0.75] if percentiles is None else percentiles)
+    if percentiles is not None and not is_several(percentiles):
+        raise TableError(f"percentiles is a list, such as [0.1, 0.9], and not {percentiles!r}")
+    shares = (0.25, 0.5, 0.75) if percentiles is None else percentiles
+    between = [Statistic("quantile", q) for q in shares]
     named = [Statistic(name) for name in ("count", "mean", "std", "min", "max")]
     return [*named[:-1], *sorted(set(between), key=lambda one: one.q), named[-1]]
 
@@ -190,10 +199,6 @@ class Measured:
         needs = max(statistic.min_count, 1)
         certain = not (self._some_empty or may_have_gaps(column) or needs > 1)
         return found if certain else with_gaps(found, count >= needs)
-
-
-def _plain(q: Any) -> Any:
-    return None if isinstance(q, Secret) else q
 
 
 def _is_text(column: Secret) -> bool:

@@ -131,4 +131,4 @@ def _column(name: str, cells: Sequence[Secret | None]) -> Secret:
             "and a column holds one. Ask for them separately"
         )
     joined = concatenate([constant([np.nan]) if cell is None else cell for cell in cells])
-    return with_meaning(joined, Meaning(*kinds)) if len(known) < len(cells) else joined
+    return with_meaning(joined, Meaning(kinds.pop())) if len(known) < len(cells) else joined

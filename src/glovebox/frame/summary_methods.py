@@ -11,7 +11,7 @@ from glovebox.frame import correlation, summaries
 from glovebox.frame.columns import as_column
 from glovebox.frame.group_keys import Keys, name_of
 from glovebox.frame.groups import GroupBy
-from glovebox.frame.measures import Statistic, quantiles
+from glovebox.frame.measures import Statistic, is_several, quantiles
 from glovebox.frame.options import refuse_options, require_choice
 from glovebox.frame.relation import Relation
 
@@ -96,30 +96,38 @@ class SummaryMethods(ABC):
 
     aggregate = agg
 
-    def sum(self, *, numeric_only: bool = False, min_count: int = 0, **options: Any) -> "Table":
+    def sum(
+        self, axis: Any = 0, *, numeric_only: bool = False, min_count: int = 0, **options: Any
+    ) -> "Table":
         """Whole numbers add up exactly, as int64."""
-        return self._summary([Statistic("sum", min_count=min_count)], numeric_only, options)
+        return self._summary(
+            [Statistic("sum", min_count=min_count)], numeric_only, axis=axis, **options
+        )
 
-    def mean(self, *, numeric_only: bool = False, **options: Any) -> "Table":
-        return self._summary([Statistic("mean")], numeric_only, options)
+    def mean(self, axis: Any = 0, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("mean")], numeric_only, axis=axis, **options)
 
-    def min(self, *, numeric_only: bool = False, **options: Any) -> "Table":
-        return self._summary([Statistic("min")], numeric_only, options)
+    def min(self, axis: Any = 0, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("min")], numeric_only, axis=axis, **options)
 
-    def max(self, *, numeric_only: bool = False, **options: Any) -> "Table":
-        return self._summary([Statistic("max")], numeric_only, options)
+    def max(self, axis: Any = 0, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("max")], numeric_only, axis=axis, **options)
 
-    def std(self, *, ddof: int = 1, numeric_only: bool = False, **options: Any) -> "Table":
-        return self._summary([Statistic("std", ddof=ddof)], numeric_only, options)
+    def std(
+        self, axis: Any = 0, *, ddof: int = 1, numeric_only: bool = False, **options: Any
+    ) -> "Table":
+        return self._summary([Statistic("std", ddof=ddof)], numeric_only, axis=axis, **options)
 
-    def var(self, *, ddof: int = 1, numeric_only: bool = False, **options: Any) -> "Table":
-        return self._summary([Statistic("var", ddof=ddof)], numeric_only, options)
+    def var(
+        self, axis: Any = 0, *, ddof: int = 1, numeric_only: bool = False, **options: Any
+    ) -> "Table":
+        return self._summary([Statistic("var", ddof=ddof)], numeric_only, axis=axis, **options)
 
-    def median(self, *, numeric_only: bool = False, **options: Any) -> "Table":
-        return self._summary([Statistic("median")], numeric_only, options)
+    def median(self, axis: Any = 0, *, numeric_only: bool = False, **options: Any) -> "Table":
+        return self._summary([Statistic("median")], numeric_only, axis=axis, **options)
 
-    def nunique(self, *, dropna: bool = True, **options: Any) -> "Table":
-        return self._summary([Statistic("nunique", dropna=dropna)], False, options)
+    def nunique(self, axis: Any = 0, *, dropna: bool = True, **options: Any) -> "Table":
+        return self._summary([Statistic("nunique", dropna=dropna)], axis=axis, **options)
 
     def quantile(
         self,
@@ -160,7 +168,7 @@ class SummaryMethods(ABC):
         self,
         statistics: list[Statistic],
         numeric_only: bool = False,
-        options: Mapping[str, Any] = {},
+        **options: Any,
     ) -> "Table":
         refuse_options(statistics[0].name, options)
         names = summaries.value_columns(self._relation, numeric_only)
@@ -169,7 +177,7 @@ class SummaryMethods(ABC):
     def _keys(self, by: Any) -> dict[str, Secret]:
         """A Secret that has no name of its own is "key", "key_2" and so on."""
         rows, keys = self._relation, dict[str, Secret]()
-        for key in by if isinstance(by, list | tuple) else [by]:
+        for key in by if is_several(by) and not isinstance(by, Mapping) else [by]:
             if isinstance(key, Secret):
                 name = name_of(key) or (f"key_{len(keys) + 1}" if keys else "key")
                 column = as_column(rows, self._order, name, key)

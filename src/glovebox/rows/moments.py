@@ -17,23 +17,23 @@ from glovebox.rows.aggregate import Aggregate, aggregate
 Sums = Callable[..., list[Secret]]
 
 
-class Moments(NamedTuple):
+class GroupMoments(NamedTuple):
     """For each group: how many values it has, their mean or 0, and their squared deviations."""
 
     size: Secret
     mean: Secret
     squares: Secret
 
-    def merged(self, other: "Moments") -> "Moments":
+    def merged(self, other: "GroupMoments") -> "GroupMoments":
         size, shift = self.size + other.size, other.mean - self.mean
         step = shift * (other.size / maximum(size, 1))
         squares = self.squares + other.squares + self.size * step * shift
-        return Moments(size, self.mean + step, squares)
+        return GroupMoments(size, self.mean + step, squares)
 
 
 def moments_of(
     values: Secret, present: Secret, sums: Sums, spread: Callable[[Secret], Secret] = lambda x: x
-) -> Moments:
+) -> GroupMoments:
     """The moments of the `present` values. `spread` gives each row its group's value of a sum.
 
     The deviations' own sum corrects for the mean's rounding, so equal values have no variance.
@@ -46,20 +46,20 @@ def moments_of(
     error = drift / maximum(size, 1)
     # Beside an infinity the error is NaN, and the rough mean is right.
     mean = where(error == error, rough + error, rough)
-    return Moments(size, mean, maximum(squares - drift * error, 0))
+    return GroupMoments(size, mean, maximum(squares - drift * error, 0))
 
 
 def mean_and_variance(runtime: Runtime, x: Secret, axes: tuple[int, ...]) -> tuple[Secret, Secret]:
     """Over `axes`, in float64. A NaN is a gap, and both are NaN where there are only gaps."""
 
-    def partial(rows: Secret) -> Moments:
+    def partial(rows: Secret) -> GroupMoments:
         return moments_of(rows, rows == rows, lambda *xs: [x.sum(axes, keepdims=True) for x in xs])
 
-    def finish(total: Moments) -> Secret:
+    def finish(total: GroupMoments) -> Secret:
         return stack([where(total.size > 0, total.mean, np.nan), total.squares / total.size])
 
     if 0 in axes:
-        (both,) = aggregate(runtime, [Aggregate([x], partial, Moments.merged, finish)])
+        (both,) = aggregate(runtime, [Aggregate([x], partial, GroupMoments.merged, finish)])
     else:
         both = finish(partial(x))
     return both[0].squeeze(axes), both[1].squeeze(axes)

@@ -17,7 +17,7 @@ from glovebox.primitives.index import gather, scatter_add
 from glovebox.primitives.order import Sort
 from glovebox.rows.aggregate import Aggregate, aggregate
 from glovebox.rows.grouping import SIZE, Ranks, Term, bare, operand_of, worst
-from glovebox.rows.moments import Moments, moments_of
+from glovebox.rows.moments import GroupMoments, moments_of
 from glovebox.rows.quantiles import rows_at
 from glovebox.rows.segments import scan, segment_starts, starts_of
 from glovebox.rows.sorting import sort_rows
@@ -80,10 +80,12 @@ class Slots:
         inside = keep & (self.ids >= 0) & (self.ids < self.count)
         return Slots(self.runtime, where(inside, self.ids, self.count), self.count)
 
-    def _other(self, kind: str, column: Secret) -> Aggregate[Secret] | Aggregate[Moments]:
+    def _other(self, kind: str, column: Secret) -> Aggregate[Secret] | Aggregate[GroupMoments]:
         inputs = [self.ids, operand_of(kind, column)]
         if kind == "squares":
-            return Aggregate(inputs, self._moments, Moments.merged, lambda total: total.squares)
+            return Aggregate(
+                inputs, self._moments, GroupMoments.merged, lambda total: total.squares
+            )
         partial = functools.partial(self._extreme, kind)
         return Aggregate(inputs, partial, minimum if kind == "min" else maximum, lambda x: x)
 
@@ -112,7 +114,7 @@ class Slots:
             for place, x in enumerate(columns)
         ]
 
-    def _moments(self, ids: Secret, values: Secret) -> Moments:
+    def _moments(self, ids: Secret, values: Secret) -> GroupMoments:
         sums = functools.partial(self._sums, ids)
         if self.count == 1:
             return moments_of(values, values == values, sums)
