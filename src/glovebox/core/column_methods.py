@@ -19,3 +19,8 @@ def find_column_method(name: str) -> Callable[..., Any]:
     if name not in _METHODS:
         import_module("glovebox.api")
     return _METHODS[name]
+
+
+def by_each_name(remedies: dict[str, str]) -> dict[str, str]:
+    """What to use for methods of pandas that are lacking, given several of their names in a key."""
+    return {name: remedy for names, remedy in remedies.items() for name in names.split()}

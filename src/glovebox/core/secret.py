@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from glovebox.core.column_methods import find_column_method
+from glovebox.core.column_methods import by_each_name, find_column_method
 from glovebox.core.expr import Expr
 from glovebox.core.graph import Alias, Constant, Node, Placeholder
 from glovebox.core.registry import find_function, front_end_of, opaque
@@ -15,18 +15,16 @@ from glovebox.core.widening import widen
 from glovebox.errors import ShapeError, UnsupportedError
 
 # What to use for the methods of pandas's Series that a Secret lacks.
-_REMEDIES = {
-    name: remedy
-    for names, remedy in {
+_REMEDIES = by_each_name(
+    {
         "abs apply map mask replace round where": "Compute with gb.where and other gb functions",
         "cat str": "Text is sealed as categories or ids. Compare them with == or isin",
         "drop_duplicates duplicated head sort_values": "Call it on the table",
         "diff iloc loc shift": "Slice the column, or filter its table",
         "item to_list to_numpy tolist values": "Ask for its value with box.decrypt",
         "unique": "Use value_counts, or the table's drop_duplicates",
-    }.items()
-    for name in names.split()
-}
+    }
+)
 
 
 class NotPlainError(UnsupportedError, TypeError):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from glovebox.core.column_methods import by_each_name
 from glovebox.core.registry import opaque
 from glovebox.core.secret import NotPlainError
 from glovebox.errors import TableError, UnsupportedError
@@ -18,9 +19,8 @@ if TYPE_CHECKING:
 # Each column of a result: its name, and the column and the statistic that it is made of.
 Outputs = list[tuple[str, str, Statistic]]
 
-_REMEDIES = {
-    name: remedy
-    for names, remedy in {
+_REMEDIES = by_each_name(
+    {
         "transform filter": "Aggregate, and merge the result back on the keys",
         "apply pipe": "Assign what you need of each row, and give agg the names of statistics",
         "head tail nth idxmin idxmax": "Use sort_values and drop_duplicates",
@@ -28,9 +28,8 @@ _REMEDIES = {
         "ngroups": "Use size().count()",
         "value_counts": "Group by that column too, and use size",
         "any all": "Use max or min of a column of booleans",
-    }.items()
-    for name in names.split()
-}
+    }
+)
 
 
 @opaque

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from glovebox.core.column_methods import by_each_name
 from glovebox.errors import TableError, UnsupportedError
 
 # Arguments of pandas that change nothing here: with these values, or with any.
@@ -28,9 +29,8 @@ _ARGUMENTS = {
     "key": "Assign the key as a column first",
     "skipna": "Gaps are always skipped. To find them, compare the count with the size",
 }
-_METHODS = {
-    name: remedy
-    for names, remedy in {
+_METHODS = by_each_name(
+    {
         "apply applymap map eval transform": "Compute on whole columns, and give that to assign",
         "query": 'Write the condition on columns, as in table[table["age"] >= 18]',
         "iloc at iat take tail": 'Use head, or index a column, as in table["a"][5:]',
@@ -49,9 +49,8 @@ _METHODS = {
         "ffill bfill interpolate": "Use fillna",
         "sample": "Use split",
         "pivot pivot_table melt stack unstack": "Use groupby with several keys",
-    }.items()
-    for name in names.split()
-}
+    }
+)
 
 
 def refuse_options(method: str, options: Mapping[str, Any]) -> None:
