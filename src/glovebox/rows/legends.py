@@ -141,7 +141,8 @@ class Legends:
 
         if not codes.ndim or not codes.size:
             return partial(codes)
-        (found,) = aggregate(self._runtime, [Aggregate([codes], partial, maximum, lambda x: x)])
+        tally: Aggregate[Secret] = Aggregate([codes], partial, maximum, lambda x: x)
+        found: Secret = aggregate(self._runtime, [tally])[0]
         return found
 
 
