@@ -26,7 +26,7 @@ TARGETS = {
 
 
 @contextlib.contextmanager
-def watching(box, view=dict):
+def watching(box, view=dict, sent=dict):
     """Each message that the host sends, bit for bit, with the reply or the refusal."""
     transcript, connection = [], box._session.connection
 
@@ -40,7 +40,7 @@ def watching(box, view=dict):
                 raise
             finally:
                 shown = view(reply) if isinstance(reply, dict) else reply
-                transcript.append(Seen(message["type"], frozen([message, shown])))
+                transcript.append(Seen(message["type"], frozen([sent(message), shown])))
 
         return record
 

@@ -16,17 +16,10 @@ WORLDS = {
 }
 
 
-def sizes_of_ciphertext(message):
-    """Spooled blocks come back to the enclave too."""
-    if message.get("type") == "fetch_data":
-        return message | {"data": len(message["data"])}
-    return without_ciphertext(message)
-
-
 def world(owner, server, keys):
     with server.connect() as box:
         left, right = (owner.lend({"key": x, "x": 2 * x}, box, server) for x in keys)
-        with watching(box, sizes_of_ciphertext) as transcript:
+        with watching(box, without_ciphertext, sent=without_ciphertext) as transcript:
             joined = left[left["x"] > 9].merge(right, "left", "key", validate="1:1")
             box.export(joined, owner.path())
     return transcript

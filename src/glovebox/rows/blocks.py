@@ -20,7 +20,7 @@ from glovebox.rows.rowwise import RowWise
 # its copy, the kernel's scratch and output, results that count twice, and the block before.
 _PART, _AT_ONCE = 20, 8
 _MIN_ROWS = 128
-# Bytes that are never spare: for programs, and for the sealed blocks that are being read or written.
+# Bytes that are never spare: for programs, and sealed blocks that are being read or written.
 _OVERHEAD = 2 << 20
 
 
