@@ -170,6 +170,17 @@ def test_a_filtered_result_is_shown_with_its_most_rows_and_opens_with_the_kept_o
     assert gb.owner.open(path, room.b.key, approval=approval)["job"].tolist() == NORTH["job"][1:]
 
 
+def test_a_join_goes_with_its_count_of_repeated_keys(room, tmp_path, caplog):
+    sealed = room.b.seal({"id": ["n3", "n1", "n3"], "rent": [7, 8, 9]}, id=["id"])
+    rents = room.box.load(sealed, grant=room.b.grant(sealed, room.served))
+    room.box.export(room.north.merge(rents, on="id"), path := tmp_path / "joined")
+    said = gb.owner.approve(path, room.b.key, approval := tmp_path / "approval")
+    assert "one count, of the repeated keys in a merge" in said
+    found = gb.owner.open(path, room.a.key, approval=approval)
+    assert (found["id"].tolist(), found["rent"].tolist()) == (["n1", "n3"], [8, 7])
+    assert "1 row repeats a key" in caplog.text
+
+
 def test_an_altered_cell_is_noticed(room, tmp_path):
     data = bytearray(room.result.read_bytes())
     data[len(header_of(room.result).raw)] ^= 1

@@ -6,7 +6,7 @@ from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.owner.keyring import not_own
 from glovebox.owner.paths import refuse_overwriting, sealed_file
 from glovebox.sealed.approval import Approval, file_id, own_shares
-from glovebox.sealed.description import SCORER, file_kind
+from glovebox.sealed.description import DUPLICATES, SCORER, file_kind
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.header import Header, byte_size
 from glovebox.sealed.listing import listed_arrays
@@ -94,7 +94,10 @@ def _arrays(header: Header) -> Iterator[str]:
     arrays = listed_arrays(header)
     for array in arrays:
         spec, shape = array.spec, array.spec.shape[: -1 if array.holds == "id" else None]
-        yield f"  {_quoted([spec.name])}: {array.holds or spec.dtype} {list(shape)}{array.remark}"
+        text = f"{array.holds or spec.dtype} {list(shape)}{array.remark}"
+        if array.holds == DUPLICATES:
+            text = "one count, of the repeated keys in a merge"
+        yield f"  {_quoted([spec.name])}: {text}"
     if named := [array.spec.name for array in arrays if array.holds == "category"]:
         yield (
             f"Category names go with {_quoted(named)}: those of its rows or, for a column with "

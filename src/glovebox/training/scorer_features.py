@@ -99,9 +99,9 @@ def _same_row(value: Secret) -> Secret:
             "row's own columns and from statistics, or ask the owner to seal the result as a column"
         )
     raise UnsupportedError(
-        f"{ONE_ROW}, but x takes an array with an entry for each row, which new rows would lack. "
-        "Compute x from the columns of a sealed table, as in table.features([...]), or ask the "
-        "owner to seal that array as a column"
+        f"{ONE_ROW}, but x takes an array with an entry for each row, which new rows would lack, "
+        "such as a column that a merge brought in. Compute x from the columns of one sealed table, "
+        "as in table.features([...]), or ask the owner to seal that array as a column"
     )
 
 
