@@ -121,7 +121,7 @@ def test_a_table_larger_than_the_enclave_is_sorted(cramped, small):
     "error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space")], ids=repr
 )
 def test_a_sort_that_fails_frees_its_files_and_memory(cramped, small, monkeypatch, error):
-    loaded, write, calls = cramped.load(small), Spool._write, iter(range(20))
+    loaded, write, calls = cramped.load(small), Spool._write, iter(range(12))
 
     def failing(spool, data):
         if next(calls, None) is None:

@@ -69,9 +69,10 @@ def merge(
     pairs = _key_names(left, right, on, left_on, right_on)
     taken = [name for name in right.columns if (name, name) not in pairs]
     names = _column_names(list(left.columns), taken, suffixes, indicator)
-    sides, both_unique = _sides(left, right, pairs), _VALIDATIONS[validate]
+    ours, theirs = _sides(left, right, pairs)
 
-    matches = match(left.runtime, *sides, [right.columns[name] for name in taken], both_unique)
+    columns = [right.columns[name] for name in taken]
+    matches = match(left.runtime, ours, theirs, columns, count_left=_VALIDATIONS[validate])
     found, results = matches.found, [matches.found, *matches.columns]
     counts = [matches.left_duplicates, matches.right_duplicates]
     for side, count, keys in zip(("left", "right"), counts, zip(*pairs, strict=True), strict=True):

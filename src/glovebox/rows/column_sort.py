@@ -12,7 +12,6 @@ covers the difference. A run or a column that exceeds a block is sorted in the s
 """
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from glovebox.rows.records import lengthened, widened
 from glovebox.rows.shelf import Piece, Shelf
 
 
-class Part(NamedTuple):
+class Records(NamedTuple):
     """So many records, in blocks. Words that they lack count as zeros, and are not moved."""
 
     rows: int
@@ -32,7 +31,7 @@ class Part(NamedTuple):
 
 
 def sort_records(
-    job: Job, parts: Sequence[Part], keys: int, words: int, first: int, run: int = 1
+    job: Job, parts: Sequence[Records], keys: int, words: int, first: int, run: int = 1
 ) -> Iterator[Secret]:
     """The `first` records of all parts, in the order of their first `keys` words, in blocks.
 
@@ -47,34 +46,36 @@ def sort_records(
     if blocks > count:
         job.spare = 0  # Each sort within this one holds blocks of its own.
 
-    shelf = Shelf(job, words * blocks * count, length)
-    columns = [deque[Piece]() for _ in range(count)]
+    shelf, dealt = Shelf(job, words * blocks * count, length), []
     for block in _sorted_runs(job, parts, keys, words, count, length):
-        dealt = block.reshape(len(block), length, count)
-        placed = shelf.put([dealt[..., i] for i in range(count)])
-        for column in reversed(columns):
-            column.append(placed.pop())
-        del block, dealt
+        dealt.append(shelf.put(block.reshape(len(block), length, count).transpose(2, 0, 1)))
+        del block
 
     # No column has more of the first records than its share, and one more from each run.
     wanted = min(blocks, _divided(first // count + count + 1, length))
-    shelf = Shelf(job, words * wanted * count, length)
-    for column in columns:
-        whole = Part(blocks * length, (column.popleft().take() for _ in range(blocks)))
+    later, columns = Shelf(job, words * wanted * count, length), []
+    for column in zip(*dealt, strict=True):
+        whole = Records(blocks * length, _taken(shelf, column, count))
         merged = sort_records(job, [whole], keys, words, wanted * length, length)
+        columns.append(list[Piece]())
         for block in regrouped(job.runtime, merged, count * length):
-            starts = range(0, block.shape[1], length)
-            column += shelf.put([block[:, at : at + length] for at in starts])
+            columns[-1] += later.put(block.reshape(words, -1, length).transpose(1, 0, 2))
             del block
+    shelf.discard()
 
     held: list[Secret] = []
-    for left in reversed(range(wanted)):
-        pieces = itertools.chain(held, (column.popleft().take() for column in columns))
+    for left, row in zip(reversed(range(wanted)), zip(*columns, strict=True), strict=True):
+        pieces = itertools.chain(held, _taken(later, row, count))
         (block,) = job.runtime.materialize([_merged(pieces, keys, words, length)])
         ready = min(first, block.shape[1] - (length if left else 0))
         held, first = [block[:, -length:]], first - ready
         if ready:
             yield block[:, :ready]
+
+
+def _taken(shelf: Shelf, pieces: Sequence[Piece], most: int) -> Iterator[Secret]:
+    for start in range(0, len(pieces), most):
+        yield from shelf.take(pieces[start : start + most])
 
 
 def _merged(blocks: Iterable[Secret], keys: int, words: int, run: int) -> Secret:
@@ -97,7 +98,7 @@ def _layout(rows: Sequence[int], size: int) -> tuple[int, int]:
 
 
 def _sorted_runs(
-    job: Job, parts: Sequence[Part], keys: int, words: int, count: int, length: int
+    job: Job, parts: Sequence[Records], keys: int, words: int, count: int, length: int
 ) -> Iterator[Secret]:
     """At most `count` sorted runs, end to end, in blocks of `count` pieces."""
     size = count * length
@@ -111,7 +112,7 @@ def _sorted_runs(
     each = _divided(total, count)
     for start in range(0, total, each):
         own = min(each, total - start)
-        run = Part(own * size, itertools.islice(blocks, own))
+        run = Records(own * size, itertools.islice(blocks, own))
         yield from regrouped(job.runtime, sort_records(job, [run], keys, words, run.rows), size)
 
 

@@ -16,7 +16,7 @@ from glovebox.ops.shape import broadcast_to, concatenate
 from glovebox.primitives.reduce import SegmentScan
 from glovebox.rows.blocks import Job, job, numbered_blocks, regrouped
 from glovebox.rows.collect import carried, collect_columns, to_carry
-from glovebox.rows.column_sort import Part, sort_records
+from glovebox.rows.column_sort import Records, sort_records
 from glovebox.rows.records import LARGEST, MAX_ROWS, count_words, pack, unpack
 from glovebox.rows.segments import starts_of
 
@@ -58,7 +58,7 @@ def match(
     return Matches(found, carried(columns, moved), on_right, on_left if count_left else None)
 
 
-class _State(NamedTuple):
+class _Progress(NamedTuple):
     """Of the sorted records so far: the first with the last key, the last tag, and the counts."""
 
     head: Secret | None
@@ -89,11 +89,13 @@ class _Join:
         runtime, n, m = self._job.runtime, len(self._left.usable), len(self._right.usable)
         step = min(self._size, max(_SHORT, 1 << (_TIMES * m).bit_length())) - m
         if n <= step or step < m or self._count_left:
-            yield from self._match(Part(n, self._left_records()), Part(m, self._right_records()))
+            yield from self._match(
+                Records(n, self._left_records()), Records(m, self._right_records())
+            )
             return
         right = runtime.materialize(list(self._right_records()))
         for block in regrouped(runtime, self._left_records(), step):
-            yield from self._match(Part(block.shape[1], [block]), Part(m, right))
+            yield from self._match(Records(block.shape[1], [block]), Records(m, right))
 
     def _left_records(self) -> Iterator[Secret]:
         keys, usable = self._left
@@ -106,21 +108,21 @@ class _Join:
         for numbers, (ok, *own) in numbered_blocks(self._job.runtime, columns, self._size):
             yield pack([*own[: len(keys)], where(ok, numbers - _FLAG, LARGEST), *own[len(keys) :]])
 
-    def _match(self, left: Part, right: Part) -> Iterator[Secret]:
+    def _match(self, left: Records, right: Records) -> Iterator[Secret]:
         job, rows = self._job, left.rows + right.rows
         merged = sort_records(job, [right, left], self._tag + 1, self._words, rows)
-        filled = Part(rows, self._filled(merged))
+        filled = Records(rows, self._filled(merged))
         return sort_records(job, [filled], 1, self._words - self._tag, left.rows)
 
     def _filled(self, blocks: Iterable[Secret]) -> Iterator[Secret]:
-        state = _State(None, constant([-1], INT32), constant(0, INT64), constant(0, INT64))
+        state = _Progress(None, constant([-1], INT32), constant(0, INT64), constant(0, INT64))
         for block in blocks:
             answers, *rest = self._job.runtime.materialize(self._fill(block, state))
-            state, self._counts = _State(*rest), rest[2:]
+            state, self._counts = _Progress(*rest), rest[2:]
             del block
             yield answers
 
-    def _fill(self, block: Secret, state: _State) -> list[Secret]:
+    def _fill(self, block: Secret, state: _Progress) -> list[Secret]:
         """Answers for a block's left records, which its right ones sort after; then the state."""
         (head, last, on_right, on_left), at = state, self._tag
         records, skip = (block, 0) if head is None else (concatenate([head, block], 1), 1)

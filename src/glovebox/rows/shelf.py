@@ -2,24 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TypeAlias
 
-from glovebox.core.secret import Secret
+import numpy as np
+
+from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import INT32, TensorType
 from glovebox.rows.blocks import Job
 from glovebox.rows.source import Spool
 from glovebox.sealed.table import BLOCK_SIZE
 
-
-class Piece(NamedTuple):
-    """`place` is its number in memory, or its rows in the spool."""
-
-    shelf: "Shelf"
-    place: int | range
-
-    def take(self) -> Secret:
-        """Its records. They can be taken once."""
-        return self.shelf.take(self.place)
+# A piece's number in memory, or its rows in the spool.
+Piece: TypeAlias = int | range
 
 
 class Shelf:
@@ -34,32 +28,35 @@ class Shelf:
         self._spool: Spool | None = None
         job.shelves.add(self)
 
-    def put(self, pieces: Sequence[Secret]) -> list[Piece]:
-        values = self._job.runtime.materialize([x.reshape(-1, self._row.size) for x in pieces])
-        return [Piece(self, self._place(rows)) for rows in values]
+    def put(self, pieces: Secret) -> list[Piece]:
+        """`pieces` is [count, words, length]. All stay in memory, or all go in one request."""
+        job, runtime = self._job, self._job.runtime
+        if (size := type_of(pieces).nbytes) <= job.spare:
+            job.spare -= size
+            kept = dict(zip(self._numbers, runtime.materialize(list(pieces)), strict=False))
+            self._kept.update(kept)
+            return list(kept)
+        if self._spool is None:
+            self._spool = Spool(runtime.session, [self._row], self._rows, self._row.nbytes)
+        start = self._spool.rows
+        self._spool.append(runtime.handles([pieces.reshape(-1, self._row.size)]))
+        each = (self._spool.rows - start) // len(pieces)
+        return [range(at, at + each) for at in range(start, self._spool.rows, each)]
 
-    def take(self, place: int | range) -> Secret:
-        if isinstance(place, range):
+    def take(self, pieces: Sequence[Piece]) -> list[Secret]:
+        """The records of some pieces, in any order. They are asked for once, as they were put."""
+        found = [self._kept.pop(piece) for piece in pieces if isinstance(piece, int)]
+        self._job.spare += sum(type_of(records).nbytes for records in found)
+        if spilled := [piece for piece in pieces if isinstance(piece, range)]:
             assert self._spool is not None
-            rows = self._job.runtime.stored(*self._spool.fetch([0], place))
-        else:
-            rows = self._kept.pop(place)
-            self._job.spare += len(rows) * self._row.nbytes
-        return rows.reshape(-1, self._length)
+            (handle,) = self._spool.fetch([0], np.concatenate(spilled))
+            rows = self._job.runtime.stored(handle)
+            ends = itertools.pairwise(itertools.accumulate(map(len, spilled), initial=0))
+            found += [rows[start:stop].reshape(-1, self._length) for start, stop in ends]
+        return found
 
     def discard(self) -> None:
         self._kept.clear()
         if self._spool is not None:
             self._spool.discard()
             self._spool = None
-
-    def _place(self, rows: Secret) -> int | range:
-        job = self._job
-        if (size := len(rows) * self._row.nbytes) <= job.spare:
-            job.spare -= size
-            self._kept[number := next(self._numbers)] = rows
-            return number
-        if self._spool is None:
-            self._spool = Spool(job.runtime.session, [self._row], self._rows, self._row.nbytes)
-        self._spool.append(job.runtime.handles([rows]))
-        return range(self._spool.rows - len(rows), self._spool.rows)

@@ -9,7 +9,7 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import require
 from glovebox.rows.blocks import Job, job, numbered_blocks
 from glovebox.rows.collect import carried, collect_columns, to_carry
-from glovebox.rows.column_sort import Part, sort_records
+from glovebox.rows.column_sort import Records, sort_records
 from glovebox.rows.records import MAX_ROWS, count_words, key_parts, ordinal, pack, unpack
 
 
@@ -37,7 +37,7 @@ def _sort(job: Job, ranks: list[Secret], values: list[Secret]) -> list[Secret]:
     rows, keys, count = len(ranks[0]), count_words(ranks) + 1, len(ranks)
     words = keys + count_words(values)
     read = numbered_blocks(job.runtime, [*ranks, *values], job.block_rows(4 * words))
-    records = Part(
+    records = Records(
         rows, (pack([*block[:count], numbers, *block[count:]]) for numbers, block in read)
     )
     blocks = sort_records(job, [records], keys, words, rows)
