@@ -100,7 +100,7 @@ def test_the_passes_of_sharing(target, tmp_path):
 
 @each_target
 def test_sorts_lookups_and_reductions(target, tmp_path):
-    assert run_driver("oblivious", target, tmp_path) == "367 checks, 0 wrong\n"
+    assert run_driver("oblivious", target, tmp_path) == "373 checks, 0 wrong\n"
 
 
 @each_target
