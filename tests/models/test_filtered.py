@@ -264,9 +264,9 @@ def test_a_scorer_scores_every_new_row(owner, box):
 
 def test_it_streams(cramped, small):
     table, keep = cramped.load(small, open=True), LABEL == 1
-    x = masked(table["x"], table["label"] == 1)
+    x = table[table["label"] == 1]["x"][:, :12]
     plain = compiled(mlp, run_eagerly=False)
-    plain.fit(STREAMED[keep], STREAMED[keep, 0], 250, shuffle=False, verbose=0)
+    plain.fit(STREAMED[keep, :12], STREAMED[keep, 0], 250, shuffle=False, verbose=0)
     net = gb.keras.SecretModel(compiled(mlp), small)
     net.fit(x, x[:, 0], 250, shuffle=False, verbose=0)
     assert_close(net.to_keras().get_weights(), plain.get_weights())
