@@ -71,7 +71,7 @@ def check(box: gb.Enclave, joined: Table, tables: list[pa.Table], folder: Path) 
     total = gb.sum(joined["a"] * joined["c"] + joined["b"] * joined["d"])
     box.export({"rows": joined.count(), "total": total}, path := folder / "check.sealed")
     found = gb.owner.open(path, folder / "owner.key")
-    np.testing.assert_allclose([found["rows"], found["total"]], expected.fetchone(), rtol=1e-9)
+    np.testing.assert_allclose([found["rows"], found["total"]], expected.fetchall()[0], rtol=1e-9)
 
 
 def peak_megabytes(pid: int) -> float:
