@@ -35,10 +35,10 @@ def workspace(name: str, axis: int, threads: int, out: TensorType, *inputs: Tens
         case "lexsort":
             keys = TensorType((*x.shape[:-2], x.shape[-1]), x.dtype)
             return (
-                argsort_scratch(keys, axis - 1) + 40 * keys.size + out.nbytes + 3 * _wide_buffers(x)
+                argsort_scratch(keys, axis - 1) + 8 * keys.size + out.nbytes + 3 * _wide_buffers(x)
             )
         case "segment_scan":
-            return 3 * out.nbytes + 2 * out.size
+            return 2 * out.nbytes + 2 * out.size
         case "argmax" | "argmin":
             copied = min(x.size, _SEARCHED) * x.dtype.itemsize + 8 * min(out.size, _SEARCHED)
             return copied + 16 * (x.shape[axis] // _SEARCHED)
