@@ -113,6 +113,7 @@ class Session:
         # Held across requests that must not be interleaved with another thread's.
         self.lock = threading.RLock()
         self._programs: OrderedDict[object, int] = OrderedDict()
+        self._caching = True
         memory = connection.call(wire.MemoryRequest())
         self.sizes = Sizes.within(memory.limit)
         self._sharing = memory.sharing
@@ -236,7 +237,9 @@ class Session:
                 self.dropped.append(id)
                 raise
             self._programs[key] = id
-            if len(self._programs) > _CACHED_PROGRAMS:
+            if not self._caching:
+                self.dropped.append(self._programs.pop(key))
+            elif len(self._programs) > _CACHED_PROGRAMS:
                 self.dropped.append(self._programs.popitem(last=False)[1])
         for news in reply.news:
             _log.warning("Glovebox: %s. What cannot leave is computed in the enclave.", news)
@@ -246,6 +249,16 @@ class Session:
                 handle.free, handle.caveats = free, own
         values = iter(reply.values)
         return [next(values) if handle is None else handle for handle in handles]
+
+    @contextmanager
+    def without_caching(self) -> Iterator[None]:
+        """Drop each program after its run: plans among large buffers fragment the heap."""
+        with self.lock:
+            before, self._caching = self._caching, False
+            try:
+                yield
+            finally:
+                self._caching = before
 
     def _log_routes(self, request: wire.RoutesRequest) -> None:
         """Log where a run's products will go, unless that is as before."""

@@ -50,7 +50,9 @@ def job(runtime: Runtime, size: int) -> Iterator[Job]:
     def need(sizes: Sizes) -> int:
         return _AT_ONCE * min(size, block(sizes)) + min(4 * size, sizes.window + 3 * sizes.chunk)
 
-    with session.lock, working(session):
+    # Work that fits in memory takes few runs, whose programs are worth keeping for the next call.
+    is_long = size > session.sizes.limit // 4
+    with session.without_caching() if is_long else session.lock, working(session):
         sizes = reserve(session, need)
         with spare_room(session, need(sizes) + _OVERHEAD, size * (size > block(sizes))) as spare:
             own = Job(runtime, block(sizes), spare)
