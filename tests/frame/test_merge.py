@@ -22,9 +22,10 @@ def merged(left, right, **options):
 
 
 @pytest.fixture(scope="module")
-def tables(cramped):
-    with cramped.connect() as box:
-        yield box, *(cramped.load(box, sealed(cramped.owner, x)) for x in (LEFT, RIGHT))
+def tables(cramped, served):
+    with served.connect() as box:
+        paths = (sealed(cramped.owner, frame) for frame in (LEFT, RIGHT))
+        yield box, *(box.load(path, grant=cramped.owner.grant(path, served)) for path in paths)
 
 
 @pytest.mark.parametrize(
