@@ -232,3 +232,12 @@ def test_sorts_stream(cramped, small, large, by):
     wanted = {how: ("kg", how) for how in ("mean", "std", "median", "nunique")}
     found = opened(cramped.owner, small, table[table["age"] > 30].groupby(by).agg(**wanted))
     assert_same_summary(found.set_index(by), frame[frame.age > 30].groupby(by).agg(**wanted))
+
+
+def test_a_pass_in_chunks_finds_the_gaps_of_names_and_ids(cramped, small, large):
+    frame, table = with_categories(large[0]), cramped.load(small, large[1])
+    wanted = {
+        f"{how} of {name}": (name, how) for name in ("ward", "who") for how in ("count", "first")
+    }
+    found = opened(cramped.owner, small, table.groupby("bed").agg(**wanted))
+    assert_same_summary(found.set_index("bed"), frame.groupby("bed").agg(**wanted))

@@ -25,6 +25,8 @@ class Aggregate(Generic[Partial]):
     any number of rows. `combine` joins two partial results into one. It must be associative and
     commutative, as rows come in whatever order is cheapest to read. `finish` turns the last
     partial result into the answer: a Secret, or a nest of them. It has the labels of the inputs.
+
+    A chunk may have lost its Meaning, so ask about names, ids and their gaps in the `inputs`.
     """
 
     inputs: Sequence[Secret]

@@ -43,17 +43,17 @@ class Slots:
         terms = list(dict.fromkeys(terms))
         sums = [term for term in terms if term.kind in ("count", "sum", "float sum")]
         others = [term for term in terms if term not in sums]
-        names = list(dict.fromkeys(term.column for term in sums if term != SIZE))
+        # A chunk is only numbers, so gaps are found first, while a column still has its Meaning.
+        operands = {t: operand_of(t.kind, columns[t.column]) for t in sums if t != SIZE}
 
         def partial(ids: Secret, *chunks: Secret) -> list[Secret]:
-            own, ones = dict(zip(names, chunks, strict=True)), broadcast_to(True, ids.shape)
-            added = [ones if t == SIZE else operand_of(t.kind, own[t.column]) for t in sums]
-            return self._sums(ids, *added)
+            own, ones = dict(zip(operands, chunks, strict=True)), broadcast_to(True, ids.shape)
+            return self._sums(ids, *(own.get(term, ones) for term in sums))
 
         def combine(a: list[Secret], b: list[Secret]) -> list[Secret]:
             return list(map(operator.add, a, b))
 
-        inputs = [self.ids, *(columns[name] for name in names)]
+        inputs = [self.ids, *operands.values()]
         aggregates = [
             Aggregate(inputs, partial, combine, lambda totals: totals),
             *(self._other(term.kind, columns[term.column]) for term in others),
