@@ -119,7 +119,7 @@ def not_own(header: Header, keys: Sequence[StrPath]) -> IntegrityError:
     """The error for a joint file that has no tag of these keys' tables."""
     return IntegrityError(
         f"None of this {file_kind(header)}'s {len(header.tables):,} tables was sealed under "
-        f"{' or '.join(map(os.fspath, keys))}, or its header was altered. Use the key that sealed "
+        f"{' or '.join(map(str, keys))}, or its header was altered. Use the key that sealed "
         "one of them, or get a fresh copy."
     )
 
