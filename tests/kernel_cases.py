@@ -85,11 +85,11 @@ def _chosen(name, m, n):
         # Records take a network for their number of keys, and many matrices a thread each.
         "lexsort": [
             *[((1, keys, run), (6, m * n // 6 + 1)) for keys, run in ((1, 1), (3, 16), (6, 1))],
-            *[((2, keys, 1), (m // 5 + 1, 5, n)) for keys in (2, 5)],
+            *[((2, keys, 1), (m // 5 + 1, 5, n)) for keys in (2, 4, 5)],
         ],
         "segment_scan": [
             ((axis, combine), grid, flags)
-            for axis, combine in ((1, "first"), (0, "sum"), (1, "max"))
+            for axis, combine in ((1, "first"), (0, "sum"), (1, "max"), (1, "sum"))
         ],
         "sum max min": [((axis,), x) for axis, x in along] + [(((0, 2),), images)],
         "mask": [((), grid, flags), ((), (n,), flags)],

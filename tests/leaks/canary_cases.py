@@ -12,9 +12,10 @@ from kernel_cases import MATRIX_OPS
 import glovebox as gb
 from glovebox.core import tree
 from glovebox.core.lower import lower
+from glovebox.core.op import OPS
 from glovebox.core.program import Program
 from glovebox.core.secret import placeholder
-from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, TensorType
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, TensorType
 from glovebox.ops.special import erfc
 from glovebox.primitives.factorizations import LAPACK_SIZE
 from glovebox.primitives.select import mask
@@ -37,6 +38,8 @@ PRODUCTS = [
 # A table's rows and columns, and the ids. At guarded ids, a small table is scanned. Others go in
 # blocks and batches, by strips of 16 or 32 words, and are steps up to 2,048 rows or ids.
 LOOKUPS = [(7, 35, 300), (700, 35, 40), (200, 9, 600), (2048, 17, 2049), (2049, 2, 2049)]
+# A group-by's sums are tallied: from 65,536 ids, for up to 4 columns. Up to 48 rows are scanned.
+TALLIES = [(48, 4, 65_536), (49, 1, 65_541)]
 
 
 class Case(NamedTuple):
@@ -127,6 +130,12 @@ def _with_gradients(function):
         return y, gb.grad(gb.sum(y * y), [x for x in inputs if x.dtype.kind == "f"])
 
     return both
+
+
+def tallies() -> Iterator[Case]:
+    for (rows, width, count), dtype in itertools.product(TALLIES, (FLOAT32, FLOAT64, INT32, INT64)):
+        types = ((rows, width), dtype), ((count,), INT32), ((count, width), dtype)
+        yield _case("tally", OPS["scatter_add"](), *itertools.starmap(TensorType, types))
 
 
 def fused() -> Iterator[Case]:

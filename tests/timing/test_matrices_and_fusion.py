@@ -23,3 +23,7 @@ def test_a_matrix_op(name):
 
 def test_fused_steps():
     check_cases(canary_cases.fused())
+
+
+def test_the_tallies_of_a_group_by():
+    check_cases(canary_cases.tallies())
