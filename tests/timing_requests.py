@@ -67,7 +67,7 @@ class _Host:
 
     def asks(self, *requests):
         """A function that makes these requests, none of which may be refused."""
-        messages = [_as_decoded(request.to_message()) for request in requests]
+        messages = [as_decoded(request.to_message()) for request in requests]
 
         def ask():
             for message in messages:
@@ -108,10 +108,10 @@ class _Host:
         return Trial(self.asks(*requests(data)), [data], make, self.asks(before))
 
 
-def _as_decoded(x):
+def as_decoded(x):
     if isinstance(x, dict):
-        return {key: _as_decoded(value) for key, value in x.items()}
-    return tuple(map(_as_decoded, x)) if isinstance(x, list | tuple) else x
+        return {key: as_decoded(value) for key, value in x.items()}
+    return tuple(map(as_decoded, x)) if isinstance(x, list | tuple) else x
 
 
 def _joined(pieces):
