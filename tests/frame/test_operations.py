@@ -84,6 +84,29 @@ CASES = {
     "fillna by a column": lambda t: t.fillna({"kg": adults(t)["age"]}).assign(
         kg2=t["kg"].fillna(t["age"]), ward=t["ward"].fillna(t.assign(x="x")["x"])
     ),
+    "where and mask": lambda t: adults(t).assign(
+        **{f"{n}2": lambda u, n=n: u[n].where(u["sick"]) for n in ("who", "seen", "ward", "age")},
+        who=lambda u: u["who"].mask(u["sick"], "a name that is longer than any other id"),
+        seen=lambda u: u["seen"].where(u["kg"] > 70, pd.Timestamp("2024-01-01")),
+        ward=lambda u: u["ward"].where(u["ward"] != "east", "other"),
+        age=lambda u: u["age"].mask(lambda x: x > 65, u["kg"]),
+    ),
+    "where with text": lambda t: adults(t).assign(
+        band=lambda u: np.where(u["age"] > 50, "old", "young"),
+        one=lambda u: np.where(u["sick"], "ill", u["ward"]),
+        two=lambda u: np.where(u["sick"], u["ward"], "well"),
+        gap=lambda u: np.where(u["sick"], None, "well"),
+        both=lambda u: u["ward"].where(u["sick"], u["band"]),
+    ),
+    "round and abs": lambda t: t.assign(
+        a=(t["kg"] / 7).round(2), b=t["age"].round(-1), c=t["age"].round(), d=(t["kg"] - 75).abs()
+    ),
+    "assign one output": lambda t: (
+        adults(t)
+        .assign(p=lambda u: np.asarray(u[["kg"]]) if library(u) is pd else u[["kg"]])
+        .assign(error=lambda u: u["p"] - u["age"])
+        .sort_values("p", kind="stable")
+    ),
     "fillna by one value": lambda t: t.loc[:, ["kg", "age"]].fillna(0),
     "assign": lambda t: adults(t).assign(
         kg=lambda u: u["kg"] * 2,
@@ -323,6 +346,23 @@ def test_the_rows_of_another_table_are_refused(table, holder, box):
         (lambda t: t.sort_values("age", key=abs), "Assign the key"),
         (lambda t: t.drop_duplicates(keep=True), "keep must be"),
         (lambda t: t.head(-1), "positive"),
+        (lambda t: t.fillna({"kg": t["kg"].mean()}), r"dropna\(\).mean"),
+        (lambda t: adults(t).fillna(adults(t)["kg"].max()), r"dropna\(\).max"),
+        (lambda t: adults(t)["kg"].fillna(t["kg"].mean()), r"dropna\(\).mean"),
+        (lambda t: t["who"].max(), "ids have no arithmetic"),
+        (lambda t: adults(t)["who"].mean(), "ids have no arithmetic"),
+        (lambda t: t["age"].where(t["age"], 0), "boolean"),
+        (lambda t: t["age"].where(t[["sick"]], 0), "has shape"),
+        (lambda t: t["age"].where(t["sick"], t["ward"]), "own kind"),
+        (lambda t: gb.where(t["sick"], "ill", 0), "not with numbers"),
+        (lambda t: gb.where(t["sick"], 0, "well"), "not with numbers"),
+        (lambda t: gb.where(t["sick"], "ill", t["age"]), "holds numbers"),
+        (lambda t: t["ward"].round(), "numbers"),
+        (lambda t: t["age"][t["sick"]], "filter the table"),
+        (lambda t: t["seen"] - t["seen"][0] > pd.Timedelta(days=3), "plain seconds"),
+        (lambda t: t.groupby("ward").size() > 3, "take a column"),
+        (lambda t: t["age"].sum() / t.groupby("ward").size(), "take a column"),
+        (lambda t: pd.DataFrame(t), "box.decrypt"),
     ],
 )
 def test_mistakes_are_named(table, mistake, complaint):
@@ -337,12 +377,42 @@ def test_mistakes_are_named(table, mistake, complaint):
         (lambda t: t.apply, "assign"),
         (lambda t: t.ewm, "docs/tables.md"),
         (lambda t: t["ward"].str, "isin"),
+        (lambda t: t[["ward", "age"]].groupby, "table.loc"),
         (lambda t: t["seen"].dt.week, "It has year, quarter"),
     ],
 )
 def test_what_pandas_has_beyond_this_is_named(table, mistake, remedy):
     with pytest.raises(AttributeError, match=remedy):
         mistake(table)
+
+
+@pytest.mark.parametrize(
+    ("slip", "warning"),
+    [
+        (lambda t: t["seen"] > 2024, "seconds since 1970"),
+        (lambda t: t["seen"].between(20240101, "2025-01-01"), "seconds since 1970"),
+        (lambda t: gb.equal(t["ward"], True), "True is code 1"),
+        (lambda t: t["ward"].dropna().mean(), "adds up their codes"),
+        (lambda t: gb.sum(t["ward"]), "adds up their codes"),
+    ],
+)
+def test_a_number_that_was_meant_otherwise_warns(table, slip, warning):
+    with pytest.warns(UserWarning, match=warning):
+        slip(table)
+
+
+def test_two_columns_of_one_table_are_chosen_by_name_or_warn(owner, box):
+    table = owner.lend({"home": ["a", "b", "c"], "work": ["x", "a", "x"], "n": [0, 1, 2]}, box)
+    with pytest.warns(UserWarning, match="mixes their codes"):
+        gb.where(table["n"] > 1, table["home"], table["work"])
+    table = table.assign(at=table["home"].where(table["n"] > 1, table["work"]))
+    assert box.decrypt(table)["at"].tolist() == ["x", "a", "c"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_refused_decrypt_does_not_warn_of_codes(holder, path, served, remote):
+    with pytest.raises(gb.PolicyError):
+        remote.decrypt(remote.load(path, grant=holder.grant(path, served)))
 
 
 def test_the_guide_runs(tmp_path, monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -17,7 +18,10 @@ from glovebox.errors import ShapeError, UnsupportedError
 # What to use for the methods of pandas's Series that a Secret lacks.
 _REMEDIES = by_each_name(
     {
-        "abs apply map mask replace round where": "Compute with gb.where and other gb functions",
+        "agg mode": "Call describe or value_counts on it, or agg on the table",
+        "apply map replace": "Compute with ==, isin, where, mask and the gb functions",
+        "assign columns groupby merge": 'For a Table of columns, write table.loc[:, ["a", "b"]]',
+        "idxmax idxmin nlargest nsmallest": "Use the table's sort_values and head",
         "cat str": "Text is sealed as categories or ids. Compare them with == or isin",
         "drop_duplicates duplicated head sort_values": "Call it on the table",
         "diff iloc loc shift": "Slice the column, or filter its table",
@@ -145,6 +149,9 @@ class Secret(Expr):
     count = _column_method("count", "How many of the kept rows are not missing.")
     isin = _column_method("isin", "Whether each value is in a list, or in another column.")
     between = _column_method("between", "Whether left <= value <= right. Takes `inclusive`.")
+    where = _column_method("where", "The column where a condition holds, else a value or a gap.")
+    mask = _column_method("mask", "The column, with a value or a gap where a condition holds.")
+    round = _column_method("round", "The column, rounded to so many decimals. Halves go to even.")
     median = _column_method("median", "The median of the values that are not missing.")
     quantile = _column_method("quantile", "An exact quantile, or a vector of them for a list.")
     nunique = _column_method("nunique", "How many different values it has.")
@@ -161,6 +168,7 @@ class Secret(Expr):
 
     __getitem__ = _method("getitem")
     __neg__, __abs__, __invert__ = map(_method, ("negative", "abs", "invert"))
+    abs = __abs__
     __add__, __radd__ = _method("add"), _reflected("add")
     __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
     __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
@@ -317,6 +325,11 @@ def snapshot(value: Any, dtype: DType | None = None) -> Array:
         array = np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise ShapeError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None
+    if isinstance(value, timedelta | np.timedelta64):
+        raise ShapeError(
+            "a duration goes only with a column of times. Arithmetic on times gives plain seconds, "
+            "so give seconds here, as in 30 * 86400 or duration.total_seconds()"
+        )
     if array.dtype.kind not in "biuf":
         raise ShapeError(f"expected numbers (not complex) or booleans, got dtype {array.dtype}")
     if type(value).__name__ == "MaskedArray" and np.ma.is_masked(value):

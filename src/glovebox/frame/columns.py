@@ -38,6 +38,8 @@ def as_column(relation: Relation, order: Hashable, name: str, value: Any) -> Sec
         return with_misses_as_gaps(broadcast_to(column, (relation.rows, *column.shape)))
     require_rows(column, relation.rows, order, what)
     mask, column = mask_of(column), with_misses_as_gaps(unmasked(column))
+    if column.shape[1:] == (1,):  # As a model with one output gives.
+        column = column.reshape(len(column))
     if mask is not None and not is_within(relation.mask, mask):
         column = with_gaps(column, mask)
     return in_order(column, order, name)

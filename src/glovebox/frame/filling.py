@@ -1,19 +1,22 @@
-"""Fills the gaps of a column, or of a table."""
+"""Fills the gaps of a column or of a table, and replaces other cells in the same way."""
 
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import product
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from glovebox.core.secret import Secret, constant, is_lazy
+from glovebox.core.secret import Secret, constant, is_lazy, node_of
 from glovebox.core.types import require
 from glovebox.errors import ShapeError, TableError
 from glovebox.frame.columns import as_column
 from glovebox.frame.relation import Relation
 from glovebox.ops import categories, gaps
+from glovebox.ops.mask_rules import is_same_expression
+from glovebox.ops.masks import masked, unmasked
 from glovebox.ops.meaning import Meaning, has_kind, meaning_of, with_meaning
 from glovebox.ops.select import where
 from glovebox.ops.times import is_time, seconds, time_kind
@@ -41,12 +44,25 @@ def filled_table(
         if isinstance(own, Secret) and own.ndim > has_kind(own, "id"):
             own = as_column(relation, order, name, own)
         try:
+            refuse_own_statistic(masked(columns[name], relation.mask), own)
             columns[name] = filled(columns[name], own)
         except ShapeError as error:
             raise TableError(f"cannot fill {name!r}: {error}") from None
         if columns[name] is not relation.columns[name]:
             fillings[name] = own
     return replace(relation, columns=columns), fillings
+
+
+def refuse_own_statistic(column: Secret, value: Any) -> None:
+    """`x.fillna(x.mean())` could never fill a gap, and nobody would see that it had not."""
+    if not isinstance(value, Secret) or value.ndim or column.dtype.kind != "f" or not column.size:
+        return
+    for rows, name in product((column, unmasked(column)), ("mean", "min", "max")):
+        require(
+            not is_same_expression(node_of(value), node_of(getattr(rows, name)())),
+            f"a column's {name}() is NaN if it has a gap, so this would fill nothing. Write "
+            f"column.dropna().{name}()",
+        )
 
 
 def filled(column: Secret, value: Any) -> Secret:
@@ -61,17 +77,25 @@ def filled(column: Secret, value: Any) -> Secret:
             return column
         if has_kind(column, "category"):
             return categories.filled(column, value)
-        value = _plain_id(value) if has_kind(column, "id") else in_units(column, value, "fillna")
+    result = replaced(column, gaps.isna(column), value, "fillna")
+    return result if gaps.may_have_gaps(column) else column
+
+
+def replaced(column: Secret, places: Secret, value: Any, method: str) -> Secret:
+    """The column, with a value of its own kind where `places` holds. None carries a mask."""
+    if not isinstance(value, Secret):
+        if has_kind(column, "category"):
+            column, value = categories.with_name(column, value)
+            return where(places, value, column)
+        value = _plain_id(value) if has_kind(column, "id") else in_units(column, value, method)
     for kind, cells in ("id", "ids"), ("category", "categories"):
         require(
             has_kind(column, kind) == has_kind(value, kind),
             f"only one of the column and its filling holds {cells}. Fill it with its own kind",
         )
-    if not gaps.may_have_gaps(column):
-        return column
     if has_kind(column, "category"):
         column, value = categories.unified([column, value])
-    result = where(gaps.isna(column), value, column)
+    result = where(places, value, column)
     if (own := time_kind(column)) is None or meaning_of(result):
         return result
     is_whole_day = not isinstance(value, Secret) and value % _DAY == 0

@@ -27,6 +27,7 @@ _ARGUMENTS = {
     "exclude": "Choose the columns first, with drop or loc",
     "inplace": "A table never changes, so keep the result: table = table.{}(...)",
     "key": "Assign the key as a column first",
+    "name": "Rename the column afterwards, with rename",
     "skipna": "Gaps are always skipped. To find them, compare the count with the size",
 }
 _METHODS = by_each_name(
@@ -44,7 +45,8 @@ _METHODS = by_each_name(
         "join": "Use merge",
         "append": "Use gb.concat",
         "insert pop": "A table never changes. Use assign and drop",
-        "astype replace where mask clip round": "Change a column with assign and gb.where",
+        "replace": "Change a column with its where or mask, and give that to assign",
+        "abs astype where mask clip round": "Call it on a column, and give that to assign",
         "nlargest nsmallest": "Use sort_values and head",
         "ffill bfill interpolate": "Use fillna",
         "sample": "Use split",

@@ -46,16 +46,17 @@ class FrameRequest:
             ) from None
         relation = relation_of(table)
         self._pandas, self._relation = pandas, relation
-        columns = relation.columns
+        columns, budget = relation.columns, budget_of(relation)
         self._names = {n: plain_names(x) for n, x in columns.items() if has_kind(x, "category")}
-        if secret := [repr(name) for name, names in self._names.items() if names is None]:
+        secret = [repr(name) for name, names in self._names.items() if names is None]
+        if secret and (budget.open or budget.reveal_bytes):  # Or there will be no DataFrame.
             warn(
                 f"The category names of {', '.join(secret)} are secret, so the DataFrame has their "
                 "codes. Export the table for the owner, who sees the names, or ask for it to be "
                 "sealed with --publish or --schema."
             )
         paid = replace(relation, columns={n: _with_plain_gaps(x) for n, x in columns.items()})
-        if paid.mask is not None and budget_of(paid).reveal_bytes:
+        if paid.mask is not None and budget.reveal_bytes:
             paid = _kept_rows(paid)
         self.secrets = {name: masked(column, paid.mask) for name, column in paid.columns.items()}
 

@@ -2,23 +2,25 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from numbers import Integral
 from operator import or_
 from typing import Any
 
 import numpy as np
 
 from glovebox.core.column_methods import column_method
-from glovebox.core.secret import Secret, is_lazy, node_of
-from glovebox.core.types import INT64, require
-from glovebox.frame.filling import filled, in_units
+from glovebox.core.secret import Secret, as_secret, constant, is_lazy, node_of
+from glovebox.core.types import BOOL, INT64, require
+from glovebox.frame.filling import filled, in_units, refuse_own_statistic, replaced
 from glovebox.frame.merge import has_match
 from glovebox.frame.options import refuse_options, require_choice
 from glovebox.frame.relation import Relation
 from glovebox.ops import categories, gaps
-from glovebox.ops.elementwise import logical_and
+from glovebox.ops.elementwise import logical_and, rint
 from glovebox.ops.masks import common_mask, mask_of, masked, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import broadcast_to
+from glovebox.ops.times import time_kind
 
 # The plain values that `isin` compares a column with at a time, which bounds its memory.
 _BATCH = 16
@@ -102,6 +104,68 @@ def _numbers(column: Secret, values: list[Any]) -> np.ndarray:
 @column_method
 def fillna(column: Secret, value: Any, **options: Any) -> Secret:
     refuse_options("fillna", options)
+    refuse_own_statistic(column, value)
     if isinstance(value, Secret):
         return masked(filled(unmasked(column), unmasked(value)), common_mask([column, value]))
     return masked(filled(unmasked(column), value), mask_of(column))
+
+
+@column_method
+def where(column: Any, cond: Any, other: Any = None, **options: Any) -> Secret:
+    """`gb.where` comes here with text, which may then stand for the column too."""
+    refuse_options("where", options)
+    keep = _condition(column, cond)
+    if not isinstance(column, Secret):
+        if isinstance(other, Secret):
+            return where(other, ~keep, column)
+        require(
+            all(
+                isinstance(side, str) or (np.ndim(side) == 0 and gaps.is_plain_gap(side))
+                for side in (column, other)
+            ),
+            "text goes with text, categories, ids or times, and not with numbers",
+        )
+        if not isinstance(column, str):
+            return where(other, ~keep, column)
+        column = categories.from_names(constant(0), [column])
+    other = other(column) if callable(other) else other
+    rows = common_mask([x for x in (column, keep, other) if isinstance(x, Secret)])
+    column, keep = gaps.with_misses_as_gaps(unmasked(column)), unmasked(keep)
+    if isinstance(other, Secret):
+        other = gaps.with_misses_as_gaps(unmasked(other))
+    else:
+        require(np.ndim(other) == 0, "where takes one plain value, or a Secret")
+        if gaps.is_plain_gap(other):
+            return masked(gaps.with_gaps(column, keep), rows)
+    return masked(replaced(column, ~keep, other, "where"), rows)
+
+
+@column_method
+def mask(column: Secret, cond: Any, other: Any = None, **options: Any) -> Secret:
+    return where(column, ~_condition(column, cond), other, **options)
+
+
+def _condition(column: Any, cond: Any) -> Secret:
+    condition = as_secret(cond(column) if callable(cond) else cond)
+    require(condition.dtype == BOOL, f"a condition is boolean, not {condition.dtype}")
+    if isinstance(column, Secret):
+        cells = column.shape[: column.ndim - has_kind(column, "id")]
+        require(
+            not cells or condition.shape == cells,
+            f"the condition has shape {condition.shape}, and the column has {cells}",
+        )
+    return condition
+
+
+@column_method
+def round(column: Secret, decimals: int = 0) -> Secret:
+    require(
+        not has_kind(column, "id") and not has_kind(column, "category") and not time_kind(column),
+        "round takes a column of numbers",
+    )
+    require(isinstance(decimals, Integral) and abs(decimals) < 23, "decimals is from -22 to 22")
+    if decimals >= 0 and column.dtype.kind != "f":
+        return column
+    scale = 10.0 ** abs(decimals)
+    rounded = rint(column * scale) / scale if decimals >= 0 else rint(column / scale) * scale
+    return rounded.astype(column.dtype)

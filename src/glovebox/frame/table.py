@@ -125,6 +125,20 @@ class Table(SummaryMethods):
     def __delitem__(self, key: object) -> NoReturn:
         _refuse_change()
 
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        refuse_adapt()
+        raise NotPlainError(
+            "a Table is no array or DataFrame. To compute with it, take a column, as in "
+            'table["size"], since summaries are Tables too. For its cells, use box.decrypt or '
+            "box.export"
+        )
+
+    def _refuse_operator(self, other: object) -> NoReturn:
+        self.__array__()
+
+    __lt__ = __le__ = __gt__ = __ge__ = __add__ = __sub__ = __mul__ = __truediv__ = _refuse_operator
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_operator
+
     if not TYPE_CHECKING:  # Or a type checker would take any name for an attribute.
 
         def __getattr__(self, name: str) -> NoReturn:

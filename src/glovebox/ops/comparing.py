@@ -35,6 +35,7 @@ _OPERATOR_MODULES = {
     __name__,
     "glovebox.core.function",
     "glovebox.core.secret",
+    "glovebox.frame.series",
     "glovebox.ops.elementwise",
 }
 
@@ -59,7 +60,19 @@ def compare(name: str, a: Any, b: Any) -> Secret | None:
         check_mixing([a, b])
     elif name in _COMPARISONS and (meaning := first or second) and meaning.kind == "category":
         _check_numbers(meaning.encodings[0], b if first else a, name not in ("equal", "not_equal"))
+    elif name in _COMPARISONS and (meaning := first or second) and meaning.kind.startswith("date"):
+        _check_seconds(b if first else a)
     return None
+
+
+def _check_seconds(other: Any) -> None:
+    """Warn if a number that a user compares with dates looks like 2024 or 20240131."""
+    is_year = type(other) is int and (1800 <= other < 2200 or 1800_00_00 <= other < 2200_00_00)
+    if is_year and _OPERATOR_MODULES.issuperset(calling_modules()):
+        warn(
+            f"The column holds dates, so {other} counts as seconds since 1970. Compare it with "
+            'text, as in "2024-01-31", or compare its dt.year.'
+        )
 
 
 def _check_numbers(encoding: Encoding, other: Any, ordering: bool) -> None:
@@ -73,6 +86,11 @@ def _check_numbers(encoding: Encoding, other: Any, ordering: bool) -> None:
         return  # Every code in turn, as for a one-hot.
     start = f"{encoding.column!r} holds categories, so a number is compared with their codes"
     end = "To compare codes with no warning, add 0 to the column first."
+    if isinstance(other, bool | np.bool_):
+        warn(
+            f'{start}, and {other} is code {int(other)}. Compare with a name, as in == "yes". {end}'
+        )
+        return
     given = set(numbers.tolist())
     for code, name in enumerate(encoding.public or ()):
         with suppress(ValueError):

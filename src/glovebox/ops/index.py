@@ -92,7 +92,8 @@ def _expand(index: Any, shape: Shape) -> list[Any]:
         elif isinstance(item, Secret):
             require(
                 item.dtype != BOOL,
-                "a secret mask would make the result's size secret; keep the shape with gb.where",
+                "a secret mask would make the result's size secret; keep the shape with gb.where, "
+                'or filter the table, as in table[condition]["age"]',
             )
             items.append(item)
         elif (array := np.asarray(item)).dtype == BOOL and array.ndim:

@@ -66,7 +66,9 @@ class RowMask:
         return Where()(keep, bare, constant(filler, value.dtype))
 
     def matches(self, other: "RowMask") -> bool:
-        same = self.keep is other.keep or _equal(node_of(self.keep), node_of(other.keep))
+        same = self.keep is other.keep or is_same_expression(
+            node_of(self.keep), node_of(other.keep)
+        )
         return same and self.axis == other.axis
 
     def follow(self, result: Secret, inputs: Sequence[Secret]) -> Secret:
@@ -221,7 +223,9 @@ def _worst(dtype: DType, for_minimum: bool) -> Any:
 
 def _implies(narrow: Secret, wide: Secret) -> bool:
     own = _terms(node_of(narrow))
-    return all(any(_equal(term, other) for other in own) for term in _terms(node_of(wide)))
+    return all(
+        any(is_same_expression(term, other) for other in own) for term in _terms(node_of(wide))
+    )
 
 
 def _terms(node: Node) -> list[Node]:
@@ -242,7 +246,7 @@ def _behind_aliases(node: Node) -> Node:
     return node
 
 
-def _equal(first: Node, second: Node) -> bool:
+def is_same_expression(first: Node, second: Node) -> bool:
     """Whether these are one expression, even if it was written twice."""
     seen, stack = set(), [(first, second)]
     while stack:

@@ -13,7 +13,7 @@ import numpy as np
 from glovebox.core.graph import Alias, Constant, Node
 from glovebox.core.op import Op
 from glovebox.core.secret import Secret, constant, node_of
-from glovebox.ops.encodings import Encoding, clashes, warn_of_mixing
+from glovebox.ops.encodings import Encoding, clashes, warn, warn_of_mixing
 from glovebox.primitives.index import Gather
 from glovebox.primitives.select import Cast, Where
 from glovebox.primitives.shape import Broadcast, Concatenate, Transpose
@@ -105,6 +105,13 @@ def chosen(condition: Secret, x: Any, y: Any, result: Secret) -> Secret:
     if not (first := meaning_of(x) or meaning_of(y)):
         return result
     check_mixing([x, y], any_columns=True)
+    if has_kind(x, "category") and has_kind(y, "category"):
+        own, theirs = (node_of(side).meaning.encodings[0] for side in (x, y))
+        if own.related(theirs) and not own.matches(theirs):
+            warn(
+                f"{own.column!r} and {theirs.column!r} number their categories separately, so "
+                "gb.where mixes their codes. To choose by name, write x.where(condition, y)."
+            )
     sides = [side for side in (x, y) if not _is_gap(side, first.kind)]
     meanings = list(map(meaning_of, sides))
     meaning = _shared(meanings)

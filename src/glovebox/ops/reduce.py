@@ -8,15 +8,20 @@ import numpy as np
 from glovebox.core.autodiff import full
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
-from glovebox.core.types import BOOL, INT64, Shape, TensorType
+from glovebox.core.types import BOOL, INT64, Shape, TensorType, require
 from glovebox.ops.axes import Axes, as_axes, as_axis
 from glovebox.ops.elementwise import maximum, sqrt, square
+from glovebox.ops.encodings import calling_modules, warn
 from glovebox.ops.mask_rules import RowMask, row_mask
+from glovebox.ops.meaning import has_kind, meaning_of
 from glovebox.ops.operands import floating
 from glovebox.ops.select import astype
 from glovebox.ops.shape import concatenate, moveaxis, reshape
 from glovebox.primitives.families import Reduction
 from glovebox.primitives.reduce import Cumsum, Max, Min, Sum
+
+# What lies between a user's own sum or mean and this module.
+_DIRECT = {__name__, "glovebox.core.function", "glovebox.core.secret"}
 
 
 def _count(shape: Shape, axes: Axes) -> int:
@@ -53,21 +58,43 @@ def _drop(reduced: Secret, axes: tuple[int, ...], keepdims: bool) -> Secret:
     return reduced if keepdims else reshape(reduced, rest)
 
 
+def _numbers(x: Any) -> Any:
+    require(
+        not has_kind(x, "id"),
+        "ids have no arithmetic. Use count or nunique, or the table's min and max",
+    )
+    return x
+
+
+def _check_codes(x: Any) -> None:
+    """The mean of two codes is a share. A column of yes, no and gaps has three."""
+    if (meaning := meaning_of(x)) and meaning.kind == "category":
+        own = meaning.encodings[0]
+        if own.categories > 2 and _DIRECT.issuperset(calling_modules()):
+            warn(
+                f"{own.column!r} holds {own.categories} categories, of which one may stand for "
+                'gaps, and this adds up their codes. For a share, write (column == "yes").mean(). '
+                "To add up codes with no warning, add 0 to the column first."
+            )
+
+
 def _summable(x: Any) -> Secret:
-    secret = as_secret(x)
+    secret = as_secret(_numbers(x))
     return secret if secret.dtype.kind == "f" else astype(secret, INT64)
 
 
 @function
 def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
     """The sum. Integers and booleans add up as int64."""
+    _check_codes(x)
     return reduce_with(Sum, _summable(x), axis, keepdims)
 
 
 @function
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
     """The mean; NaN over an empty axis."""
-    x = floating(x)
+    _check_codes(x)
+    x = floating(_numbers(x))
     return sum(x, axis, keepdims=keepdims) / _divisor(x, axis)
 
 
@@ -91,13 +118,13 @@ def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
 @function
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
     """The largest value, or NaN. Ties split the gradient equally."""
-    return reduce_with(Max, as_secret(x), axis, keepdims)
+    return reduce_with(Max, as_secret(_numbers(x)), axis, keepdims)
 
 
 @function
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
     """The smallest value, or NaN. Ties split the gradient equally."""
-    return reduce_with(Min, as_secret(x), axis, keepdims)
+    return reduce_with(Min, as_secret(_numbers(x)), axis, keepdims)
 
 
 @function
@@ -115,7 +142,7 @@ def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Secret:
 @function
 def var(x: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Secret:
     """The variance, from squared distances to the mean, divided by n - ddof."""
-    x = floating(x)
+    x = floating(_numbers(x))
     spread = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
     return spread / _divisor(x, axis, ddof)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from glovebox.core.column_methods import find_column_method
 from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL
@@ -32,6 +33,9 @@ def astype(x: Any, dtype: DTypeLike) -> Secret:
 def where(condition: Any, x: Any, y: Any) -> Secret:
     """`x` where `condition` holds, and `y` elsewhere."""
     condition = astype(condition, BOOL)
+    if isinstance(x, str) or isinstance(y, str):
+        named: Secret = find_column_method("where")(x, condition, y)
+        return named
     x, y = same_width([x, y])
     if any(has_kind(side, "id") and side.ndim == condition.ndim + 1 for side in (x, y)):
         condition = condition[..., None]  # It chooses whole ids.
