@@ -2,6 +2,7 @@
 
 import datetime as dt
 import re
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -429,3 +430,13 @@ def test_the_guide_runs(tmp_path, monkeypatch, capsys):
     assert_same(names["frame"], by(grown, "kg", ascending=False).head(10))
     latest = by(frame, "seen", ascending=False).drop_duplicates("patient")
     assert list(gb.owner.open("latest.sealed", "owner.key")["patient"]) == list(latest["patient"])
+
+
+def test_a_filter_warns_of_a_statistic_that_a_gap_makes_nan(box, table):
+    kg, weighed = table["kg"], table.dropna(subset=["kg"])
+    with pytest.warns(UserWarning, match=r"mean\(\) of 'kg' is NaN"):
+        assert box.decrypt(table[kg > kg.mean()].count()) == 0
+    with warnings.catch_warnings(action="error"):
+        heavy = table[kg > kg.dropna().mean()], weighed[weighed["kg"] > weighed["kg"].mean()]
+    expected = (FRAME["kg"] > FRAME["kg"].mean()).sum()
+    assert box.decrypt([part.count() for part in heavy]) == [expected] * 2

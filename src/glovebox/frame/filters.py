@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.core.secret import Secret, constant
+from glovebox.core.graph import Node, ancestors
+from glovebox.core.secret import Secret, constant, node_of
 from glovebox.core.types import BOOL, INT32
 from glovebox.errors import TableError
 from glovebox.frame.alignment import is_within, require_rows
 from glovebox.frame.options import require_choice
 from glovebox.frame.relation import Relation
+from glovebox.ops.encodings import warn
 from glovebox.ops.gaps import isna, may_have_gaps
-from glovebox.ops.masks import mask_of, unmasked
+from glovebox.ops.mask_rules import is_same_expression
+from glovebox.ops.masks import mask_of, masked, unmasked
 
 
 def narrowed(relation: Relation, keep: Secret) -> Relation:
@@ -48,7 +51,33 @@ def filtered(relation: Relation, order: Hashable, condition: Any) -> Relation:
             "the condition comes from a table that was filtered further, or otherwise, so it "
             "lacks some of this table's rows. Compute it from this table's own columns"
         )
+    _warn_of_statistics(relation, condition)
     return narrowed(relation, unmasked(condition))
+
+
+def _warn_of_statistics(relation: Relation, condition: Secret) -> None:
+    """With one gap in x, `x > x.mean()` keeps no row, and nobody would see that."""
+    used = set(_nodes(condition))
+    if not (scalars := [node for node in used if node.inputs and not node.type.shape]):
+        return
+    for name, column in relation.columns.items():
+        if column.dtype.kind != "f" or node_of(column) not in used:
+            continue
+        gaps = node_of(isna(column))
+        if any(is_same_expression(gaps, node) for node in _nodes(relation.mask)):
+            continue
+        for method in ("mean", "std", "min", "max", "sum"):
+            statistic = node_of(getattr(masked(column, relation.mask), method)())
+            if any(is_same_expression(statistic, node) for node in scalars):
+                warn(
+                    f"The {method}() of {name!r} is NaN if the column has a gap, and this filter "
+                    f"then keeps all rows or none. Write table[{name!r}].dropna().{method}()."
+                )
+                return
+
+
+def _nodes(value: Secret | None) -> list[Node]:
+    return ancestors([] if value is None else [node_of(value)], lambda node: node.inputs)
 
 
 def without_gaps(relation: Relation, names: Sequence[str], how: Any, thresh: Any) -> Relation:
