@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from streamed import COLUMNS
 
-from glovebox.rows import blocks
+from glovebox.rows import blocks, column_sort
 from glovebox.rows.matching import Side, match
 from glovebox.rows.segments import compact, segment_scans, segment_starts
 from glovebox.rows.sorting import sort_rows
@@ -24,6 +24,9 @@ def rows(request, monkeypatch):
     count, size = request.param
     if size:
         monkeypatch.setattr(blocks.Job, "block_rows", lambda *_: size)
+        # So the larger blocks are dealt in tiles, and the smaller are not.
+        monkeypatch.setattr(column_sort, "_MANY_COLUMNS", 2)
+        monkeypatch.setattr(column_sort, "_TILE", 32)
     return count
 
 

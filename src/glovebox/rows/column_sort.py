@@ -22,6 +22,10 @@ from glovebox.rows.blocks import Job, regrouped
 from glovebox.rows.records import lengthened, widened
 from glovebox.rows.shelf import Piece, Shelf
 
+# With many columns, each piece touches most cache lines of its block. So the block is first dealt
+# within tiles that stay in the cache, and that have `_TILE` records for each column.
+_MANY_COLUMNS, _TILE = 12, 128
+
 
 class Records(NamedTuple):
     """So many records, in blocks. Words that they lack count as zeros, and are not moved."""
@@ -48,7 +52,8 @@ def sort_records(
 
     shelf, dealt = Shelf(job, words * blocks * count, length), []
     for block in _sorted_runs(job, parts, keys, words, count, length):
-        dealt.append(shelf.put(block.reshape(len(block), length, count).transpose(2, 0, 1)))
+        block = _dealt(job, block, count, length)
+        dealt.append(shelf.put(block))
         del block
 
     # No column has more of the first records than its share, and one more from each run.
@@ -71,6 +76,14 @@ def sort_records(
         held, first = [block[:, -length:]], first - ready
         if ready:
             yield block[:, :ready]
+
+
+def _dealt(job: Job, block: Secret, count: int, length: int) -> Secret:
+    """A piece for each column: [count, words, ...]."""
+    if count < _MANY_COLUMNS or length <= _TILE:
+        return block.reshape(len(block), length, count).transpose(2, 0, 1)
+    tiles = block.reshape(len(block), -1, _TILE, count).transpose(0, 1, 3, 2)
+    return job.runtime.materialize([tiles])[0].transpose(2, 0, 1, 3)
 
 
 def _taken(shelf: Shelf, pieces: Sequence[Piece], most: int) -> Iterator[Secret]:

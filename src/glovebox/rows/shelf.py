@@ -29,19 +29,20 @@ class Shelf:
         job.shelves.add(self)
 
     def put(self, pieces: Secret) -> list[Piece]:
-        """`pieces` is [count, words, length]. All stay in memory, or all go in one request."""
+        """`pieces` is [count, words, ...]. All stay in memory, or all go in one request."""
         job, runtime = self._job, self._job.runtime
         if (size := type_of(pieces).nbytes) <= job.spare:
             job.spare -= size
-            kept = dict(zip(self._numbers, runtime.materialize(list(pieces)), strict=False))
+            each = runtime.materialize([piece.reshape(-1, self._length) for piece in pieces])
+            kept = dict(zip(self._numbers, each, strict=False))
             self._kept.update(kept)
             return list(kept)
         if self._spool is None:
             self._spool = Spool(runtime.session, [self._row], self._rows, self._row.nbytes)
         start = self._spool.rows
         self._spool.append(runtime.handles([pieces.reshape(-1, self._row.size)]))
-        each = (self._spool.rows - start) // len(pieces)
-        return [range(at, at + each) for at in range(start, self._spool.rows, each)]
+        step = (self._spool.rows - start) // len(pieces)
+        return [range(at, at + step) for at in range(start, self._spool.rows, step)]
 
     def take(self, pieces: Sequence[Piece]) -> list[Secret]:
         """The records of some pieces, in any order. They are asked for once, as they were put."""
