@@ -52,7 +52,7 @@ class Host:
         self.may_pool = all(table.policy.open or not table.policy.workers for table in owners)
         # The first request of these kinds is tried in each of its WRONG ways.
         self.probed = set(self.dice.choices([*WRONG, "fetch_data", "fetch_data"], k=2))
-        self.used_once = set()
+        self.used_once, self.breaks = set(), _BREAKS
         self.lying = self.dice.choice([0, 0.05, 0.15, 0.4])
         self.transcript, self.tally = [], collections.Counter()
         # The requests that met an internal error, though the host had asked for no failure.
@@ -142,7 +142,7 @@ class Host:
                 self._exchange(held, request | change)
         if not honest and self.dice.random() < self.lying:
             sent = self._lie(request)
-        elif not honest and self.dice.random() < _BREAKS.get(kind, 0.001):
+        elif not honest and self.dice.random() < self.breaks.get(kind, 0.001):
             sent = request | {"breaks": self.dice.choice(["at once", *["on plaintext"] * 5])}
             self.may_fail = True
         reply = self._exchange(held, sent)

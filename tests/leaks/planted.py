@@ -14,7 +14,11 @@ def around(target, *lines):
 _CELL = "any(x.size and x.flat[0] > 0 for x in args[0]._inputs[:1])"
 LEAKS = {
     "labels in the order of keys": around(
-        "sealed.checkpoint:_positions", "return sorted(map(args[1].index, set(args[0])))"
+        "enclave.values:seal_checkpoint",
+        "from glovebox.sealed.checkpoint import distinct, seal_arrays",
+        "tables = distinct(table for own in args[1].values() for table in own)",
+        "labels = [sorted(map(tables.index, set(args[1][name]))) for name in args[0]]",
+        "return seal_arrays('checkpoint', args[0], tables, labels=labels)",
     ),
     "a kernel that fails for some cells": around(
         "enclave.executor:Frame.run", f"assert not {_CELL}", "return real(*args)"

@@ -90,4 +90,4 @@ def test_the_sessions_void_grants_wherever_the_enclave_can(tally):
 @pytest.mark.parametrize("fault", LEAKS.values(), ids=LEAKS)
 def test_a_leak_tells_the_worlds_apart(workers, fault):
     with pytest.raises(AssertionError, match="the worlds differ"):
-        compare(workers, range(3 if "print" in fault else 200), fault)
+        compare(workers, range(20 if "print" in fault else 200), fault)

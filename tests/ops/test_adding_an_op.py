@@ -21,12 +21,13 @@ int main() {
     constexpr Size count = map::kGroup<std::uint32_t>;
     const float given[] = {1, 2};
     float found[2];
-    std::uint32_t x[count] = {}, y[count] = {};
+    map::Accumulator<std::uint32_t> x = {};
+    const std::uint32_t unused[count] = {};
     __builtin_memcpy(x, given, sizeof given);
     for (const Translation& row : kTranslations)
         if (!__builtin_strcmp(row.op, "cube"))
-            map::apply<std::uint32_t>(row.floats, y, count, {x, 0}, {x, 0}, {x, 0});
-    __builtin_memcpy(found, y, sizeof found);
+            map::apply<std::uint32_t>(row.floats, x, unused, unused, count);
+    __builtin_memcpy(found, x, sizeof found);
     std::printf("%g %g", found[0], found[1]);
 }
 """

@@ -40,7 +40,8 @@ def test_value_and_gradient(box, name):
 def test_every_public_function_is_in_the_registry():
     public = [getattr(module, name) for module in (gb, gb.nn) for name in module.__all__]
     names = {thing.__name__ for thing in public if callable(thing) and not isinstance(thing, type)}
-    assert names - FUNCTIONS.keys() == {"grad", "cut", "qcut"}  # tests/frame has the bins.
+    on_tables = {"concat", "cut", "qcut"}  # Those are in tests/frame.
+    assert names - FUNCTIONS.keys() == {"grad", *on_tables}
 
 
 @pytest.mark.parametrize("reference", ["finite differences", "TensorFlow's gradient"])

@@ -181,6 +181,8 @@ def test_malformed_requests_are_refused_and_void_nothing(table, small):
         odd += [np.zeros(3), [np.array([-1])], [np.array([10**6])], [np.zeros(4)], [np.arange(5)]]
         for place, name in [(p, name) for p in (0, 1) for name in pair[p] if name != "type"]:
             for value in odd:
+                if name == "id" and type(value) is int and value in (ids["source"], ids["value"]):
+                    continue  # That is well formed: it replaces what has this id.
                 try:
                     for at, request in enumerate(pair):
                         session.request({**request, name: value} if at == place else request)

@@ -208,12 +208,12 @@ def test_a_huge_record_does_not_drown_the_others_in_a_gradient():
 
 
 @pytest.mark.parametrize("guarded", [[0], []])
-def test_a_guarded_product_that_finds_no_workers_does_not_go_to_blas(guarded):
+def test_a_product_that_finds_no_workers_does_not_go_to_blas(guarded):
     a, b = normal(512, 1024), normal(1024, 1024)
     program, inputs = record(np.matmul, [a, b])
     planned = planner.plan(program, check(program), 0, True, guarded)
     declines = mock.Mock(return_value=False)
     with mock.patch.object(np, "matmul", wraps=np.matmul) as blas:
         (found,) = Frame(planned, inputs, {0: declines}).run()
-    assert (declines.call_count, blas.called) == (1, not guarded)
+    assert (declines.call_count, blas.called) == (1, False)
     assert error(found, a @ b) < 1e-5
