@@ -21,7 +21,7 @@ from timing import machine
 
 from glovebox.core import native
 from glovebox.core.program import Instruction, Program, check
-from glovebox.core.types import FLOAT32, TensorType
+from glovebox.core.types import FLOAT32, FLOAT64, INT32, TensorType
 from glovebox.enclave.executor import Frame, allocate
 from glovebox.enclave.memory import keep_freed_memory
 from glovebox.enclave.planner import plan
@@ -147,6 +147,10 @@ def trials(
     if cheapest:
         large = [c for c in chosen if max(type.nbytes for type in (*c[1], c[2])) > 0.9 * size]
         chosen = [min(large or chosen, key=lambda call: call[0].cost(call[2], *call[1]))]
+    elif name == "scatter_add" and size:  # Many ids into a small table, as in a group-by.
+        rows = max(size // 16, 1 << 16)
+        types = [TensorType((11, 2), FLOAT64), TensorType((rows,), INT32)]
+        chosen.append((chosen[0][0], [*types, TensorType((rows, 2), FLOAT64)], types[0]))
     for op, types, _ in chosen:
         attributes = [str(value) for value in vars(op).values()]
         text = ", ".join([*map(str, types), *attributes])
