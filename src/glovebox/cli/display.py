@@ -69,6 +69,14 @@ def _bound(value: float, temporal: str | None) -> object:
 
 
 def _describe(column: "Column") -> str:
+    from glovebox.sealed.text import TextColumn
+
+    if isinstance(column, TextColumn):
+        own = column.tokenizer
+        return (
+            f"text, as {column.shape[0]:,} tokens of {own}, with a vocabulary of "
+            f"{own.vocab_size:,} and pad id {own.pad_id}"
+        )
     if column.kind == "id":
         return "id"
     if column.categories is None:

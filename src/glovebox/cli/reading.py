@@ -44,8 +44,18 @@ def add_reading_options(
         )
 
 
+def add_text_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--text",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="read this column as free text, to be sealed as tokens (repeatable)",
+    )
+
+
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that `add_reading_options` added, as keyword arguments for `owner.seal`."""
+    """The flags that the functions above added, as keyword arguments for `owner.seal`."""
     from dataclasses import fields
 
     from glovebox.owner.reading.options import ReadingOptions

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from glovebox.cli.display import aligned, counted, printable, progress_line
-from glovebox.cli.reading import add_reading_options, reading_options
+from glovebox.cli.reading import add_reading_options, add_text_option, reading_options
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -13,6 +13,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser = subparsers.add_parser("schema", help=summary, description=summary)
     parser.add_argument("table", metavar="TABLE", help="any file that `seal` reads")
     parser.add_argument("-o", "--output", required=True, metavar="SCHEMA", help="the JSON to write")
+    add_text_option(parser)
     add_reading_options(parser)
     parser.set_defaults(run=run)
 
@@ -34,7 +35,7 @@ def _describe(field: dict[str, Any]) -> str:
     from glovebox.owner.schemas.model import ROLE
 
     if ROLE in field:
-        return "ids" if field[ROLE] == "id" else "dropped"
+        return {"id": "ids", "text": "text", "drop": "dropped"}[field[ROLE]]
     if "categories" in field:
         return counted(len(field["categories"]), "category", "categories")
     text = f"{field['type']} ({field['format']})" if "format" in field else field["type"]

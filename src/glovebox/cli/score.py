@@ -21,6 +21,11 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument(
         "--schema", metavar="FILE", help="the Table Schema that the model's table was sealed with"
     )
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME_OR_FILE",
+        help="the tokenizer that the model's table was sealed with, if that came from a file",
+    )
     add_reading_options(parser, ids="keep this column beside the scores")
     parser.set_defaults(run=run)
 
@@ -33,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
 
     keyring, options = Keyring(args.key, args.approval), ReadingOptions.among(vars(args))
     with progress_line() as show, progress.reporting_to(show):
-        scores = score_table(args.scorer, args.table, keyring, args.output, args.schema, options)
+        scores = score_table(
+            args.scorer, args.table, keyring, args.output, args.schema, options, args.tokenizer
+        )
     print(f"Scored {counted(scores.rows, 'row')} into {args.output}, which is not encrypted:")
     kinds = {
         name: "text" if array.dtype.hasobject else f"{array.dtype} {list(array.shape[1:]) or ''}"

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from glovebox.cli.display import counted, format_schema, printable, progress_line
-from glovebox.cli.reading import add_reading_options, reading_options
+from glovebox.cli.reading import add_reading_options, add_text_option, reading_options
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -44,6 +44,18 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar=("COLUMN", "LOW", "HIGH"),
         help="public bounds, which private training scales this column by (repeatable)",
     )
+    add_text_option(parser)
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME_OR_FILE",
+        help="for --text: a model's name on the Hugging Face Hub, its folder or its tokenizer.json",
+    )
+    parser.add_argument(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="for --text: the public length to which each text is padded or cut",
+    )
     add_reading_options(parser)
     parser.set_defaults(run=run)
 
@@ -62,6 +74,8 @@ def run(args: argparse.Namespace) -> None:
             publish=args.publish,
             range={name: (low, high) for name, low, high in args.range},
             publish_categories=args.publish_categories,
+            tokenizer=args.tokenizer,
+            max_tokens=args.max_tokens,
             **reading_options(args),
         )
     size = f"{counted(report.rows, 'row')} and {counted(len(report.schema), 'column')}"

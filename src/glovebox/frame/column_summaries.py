@@ -16,6 +16,7 @@ from glovebox.frame.table import Table, table_of
 from glovebox.ops.masks import common_mask, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.shape import concatenate
+from glovebox.ops.tokens import refuse_text
 
 
 @column_method
@@ -63,6 +64,7 @@ def _measured(column: Secret, statistics: list[Statistic], options: dict[str, An
 
 
 def _rows(method: str, column: Secret) -> Relation:
+    refuse_text(name_of(column) or "value", column, f"given to {method}")
     require(
         column.ndim == 1 + has_kind(column, "id") and len(column),
         f"{method} takes one column with some rows, not shape {column.shape}. For several, call it "

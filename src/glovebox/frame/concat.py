@@ -14,6 +14,7 @@ from glovebox.frame.options import refuse_options, require_choice
 from glovebox.frame.relation import Relation
 from glovebox.frame.table import Table, relation_of, table_of
 from glovebox.ops.categories import as_category, codes_in, missing_code, names_of, unified
+from glovebox.ops.gaps import with_misses_as_gaps
 from glovebox.ops.meaning import (
     Meaning,
     as_features,
@@ -21,16 +22,24 @@ from glovebox.ops.meaning import (
     has_kind,
     meaning_of,
     same_width,
+    takes_last_axis,
     with_meaning,
 )
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to, concatenate
 from glovebox.ops.times import time_kind
+from glovebox.ops.tokens import empty_text
 from glovebox.rows.blocks import job, read_blocks
 from glovebox.rows.collect import collect_columns
 from glovebox.rows.records import plain
 
-_KINDS = {"id": "ids", "category": "categories", "time": "times of day", "duration": "durations"}
+_KINDS = {
+    "id": "ids",
+    "text": "text",
+    "category": "categories",
+    "time": "times of day",
+    "duration": "durations",
+}
 
 
 def concat(
@@ -95,6 +104,10 @@ def _aligned(name: str, relations: Sequence[Relation]) -> tuple[list[Secret], Me
         found, gap = list(map(codes_in, found)), codes_in(missing_code(found[0]))
     elif has_kind(found[0], "id"):
         found, meaning, gap = list(map(_plain, same_width(found))), Meaning("id"), constant(0)
+    elif has_kind(found[0], "text"):
+        check_mixing(found)
+        found = same_width(list(map(with_misses_as_gaps, found)))
+        found, meaning, gap = list(map(plain, found)), meaning_of(found[0]), empty_text(found[0])
     else:
         check_mixing(found)
         times = set(map(time_kind, found))
@@ -114,7 +127,11 @@ def _contents(column: Secret) -> str:
     meaning = meaning_of(column)
     kind = meaning.kind if meaning else ""
     words = _KINDS.get(kind, "dates" if kind.startswith("date") else "numbers")
-    return words if kind == "id" or column.ndim == 1 else f"{words} of shape {column.shape[1:]}"
+    return (
+        words
+        if takes_last_axis(column) or column.ndim == 1
+        else f"{words} of shape {column.shape[1:]}"
+    )
 
 
 def _plain(column: Secret) -> Secret:

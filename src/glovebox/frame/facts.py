@@ -13,7 +13,9 @@ from glovebox.frame.scales import KeptRowsScale, Scale
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.origins import origins
 from glovebox.ops.times import time_kind
+from glovebox.ops.tokens import tokenizer_of
 from glovebox.sealed.header import Column
+from glovebox.sealed.text import text_column
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,8 @@ def _schema(name: str, values: Secret) -> Column:
     if meaning.kind == "category":
         own = meaning.encodings[0]
         return replace(plain, kind="category", categories=own.categories, category_names=own.public)
+    if meaning.kind == "text" and values.ndim == 2:
+        return replace(text_column(name, tokenizer_of(values), values.shape[1]), declared=False)
     if meaning.kind == "id":
         return replace(plain, kind="id")
     temporal: Any = time_kind(values)

@@ -83,6 +83,11 @@ def public_ranges(
             f"{ids[0]!r} holds ids, which make no feature. Leave it out, and export it beside the "
             "scores"
         )
+    if texts := [column.name for column in columns if column.kind == "text"]:
+        raise TableError(
+            f"{texts[0]!r} holds text, which makes no feature. Leave it out, and give a model "
+            f"table.tokens({texts[0]!r})"
+        )
     all_declared = isinstance(ranges, str) and ranges == "schema"
     if not all_declared and ranges and not isinstance(ranges, Mapping):
         raise TableError(f'ranges must be "schema" or a dict of (low, high), not {ranges!r}')

@@ -17,7 +17,7 @@ from glovebox.frame.relation import Relation
 from glovebox.ops import categories, gaps
 from glovebox.ops.mask_rules import is_same_expression
 from glovebox.ops.masks import masked, unmasked
-from glovebox.ops.meaning import Meaning, has_kind, meaning_of, with_meaning
+from glovebox.ops.meaning import Meaning, has_kind, meaning_of, takes_last_axis, with_meaning
 from glovebox.ops.select import where
 from glovebox.ops.times import is_time, seconds, time_kind
 from glovebox.owner.ids import encode_ids, id_column
@@ -83,6 +83,11 @@ def filled(column: Secret, value: Any) -> Secret:
 
 def replaced(column: Secret, places: Secret, value: Any, method: str) -> Secret:
     """The column, with a value of its own kind where `places` holds. None carries a mask."""
+    require(
+        has_kind(column, "text") == has_kind(value, "text"),
+        f"{method} can put text only from one column of text into another, as only the owner "
+        "tokenizes",
+    )
     if not isinstance(value, Secret):
         if has_kind(column, "category"):
             column, value = categories.with_name(column, value)
@@ -116,7 +121,7 @@ def _can_hold(column: Secret, value: Any) -> bool:
     """Whether one value for a whole table is of this column's kind."""
     if isinstance(value, str):
         return has_kind(column, "category")
-    if has_kind(column, "category") or has_kind(column, "id"):
+    if has_kind(column, "category") or takes_last_axis(column):
         return False
     return is_time(value) == (time_kind(column) is not None)
 

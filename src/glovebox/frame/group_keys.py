@@ -21,6 +21,7 @@ from glovebox.ops.gaps import isna, may_have_gaps, with_misses_as_gaps
 from glovebox.ops.meaning import has_kind, meaning_of, with_meaning
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate
+from glovebox.ops.tokens import refuse_text
 from glovebox.primitives.index import Gather, Slice, gather
 from glovebox.rows.runs import Runs
 from glovebox.rows.slots import Slots
@@ -65,6 +66,7 @@ class Keys:
 
     def __post_init__(self) -> None:
         for name, column in self.columns.items():
+            refuse_text(name, column, "grouped by")
             if column.ndim != 1 + has_kind(column, "id"):
                 raise TableError(
                     f"{name!r} has an array in each row. Assign one element, and group by it"

@@ -94,6 +94,8 @@ def load_table(
             names = PublicNames(own) if own.public else SealedNames(own, record, first_name)
             node.meaning = Meaning("category", (own,), names)
             first_name += column.categories
+        elif column.kind == "text":
+            node.meaning = Meaning("text", (encodings[place],))
         elif kind := "id" if column.kind == "id" else column.temporal:
             node.meaning = Meaning(kind)
         columns.append(Secret(node))

@@ -208,7 +208,9 @@ def _is_text(column: Secret) -> bool:
 def _check(name: str, column: Secret, statistic: Statistic) -> None:
     if statistic.suits(column):
         return
-    if column.ndim != 1 + has_kind(column, "id"):
+    if has_kind(column, "text"):
+        holds = "text"
+    elif column.ndim != 1 + has_kind(column, "id"):
         holds = "an array in each row"
     else:
         holds = "times" if time_kind(column) else "ids" if column.ndim > 1 else "categories"

@@ -14,6 +14,7 @@ from glovebox.ops.gaps import isna, with_gaps
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
+from glovebox.ops.tokens import refuse_text
 from glovebox.rows.matching import Side, match
 from glovebox.rows.records import key_parts, ordinal, plain
 
@@ -193,6 +194,7 @@ def _comparable(left_name: str, left: Secret, right_name: str, right: Secret) ->
 
 
 def _kind(name: str, column: Secret) -> str:
+    refuse_text(name, column, "matched with other values")
     meaning = meaning_of(column)
     kind = _KINDS.get(meaning.kind if meaning else "", "numbers")
     if column.ndim != 1 + (kind == "ids"):

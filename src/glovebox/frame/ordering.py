@@ -17,6 +17,7 @@ from glovebox.ops.categories import codes_in, is_missing, is_unseen, order_key
 from glovebox.ops.gaps import isna, may_have_gaps
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.select import where
+from glovebox.ops.tokens import refuse_text
 from glovebox.rows.segments import compact, segment_starts
 from glovebox.rows.sorting import sort_rows
 from glovebox.sealed.description import HASH_WORDS, NO_CODE
@@ -35,6 +36,7 @@ def sorted_by(relation: Relation, by: Any, ascending: Any, na_position: str) -> 
     keys: list[tuple[Secret, bool]] = []
     for name, up in zip(names, np.broadcast_to(rising, len(names)), strict=True):
         column = relation.columns[name]
+        refuse_text(name, column, "sorted by")
         if column.ndim != 1 + has_kind(column, "id"):
             raise TableError(
                 f"{name!r} has an array in each row. Assign one element, and sort by it"

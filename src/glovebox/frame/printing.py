@@ -7,6 +7,7 @@ from glovebox.errors import Error
 from glovebox.frame.budget import budget_of
 from glovebox.frame.relation import Relation
 from glovebox.sealed.header import Column
+from glovebox.sealed.text import TextColumn
 
 _HEADINGS = ("column", "holds", "public")
 # The columns that are listed, the names that are shown of each, and the characters of any text.
@@ -68,6 +69,8 @@ def _rows(schema: Sequence[Column]) -> list[tuple[str, ...]]:
 def _holds(column: Column) -> str:
     if column.kind == "id":
         return "id"
+    if column.kind == "text":
+        return f"text, {column.shape[0]:,} tokens"
     if column.categories:
         return _many(column.categories, "category", "categories")
     return f"{column.temporal or column.dtype}{f' {list(column.shape)}' if column.shape else ''}"
@@ -77,6 +80,8 @@ def _public(column: Column) -> str:
     if names := column.category_names:
         shown = [repr(_cut(name)) for name in names[:_MAX_NAMES]]
         return ", ".join(shown + ["..."] * (len(names) > _MAX_NAMES))
+    if isinstance(column, TextColumn):
+        return str(column.tokenizer)
     if column.range:
         return "{:.15g} to {:.15g}".format(*column.range) + " seconds" * bool(column.temporal)
     return ""

@@ -18,7 +18,7 @@ from glovebox.frame.relation import Relation
 from glovebox.ops import categories, gaps
 from glovebox.ops.elementwise import logical_and, rint
 from glovebox.ops.masks import common_mask, mask_of, masked, unmasked
-from glovebox.ops.meaning import has_kind
+from glovebox.ops.meaning import has_kind, takes_last_axis
 from glovebox.ops.shape import broadcast_to
 from glovebox.ops.times import time_kind
 
@@ -58,6 +58,7 @@ def between(column: Secret, left: Any, right: Any, inclusive: str = "both") -> S
 
 @column_method
 def isin(column: Secret, values: Any) -> Secret:
+    require(not has_kind(column, "text"), "isin cannot take a column of text, which holds tokens")
     require(
         isinstance(values, Iterable) and not isinstance(values, str | bytes),
         f"isin takes a list or a column, not {values!r}; put one value in a list",
@@ -149,7 +150,7 @@ def _condition(column: Any, cond: Any) -> Secret:
     condition = as_secret(cond(column) if callable(cond) else cond)
     require(condition.dtype == BOOL, f"a condition is boolean, not {condition.dtype}")
     if isinstance(column, Secret):
-        cells = column.shape[: column.ndim - has_kind(column, "id")]
+        cells = column.shape[: column.ndim - takes_last_axis(column)]
         require(
             not cells or condition.shape == cells,
             f"the condition has shape {condition.shape}, and the column has {cells}",

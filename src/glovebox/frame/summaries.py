@@ -110,7 +110,7 @@ def _describe_labels(rows: Relation, names: Sequence[str]) -> Relation:
     """For categories, ids and booleans. pandas's "top" would not fit in a column of counts."""
     if not names:
         raise TableError(
-            "every column has an array in each row. Assign elements, and describe those"
+            "every column has text or an array in each row. Assign numbers, and describe those"
         )
     columns = {}
     for name in names:

@@ -32,6 +32,7 @@ from glovebox.frame.options import missing_attribute, refuse_options, require_ch
 from glovebox.frame.relation import Relation
 from glovebox.frame.scales import SealedScale
 from glovebox.frame.summary_methods import SummaryMethods
+from glovebox.frame.text import model_inputs
 from glovebox.ops.encodings import sealed_encodings
 from glovebox.ops.gaps import isna
 from glovebox.ops.masks import masked
@@ -112,6 +113,11 @@ class Table(SummaryMethods):
         if filters.is_condition(key):
             return self._with(filters.filtered(relation, self._order, key))
         names = relation.several(key)
+        if texts := [name for name in names if self._schema[name].kind == "text"]:
+            raise TableError(
+                f"text cannot be part of a matrix. Take it as table.tokens({texts[0]!r}), or take "
+                "a table of these columns: table.loc[:, [...]]"
+            )
         if len({self._schema[name].kind == "id" for name in names}) > 1:
             raise TableError(
                 'ids cannot share a matrix with numbers. Take them alone, as table["id"], or take '
@@ -350,6 +356,13 @@ class Table(SummaryMethods):
         """
         found = features.matrix(self._relation, self._facts, columns, ranges, categorical)
         return masked(found, self._relation.mask)
+
+    def tokens(self, column: str) -> dict[str, Secret]:
+        """A column of text as `input_ids` and `attention_mask`, each int32 [rows, tokens].
+
+        The ids are padded on the right with the tokenizer's pad id, and the mask is 0 there.
+        """
+        return model_inputs(column, self[self._relation.known(column)])
 
     def _with(self, relation: Relation) -> "Table":
         """For some of the same columns, with their rows in the same places."""

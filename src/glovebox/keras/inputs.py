@@ -12,6 +12,7 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import require
 from glovebox.errors import ShapeError, TableError, UnsupportedError
 from glovebox.frame.table import Table
+from glovebox.frame.text import model_inputs
 from glovebox.ops.encodings import warn
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.origins import by_name, encode_names, origins, with_origin
@@ -134,6 +135,13 @@ def _column(model: Any, wanted: Any, x: Any, name: str) -> Any:
         f"a model cannot take ids, which are hashes, and {name!r} holds ids. For a lookup or an "
         "Embedding, the owner seals the column with --categorical",
     )
+    if has_kind(x, "text"):
+        require(
+            dtype != "string",
+            "the owner sealed this text as tokens, so its input needs an integer dtype and no "
+            "TextVectorization",
+        )
+        return model_inputs(name, x)["input_ids"]
     if dtype != "string":
         if dtype and dtype.startswith("float"):
             _check_numbered_categories(model, wanted, x)

@@ -42,6 +42,11 @@ _OPERATOR_MODULES = {
 
 def compare(name: str, a: Any, b: Any) -> Secret | None:
     """The ufunc `name` of two operands, or None if it can be applied to their numbers."""
+    require(
+        not any(has_kind(x, "text") and isinstance(y, str) for x, y in ((a, b), (b, a))),
+        "this column of text holds tokens, so it cannot be compared with a string. For empty "
+        "texts, use its isna()",
+    )
     if name not in ("equal", "not_equal"):
         require(
             not has_kind(a, "id") and not has_kind(b, "id"),

@@ -11,20 +11,22 @@ from typing import Any, Literal
 
 from glovebox.sealed.description import encoding_ids
 from glovebox.sealed.header import Header
+from glovebox.sealed.text import TextColumn
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """One column as category codes, scaled by its table's statistics, or mapped from a range.
+    """One column as codes or tokens, scaled by its table's statistics, or mapped from a range.
 
     A "derived" column has no sealed statistics, and is scaled by those of some rows.
     """
 
-    kind: Literal["categories", "statistics", "range", "derived"]
+    kind: Literal["categories", "statistics", "range", "derived", "tokens"]
     column: str
     # Tables that share one of these have the same categories and statistics.
     origins: frozenset[bytes]
     # The category names or the range, if they are public. If derived, a digest of its expression.
+    # For tokens, the tokenizer.
     public: tuple[Any, ...] | None = field(default=None, hash=False)
     # Whether the table's format shows what it was sealed like.
     shows_like: bool = True
@@ -43,10 +45,12 @@ class Encoding:
 
 
 def sealed_encodings(header: Header) -> list[Encoding]:
-    """For each column of a table: its categories, or else its statistics."""
+    """For each column of a table: its tokens or categories, or else its statistics."""
     origins = frozenset(encoding_ids(header))
     return [
-        Encoding(
+        Encoding("tokens", column.name, origins, (column.tokenizer,))
+        if isinstance(column, TextColumn)
+        else Encoding(
             "categories" if column.categories else "statistics",
             column.name,
             origins,
@@ -125,6 +129,10 @@ _ADVICE = {
         "column scales it by its own rows.",
         "Make the column once, before you split the table or after gb.concat, or give features "
         "its range.",
+    ),
+    "tokens": (
+        "The texts of {} went through different tokenizers, so one id stands for two tokens.",
+        "Ask the owner to seal both with one --tokenizer.",
     ),
     "range": (
         "The values of {} are encoded in two ways, or from two ranges.",

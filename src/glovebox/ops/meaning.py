@@ -1,4 +1,4 @@
-"""What a Secret's numbers stand for: ids, categories or times.
+"""What a Secret's numbers stand for: ids, categories, times or text.
 
 A column has a meaning, and keeps it through the ops that only move its values. Any other op gives
 plain numbers. The host alone tracks this, and no privacy rests on it.
@@ -13,19 +13,21 @@ import numpy as np
 from glovebox.core.graph import Alias, Constant, Node
 from glovebox.core.op import Op
 from glovebox.core.secret import Secret, constant, node_of
+from glovebox.errors import TableError
 from glovebox.ops.encodings import Encoding, clashes, warn, warn_of_mixing
 from glovebox.primitives.index import Gather
 from glovebox.primitives.select import Cast, Where
 from glovebox.primitives.shape import Broadcast, Concatenate, Transpose
 from glovebox.sealed.description import TEMPORAL
 from glovebox.sealed.table import UNSEEN
+from glovebox.sealed.text import NO_TOKEN
 
 
 @dataclass(frozen=True, eq=False)
 class Meaning:
-    """`kind` is "id", "category", one of TEMPORAL, or "features" for a model's input.
+    """`kind` is "id", "category", "text", one of TEMPORAL, or "features" for a model's input.
 
-    An id takes the whole last axis. Categories and features have `encodings`.
+    An id or a text takes the whole last axis. Categories, text and features have `encodings`.
     """
 
     kind: str
@@ -46,6 +48,8 @@ class Meaning:
             return None
         if self.kind == "id":  # Zeros are a missing id.
             return self if _keeps_last_axis(node) else None
+        if self.kind == "text" and not _keeps_last_axis(node):
+            return as_features(self)
         if self.kind == "features" or (self.found is None and not _may_miss(node)):
             return self
         return replace(self, found=node_of(op(_found(source), *map(Secret, rest))))
@@ -57,6 +61,11 @@ def meaning_of(value: object) -> Meaning | None:
 
 def has_kind(value: object, kind: str) -> bool:
     return (meaning := meaning_of(value)) is not None and meaning.kind == kind
+
+
+def takes_last_axis(value: object) -> bool:
+    """Whether each cell is a whole vector, as an id or a text is."""
+    return has_kind(value, "id") or has_kind(value, "text")
 
 
 def with_meaning(value: Secret, meaning: Meaning | None) -> Secret:
@@ -72,16 +81,21 @@ def as_features(*meanings: Meaning | None) -> Meaning | None:
 
 
 def same_width(values: list[Any]) -> list[Any]:
-    """The values. If all are ids, the narrower have their texts padded to match the widest."""
-    if not all(has_kind(value, "id") for value in values):
+    """The values. If all are ids, or all are text, the narrower are padded to match the widest."""
+    if not any(all(has_kind(value, kind) for value in values) for kind in ("id", "text")):
         return values
-    width = max(ids.shape[-1] for ids in values)
+    width = max(cells.shape[-1] for cells in values)
 
-    def padded(ids: Secret) -> Secret:
-        zeros = Broadcast((*ids.shape[:-1], width - ids.shape[-1]))(constant(0, ids.dtype))
-        return with_meaning(Concatenate(ids.ndim - 1)(ids, zeros), meaning_of(ids))
+    def padded(cells: Secret) -> Secret:
+        meaning, join = node_of(cells).meaning, Concatenate(cells.ndim - 1)
+        rest = Broadcast((*cells.shape[:-1], width - cells.shape[-1]))
+        if meaning.found:
+            found = Broadcast((*cells.shape[:-1], width))(Secret(meaning.found)[..., :1])
+            meaning = replace(meaning, found=node_of(found))
+        filler = constant(NO_TOKEN if meaning.kind == "text" else 0, cells.dtype)
+        return with_meaning(join(cells, rest(filler)), meaning)
 
-    return [ids if ids.shape[-1] == width else padded(ids) for ids in values]
+    return [cells if cells.shape[-1] == width else padded(cells) for cells in values]
 
 
 def concatenated(parts: Sequence[Any], result: Secret) -> Secret:
@@ -92,7 +106,7 @@ def concatenated(parts: Sequence[Any], result: Secret) -> Secret:
     if op.axis == 0 or all(has_kind(part, "category") for part in parts):
         check_mixing(parts, any_columns=op.axis == 0)
     meaning = _shared(meanings)
-    if meaning and meaning.kind == "id" and op.axis == result.ndim - 1:
+    if meaning and meaning.kind in ("id", "text") and op.axis == result.ndim - 1:
         meaning = None
     if meaning and any(own and own.found for own in meanings):
         found = Concatenate(op.axis)(*[_found(node_of(part)) for part in parts])
@@ -115,7 +129,7 @@ def chosen(condition: Secret, x: Any, y: Any, result: Secret) -> Secret:
     sides = [side for side in (x, y) if not _is_gap(side, first.kind)]
     meanings = list(map(meaning_of, sides))
     meaning = _shared(meanings)
-    if meaning and meaning.kind == "id" and condition.shape[-1:] not in ((), (1,)):
+    if meaning and meaning.kind in ("id", "text") and condition.shape[-1:] not in ((), (1,)):
         meaning = None
     if meaning and any(own and own.found for own in meanings):
         masks = [_found(node_of(side)) if meaning_of(side) else constant(True) for side in (x, y)]
@@ -126,11 +140,19 @@ def chosen(condition: Secret, x: Any, y: Any, result: Secret) -> Secret:
 def check_mixing(values: Iterable[Any], any_columns: bool = False) -> None:
     """Warn if these encode a column differently, as tables that were sealed apart do.
 
-    With `any_columns`, codes from such tables clash whatever their columns are called.
+    With `any_columns`, codes from such tables clash whatever their columns are called. Texts of
+    different tokenizers raise TableError.
     """
     meanings = [meaning for meaning in map(meaning_of, values) if meaning and meaning.encodings]
     if len(meanings) < 2:
         return
+    texts = {m.encodings[0].public: m.encodings[0] for m in meanings if m.kind == "text"}
+    if len(texts) > 1:
+        ways = " and ".join(f"{e.column!r} by {public[0]}" for public, e in texts.items() if public)
+        raise TableError(
+            f"these texts were tokenized differently, so their ids cannot be mixed: {ways}. Ask "
+            "for both to be sealed with one --tokenizer"
+        )
     first, *others = meanings
     pairs = [pair for other in others for pair in clashes(first.encodings, other.encodings)]
     if any_columns and all(meaning.kind == "category" for meaning in meanings):

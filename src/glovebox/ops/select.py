@@ -10,7 +10,7 @@ from glovebox.core.function import function
 from glovebox.core.secret import Secret, as_secret
 from glovebox.core.types import BOOL
 from glovebox.errors import ShapeError
-from glovebox.ops.meaning import chosen, has_kind, same_width
+from glovebox.ops.meaning import chosen, same_width, takes_last_axis
 from glovebox.ops.operands import promote
 from glovebox.primitives.select import Cast, Where
 
@@ -37,6 +37,6 @@ def where(condition: Any, x: Any, y: Any) -> Secret:
         named: Secret = find_column_method("where")(x, condition, y)
         return named
     x, y = same_width([x, y])
-    if any(has_kind(side, "id") and side.ndim == condition.ndim + 1 for side in (x, y)):
-        condition = condition[..., None]  # It chooses whole ids.
+    if any(takes_last_axis(side) and side.ndim == condition.ndim + 1 for side in (x, y)):
+        condition = condition[..., None]  # It chooses whole ids or texts.
     return chosen(condition, x, y, Where()(condition, *promote(x, y)))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from glovebox.errors import TableError
 from glovebox.owner.categories import Codebook, lookalike_notes
 from glovebox.owner.ids import encode_ids
-from glovebox.owner.reading.source import fits_float64_exactly
+from glovebox.owner.reading.source import fits_float64_exactly, format_flag
 from glovebox.owner.statistics import Moments
 from glovebox.sealed.description import HASH_WORDS
 from glovebox.sealed.header import Column
@@ -102,15 +102,26 @@ class CategoryEncoder(ColumnEncoder):
                 f"Column {name!r}: {codebook.unseen_cells:,} of {rows:,} rows get code -1, for "
                 f"categories ({len(codebook.unseen):,}) that the table given to --like lacks."
             )
+        elif 2 * len(codebook.names) > rows > 20 and _are_sentences(codebook.names):
+            yield (
+                f"Column {name!r} looks like free text, and is sealed as categories, whose words "
+                f"no model can read. For that, pass {format_flag('text', name)} with --tokenizer "
+                "and --max-tokens. Otherwise consider --drop for it."
+            )
         elif len(codebook.names) == rows > 20:
             yield (
-                f"Column {name!r} differs in every row, as ids and free text do. Consider --id or "
-                "--drop for it."
+                f"Column {name!r} differs in every row, as ids and free text do. Consider --id, "
+                "--text or --drop for it."
             )
         names, unseen = codebook.names, codebook.unseen
         yield from lookalike_notes(
             name, pa.concat_arrays([names, unseen]) if len(unseen) else names
         )
+
+
+def _are_sentences(names: pa.Array) -> bool:
+    sample = names.take(np.linspace(0, len(names) - 1, 100).astype(np.int64))
+    return bool(pc.mean(pc.count_substring(sample, " ")).as_py() >= 3)
 
 
 class CodeEncoder(ColumnEncoder):

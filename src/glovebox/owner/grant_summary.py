@@ -150,6 +150,10 @@ def _what_is_public(table: Header) -> str:
     also = [f"the category names of {format_names(published)}"] if published and secret else []
     if ranged := [column.name for column in table.columns if column.range]:
         also.append(f"the declared range of {format_names(ranged)}")
+    if texts := [column.name for column in table.columns if column.kind == "text"]:
+        also.append(
+            f"the tokenizer and --max-tokens of {format_names(texts)}, but no text's length"
+        )
     return (
         "They see the column names and types, the row count, and each column's "
         f"{'category names' if published and not secret else 'number of categories'}."

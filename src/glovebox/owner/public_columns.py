@@ -22,6 +22,7 @@ from glovebox.owner.reading.text import TextSource
 from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.owner.schemas.model import ID_BYTES, DeclaredField, id_bytes_for
 from glovebox.owner.schemas.source import DeclaredSource
+from glovebox.owner.tokenizing import TextChoices
 from glovebox.sealed.header import Column
 
 
@@ -59,11 +60,14 @@ def choose_encoder(
     field: Field,
     template: SchemaTemplate,
     public: PublicChoices,
+    texts: TextChoices,
 ) -> ColumnEncoder:
     declared = table.declared[field.name] if isinstance(table, DeclaredSource) else None
     like, known = template.columns.get(field.name), template.category_names.get(field.name)
     if field.kind == "number":
         return _number_encoder(field, declared, like, public.ranges.get(field.name))
+    if field.kind == "text":
+        return texts.encoder(field.name)
     if field.kind == "id":
         size = (declared.max_bytes or ID_BYTES) if declared else _id_bytes(table, field)
         return IdEncoder(replace(id_column(field.name, size), declared=declared is not None))

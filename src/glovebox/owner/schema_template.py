@@ -95,7 +95,7 @@ class SchemaTemplate:
 
     def _fit(self, field: Field, notes: list[str]) -> Field:
         column = self.columns[field.name]
-        if field.kind == column.kind == "id":
+        if field.kind == column.kind and field.kind in ("id", "text"):
             return field
         if (field.kind, field.shape) != (column.kind, column.shape):
             raise TableError(
@@ -113,5 +113,5 @@ class SchemaTemplate:
 
 def contents(column: Field | Column) -> str:
     if column.kind != "number":
-        return "ids" if column.kind == "id" else "categories"
+        return {"id": "ids", "text": "text", "category": "categories"}[column.kind]
     return f"arrays of shape {column.shape}" if column.shape else "numbers"

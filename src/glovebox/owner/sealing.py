@@ -23,6 +23,8 @@ from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.owner.schemas.descriptor import read_schema
 from glovebox.owner.schemas.source import DeclaredSource
 from glovebox.owner.schemas.spool import BatchSpool
+from glovebox.owner.tokenizer import tokenizer_file
+from glovebox.owner.tokenizing import TextChoices, in_small_batches
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key, write_with_writeback
 from glovebox.sealed.header import Column
 from glovebox.sealed.keys import TableKey
@@ -69,6 +71,9 @@ def seal(
     numeric: Sequence[str] = (),
     id: Sequence[str] = (),
     drop: Sequence[str] = (),
+    text: Sequence[str] = (),
+    tokenizer: StrPath | None = None,
+    max_tokens: int | None = None,
 ) -> SealReport:
     """Encrypt a table under the owner's key.
 
@@ -76,18 +81,24 @@ def seal(
     dict of arrays whose first axis is the rows. `schema` is a Table Schema, as a path or a dict.
     `like` names a table sealed under the same key, whose categories and statistics this one takes,
     so that what a grant reveals of this table counts as revealed from that one too. `range` maps
-    column names to public (low, high). The other options are those of `glovebox seal`.
+    column names to public (low, high). Each cell of the columns in `text` becomes `max_tokens`
+    token ids, by a `tokenizer` that is a model's name on the Hugging Face Hub, its folder or its
+    tokenizer.json. The other options are those of `glovebox seal`.
 
     Raises TableError, and writes nothing, if the table could be read in more than one way, or
     is at odds with its schema.
     """
     options = ReadingOptions.among(locals())
-    refuse_overwriting(output, source, key, like, schema)
+    refuse_overwriting(output, source, key, like, schema, tokenizer_file(tokenizer))
     owner = read_owner_key(key)
     template = SchemaTemplate({}, {}, {}) if like is None else SchemaTemplate.read(like, owner)
     alike = ReadingAlike(options, template.reading, "the table given to --like", source, schema)
     options = alike.options
-    declared = None if schema is None else read_schema(schema, options)
+    declared = None if schema is None else read_schema(schema, options, template.columns.values())
+    named = (
+        options.text if declared is None else [f.name for f in declared.fields if f.kind == "text"]
+    )
+    texts = TextChoices(named, tokenizer, max_tokens, template.columns)
     is_file = isinstance(source, str | os.PathLike)
     with (
         atomic_write(output, kind="table") as stream,
@@ -101,7 +112,7 @@ def seal(
             table = DeclaredSource(source, declared, options, spool, partial=like is not None)
         fields = table.fields if like is None else template.arrange(table.fields, table.notes)
         public = PublicChoices(fields, publish_categories, publish, range or {})
-        encoders = [choose_encoder(table, field, template, public) for field in fields]
+        encoders = [choose_encoder(table, field, template, public, texts) for field in fields]
         table_key, reading = template.new_table_key(owner), alike.record(declared)
         pieces = _encrypt(table, fields, encoders, template, reading, table_key)
         write_with_writeback(stream, pieces)
@@ -132,7 +143,7 @@ def _encrypt(
     )
     rows = 0
     yield from writer.start()
-    for batch in table.read(fields):
+    for batch in in_small_batches(table.read(fields), columns):
         rows += len(batch[0])
         if rows > table.rows:
             raise changed_while_reading()

@@ -12,6 +12,7 @@ from glovebox.core.secret import Secret, constant, node_of, type_of
 from glovebox.core.types import INT64
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.select import where
+from glovebox.ops.tokens import empty_text
 from glovebox.rows.feed import Feed
 from glovebox.rows.kept import with_stored_masks
 from glovebox.rows.legends import Legends
@@ -115,7 +116,7 @@ def _write_values(
 
 def _content(secret: Secret, legends: Legends) -> Content:
     meaning = meaning_of(secret)
-    if meaning is None or meaning.kind == "features":
+    if meaning is None or meaning.kind in ("features", "text"):
         return None
     return legends.add(secret) if meaning.kind == "category" else meaning.kind
 
@@ -124,7 +125,9 @@ def _with_gaps_marked(secret: Secret) -> Secret:
     """The zero that a lookup reads out of range would open as the first category, or as 1970."""
     if (meaning := meaning_of(secret)) is None or meaning.found is None:
         return secret
-    if meaning.kind == "category":
+    if meaning.kind == "text":
+        gap = empty_text(secret)
+    elif meaning.kind == "category":
         gap = constant(NO_CODE, secret.dtype)
     else:
         gap = constant(np.nan if secret.dtype.kind == "f" else np.iinfo(INT64).min)

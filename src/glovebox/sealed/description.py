@@ -1,4 +1,4 @@
-"""The `description` in a header of format 2: what its numbers mean. The enclave never reads it."""
+"""The `description` in a header: what its numbers mean. The enclave never reads it."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,14 @@ from glovebox.sealed.fields import binary, integer, malformed, record, typed, un
 from glovebox.sealed.header import Column, Header
 from glovebox.sealed.lineage import ORIGIN_SIZE, recorded_origin
 from glovebox.sealed.owner_key import OwnerKey
+from glovebox.sealed.text import (
+    MAX_TOKENS,
+    TEXT_VERSION,
+    TextColumn,
+    TokenizerInfo,
+    fewest_tokens,
+    text_column,
+)
 
 TEMPORAL = ("date", "datetime", "time", "duration")
 # An id starts with this many int64 words of hash. Its text follows.
@@ -109,17 +117,30 @@ def parse_name_list(item: Any, header: Header) -> NameList:
 
 def describe_table(columns: Sequence[Column], like: Sequence[bytes]) -> bytes:
     """`like` is the `inherited_ids` of the table given to `--like`, or empty."""
-    entries = [["id" if c.kind == "id" else c.temporal, c.range, c.declared] for c in columns]
-    return bytes(msgpack.packb({"columns": entries, "like": list(like)}))
+    entries = [
+        [c.kind if c.kind in ("id", "text") else c.temporal, c.range, c.declared] for c in columns
+    ]
+    body: dict[str, Any] = {"columns": entries, "like": list(like)}
+    if tokenizers := {c.tokenizer for c in columns if isinstance(c, TextColumn)}:
+        (tokenizer,) = tokenizers
+        body["tokenizer"] = tokenizer.to_map()
+    return bytes(msgpack.packb(body))
 
 
 def with_description(header: Header) -> Header:
     """`header`, with all that a table's description says of its columns."""
     if header.kind != "table" or header.version == 1:
         return header
-    entries = typed(_table_description(header)["columns"], list, "description")
+    body = _table_description(header)
+    entries = typed(body["columns"], list, "description")
     integer(len(entries), len(header.columns), len(header.columns), "description")
-    return replace(header, columns=tuple(map(_described, header.columns, entries)))
+    tokenizer = TokenizerInfo.parse(body["tokenizer"]) if "tokenizer" in body else None
+    columns = tuple(
+        _described(*pair, tokenizer) for pair in zip(header.columns, entries, strict=True)
+    )
+    if tokenizer and not any(column.kind == "text" for column in columns):
+        raise malformed("description")
+    return replace(header, columns=columns)
 
 
 def sealed_like(header: Header) -> tuple[bytes, ...]:
@@ -147,19 +168,25 @@ def can_hold(meaning: Any, dtype: str, shape: tuple[int, ...]) -> bool:
 
 
 def _table_description(header: Header) -> dict[str, Any]:
-    body = record(unpack(header.description, "description"), "columns like", "description")
+    keys = "columns like tokenizer" if header.version == TEXT_VERSION else "columns like"
+    body = record(unpack(header.description, "description"), keys, "description")
     integer(len(typed(body["like"], list, "description")), 0, 2, "description")
     for start in body["like"]:
         binary(start, ORIGIN_SIZE, "description")
     return body
 
 
-def _described(column: Column, entry: Any) -> Column:
+def _described(column: Column, entry: Any, tokenizer: TokenizerInfo | None) -> Column:
     integer(len(typed(entry, list, "description")), 3, 3, "description")
     meaning, bounds, declared = entry
     column = replace(column, declared=typed(declared, bool, "description"))
     if meaning is None and bounds is None:
         return column
+    if meaning == "text" and tokenizer:
+        if column.dtype != "int32" or len(column.shape) != 1 or bounds is not None or not declared:
+            raise malformed("description")
+        length = integer(column.shape[0], fewest_tokens(tokenizer), MAX_TOKENS, "description")
+        return text_column(column.name, tokenizer, length)
     if column.categories or not (meaning is None or can_hold(meaning, column.dtype, column.shape)):
         raise malformed("description")
     if meaning != "id":

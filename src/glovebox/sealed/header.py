@@ -18,7 +18,7 @@ from glovebox.sealed.fields import binary, integer, malformed, record, typed, un
 from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, derive
 
 MAGIC = b"GLOVEBOX\0\n"
-VERSION = 3
+VERSION = 4
 DTYPES = ("bool", "int32", "int64", "float32", "float64")
 COLUMN_KEYS = "name kind dtype shape categories category_names"
 
@@ -41,11 +41,11 @@ class Column:
 
     `shape` is that of one row's value: `()` for a scalar. A category column holds int32 codes;
     `categories` counts them, and `category_names` is there only if the owner published them.
-    Ids and the last three fields come from a header's description, which the enclave does not read.
+    Ids, text and the last three fields come from the description, which the enclave does not read.
     """
 
     name: str
-    kind: Literal["number", "category", "id"]
+    kind: Literal["number", "category", "id", "text"]
     dtype: str
     shape: tuple[int, ...] = ()
     categories: int | None = None
@@ -157,15 +157,15 @@ def parse_header(raw: bytes) -> Header:
     )
     version = _PREAMBLE.unpack_from(raw)[1]
     text = typed(body.pop("description", None), bytes, "description") if version > 1 else b""
-    tags = binary(body.pop("tags", None), KEY_SIZE * len(tables), "tags") if version > 2 else b""
+    tags = binary(body.pop("tags", None), KEY_SIZE * len(tables), "tags") if version == 3 else b""
     if tags and (len(tables) == 1 or not raw.endswith(tags, 0, -MAC_SIZE)):
         raise malformed("tags")
     start = Header(raw, "table", tables, version=version, description=text, tags=tags)
     if kind == "table":
         return _table_header(start, body)
-    if kind == "result":
+    if kind == "result" and version <= 3:
         return _result_header(start, body)
-    if kind == "checkpoint" and version != 2 and not text:
+    if kind == "checkpoint" and version in (1, 3) and not text:
         labels = body.pop("labels", None)
         header = _result_header(start, body)
         return replace(header, kind="checkpoint", labels=_labels(labels, header))
@@ -250,7 +250,7 @@ def _require_unique_names(items: tuple[Column, ...] | tuple[ArraySpec, ...]) -> 
         raise malformed("name")
 
 
-def make_header(body: dict[str, Any], file_key: bytes) -> Header:
+def make_header(body: dict[str, Any], file_key: bytes, min_version: int = 1) -> Header:
     """Encode and authenticate a header. Parsing it back ensures that readers will accept it."""
     packed = msgpack.packb(body)
     if len(packed) > MAX_BODY_SIZE:
@@ -258,7 +258,7 @@ def make_header(body: dict[str, Any], file_key: bytes) -> Header:
             f"The public names take more than the {MAX_BODY_SIZE >> 20} MiB that a header holds. "
             "Use fewer columns, or do not publish the categories."
         )
-    version = 3 if "tags" in body else 2 if "description" in body else 1
+    version = max(min_version, 3 if "tags" in body else 2 if "description" in body else 1)
     signed = _PREAMBLE.pack(MAGIC, version, len(packed)) + packed
     return parse_header(signed + _mac(signed, file_key).finalize())
 

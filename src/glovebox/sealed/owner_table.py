@@ -17,6 +17,7 @@ from glovebox.sealed.names import KEY_SIZE, NAMES_BASE_SIZE, NUMBER, ORDERED, ke
 from glovebox.sealed.reading import DEFAULT_READING, Reading
 from glovebox.sealed.records import encode_array
 from glovebox.sealed.table import BLOCK_SIZE, TableReader, TableWriter, check_key
+from glovebox.sealed.text import TEXT_VERSION
 
 # For each column: its category names in the order of their codes, or None if it has none.
 CategoryNames = tuple[tuple[str, ...] | None, ...]
@@ -67,9 +68,12 @@ class OwnerTableWriter(TableWriter):
         like: Sequence[bytes] = (),
         reading: Reading = DEFAULT_READING,
     ) -> None:
-        stored = [replace(c, kind="number") if c.kind == "id" else c for c in columns]
+        stored = [replace(c, kind="number") if c.kind in ("id", "text") else c for c in columns]
         names, description = _encode_names(category_names, reading), describe_table(columns, like)
-        super().__init__(table_key, stored, rows, block_size, names, description=description)
+        version = TEXT_VERSION if any(column.kind == "text" for column in columns) else 2
+        super().__init__(
+            table_key, stored, rows, block_size, names, version, description=description
+        )
         self.header = with_description(self.header)
 
     def write(self, batch: Sequence[np.ndarray]) -> Iterator[bytes]:

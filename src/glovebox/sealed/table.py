@@ -78,6 +78,7 @@ class TableWriter:
         rows: int,
         block_size: int,
         names: bytes | memoryview = b"",
+        min_version: int = 1,
         **fields: bytes,
     ) -> None:
         row_size = sum(byte_size(column) for column in columns)
@@ -92,10 +93,9 @@ class TableWriter:
             "block_rows": max(1, block_size // row_size),
             "names_size": len(self._names),
         }
-        self.header = make_header(body | fields, table_key.key)
+        self.header = make_header(body | fields, table_key.key, min_version)
         self._cipher = RecordCipher(self.header, table_key.key)
-        self._next = 0
-        self.rows_left = rows
+        self._next, self.rows_left = 0, rows
         # The block that is being filled, and the rows that it has so far.
         self._block, self._filled = memoryview(b""), 0
 

@@ -45,6 +45,11 @@ class Dataset:
             "a model cannot take ids, which are hashes. For an Embedding, the owner seals the "
             "column with --categorical",
         )
+        require(
+            not any(has_kind(secret, "text") for secret in self.secrets),
+            'a model takes a column of text as table.tokens("name"), which gives its input_ids '
+            "and attention_mask",
+        )
         self.runtime, self._reused = runtime, reused and self.mask is None
         self.rows = len(self.secrets[0])
         self.categories = tuple(categories(secret, plain=True) for secret in self.secrets)

@@ -16,7 +16,7 @@ class ColumnFormat:
     its longest id.
     """
 
-    holds: Literal["text", "ids", "numbers", "booleans", "dates"]
+    holds: Literal["text", "free text", "ids", "numbers", "booleans", "dates"]
     dtype: str = "int32"
     values: NumberFormat | BooleanFormat | TimeFormat | None = None
     missing: tuple[str, ...] = ()

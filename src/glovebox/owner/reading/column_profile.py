@@ -66,6 +66,8 @@ class ColumnProfile:
         self.max_bytes, self.has_two_letter_codes = 0, False
 
     def add(self, cells: pa.Array, lines: np.ndarray) -> None:
+        if self.kind == "text":
+            return
         if self.kind == "id":
             self.max_bytes = max(self.max_bytes, pc.max(pc.binary_length(cells)).as_py())
             self.has_two_letter_codes = self.has_two_letter_codes or has_two_letter_codes(cells)

@@ -9,6 +9,7 @@ from glovebox.owner.reading import limits
 from glovebox.owner.reading.cells import MISSING_NUMBER, CellType
 from glovebox.owner.reading.header import (
     column_names,
+    composed_cells,
     fits_as_header,
     is_header,
     short_header,
@@ -123,7 +124,11 @@ def _layout(
         notes.insert(0, title_note(rows[titles].line))
 
     first, *below = rows = rows[titles:]
-    header = is_header(rows, width, missing) if options.header is None else options.header
+    header = options.header
+    if header is None:
+        # Any line of free text could be a name, but --text says what one of the names is.
+        names_text = not set(options.text).isdisjoint(composed_cells(first))
+        header = names_text or is_header(rows, width, missing)
     if header is None:
         refuse_stray_quote(start, dialect)
         raise _unclear_header(start, rows, width)

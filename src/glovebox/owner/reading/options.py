@@ -11,7 +11,13 @@ from glovebox.owner.reading.source import format_names
 from glovebox.sealed.header import Column
 
 # The options that name columns, and what each makes of them.
-_COLUMN_OPTIONS = {"categorical": "category", "numeric": "number", "id": "id", "drop": "dropped"}
+_COLUMN_OPTIONS = {
+    "categorical": "category",
+    "numeric": "number",
+    "id": "id",
+    "text": "text",
+    "drop": "dropped",
+}
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,11 @@ class ReadingOptions:
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
     id: Sequence[str] = ()
+    text: Sequence[str] = ()
     drop: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("missing", "categorical", "numeric", "id", "drop"):
+        for name in ("missing", *_COLUMN_OPTIONS):
             given = getattr(self, name)
             values = [given] if isinstance(given, str | int | float) else given
             object.__setattr__(self, name, tuple(map(str, values)))
@@ -68,10 +75,10 @@ class ReadingOptions:
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "ReadingOptions":
         """The options that are among a command's arguments."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     def kinds(self, names: Sequence[str], like: Mapping[str, Column]) -> dict[str, str]:
-        """Each column that is not left to inference: "number", "category", "id" or "dropped"."""
+        """The kind of each column that is not left to inference, or "dropped"."""
         chosen = {
             name: kind for option, kind in _COLUMN_OPTIONS.items() for name in getattr(self, option)
         }
@@ -84,7 +91,7 @@ class ReadingOptions:
     def refuse_text_options(self) -> None:
         """Raise TableError if an option is set that a table with its own types would ignore."""
         for field in fields(self):
-            applies = field.name in ("categorical", "id", "drop")
+            applies = field.name in ("categorical", "id", "text", "drop")
             if not applies and getattr(self, field.name) != field.default:
                 raise TableError(
                     f"--{field.name.replace('_', '-')} is for text files or workbooks, and this "

@@ -24,7 +24,7 @@ class Field:
 
     index: int
     name: str
-    kind: Literal["number", "category", "id"]
+    kind: Literal["number", "category", "id", "text"]
     dtype: str = "int32"
     shape: tuple[int, ...] = ()
     unnamed: bool = False

@@ -149,6 +149,8 @@ class TextSource:
         return formats
 
     def _missing_texts(self, profile: ColumnProfile, found: ColumnFormat) -> tuple[str, ...]:
+        if found.holds == "free text":  # "NA" and "?" are texts like any other.
+            return tuple(sorted({"", *self._extra_missing}))
         if found.values:
             seen = {s.word for s in profile.counts if s.type == CellType.MISSING}
             return tuple(sorted(t for t in profile.missing if t in seen or has_digit(t)))
@@ -163,7 +165,7 @@ class TextSource:
         self, gaps: Mapping[str, RespelledGaps], field: Field, cells: pa.Array, lines: np.ndarray
     ) -> Any:
         column_format = self.formats[field.name]
-        if column_format.holds == "ids":
+        if column_format.holds in ("ids", "free text"):
             return pc.if_else(is_in(cells, column_format.missing), "", cells)
         if column_format.values is None:
             return cells
@@ -210,6 +212,8 @@ def map_columns(
 
 def _field(index: int, name: str, column_format: ColumnFormat, unnamed: bool) -> Field:
     values = column_format.values
+    if column_format.holds == "free text":
+        return Field(index, name, "text", unnamed=unnamed)
     if values is None:
         kind = column_format.holds == "ids"
         return Field(index, name, "id" if kind else "category", unnamed=unnamed)

@@ -61,6 +61,8 @@ class TypeInference:
         has_gaps = len(present) < len(profile.counts)
         if profile.kind == "category":
             return ColumnFormat("text")
+        if profile.kind == "text":
+            return ColumnFormat("free text")
         if profile.kind == "id":
             return ColumnFormat("ids", "int64", max_bytes=profile.max_bytes)
         if not present:

@@ -17,11 +17,19 @@ from glovebox.owner.reading import limits, pandas_types
 from glovebox.owner.reading.cells import trim
 from glovebox.owner.reading.distinct import DistinctTexts
 from glovebox.owner.reading.options import ReadingOptions
-from glovebox.owner.reading.source import Field, fits_float64_exactly, format_flag, format_names
+from glovebox.owner.reading.source import (
+    MAX_EXACT_FLOAT,
+    Field,
+    fits_float64_exactly,
+    format_flag,
+    format_names,
+)
 from glovebox.sealed.header import Column
 
 _BATCH_BYTES = 1 << 23
 _PARQUET_BATCH_ROWS = 1 << 14
+# A batch has fewer rows if its strings would take more than this.
+_PARQUET_STRING_BYTES = 1 << 24
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 # Given the indices of some columns, yields batches of them, as NumPy or pyarrow arrays.
@@ -97,8 +105,11 @@ def parquet_columns(path: Path) -> tuple[list[str], Batches]:
 
     with opened() as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
         unpacked = sum(group.total_byte_size for group in groups)
+        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
+        strings = sum(c.total_uncompressed_size for c in chunks if c.physical_type == "BYTE_ARRAY")
+    step = min(_PARQUET_BATCH_ROWS, max(1, _PARQUET_STRING_BYTES * rows // max(1, strings)))
     remedy = "If you trust it, save it without compression."
     limits.check_unpacked(unpacked, path.stat().st_size, remedy)
     stored = [schema.field(position) for position in pandas_types.data_columns(schema)]
@@ -109,7 +120,7 @@ def parquet_columns(path: Path) -> tuple[list[str], Batches]:
     def batches(indices: Sequence[int]) -> Iterator[list[Any]]:
         wanted, done = [names[i] for i in indices if i < len(stored)], 0
         with opened() as file:
-            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted):
+            for batch in file.iter_batches(step, columns=wanted):
                 columns = dict(zip(batch.schema.names, batch.columns, strict=True))
                 part = index[1][done : done + len(batch)] if index else range(0)
                 done += len(batch)
@@ -208,7 +219,7 @@ class _DtypeInference:
 
     def __init__(self, index: int, name: str, kind: str | None) -> None:
         self._index, self._name = index, name
-        self._is_category, self._is_id = kind == "category", kind == "id"
+        self._kind, self._is_category = kind, kind == "category"
         # The names of an ordered categorical, as keys.
         self._order: dict[str, None] = {}
         self.texts = DistinctTexts()
@@ -217,11 +228,13 @@ class _DtypeInference:
         self._exact, self._type = True, pa.null()
 
     def add(self, values: Any) -> None:
+        if self._kind in ("id", "text"):
+            return
         kind = getattr(values, "type", pa.null())
         self._is_category |= pa.types.is_dictionary(kind) or is_text(kind)
-        if pa.types.is_dictionary(kind) and kind.ordered and not self._is_id:
+        if pa.types.is_dictionary(kind) and kind.ordered:
             self._order |= dict.fromkeys(as_texts(values.dictionary, self._name).to_pylist())
-        if self._is_id or not len(values):
+        if not len(values):
             return
         if self._is_category:
             self.texts.add(as_texts(values, self._name).unique())
@@ -233,8 +246,10 @@ class _DtypeInference:
         self._exact &= numbers.dtype != np.int64 or fits_float64_exactly(numbers)
 
     def field(self, notes: list[str]) -> Field:
-        if self._is_id:
+        if self._kind == "id":
             return Field(self._index, self._name, "id")
+        if self._kind == "text":
+            return Field(self._index, self._name, "text")
         if self._is_category:
             return Field(self._index, self._name, "category", order=tuple(self._order) or None)
         shape, *other_shapes = self._shapes
@@ -265,7 +280,8 @@ def is_text(kind: pa.DataType) -> bool:
 def _convert(values: Any, field: Field) -> Any:
     if field.kind == "number":
         return as_numbers(values, field.name)
-    return as_texts(values, field.name) if field.kind == "category" else as_ids(values, field.name)
+    convert = {"category": as_texts, "id": as_ids, "text": as_free_text}[field.kind]
+    return convert(values, field.name)
 
 
 def as_texts(values: Any, name: str) -> pa.Array:
@@ -274,8 +290,26 @@ def as_texts(values: Any, name: str) -> pa.Array:
         return cells.cast(pa.string()).fill_null("")
     except pa.ArrowException:
         raise TableError(
-            f"Column {name!r} cannot be written as text, so it cannot hold categories or ids."
+            f"Column {name!r} cannot be written as text, so it cannot hold categories or ids, "
+            "nor be tokenized."
         ) from None
+
+
+def as_declared_texts(values: Any, name: str) -> pa.Array:
+    """Texts that each depend on their own cell alone."""
+    texts = as_texts(values, name)
+    if getattr(values, "type", None) == pa.float64() or getattr(values, "dtype", None) == "f8":
+        # One gap makes pandas hold whole numbers as floats, which must not respell the others.
+        floats = np.asarray(values)
+        whole = (np.floor(floats) == floats) & (abs(floats) <= MAX_EXACT_FLOAT)
+        digits = pa.array(np.where(whole, floats, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(whole, digits, texts)
+    return texts
+
+
+def as_free_text(values: Any, name: str) -> pa.Array:
+    """Texts as a text file would have them, so that they get the same tokens."""
+    return trim(pc.replace_substring_regex(as_declared_texts(values, name), "\r\n?", "\n"))
 
 
 def as_ids(values: Any, name: str) -> pa.Array:

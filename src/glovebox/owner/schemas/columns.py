@@ -40,7 +40,7 @@ class DeclaredColumn:
         self._doubts = list(_doubts(field))
 
     def convert(self, values: Any, lines: np.ndarray) -> Any:
-        """Numbers, codes of declared categories, or the texts of ids and of other categories."""
+        """Numbers, codes of declared categories, or else the cells' texts."""
         field = self.field
         if field.format or field.shape:
             if self._is_typed and conversion.is_text(values):
@@ -61,7 +61,7 @@ class DeclaredColumn:
         return found.values
 
     def _texts(self, cells: pa.Array, lines: np.ndarray) -> pa.Array:
-        if self.field.kind == "id":
+        if self.field.kind in ("id", "text"):
             cells, missing = conversion.blank_missing(cells, self.field.missing)
         else:
             cells = cells.dictionary_encode()

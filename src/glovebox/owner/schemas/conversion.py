@@ -106,17 +106,12 @@ def _spelled_numbers(texts: Collection[str]) -> np.ndarray:
 
 
 def typed_texts(field: DeclaredField, values: Any) -> pa.Array:
-    """The ids or category names of a typed table."""
+    """The ids, texts or category names of a typed table."""
     if field.kind == "id":
         return typed.as_ids(values, field.name)
-    texts = typed.as_texts(values, field.name)
-    if getattr(values, "type", None) == pa.float64() or getattr(values, "dtype", None) == "f8":
-        # One gap makes pandas hold whole numbers as floats, which must not respell the others.
-        floats = np.asarray(values)
-        whole = (np.floor(floats) == floats) & (abs(floats) <= MAX_EXACT_FLOAT)
-        digits = pa.array(np.where(whole, floats, 0).astype(np.int64)).cast(pa.string())
-        return pc.if_else(whole, digits, texts)
-    return texts
+    if field.kind == "text":
+        return typed.as_free_text(values, field.name)
+    return typed.as_declared_texts(values, field.name)
 
 
 def tidied(text: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, cast
@@ -23,7 +23,7 @@ from glovebox.owner.schemas.conversion import parse_cells, tidied
 from glovebox.owner.schemas.documents import Properties, find_schema, read_json
 from glovebox.owner.schemas.model import DeclaredField, DeclaredSchema, Limits, ValueFormat
 from glovebox.sealed.files import StrPath
-from glovebox.sealed.header import DTYPES, MAX_RANK
+from glovebox.sealed.header import DTYPES, MAX_RANK, Column
 
 _TEXT_TYPES = ("string", "any")
 _TIME_TYPES = ("date", "datetime", "time", "duration")
@@ -40,20 +40,26 @@ _DESCRIPTIVE = {"$schema", "name", "title", "description", "example", "examples"
 _DESCRIPTIVE |= {"homepage", "version", "created", "keywords", "contributors", "floatNumber"}
 
 
-def read_schema(schema: StrPath | Mapping[str, Any], options: ReadingOptions) -> DeclaredSchema:
-    """`schema` is a path or parsed JSON. The reading options fill in what it leaves open."""
+def read_schema(
+    schema: StrPath | Mapping[str, Any], options: ReadingOptions, like: Iterable[Column] = ()
+) -> DeclaredSchema:
+    """`schema` is a path or parsed JSON. The reading options fill in what it leaves open.
+
+    A field holds text if its namesake among the sealed columns `like` does.
+    """
     if not isinstance(schema, str | os.PathLike | Mapping):
         raise TypeError("schema must be the path of a Table Schema, or a dict")
     with nullcontext() if isinstance(schema, Mapping) else errors_with_path(schema):
         document = schema if isinstance(schema, Mapping) else read_json(schema)
-        return _SchemaReader(options).read(document)
+        texts = {column.name for column in like if column.kind == "text"}
+        return _SchemaReader(options, texts).read(document)
 
 
 class _SchemaReader:
-    def __init__(self, options: ReadingOptions) -> None:
-        self._options = options
+    def __init__(self, options: ReadingOptions, texts: Collection[str]) -> None:
+        self._options, self._texts = options, texts
         self._chosen = options.kinds(
-            [*options.categorical, *options.numeric, *options.id, *options.drop], {}
+            [*options.categorical, *options.numeric, *options.id, *options.text, *options.drop], {}
         )
         self._notes: list[str] = []
         # The fields that have each property which is not acted on, by its name and a hint.
@@ -106,7 +112,11 @@ class _SchemaReader:
             raise item.error("it has no name. Give it that of its column.")
         item.where = f"Field {name!r}"
         constraints = Properties(item.take("constraints", dict, {}), item.where)
-        missing = item.texts("missingValues", self._missing)
+        role = item.choice(model.ROLE, ("id", "text", "drop"))
+        chosen = self._chosen.get(name) or {"drop": "dropped"}.get(role, role)
+        chosen = chosen or ("text" if name in self._texts else None)
+        # The schema's own list is for values. In free text, "NA" is a text like any other.
+        missing = item.texts("missingValues", () if chosen == "text" else self._missing)
         field = DeclaredField(
             name,
             item.choice("type", (*_TEXT_TYPES, *_VALUE_TYPES, *_OTHER_TYPES), "any"),
@@ -114,8 +124,6 @@ class _SchemaReader:
             required=constraints.take("required", bool, False) or name in self._key,
         )
         pattern = item.take("format", str, "default").removeprefix("fmt:") or "default"
-        role = item.choice(model.ROLE, ("id", "drop"))
-        chosen = self._chosen.get(name) or {"drop": "dropped"}.get(role, role)
         if chosen == "dropped":
             return replace(field, kind="dropped")
         if item.take(model.FROM_DATA):
@@ -128,6 +136,8 @@ class _SchemaReader:
             chosen = chosen or "id"
         if chosen == "id":
             field = _id_field(field, constraints)
+        elif chosen == "text":
+            field = replace(field, kind="text")
         elif field.type in _TEXT_TYPES or (field.type == "integer" and "categories" in item.left()):
             field = self._category_field(field, item, constraints)
         elif field.type in _OTHER_TYPES:

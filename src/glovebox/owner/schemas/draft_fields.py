@@ -72,6 +72,9 @@ class FieldDraft:
     def descriptor(self) -> dict[str, Any]:
         item: dict[str, Any] = {"name": self.name, "type": "string"}
         constraints: dict[str, Any] = {}
+        if self._field.kind == "text":
+            own = list(self._format.missing) if self._format else [""]
+            return item | {model.ROLE: "text", "missingValues": own}
         if self._field.kind == "number":
             item |= self._type_and_format()
             constraints = self._constraints(item["type"], item.get("format", "default"))

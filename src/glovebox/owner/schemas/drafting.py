@@ -106,5 +106,6 @@ def _notes(drafts: list[FieldDraft], fields: list[dict[str, Any]]) -> Iterator[s
     if names := [draft.name for draft in drafts if draft.unlisted]:
         yield (
             f"No categories are listed for {format_names(names)}: there are over {MAX_LISTED:,}, "
-            "or most rows differ. Pass --id or --drop for each, or --categorical to list them."
+            "or most rows differ. Pass --id, --text or --drop for each, or --categorical to list "
+            "them."
         )

@@ -64,7 +64,7 @@ class DeclaredField:
     type: str
     missing: tuple[str, ...]
     required: bool
-    kind: Literal["number", "category", "id", "dropped"] = "number"
+    kind: Literal["number", "category", "id", "text", "dropped"] = "number"
     dtype: str = "float64"
     shape: tuple[int, ...] = ()
     format: ValueFormat | None = None

@@ -189,7 +189,8 @@ def _near_match(absent: Sequence[str], extra: Sequence[str]) -> str:
 def _field(index: int, field: DeclaredField) -> Field:
     if field.kind == "number":
         return Field(index, field.name, "number", field.dtype, field.shape, temporal=field.temporal)
-    return Field(index, field.name, "id" if field.kind == "id" else "category")
+    assert field.kind != "dropped"
+    return Field(index, field.name, field.kind)
 
 
 def _header_notes(fields: Sequence[DeclaredField]) -> Iterator[str]:
@@ -207,5 +208,5 @@ def _undeclared_notes(fields: Sequence[DeclaredField]) -> Iterator[str]:
         yield (
             f"The schema lists no categories for {format_names(names)}, so they were taken from "
             "the cells. One row can then change the codes of others, which no epsilon covers. List "
-            "them in the schema, or pass --id or --drop."
+            "them in the schema, or pass --id, --text or --drop."
         )

@@ -14,10 +14,14 @@ from glovebox.owner.reading.source import Field, TableSource, format_flag
 from glovebox.owner.reading.text import TextSource
 from glovebox.owner.reading.typed import TypedSource
 from glovebox.owner.schema_template import contents
-from glovebox.owner.schemas.conversion import is_spelled
+from glovebox.owner.schemas.conversion import blank_missing, is_spelled, tidied
 from glovebox.owner.schemas.source import DeclaredSource
 from glovebox.owner.scoring.loading import Scorer
+from glovebox.owner.tokenizer import LoadedTokenizer, matching_tokenizer
+from glovebox.owner.tokenizing import TextEncoder
+from glovebox.sealed.files import StrPath
 from glovebox.sealed.table import UNSEEN
+from glovebox.sealed.text import TextColumn
 
 
 class ColumnInput:
@@ -28,12 +32,17 @@ class ColumnInput:
     """
 
     def __init__(
-        self, table: TableSource | DeclaredSource, scorer: Scorer, field: Field, confirmed: bool
+        self,
+        table: TableSource | DeclaredSource,
+        scorer: Scorer,
+        field: Field,
+        confirmed: bool,
+        tokenizer: LoadedTokenizer | None,
     ) -> None:
         self._confirmed = confirmed
         self.field, self._column = field, scorer.template.columns[field.name]
         column, self._rows = self._column, table.rows
-        if field.kind != column.kind or (field.kind != "id" and field.shape != column.shape):
+        if field.kind != column.kind or (field.kind == "number" and field.shape != column.shape):
             raise TableError(
                 f"Column {field.name!r} holds {contents(field)}, but {contents(column)} in the "
                 "model's table. Make them agree."
@@ -53,6 +62,9 @@ class ColumnInput:
         declared = table.declared[field.name].names if isinstance(table, DeclaredSource) else None
         if column.kind == "id":
             self._encoder = IdEncoder(column)
+        elif column.kind == "text":
+            assert tokenizer is not None
+            self._encoder = TextEncoder(column, tokenizer)
         elif declared and declared != known:
             raise TableError(
                 f"The schema gives column {field.name!r} other categories than the model's table "
@@ -81,6 +93,8 @@ class ColumnInput:
             self._gaps += gaps
             self._infinities += int(np.count_nonzero(np.isinf(cells)))
             return np.asarray(cells)
+        if self._column.kind == "text":
+            cells, _ = blank_missing(cells, [tidied(text) for text in self._gap_texts])
         values = self._encoder.encode(cells)
         self._gaps = self._encoder.gaps
         if self._column.categories:
@@ -92,6 +106,8 @@ class ColumnInput:
         column, name, rows = self._column, self._column.name, self._rows
         if getattr(self._encoder, "dropped_full_stops", False):
             yield f"Column {name!r}: the full stop after each value was dropped, to match."
+        if isinstance(self._encoder, TextEncoder):
+            yield from self._encoder.notes(rows)
         if self._unseen:
             warning = "WARNING: " * (self._unseen == rows > 1)
             yield (
@@ -108,13 +124,29 @@ class ColumnInput:
             yield f"WARNING: column {self._mismatch} The model takes times as numbers of seconds."
 
 
+def scorer_tokenizer(scorer: Scorer, given: StrPath | None) -> LoadedTokenizer | None:
+    """The tokenizer of the text columns that the scorer reads, if it reads any."""
+    for column in scorer.columns:
+        if isinstance(column, TextColumn):
+            table = "the model's table"
+            return matching_tokenizer(column.tokenizer, given, table, scorer.is_authentic)
+    if given is not None:
+        raise TableError("This scorer reads no column of text. Leave --tokenizer out.")
+    return None
+
+
 def column_inputs(
-    table: TableSource | DeclaredSource, scorer: Scorer, numeric: Collection[str]
+    table: TableSource | DeclaredSource,
+    scorer: Scorer,
+    numeric: Collection[str],
+    tokenizer: LoadedTokenizer | None,
 ) -> list[ColumnInput]:
     """`numeric` names the columns of a text file whose numbers the owner has confirmed."""
     fields, is_text = {field.name: field for field in table.fields}, isinstance(table, TextSource)
     return [
-        ColumnInput(table, scorer, fields[column.name], not is_text or column.name in numeric)
+        ColumnInput(
+            table, scorer, fields[column.name], not is_text or column.name in numeric, tokenizer
+        )
         for column in scorer.columns
     ]
 

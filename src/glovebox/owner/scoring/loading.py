@@ -31,6 +31,7 @@ class Scorer:
 
     `table` is the header of the table that it was exported from. That table's key has authenticated
     the header and the names in `template`, except in a joint scorer, whose reader may lack it.
+    `is_authentic` says whether it has.
     """
 
     table: Header
@@ -39,6 +40,7 @@ class Scorer:
     outputs: tuple[str, ...]
     row: RowProgram
     fixed: list[np.ndarray]
+    is_authentic: bool
 
 
 def read_scorer(header: Header, stream: BinaryIO, keys: FileKeys) -> Scorer:
@@ -74,7 +76,8 @@ def read_scorer(header: Header, stream: BinaryIO, keys: FileKeys) -> Scorer:
         raise malformed("program outputs")
     own = _constants(encode_array(constants.whole()), program.inputs[len(types) :])
     fixed = [*(weight.whole() for weight in weights), *own]
-    return Scorer(table, template, tuple(columns.values()), description.outputs, row, fixed)
+    read, is_authentic = tuple(columns.values()), table.tables[0] in keys.tables
+    return Scorer(table, template, read, description.outputs, row, fixed, is_authentic)
 
 
 def _constants(data: memoryview, types: Sequence[TensorType]) -> list[np.ndarray]:

@@ -24,11 +24,13 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import changed_while_reading, format_names
 from glovebox.owner.reading_alike import ReadingAlike
 from glovebox.owner.schemas.spool import BatchSpool
-from glovebox.owner.scoring.encoding import column_inputs
+from glovebox.owner.scoring.encoding import column_inputs, scorer_tokenizer
 from glovebox.owner.scoring.loading import Scorer, read_scorer
 from glovebox.owner.scoring.spooled import spooled
 from glovebox.owner.scoring.tables import NewTable
 from glovebox.owner.scoring.widening import widened
+from glovebox.owner.tokenizer import LoadedTokenizer, tokenizer_file
+from glovebox.owner.tokenizing import in_small_batches
 from glovebox.owner.writing import writer_for
 from glovebox.sealed.files import StrPath, atomic_write
 
@@ -97,19 +99,21 @@ def score(
     numeric: Sequence[str] = (),
     id: Sequence[str] = (),
     drop: Sequence[str] = (),
+    tokenizer: StrPath | None = None,
 ) -> Mapping[str, np.ndarray]:
     """Run a sealed scorer on a table, and return its ids and scores by name.
 
     `source` is anything that `seal` takes, and the options say how it is read, as they do there.
     Columns are matched by name. `id` names more columns to keep beside the scores. Unseen
     categories, gaps and NaN scores are counted in logged warnings. `key` and `approval` are as for
-    `open`.
+    `open`. Text is tokenized as it was at sealing, so `tokenizer` is needed only if that one came
+    from a file, or if you lack the key of the model's table.
 
     With `output`, also write them, readable by the owner alone, to a .csv, .parquet or .npz file.
     Raises IntegrityError, UnsupportedError or TableError, and then writes nothing.
     """
     options = ReadingOptions.among(locals())
-    scores = score_table(scorer, source, Keyring(key, approval), output, schema, options)
+    scores = score_table(scorer, source, Keyring(key, approval), output, schema, options, tokenizer)
     for note in scores.notes:
         logging.getLogger("glovebox").warning("Glovebox: %s", note)
     return scores
@@ -122,24 +126,26 @@ def score_table(
     output: StrPath | None,
     schema: StrPath | Mapping[str, Any] | None,
     options: ReadingOptions,
+    tokenizer: StrPath | None = None,
 ) -> Scores:
     # Imported here, so that the owner's other commands load none of the enclave's code.
     from glovebox.owner.scoring.running import BatchRunner
 
     if output is not None:
-        refuse_overwriting(output, path, source, schema, *keyring.paths)
+        refuse_overwriting(output, path, source, schema, tokenizer_file(tokenizer), *keyring.paths)
         write = writer_for(output)
     with sealed_file(path) as (header, stream):
         scorer = read_scorer(header, stream, keyring.unlock(header))
         runner = BatchRunner(scorer.row.program, len(scorer.columns), scorer.fixed)
+    loaded = scorer_tokenizer(scorer, tokenizer)
     if output is None:
-        return _scores(scorer, runner, source, schema, options, Path(tempfile.gettempdir()))
+        return _scores(scorer, runner, loaded, source, schema, options, Path(tempfile.gettempdir()))
     # A format that cannot hold these outputs says so now, and not after all the work.
     types = zip(scorer.outputs, _row_types(scorer), strict=True)
     write({n: LazyArray.of(np.empty((0, *t.shape), t.dtype)) for n, t in types}, io.BytesIO())
     with atomic_write(output, private=True) as file:
         folder = Path(os.path.realpath(output)).parent
-        scores = _scores(scorer, runner, source, schema, options, folder)
+        scores = _scores(scorer, runner, loaded, source, schema, options, folder)
         write(scores.arrays, file)
     return scores
 
@@ -147,6 +153,7 @@ def score_table(
 def _scores(
     scorer: Scorer,
     runner: "BatchRunner",
+    tokenizer: LoadedTokenizer | None,
     source: Any,
     schema: StrPath | Mapping[str, Any] | None,
     options: ReadingOptions,
@@ -167,7 +174,7 @@ def _scores(
         table = NewTable(source, scorer, schema, alike.options, cells)
         scores.rows = table.source.rows
         _add_row_names(scores, table)
-        notes = list(_add_outputs(scores, table, scorer, runner))
+        notes = list(_add_outputs(scores, table, scorer, runner, tokenizer))
     scores.notes += [*alike.notes, *table.source.notes, *table.notes, *notes]
     if is_random(scorer.row.program):
         scores.notes.append("The model draws random numbers, so equal rows get different scores.")
@@ -189,15 +196,20 @@ def _add_row_names(scores: Scores, table: NewTable) -> None:
 
 
 def _add_outputs(
-    scores: Scores, table: NewTable, scorer: Scorer, runner: "BatchRunner"
+    scores: Scores,
+    table: NewTable,
+    scorer: Scorer,
+    runner: "BatchRunner",
+    tokenizer: LoadedTokenizer | None,
 ) -> Iterator[str]:
     """Score every row, and then yield the notes."""
-    inputs = column_inputs(table.source, scorer, table.options.numeric)
+    inputs = column_inputs(table.source, scorer, table.options.numeric, tokenizer)
     if wide := {place for place, column in enumerate(inputs) if column.widens}:
         program, constants = widened(scorer.row, wide)
         runner = type(runner)(program, len(inputs), [*scorer.fixed, *constants])
     spool, rows, undefined = scores.new_spool(), 0, np.zeros((len(scorer.outputs), 2), np.int64)
-    for batch in table.source.read([column.field for column in inputs]):
+    batches = table.source.read([column.field for column in inputs])
+    for batch in in_small_batches(batches, scorer.columns):
         for outputs in runner.scores([c.encode(x) for c, x in zip(inputs, batch, strict=True)]):
             spool.add(outputs)
             for counts, y in zip(undefined, outputs, strict=True):

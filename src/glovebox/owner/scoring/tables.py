@@ -94,7 +94,7 @@ class NewTable:
         self, source: Any, given: StrPath | Mapping[str, Any], ids: Sequence[str], spool: BatchSpool
     ) -> tuple[DeclaredSource, list[str]]:
         options = self._for_needed()
-        schema = read_schema(given, options)
+        schema = read_schema(given, options, self._needed.values())
         kept = {field.name for field in schema.fields if field.kind != "dropped"}
         if lacking := [name for name in self._needed if name not in kept]:
             raise TableError(
