@@ -2,10 +2,10 @@
 
 import msgpack
 import numpy as np
+from whole_files import seal_arrays
 
 from glovebox.host import runtime_of
 from glovebox.owner.keyring import Keyring
-from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.owner_result import ResultReader
 from glovebox.training.batches import Dataset

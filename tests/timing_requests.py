@@ -2,6 +2,7 @@
 
 import numpy as np
 from timing_cases import Trial, filled
+from whole_files import seal_checkpoint
 
 import glovebox as gb
 from glovebox.core.lower import encode, lower
@@ -11,7 +12,6 @@ from glovebox.enclave.memory import Memory
 from glovebox.enclave.session import EnclaveSession
 from glovebox.enclave.shares import arithmetic, outliers, passes
 from glovebox.enclave.state import EnclaveState
-from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Column, byte_size, parse_header
 from glovebox.sealed.keys import TableKey, combine
@@ -24,7 +24,7 @@ from glovebox.wire import requests as wire
 # These take only ids, shapes, headers and grants.
 WITHOUT_CELLS = {
     *("memory", "reserve", "routes", "free", "budget"),
-    *("load", "restore", "fetch", "spool", "export_start", "private"),
+    *("load", "restore", "fetch", "spool", "export", "export_start", "private"),
 }
 _CATEGORIES = 12
 _COLUMNS = [
@@ -170,6 +170,11 @@ def _result(host):
     return host.on_cells(parts, [start])
 
 
+def _saved(host):
+    parts = [wire.ExportDataRequest(_OTHER, id, id, 0, host.types[id].size) for id in _IDS]
+    return host.on_cells(parts, [wire.ExportRequest(_OTHER, list(map(str, _IDS)), _IDS)])
+
+
 def _weights():
     weights = np.random.default_rng(0).normal(size=(_CATEGORIES, 8)).astype(FLOAT32)
     return weights, placeholder(TensorType(weights.shape, FLOAT32))
@@ -212,8 +217,8 @@ TRIALS = {
     "run": _run,
     "run in a loop": lambda host: _run(host, (2, 1, 0)),
     "read": lambda host: host.on_cells([wire.ReadRequest(_IDS)]),
-    "export": lambda host: host.on_cells([wire.ExportRequest(list(map(str, _IDS)), _IDS)]),
-    "export_data": _result,
+    "export_data of a result": _result,
+    "export_data of a checkpoint": _saved,
     "load_data of a table": _table,
     "load_data of a streamed table": lambda host: _table(host, _NEW[:2], True),
     "load_data of a checkpoint": _checkpoint,

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from whole_files import seal_checkpoint
 
 from glovebox.cli.main import main
 from glovebox.client import connection
 from glovebox.errors import AttestationError
 from glovebox.sealed import files
-from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.files import read_owner_key
 from glovebox.sealed.grant import Policy, open_grant
 from glovebox.wire.handshake import EnclaveWelcome

@@ -10,19 +10,16 @@ import pytest
 from support import Owner, people
 
 import glovebox as gb
+from glovebox.client.session import Handle
 from glovebox.core.lower import encode, lower
 from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed.files import read_header
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.training.checkpoint import Checkpoint
+from glovebox.training.checkpoint import write_checkpoint as save
 from glovebox.wire import codec
-from glovebox.wire.requests import ExportRequest
-
-
-def save(session, handles, path):
-    request = ExportRequest(list(handles), [h.id for h in handles.values()])
-    path.write_bytes(session.call(request).file.tobytes())
+from glovebox.wire.requests import ExportDataRequest, ExportRequest
 
 
 def restore(session, path):
@@ -35,8 +32,8 @@ def exchange(box, message):
     channel.send(codec.encode(message))
     while (reply := channel.receive()) is None:
         pass
-    if "file" in reply:  # Ciphertext, of which only the length may be compared.
-        reply["file"] = reply["file"].size
+    for name in {"header", "data"} & set(reply):  # Random, so only the length may be compared.
+        reply[name] = len(reply[name])
     return b"".join(codec.encode(reply))
 
 
@@ -73,7 +70,10 @@ def transcript(owner, served, columns, seed):
             for keep in ([None, None], [kept[0], None], kept):
                 replies.append(exchange(box, {**run, "keep": keep}))
             replies.append(exchange(box, {"type": "budget", "ids": kept}))
-            replies.append(exchange(box, {"type": "export", "names": ["a", "b"], "ids": kept}))
+            start = {"type": "export", "id": number + 3, "names": ["a", "b"], "ids": kept}
+            part = {"array": 0, "value": kept[0], "start": 0, "stop": values[-1].size}
+            replies.append(exchange(box, start))
+            replies.append(exchange(box, {"type": "export_data", "id": number + 3, **part}))
     return replies
 
 
@@ -88,7 +88,7 @@ def test_two_tables_of_one_schema_give_byte_identical_replies(owner, served, see
     }
     first, second = (transcript(owner, served, columns, seed) for columns in (tame, wild))
     assert first == second
-    kinds = [b"PolicyError", b"values", b"file"]
+    kinds = [b"PolicyError", b"values", b"header", b"data"]
     assert all(sum(kind in reply for reply in first) >= 30 for kind in kinds)
     assert not any(INTERNAL_ERROR.encode() in reply for reply in first)
 
@@ -138,6 +138,16 @@ def test_a_grant_that_copies_the_tables_id_restores_nothing(
         Owner(tmp_path / "host").lend(people(), other, served, open=True)
         with pytest.raises(gb.IntegrityError):
             restore(other._session, saved)
+
+
+def test_a_secret_cannot_take_the_place_of_a_checkpoints_freer_array(both, remote):
+    theirs, own, _ = both
+    session, stream = remote._session, Handle(remote._session)
+    handles = remote._runtime.handles([theirs["age"], own["age"], remote.encrypt(np.arange(40))])
+    session.call(ExportRequest(stream.id, ["a", "b", "c"], [handle.id for handle in handles]))
+    for place in (1, 2):
+        with pytest.raises(gb.PolicyError, match="not sealed under"):
+            session.call(ExportDataRequest(stream.id, place, handles[0].id, 0, 40))
 
 
 def test_a_checkpoints_header_does_not_compare_the_owners_key_with_the_hosts(

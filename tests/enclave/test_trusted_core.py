@@ -15,7 +15,7 @@ from support import Owner, Served
 import glovebox as gb
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.rows.source import Spool
-from glovebox.training.checkpoint import Checkpoint
+from glovebox.training.checkpoint import Checkpoint, write_checkpoint
 from glovebox.wire import requests as wire
 
 # By the number of workers. Only an enclave that has some loads the code for shares.
@@ -64,8 +64,7 @@ def make_every_request(box, server, owner, workers):
     assert small.budget.epsilon == 0
 
     (column,) = box._runtime.handles([small["x"]])
-    file = session.call(wire.ExportRequest(["x"], [column.id])).file
-    (saved := owner.path()).write_bytes(file.tobytes())
+    write_checkpoint(session, {"x": column}, saved := owner.path())
     spool = Spool(session, [TensorType((3,), FLOAT32)], 8)
     spool.append([Checkpoint(session, saved).values["x"]])
     spool.finish()

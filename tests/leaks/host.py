@@ -26,7 +26,7 @@ from glovebox.sealed.owner_grant import seal_grant
 from glovebox.wire import codec
 
 # Each kind of request that can void a grant, and how often the host has it fail.
-VOIDING = ["run", "export", "export_data", "spool_data", "fetch_data", "private_steps"]
+VOIDING = ["run", "export_data", "spool_data", "fetch_data", "private_steps"]
 _BREAKS = dict.fromkeys(VOIDING, 0.02) | {"run": 0.003, "private_steps": 0.12}
 
 
@@ -96,15 +96,15 @@ class Host:
         self.transcript.append(seen(deed, reply, self.keys))
         for text in [reply.get("text"), *reply.get("news", ()), *reply.get("lines", ())]:
             self.tally["said", text] += 1
-        for name in {"file", "header", "data"} & set(reply):
+        for name in {"header", "data"} & set(reply):
             if header := header_of(bytes(reply[name])):
                 self._note_fresh(header.salt or header.tables)
         self.tally["may pass"] += reply.get("may_pass") is True
         return reply
 
-    def note_file(self, data):
+    def note_file(self, data, whole=False):
         """One that it has put together from several replies."""
-        self.transcript.append(Seen("a file", frozen(sealed_view(data, self.keys))))
+        self.transcript.append(Seen("a file", frozen(sealed_view(data, self.keys, whole))))
 
     def note_output(self):
         self.transcript.append(Seen("the server's output", self.world.printed()))

@@ -14,11 +14,11 @@ def around(target, *lines):
 _CELL = "any(x.size and x.flat[0] > 0 for x in args[0]._inputs[:1])"
 LEAKS = {
     "labels in the order of keys": around(
-        "enclave.values:seal_checkpoint",
-        "from glovebox.sealed.checkpoint import distinct, seal_arrays",
-        "tables = distinct(table for own in args[1].values() for table in own)",
-        "labels = [sorted(map(tables.index, set(args[1][name]))) for name in args[0]]",
-        "return seal_arrays('checkpoint', args[0], tables, labels=labels)",
+        "enclave.streams:begin_checkpoint",
+        "from glovebox.sealed.checkpoint import begin_arrays, distinct",
+        "tables = distinct(table for own in args[1] for table in own)",
+        "labels = [sorted(map(tables.index, set(own))) for own in args[1]]",
+        "return begin_arrays('checkpoint', args[0], tables, labels=labels)",
     ),
     "a kernel that fails for some cells": around(
         "enclave.executor:Frame.run", f"assert not {_CELL}", "return real(*args)"
@@ -29,9 +29,8 @@ LEAKS = {
         "return real(*args)",
     ),
     "a checkpoint that forgets a table": around(
-        "enclave.values:seal_checkpoint",
-        "tables = {name: sorted(found, key=lambda t: t.id)[:1] for name, found in args[1].items()}",
-        "return real(args[0], tables)",
+        "enclave.streams:begin_checkpoint",
+        "return real(args[0], [sorted(own, key=lambda t: t.id)[:1] for own in args[1]])",
     ),
     "memory that follows the names": around(
         "sealed.records:RecordCipher.open",
@@ -74,8 +73,11 @@ LEAKS = {
         "return [bytes(args[1]).ljust(len(b''.join(real(*args))), b'1')]",
     ),
     "a key in place of a file's last tag": around(
-        "sealed.checkpoint:seal_arrays",
-        "return [b''.join(real(*args, **options))[:-16], max(t.key for t in args[2])[:16]]",
+        "enclave.streams:Export.__init__",
+        "real(*args)",
+        "key, last = max(a.grant.table.key for a in args[0].label)[:16], args[0].sealers[-1]",
+        "write = last.write",
+        "if args[1].kind == 'checkpoint': last.write = lambda x: [b''.join(write(x))[:-16], key]",
     ),
     "rows that are not clipped": around("enclave.dp.clipping:minimum", "return args[0] * 0 + 1"),
     "a warning from NumPy": around(

@@ -80,8 +80,8 @@ class Keys(NamedTuple):
 def seen(deed, reply, keys):
     """Only the fields that are named here may hold ciphertext. Any other must be equal."""
     view = dict(reply)
-    for name in {"file", "header", "data"} & set(reply):
-        view[name] = sealed_view(bytes(reply[name]), keys, whole=name == "file")
+    for name in {"header", "data"} & set(reply):
+        view[name] = sealed_view(bytes(reply[name]), keys)
     values = reply.get("values", ())
     view["values"] = [(value.dtype.str, value.shape) for value in values]
     return Seen(deed, frozen(view), tuple(value.tobytes() for value in values))

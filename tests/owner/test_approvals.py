@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 from scorers import Parts, export
 from support import Owner
+from whole_files import seal_arrays
 
 import glovebox as gb
 from glovebox.cli.main import main
 from glovebox.host import runtime_of
 from glovebox.owner.opening import convert
 from glovebox.sealed.approval import file_id, own_shares, parse_approval
-from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.header import MAC_SIZE
 from glovebox.sealed.keys import combine_shares

@@ -11,13 +11,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from whole_files import seal_arrays
 
 from glovebox import owner
 from glovebox.errors import IntegrityError, TableError, UnsupportedError
 from glovebox.owner import categories
 from glovebox.owner.reading import typed
 from glovebox.owner.statistics import Moments
-from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.header import Column
 from glovebox.sealed.owner_table import OwnerTableReader

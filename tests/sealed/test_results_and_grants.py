@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from whole_files import seal_arrays
 
 from glovebox.errors import AttestationError, IntegrityError, ShapeError, UnsupportedError
-from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.grant import Policy, open_grant
 from glovebox.sealed.keys import TableKey, combine

@@ -12,10 +12,9 @@ from cryptography.hazmat.primitives import hashes, hmac, hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from whole_files import seal_arrays, seal_checkpoint
 
 from glovebox import owner
-from glovebox.sealed.arrays import seal_arrays
-from glovebox.sealed.checkpoint import seal_checkpoint
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.ledger import Entry, encode_ledger
 from glovebox.sealed.owner_grant import seal_grant

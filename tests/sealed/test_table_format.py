@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 import msgpack
 import numpy as np
 import pytest
+from whole_files import seal_arrays
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed.arrays import seal_arrays
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import PREAMBLE_SIZE, Column, header_size, make_header, parse_header
 from glovebox.sealed.keys import TableKey

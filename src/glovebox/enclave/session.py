@@ -25,7 +25,7 @@ HANDLERS: dict[type, Callable[[SessionState, Any], Record | None]] = {
     wire.ReadRequest: values.read,
     wire.FreeRequest: values.free,
     wire.BudgetRequest: values.budget,
-    wire.ExportRequest: values.export,
+    wire.ExportRequest: streams.export,
     wire.LoadRequest: uploads.load,
     wire.RestoreRequest: uploads.restore,
     wire.LoadDataRequest: uploads.load_data,

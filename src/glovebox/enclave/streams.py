@@ -15,6 +15,7 @@ from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Stream, Value
 from glovebox.errors import IntegrityError, PolicyError
 from glovebox.sealed.arrays import begin_arrays
+from glovebox.sealed.checkpoint import begin_checkpoint
 from glovebox.sealed.header import ArraySpec, Column, Header, byte_size
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.records import RecordCipher, RecordSealer, encode_array
@@ -92,16 +93,17 @@ class Fetch(Stream):
 
 
 class Export(Stream):
-    """A result file that is written in parts. Its key is fixed first, and so is its label."""
+    """A file that is written in parts. Its key is fixed first, and so is each array's label."""
 
     noun = "export"
 
-    def __init__(self, specs: list[ArraySpec], text: bytes, label: Label, store: Store) -> None:
-        size = sum(_BYTES_PER_ARRAY + 8 * len(spec.name) for spec in specs)
-        self._lease, self.label = store.lease(size + 8 * len(text)), label
-        tables, fields = [a.grant.table for a in label], {"description": text} if text else {}
-        self.header, cipher = begin_arrays("result", specs, tables, **fields)
-        self.sealers = [RecordSealer(cipher, i, byte_size(spec)) for i, spec in enumerate(specs)]
+    def __init__(
+        self, header: Header, cipher: RecordCipher, labels: Sequence[Label], store: Store
+    ) -> None:
+        self._lease = store.lease(_BYTES_PER_ARRAY * len(labels) + 8 * len(header.raw))
+        self.header, self.labels, self.label = header, labels, policy.join(labels)
+        policy.require_live(self.label)
+        self.sealers = [RecordSealer(cipher, i, byte_size(a)) for i, a in enumerate(header.arrays)]
 
 
 def fetch(state: SessionState, request: wire.FetchRequest) -> wire.EmptyReply:
@@ -156,15 +158,28 @@ def spool_data(state: SessionState, request: wire.SpoolDataRequest) -> wire.Spoo
     return wire.SpoolDataReply(data, policy.is_free(label))
 
 
+def export(state: SessionState, request: wire.ExportRequest) -> wire.ExportStartReply:
+    values = list(map(state.store.get, request.ids))
+    specs = _specs(request.names, [TensorType(v.array.shape, v.array.dtype) for v in values], state)
+    labels = [value.label for value in values]
+    header, cipher = begin_checkpoint(specs, [[a.grant.table for a in own] for own in labels])
+    state.store.put_stream(request.id, Export(header, cipher, labels, state.store))
+    return wire.ExportStartReply(header.raw)
+
+
 def export_start(state: SessionState, request: wire.ExportStartRequest) -> wire.ExportStartReply:
-    names, types = request.names, checked_types(request.types)
-    require(len(set(names)) == len(names) == len(types), "each value needs a name of its own")
-    specs = [ArraySpec(n, t.dtype.name, t.shape) for n, t in zip(names, types, strict=True)]
+    specs = _specs(request.names, checked_types(request.types), state)
     label = policy.join(map(state.store.label, request.under))
-    policy.require_live(label)
-    export = Export(specs, request.description, label, state.store)
-    state.store.put_stream(request.id, export)
-    return wire.ExportStartReply(export.header.raw)
+    fields = {"description": request.description} if request.description else {}
+    header, cipher = begin_arrays("result", specs, [a.grant.table for a in label], **fields)
+    state.store.put_stream(request.id, Export(header, cipher, [label] * len(specs), state.store))
+    return wire.ExportStartReply(header.raw)
+
+
+def _specs(names: Sequence[str], types: list[TensorType], state: SessionState) -> list[ArraySpec]:
+    require(len(set(names)) == len(names) == len(types), "each value needs a name of its own")
+    state.store.borrow(sum(_BYTES_PER_ARRAY + 8 * len(name) for name in names))
+    return [ArraySpec(name, t.dtype.name, t.shape) for name, t in zip(names, types, strict=True)]
 
 
 def export_data(state: SessionState, request: wire.ExportDataRequest) -> wire.DataReply:
@@ -175,7 +190,7 @@ def export_data(state: SessionState, request: wire.ExportDataRequest) -> wire.Da
     size, sealer = (stop - start) * value.array.itemsize, export.sealers[index]
     fits = value.array.dtype.name == export.header.arrays[index].dtype and size <= sealer.left
     require(fits, "these elements do not fit the result")
-    if not value.label <= export.label:
+    if not value.label <= export.labels[index]:
         raise PolicyError("this value depends on a table that the result is not sealed under")
     codec.check_size(0, size + size // 64 + codec.CAPS.map, codec.CAPS)
     state.store.borrow(2 * size)

@@ -8,6 +8,7 @@ import numpy as np
 from glovebox.client import caveats
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle, Session
+from glovebox.client.transfer import sealed_pieces
 from glovebox.core.secret import Secret, constant, node_of, type_of
 from glovebox.core.types import INT64
 from glovebox.ops.meaning import meaning_of
@@ -20,7 +21,7 @@ from glovebox.rows.rowwise import RowWise
 from glovebox.sealed.description import DUPLICATES, LEGEND, NO_CODE, Content, describe_result
 from glovebox.sealed.header import ArraySpec, parse_header
 from glovebox.sealed.offsets import array_offsets
-from glovebox.wire.requests import ExportDataRequest, ExportStartRequest
+from glovebox.wire.requests import ExportStartRequest
 
 
 class ResultFile:
@@ -44,12 +45,9 @@ class ResultFile:
 
     def write(self, place: int, value: Handle) -> None:
         """Append a value's elements to the array at `place`."""
-        size, step = value.type.size, self._session.sizes.piece // value.type.dtype.itemsize
         self._file.seek(self._offsets[place])
-        for start in range(0, max(size, 1), step):
-            stop = min(start + step, size)
-            request = ExportDataRequest(self._handle.id, place, value.id, start, stop)
-            self._offsets[place] += self._file.write(self._session.call(request).data.data)
+        for piece in sealed_pieces(self._session, self._handle, place, value):
+            self._offsets[place] += self._file.write(piece)
 
     def write_bytes(self, place: int, data: bytes) -> None:
         """Fill an array whose spec is from `words_for`."""

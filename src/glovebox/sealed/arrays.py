@@ -4,9 +4,8 @@ Checkpoints use the same layout. The header authenticates the kind, so neither p
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -15,24 +14,13 @@ from glovebox.errors import IntegrityError, ShapeError, UnsupportedError
 from glovebox.sealed import keys
 from glovebox.sealed.header import DTYPES, MAX_RANK, ArraySpec, Header, make_header
 from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey, distinct, share_of, tag_of
-from glovebox.sealed.records import RecordCipher, RecordReader, decode_array, encode_array
+from glovebox.sealed.records import RecordCipher, RecordReader, decode_array
 
 Kind = Literal["result", "checkpoint"]
 _NO_TABLE = {
     "result": "no owner to seal them to. Use decrypt instead.",
     "checkpoint": "no key to seal them under. Decrypt them, and save them as plain values.",
 }
-
-
-def seal_arrays(
-    kind: Kind, arrays: Mapping[str, np.ndarray], tables: Sequence[TableKey], **fields: Any
-) -> Iterator[bytes]:
-    """The pieces of a file whose header also has `fields`. Raises as `begin_arrays` does."""
-    values = {name: np.asarray(array) for name, array in arrays.items()}
-    specs = [ArraySpec(name, array.dtype.name, array.shape) for name, array in values.items()]
-    header, cipher = begin_arrays(kind, specs, tables, **fields)
-    records = (cipher.seal(i, encode_array(array)) for i, array in enumerate(values.values()))
-    return chain([header.raw], chain.from_iterable(records))
 
 
 def begin_arrays(

@@ -1,27 +1,27 @@
 """Sealed checkpoints: named arrays, each of which keeps the tables that it depends on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from glovebox.sealed.arrays import ArrayReader, file_key, seal_arrays
-from glovebox.sealed.header import Header
+from glovebox.sealed.arrays import ArrayReader, begin_arrays, file_key
+from glovebox.sealed.header import ArraySpec, Header
 from glovebox.sealed.keys import TableKey, distinct
+from glovebox.sealed.records import RecordCipher
 
 
-def seal_checkpoint(
-    arrays: Mapping[str, np.ndarray], tables: Mapping[str, Sequence[TableKey]]
-) -> Iterator[bytes]:
-    """The pieces of a checkpoint file. `tables` has an entry, perhaps empty, for every array.
+def begin_checkpoint(
+    specs: Sequence[ArraySpec], tables: Sequence[Sequence[TableKey]]
+) -> tuple[Header, RecordCipher]:
+    """As `begin_arrays`. `tables` has an entry, perhaps empty, for every array.
 
     An array's label includes every table that has the same id as one of its tables. Such tables
     are sorted by their secret keys, so a public label that told them apart would leak that order.
-    Raises as `begin_arrays` does, before any piece.
     """
-    all_tables = distinct(table for name in arrays for table in tables[name])
-    ids = [{table.id for table in tables[name]} for name in arrays]
+    all_tables = distinct(table for own in tables for table in own)
+    ids = [{table.id for table in own} for own in tables]
     labels = [[at for at, table in enumerate(all_tables) if table.id in own] for own in ids]
-    return seal_arrays("checkpoint", arrays, all_tables, labels=labels)
+    return begin_arrays("checkpoint", specs, all_tables, labels=labels)
 
 
 class CheckpointReader(ArrayReader):

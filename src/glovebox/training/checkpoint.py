@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 
 from glovebox.client.session import Handle, Session
-from glovebox.client.transfer import send_file
+from glovebox.client.transfer import sealed_pieces, send_file
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import IntegrityError, ShapeError
-from glovebox.sealed.files import StrPath, atomic_write, read_header
+from glovebox.sealed.files import StrPath, atomic_write, read_header, write_with_writeback
 from glovebox.training.encodings import TrainedOn
 from glovebox.training.state import State
 from glovebox.training.variables import Variable
@@ -22,9 +22,16 @@ def save(state: State, variables: Mapping[str, Variable], path: StrPath) -> None
     values = dict(zip(variables, state.handles(list(variables.values())), strict=True))
     if (label := state.private_label(variables.values())) is not None:
         values[_LABEL] = label
-    request = ExportRequest(list(values), [h.id for h in values.values()])
+    write_checkpoint(state.session, values, path)
+
+
+def write_checkpoint(session: Session, values: Mapping[str, Handle], path: StrPath) -> None:
+    """Seal the values a piece at a time, so that a model of any size takes little memory."""
+    stream, ids = Handle(session), [handle.id for handle in values.values()]
     with atomic_write(path, kind="checkpoint") as file:
-        file.write(state.session.call(request).file.data)
+        file.write(session.call(ExportRequest(stream.id, list(values), ids)).header)
+        for place, value in enumerate(values.values()):
+            write_with_writeback(file, sealed_pieces(session, stream, place, value))
 
 
 class Checkpoint:

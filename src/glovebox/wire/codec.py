@@ -18,7 +18,7 @@ from glovebox.errors import EnclaveError, ShapeError
 Message: TypeAlias = dict[str, Any]
 
 # Raise it to lock out enclaves that must not be trusted, even if no message has changed.
-PROTOCOL = 6
+PROTOCOL = 7
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
 

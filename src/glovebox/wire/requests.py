@@ -121,17 +121,6 @@ class BudgetRequest(Request[BudgetReply], kind="budget"):
     ids: Sequence[int]
 
 
-class ExportReply(Record):
-    file: ByteArray
-
-
-class ExportRequest(Request[ExportReply], kind="export"):
-    """Seal a checkpoint under the keys of its values' tables. The host learns only shapes."""
-
-    names: Sequence[str]
-    ids: Sequence[int]
-
-
 class LoadRequest(Request[EmptyReply], kind="load"):
     """Start to upload a table. `ids` name its columns, or its stream, and last its statistics."""
 
@@ -213,6 +202,14 @@ class ExportStartReply(Record):
     header: bytes
 
 
+class ExportRequest(Request[ExportStartReply], kind="export"):
+    """Start a checkpoint, whose arrays have the types and the labels of these values."""
+
+    id: int
+    names: Sequence[str]
+    ids: Sequence[int]
+
+
 class ExportStartRequest(Request[ExportStartReply], kind="export_start"):
     """Start a result, under the keys of all the tables that the values `under` depend on."""
 
@@ -224,7 +221,7 @@ class ExportStartRequest(Request[ExportStartReply], kind="export_start"):
 
 
 class ExportDataRequest(Request[DataReply], kind="export_data"):
-    """Seal elements `start` to `stop` of a value, as the next ones of one of a result's arrays."""
+    """Seal elements `start` to `stop` of a value, as the next ones of one of a file's arrays."""
 
     id: int
     array: int

@@ -1,5 +1,6 @@
 """Moves that take sealed files in and out, whole or in blocks."""
 
+import math
 from unittest import mock
 
 import numpy as np
@@ -94,10 +95,26 @@ def mix_tables(host, held):
 
 @move(4)
 def export(host, held, ids=None):
-    ids = ids or some(host, held, 4)
-    names = [f"v{place}" for place in range(len(ids))]
-    if reply := host.ask(held, "export", names=names, ids=ids):
-        host.checkpoints += [reply["file"].tobytes()] * 5
+    if file := checkpoint(host, held, ids or some(host, held, 4)):
+        host.checkpoints += [file] * 5
+
+
+def checkpoint(host, held, ids, honest=False):
+    """The whole file, or None. At times its arrays are offered each other's values."""
+    names, (id,) = [f"v{place}" for place in range(len(ids))], host.new_ids(1)
+    if not (start := host.ask(held, "export", honest, id=id, names=names, ids=ids)):
+        return None
+    file = start["header"]
+    values = ids[::-1] if not honest and host.dice.random() < host.lying else ids
+    for place, array in enumerate(header_of(file).arrays):
+        part = {"array": place, "value": values[place % len(values)], "start": 0}
+        reply = host.ask(held, "export_data", True, id=id, stop=math.prod(array.shape), **part)
+        if not reply:
+            return None
+        file += reply["data"].tobytes()
+    host.ask(held, "free", True, ids=[id])
+    host.note_file(file, whole=True)
+    return file
 
 
 @move(5)
@@ -201,8 +218,8 @@ def seal_many_chunks(host, held):
     define, constants = encoded([wide], inputs)
     program, id, export = host.new_ids(3)
     host.ask(held, "run", True, program=program, define=define, inputs=ids + constants, keep=[id])
-    if reply := host.ask(held, "export", True, names=["v"], ids=[id]):
-        start = header_size(file := reply["file"].tobytes())
+    if file := checkpoint(host, held, [id], honest=True):
+        start = header_size(file)
         host.ask(held, "restore", True, header=file[:start], ids=[id])
         yield from upload(host, held, file[start:])
     start = {"names": ["v"], "types": described([type]), "under": [id]}
@@ -213,7 +230,7 @@ def seal_many_chunks(host, held):
         host.ask(held, "export_data", True, id=export, **part)
     many = [id] * (codec.CAPS.arrays // CHUNK_SIZE)  # More than one message holds.
     host.ask(held, "read", True, ids=many)
-    host.ask(held, "export", True, names=list(map(str, range(len(many)))), ids=many)
+    host.ask(held, "export", True, id=export, names=list(map(str, range(len(many)))), ids=many)
     host.ask(held, "free", True, ids=[id, export])
 
 
