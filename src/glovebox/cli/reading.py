@@ -60,4 +60,4 @@ def reading_options(args: argparse.Namespace) -> dict[str, Any]:
 
     from glovebox.owner.reading.options import ReadingOptions
 
-    return {field.name: getattr(args, field.name) for field in fields(ReadingOptions)}
+    return {f.name: getattr(args, f.name) for f in fields(ReadingOptions) if f.name in args}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 MAX_FILE_BYTES = 1 << 27
-_FILE = "tokenizer.json"
+_FILE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 # The parts of that file which decide a text's tokens.
 _PARTS = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor")
 # In order of preference. A model that has no pad token is usually padded with its end token.
@@ -37,12 +38,16 @@ def load_tokenizer(given: StrPath) -> LoadedTokenizer:
     """A path that exists comes before a name on the Hub. Raises TableError or UnsupportedError."""
     _require_library()
     if path := tokenizer_file(given):
-        return _read(path, None)
+        settings = path.with_name(_SETTINGS) if os.path.isdir(given) else None
+        return _read(path, None, _pad_token(settings))
     if os.path.isdir(given):
         raise TableError(f"The folder {os.fspath(given)} has no {_FILE}. {_SAVE_IT}")
     # A mistyped path is never sent to the Hub.
     if isinstance(given, str) and HUB_NAME.fullmatch(given) and not given.endswith(".json"):
-        return _read(_download(given), given)
+        path, settings = _download(given, _FILE), None
+        with suppress(TableError):  # Not every model has settings.
+            settings = _download(given, _SETTINGS)
+        return _read(path, given, _pad_token(settings))
     raise TableError(
         f"There is no tokenizer at {os.fspath(given)!r}. Give --tokenizer the path of a {_FILE} or "
         "of a model's folder, or a model's name, such as google-bert/bert-base-uncased."
@@ -73,7 +78,7 @@ def matching_tokenizer(
         found = load_tokenizer(given)
     elif wanted.name and is_authentic:
         _require_library()
-        found = _read(_download(wanted.name), wanted.name)
+        found = _read(_download(wanted.name, _FILE), wanted.name)
     else:
         doubt = "" if is_authentic else " None of your keys confirms that, so nothing is fetched."
         raise TableError(
@@ -81,8 +86,8 @@ def matching_tokenizer(
         )
     if found.info != wanted:
         raise TableError(
-            f"The text of {table} was tokenized with {wanted}, and {found.info} gives other "
-            f"tokens. Pass --tokenizer with the {_FILE} that it was sealed with."
+            f"The text of {table} was tokenized with {wanted}, and {found.info} differs from it. "
+            f"Pass --tokenizer with the very {_FILE} that it was sealed with."
         )
     return LoadedTokenizer(found.backend, wanted, found.unknown_id)
 
@@ -96,16 +101,16 @@ def _require_library() -> None:
         ) from None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, file: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, _FILE))
+        return Path(hf_hub_download(name, file))
     except errors.LocalEntryNotFoundError:
         problem = "could not be fetched from the Hugging Face Hub, and is not in its cache"
         remedy = "Check the name and the connection"
     except errors.EntryNotFoundError:
-        raise TableError(f"The model {name!r} has no {_FILE}. {_SAVE_IT}") from None
+        raise TableError(f"The model {name!r} has no {file}. {_SAVE_IT}") from None
     except (errors.HfHubHTTPError, errors.HFValidationError):
         problem = "is no file or folder here, and the Hugging Face Hub does not give it out"
         remedy = "Check the name, log in if the model is private or gated"
@@ -114,7 +119,20 @@ def _download(name: str) -> Path:
     )
 
 
-def _read(path: Path, name: str | None) -> LoadedTokenizer:
+def _pad_token(settings: Path | None) -> str | None:
+    """The pad token that a model's settings name, as a string or as an object with `content`."""
+    if settings is None or not settings.is_file():
+        return None
+    try:
+        token = json.loads(settings.read_bytes()).get("pad_token")
+        return token if token is None or isinstance(token, str) else str(token["content"])
+    except (ValueError, AttributeError, KeyError, TypeError):
+        raise TableError(
+            f"{settings} is damaged. Get a fresh copy, or give --tokenizer the {_FILE} alone."
+        ) from None
+
+
+def _read(path: Path, name: str | None, pad_token: str | None = None) -> LoadedTokenizer:
     import tokenizers
 
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -140,7 +158,8 @@ def _read(path: Path, name: str | None) -> LoadedTokenizer:
     size = max([*backend.get_vocab().values(), *empty], default=-1) + 1
     if not 0 < size <= MAX_VOCAB_SIZE:
         raise TableError(f"The vocabulary of {name or path} is empty, or has ids beyond int32.")
-    pad_ids = [own_padding["pad_id"]] if own_padding else []
+    pad_ids = [backend.token_to_id(pad_token)] if pad_token else []
+    pad_ids += [own_padding["pad_id"]] if own_padding else []
     pad_ids += map(backend.token_to_id, (*_PAD_TOKENS, *_END_TOKENS))
     pad_id = next((id for id in pad_ids if id is not None and id < size), 0)
     model = document["model"]
