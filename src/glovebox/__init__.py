@@ -1,4 +1,4 @@
-"""Train and run ordinary TensorFlow/Keras models on data you cannot see."""
+"""Train and run ordinary PyTorch and Keras models on data you cannot see."""
 
 import importlib
 import importlib.util
@@ -10,6 +10,7 @@ if typing.TYPE_CHECKING:
     from glovebox import keras as keras
     from glovebox import owner as owner
     from glovebox import tensorflow as tensorflow
+    from glovebox import torch as torch
     from glovebox.api import *  # noqa: F403
     from glovebox.api import __all__ as __all__
 else:
@@ -25,4 +26,4 @@ else:
         raise AttributeError(f"module 'glovebox' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "keras", "owner", "tensorflow"]
+        return [*__getattr__("__all__"), "keras", "owner", "tensorflow", "torch"]

@@ -1,0 +1,40 @@
+"""`model.to(device)` and `model.cpu()`.
+
+For a tensor subclass, PyTorch would make new parameters. That unties shared weights, and leaves an
+earlier optimizer with the old ones. So a parameter that crosses keeps its identity here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from glovebox.torch import internals
+from glovebox.torch.reading import read_together
+from glovebox.torch.tensors import OWN_ATTRIBUTES, SecretTensor
+
+
+class _Conversion:
+    def __init__(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._convert = convert
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        result = self._convert(tensor)
+        crosses = isinstance(result, SecretTensor) != isinstance(tensor, SecretTensor)
+        if not (crosses and isinstance(tensor, torch.nn.Parameter)):
+            return result
+        moved = torch.nn.Parameter(result, tensor.requires_grad)
+        if tensor.grad is not None:
+            moved.grad = self._convert(tensor.grad)
+        internals.become(tensor, moved, OWN_ATTRIBUTES)
+        return tensor
+
+
+def convert_module(original: Callable[..., Any], module: torch.nn.Module, convert: Any) -> Any:
+    """A model leaves the enclave whole or not at all."""
+    if isinstance(convert, _Conversion):
+        return original(module, convert)
+    weights = list(module.parameters())
+    tensors = [*weights, *module.buffers(), *(weight.grad for weight in weights)]
+    with read_together([tensor for tensor in tensors if isinstance(tensor, SecretTensor)]):
+        return original(module, _Conversion(convert))
