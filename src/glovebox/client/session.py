@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from glovebox.client import caveats, interrupts
+from glovebox.client.channels_last import with_channels_last
 from glovebox.client.connection import Connection
 from glovebox.client.resident import ResidentOperands
 from glovebox.core.graph import Streamed
@@ -226,7 +227,7 @@ class Session:
             # It leaves the cache until the run succeeds, so after a failure it is sent again.
             id, define = self._programs.pop(key, None), None
             if id is None:
-                id, define = next(self.ids), encode(program)
+                id, define = next(self.ids), encode(with_channels_last(program))
             try:
                 if self._sharing and _log.isEnabledFor(logging.INFO):
                     ids = [item if isinstance(item, int) else None for item in given]

@@ -1,5 +1,29 @@
 """Translations of ATen ops to Secrets. Importing this package registers them all."""
 
-from glovebox.torch.rules import basics, copies, embeddings, layer_norm, softmax
+from glovebox.torch.rules import (
+    basics,
+    convolution,
+    copies,
+    embeddings,
+    layer_norm,
+    normalization,
+    padding,
+    pooling,
+    recurrent,
+    resampling,
+    softmax,
+)
 
-__all__ = ["basics", "copies", "embeddings", "layer_norm", "softmax"]
+__all__ = [
+    "basics",
+    "convolution",
+    "copies",
+    "embeddings",
+    "layer_norm",
+    "normalization",
+    "padding",
+    "pooling",
+    "recurrent",
+    "resampling",
+    "softmax",
+]
