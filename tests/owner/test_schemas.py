@@ -303,7 +303,7 @@ def test_what_is_not_acted_on_is_named():
         ({"type": "time", "format": "%H:%S"}, "no minutes"),
         ({"type": "duration", "format": "%d %H:%M"}, "only %H, %M, %S and %f"),
         ({"type": "boolean", "trueValues": ["0"]}, "both true and false"),
-        ({"glovebox:role": "key"}, "id, drop"),
+        ({"glovebox:role": "key"}, "id, text, drop"),
     ],
 )
 def test_a_faulty_field_is_refused_by_name(field, message):

@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, models
 
 import glovebox as gb
 from glovebox.cli.main import main
+from glovebox.owner.reading.typed import parquet_columns
 from glovebox.owner.tokenizing import MAX_CHARACTERS
 
 BERT, GPT2 = like_bert(), like_gpt2()
@@ -38,13 +39,14 @@ def hub(tmp_path, monkeypatch):
 
     def download(name, file):
         if name != "acme/tiny":
-            raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+            raise ConnectionError
         if file != "tokenizer.json":
-            raise huggingface_hub.errors.EntryNotFoundError("absent")
+            raise FileNotFoundError
         asked.append(name)
         return str(tmp_path / "bert" / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: None)
     return asked
 
 
@@ -109,6 +111,17 @@ def test_a_column_of_numbers_stays_text():
     assert_array_equal(opened(), stored(BERT, ["007", "1.50", "12"], 8))
     seal(pd.DataFrame({"review": [10**12, None]}), max_tokens=20)
     assert_array_equal(opened(), stored(BERT, [str(10**12), ""], 20))
+
+
+def test_accents_are_composed():
+    seal(["cafe\u0301"], tokenizer="gpt2")
+    assert_array_equal(opened(), stored(GPT2, ["caf\xe9"], 8))
+
+
+def test_long_cells_in_parquet_are_read_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("glovebox.owner.reading.typed._PARQUET_STRING_BYTES", 2500)
+    _, batches = parquet_columns(Path(write_parquet([f"{row:0900}" for row in ROWS])))
+    assert [len(cells) for (cells,) in batches([1])] == [2] * 6
 
 
 def test_the_flag_settles_which_line_is_the_header():

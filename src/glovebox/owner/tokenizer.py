@@ -102,18 +102,22 @@ def _require_library() -> None:
 
 
 def _download(name: str, file: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    import huggingface_hub as hub
+    from huggingface_hub import errors
 
     try:
-        return Path(hf_hub_download(name, file))
-    except errors.LocalEntryNotFoundError:
-        problem = "could not be fetched from the Hugging Face Hub, and is not in its cache"
-        remedy = "Check the name and the connection"
-    except errors.EntryNotFoundError:
-        raise TableError(f"The model {name!r} has no {file}. {_SAVE_IT}") from None
-    except (errors.HfHubHTTPError, errors.HFValidationError):
+        if hub.try_to_load_from_cache(name, file) is None:
+            # Where there is no connection, this fails at once. The download would keep retrying.
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, file))
+        return Path(hub.hf_hub_download(name, file))
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        if isinstance(error, errors.EntryNotFoundError):
+            raise TableError(f"The model {name!r} has no {file}. {_SAVE_IT}") from None
         problem = "is no file or folder here, and the Hugging Face Hub does not give it out"
         remedy = "Check the name, log in if the model is private or gated"
+    except Exception as error:  # Those of its HTTP client, which differs between its versions.
+        problem = f"could not be fetched from the Hugging Face Hub ({type(error).__name__})"
+        remedy = "Check the connection"
     raise TableError(
         f"The tokenizer {name!r} {problem}. {remedy}, or pass --tokenizer with a {_FILE}."
     )

@@ -1,6 +1,7 @@
 """`--text`: each cell as a fixed number of token ids, which depend on that cell alone."""
 
 import functools
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -91,8 +92,9 @@ class TextEncoder(ColumnEncoder):
                 yield encoding, characters
 
     def _tokenize(self, texts: list[str]) -> list["tokenizers.Encoding"]:
+        composed = [unicodedata.normalize("NFC", text) for text in texts]
         try:
-            return list(self._tokenizer.backend.encode_batch_fast(texts))
+            return list(self._tokenizer.backend.encode_batch_fast(composed))
         except Exception:  # The library raises nothing more specific, and may quote the cell.
             raise TableError(
                 f"The tokenizer failed on a text of column {self.column.name!r}, as it does when "
