@@ -1,0 +1,165 @@
+"""Sorting, searching, and values with their indices. Of equal values, the first wins."""
+
+import math
+
+from glovebox.core.secret import Secret
+from glovebox.core.types import BOOL, INT32, INT64, Shape, require
+from glovebox.ops.shape import along, flip
+from glovebox.primitives import elementwise as primitives
+from glovebox.primitives.order import Argmax, Argmin, Argsort, Sort
+from glovebox.primitives.reduce import SegmentScan
+from glovebox.primitives.shape import broadcast_to, concatenate
+from glovebox.torch.rules.indexing import gather_along
+from glovebox.torch.rules.operands import (
+    Operand,
+    axis_of,
+    cast,
+    choose,
+    full,
+    promote,
+    resized,
+    with_axis,
+)
+from glovebox.torch.rules.reductions import amax, amin, total
+from glovebox.torch.rules.registry import aten, rule
+
+Pair = tuple[Secret, Secret]
+
+
+def _reduced_shape(x: Secret, dim: int, keepdim: bool) -> Shape:
+    axis = axis_of(dim, x.ndim)
+    return resized(x.shape, axis, 1) if keepdim and x.shape else resized(x.shape, axis)
+
+
+def _position(op: type[Argmax], x: Secret, dim: int | None, keepdim: bool) -> Secret:
+    if dim is None:
+        return op(0)(x.reshape(x.size)).reshape((1,) * x.ndim if keepdim else ())
+    values, axis = with_axis(x, dim)
+    return op(axis)(values).reshape(_reduced_shape(x, dim, keepdim))
+
+
+@rule(aten.argmax.default)
+def _argmax(x: Secret, dim: int | None = None, keepdim: bool = False) -> Secret:
+    return _position(Argmax, x, dim, keepdim)
+
+
+@rule(aten.argmin.default)
+def _argmin(x: Secret, dim: int | None = None, keepdim: bool = False) -> Secret:
+    return _position(Argmin, x, dim, keepdim)
+
+
+@rule(aten.max.dim)
+def _max(x: Secret, dim: int, keepdim: bool = False) -> Pair:
+    return amax(x, dim, keepdim), _argmax(x, dim, keepdim)
+
+
+@rule(aten.min.dim)
+def _min(x: Secret, dim: int, keepdim: bool = False) -> Pair:
+    return amin(x, dim, keepdim), _argmin(x, dim, keepdim)
+
+
+@rule(aten.sort.default, aten.sort.stable)
+def _sort(x: Secret, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Pair:
+    """It is always stable, and NaN counts as the largest value."""
+    keys, axis = with_axis(x, dim)
+    if descending:
+        keys = flip(keys, axis)
+    values, order = Sort(axis)(keys, keys), Argsort(axis)(keys)
+    if descending:
+        values, order = flip(values, axis), keys.shape[axis] - 1 - flip(order, axis)
+    return values.reshape(x.shape), order.reshape(x.shape)
+
+
+@rule(aten.topk.default)
+def _topk(x: Secret, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
+    keys, axis = with_axis(x, dim)
+    require(0 <= k <= keys.shape[axis], f"k must be from 0 to {keys.shape[axis]}, not {k}")
+    if not x.shape:
+        return _sort(x)
+    values, order = _sort(keys, axis, largest)
+    return values[along(axis, slice(k))], order[along(axis, slice(k))]
+
+
+@rule(aten.kthvalue.default)
+def _kthvalue(x: Secret, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
+    keys, axis = with_axis(x, dim)
+    require(1 <= k <= keys.shape[axis], f"k must be from 1 to {keys.shape[axis]}, not {k}")
+    shape = _reduced_shape(x, dim, keepdim)
+    values, order = (part[along(axis, k - 1)].reshape(shape) for part in _sort(keys, axis))
+    return values, order
+
+
+def _picked(x: Secret, dim: int, keepdim: bool, rank: Secret) -> Pair:
+    """The value of a secret rank in each lane, and its index."""
+    keys, axis = with_axis(x, dim)
+    require(keys.shape[axis], "an empty dimension has no such value")
+    shape = _reduced_shape(x, dim, keepdim)
+    values, order = (gather_along(part, axis, rank).reshape(shape) for part in _sort(keys, axis))
+    return values, order
+
+
+@rule(aten.nanmedian.dim)
+def _nanmedian(x: Secret, dim: int, keepdim: bool = False) -> Pair:
+    """Of two middle values, the lower."""
+    keys, axis = with_axis(x, dim)
+    count = total(keys == keys, axis, True)
+    return _picked(x, dim, keepdim, choose(count > 0, (count - 1) // 2, 0))
+
+
+@rule(aten.median.dim)
+def _median(x: Secret, dim: int, keepdim: bool = False) -> Pair:
+    keys, axis = with_axis(x, dim)
+    count, size = total(keys == keys, axis, True), keys.shape[axis]
+    return _picked(x, dim, keepdim, choose(count < size, count, (size - 1) // 2))
+
+
+@rule(aten.median.default)
+def _median_of_all(x: Secret) -> Secret:
+    return _median(x.reshape(x.size), 0)[0] if x.size else full((), math.nan, x.dtype)
+
+
+@rule(aten.nanmedian.default)
+def _nanmedian_of_all(x: Secret) -> Secret:
+    return _nanmedian(x.reshape(x.size), 0)[0] if x.size else full((), math.nan, x.dtype)
+
+
+@rule(aten.mode.default)
+def _mode(x: Secret, dim: int = -1, keepdim: bool = False) -> Pair:
+    """The smallest of the most frequent values, and the last place that holds it."""
+    keys, axis = with_axis(x, dim)
+    require(keys.shape[axis], "an empty dimension has no such value")
+    values = Sort(axis)(keys, keys)
+    changes = values[along(axis, slice(1, None))] != values[along(axis, slice(-1))]
+    starts = concatenate([full(resized(keys.shape, axis, 1), True, BOOL), changes], axis)
+    run_lengths = SegmentScan(axis, "sum")(full(keys.shape, 1, INT64), starts)
+    return _picked(x, dim, keepdim, Argmax(axis)(run_lengths))
+
+
+@rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _searchsorted(
+    sequence: Secret,
+    values: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Secret | None = None,
+) -> Secret:
+    """It counts the smaller entries, so it needs no order, and looks nothing up."""
+    require(sequence.ndim, "the sorted sequence needs an axis")
+    require(side in (None, "right") or (side == "left" and not right), "side and right disagree")
+    sequence, values = promote(sequence, values)
+    if sequence.ndim > 1:
+        require(sequence.shape[:-1] == values.shape[:-1], "only the last dimensions may differ")
+        sequence = sequence[..., None, :]
+    beyond = primitives.greater if right or side == "right" else primitives.greater_equal
+    counts = total(~beyond(sequence, values[..., None]), -1)
+    return broadcast_to(cast(counts, INT32 if out_int32 else INT64), values.shape)
+
+
+@rule(aten.bucketize.Tensor)
+def _bucketize(
+    values: Secret, boundaries: Secret, *, out_int32: bool = False, right: bool = False
+) -> Secret:
+    require(boundaries.ndim == 1, "the boundaries must be a vector")
+    return _searchsorted(boundaries, values, out_int32=out_int32, right=right)
