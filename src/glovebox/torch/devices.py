@@ -13,6 +13,7 @@ from glovebox.host import Enclave, runtime_of
 from glovebox.torch import internals
 from glovebox.torch.dispatch import dispatch, register_kernels
 from glovebox.torch.graph import GRAPHS, LazyGraph, graph_of
+from glovebox.torch.huggingface import adapt_libraries
 from glovebox.torch.moving import convert_module
 from glovebox.torch.reading import secret_of
 from glovebox.torch.tensors import SecretTensor, tensor_of
@@ -97,6 +98,7 @@ def _register() -> Any:
     register_kernels(library)
     internals.wrap_module_conversion(convert_module)
     register_optimizer_step_post_hook(_after_step)
+    adapt_libraries()
     return library
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from glovebox.torch import internals
+from glovebox.torch.huggingface import refuse_implicit_move
 from glovebox.torch.reading import read_together
 from glovebox.torch.tensors import OWN_ATTRIBUTES, SecretTensor
 
@@ -36,5 +37,7 @@ def convert_module(original: Callable[..., Any], module: torch.nn.Module, conver
         return original(module, convert)
     weights = list(module.parameters())
     tensors = [*weights, *module.buffers(), *(weight.grad for weight in weights)]
-    with read_together([tensor for tensor in tensors if isinstance(tensor, SecretTensor)]):
+    if secret := [tensor for tensor in tensors if isinstance(tensor, SecretTensor)]:
+        refuse_implicit_move()
+    with read_together(secret):
         return original(module, _Conversion(convert))
