@@ -54,6 +54,7 @@ def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
             inputs.append(store.value)
         drawn = draw(_generator(args, kwargs)) if random else None
         if direct:
+            graph.before_op(op, inputs)
             return _apply_now(OpCall(op, rule, in_place, graph, args, kwargs, tensors), drawn)
 
         if (found := _translations.get(name := tuple(key))) is None:

@@ -1,6 +1,7 @@
 """Enclaves as PyTorch devices, and the ways between Secrets and tensors."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from glovebox.core.secret import Secret, node_of
 from glovebox.errors import EnclaveError, ShapeError, UnsupportedError
 from glovebox.host import Enclave, runtime_of
 from glovebox.torch import internals
+from glovebox.torch.autograd_internals import PythonGuard, wrap_engine
 from glovebox.torch.dispatch import dispatch, register_kernels
 from glovebox.torch.graph import GRAPHS, LazyGraph, graph_of
 from glovebox.torch.huggingface import adapt_libraries
@@ -86,23 +88,31 @@ def graph_for(runtime: Runtime) -> LazyGraph:
 
 @functools.cache
 def _register() -> Any:
-    """Returns the library of kernels, which must stay alive."""
+    """Returns the libraries of kernels, which must stay alive."""
     if internals.backend_is_taken():
         raise UnsupportedError(
             "another package has taken PyTorch's one slot for a custom device. Use Glovebox in a "
             "process that does not import it"
         )
-    internals.register_backend(internals.BackendModule(lambda: len(GRAPHS)))
+    internals.register_backend(internals.BackendModule(lambda: len(GRAPHS)), PythonGuard())
+    wrap_engine(_cut_graphs_of)
     SecretTensor.__torch_dispatch__ = staticmethod(dispatch)
-    library = torch.library.Library("aten", "IMPL")
-    register_kernels(library)
     internals.wrap_module_conversion(convert_module)
     register_optimizer_step_post_hook(_after_step)
     adapt_libraries()
-    return library
+    # Without this, torch.load(map_location=device) would ask for memory that the device lacks.
+    torch.serialization.register_package(0, lambda storage: None, _loaded_on_cpu)
+    return register_kernels()
+
+
+def _loaded_on_cpu(storage: Any, location: str) -> Any:
+    return storage if location.startswith(internals.DEVICE_TYPE) else None
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    for graph in dict.fromkeys(w.store.graph for w in weights if isinstance(w, SecretTensor)):
+    _cut_graphs_of(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _cut_graphs_of(tensors: Iterable[Any]) -> None:
+    for graph in dict.fromkeys(x.store.graph for x in tensors if isinstance(x, SecretTensor)):
         graph.cut()

@@ -1,5 +1,6 @@
 """Finds the handler of each ATen op: its rule, a view, or a variant of an op that has a rule."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -31,14 +32,19 @@ _NO_RULE = (
     "lists those that run"
 )
 
+# By how an op's name starts.
+_REMEDIES = {
+    "_amp_": "loss scaling branches on secret values, and float32 needs none. Pass enabled=False "
+    "to GradScaler",
+    "_fused_ada": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
+    "_fused_sgd": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
+    "_sparse_": "the enclave has no sparse tensors. Use dense ones, and leave out sparse=True",
+}
+
 
 class _ThreadState(threading.local):
-    """Runs once on each thread that uses the device."""
-
-    def __init__(self) -> None:
-        # Autograd has no worker for this device. On the caller's thread, errors show their line.
-        torch.autograd.set_multithreading_enabled(False)
-        self.depth = 0
+    # How many ops are inside each other. An error names the outermost.
+    depth = 0
 
 
 _thread = _ThreadState()
@@ -75,6 +81,7 @@ def _find(op: Any) -> Handler:
     if outs and (functional := _functional(op, name)):
         return _out_handler(functional, outs)
     reason = _SIZED_BY_VALUES if torch.Tag.dynamic_output_shape in op.tags else _NO_RULE
+    reason = next((text for start, text in _REMEDIES.items() if name.startswith(start)), reason)
     raise UnsupportedError(reason if _thread.depth == 1 else f"it needs {op}, and {reason}")
 
 
@@ -135,15 +142,20 @@ def _placed(op: Any, handler: Handler) -> Handler:
     return apply
 
 
-def register_kernels(library: Any) -> None:
-    """Ops that take no tensor on the device, such as `zeros`, reach it by PyTorch's dispatcher."""
+def register_kernels() -> list[Any]:
+    """Ops that take no tensor on the device, such as `zeros`, reach it by PyTorch's dispatcher.
+
+    The kernels last as long as the libraries that this returns.
+    """
+    library, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
     def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
         return dispatch(op, (), args, kwargs)
 
-    for op in [*RULES, overload("_copy_from")]:
-        makes_tensors = not any("Tensor" in parameter.type for parameter in parameters(op))
-        if makes_tensors or op not in RULES:
-            library.impl(op, lambda *a, op=op, **k: kernel(op, *a, **k), internals.KERNELS)
+    for op in RULES:
+        if not any("Tensor" in parameter.type for parameter in parameters(op)):
+            library.impl(op, functools.partial(kernel, op), internals.KERNELS)
     for op, function in COMPOSITES.items():
         library.impl(op, function, internals.BEFORE_AUTOGRAD)
+    fallback.fallback(kernel, internals.KERNELS)
+    return [library, fallback]

@@ -6,7 +6,7 @@ those is cut where it comes round, so that its programs repeat.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -18,15 +18,13 @@ from glovebox.torch import internals
 from glovebox.torch.dtypes import stored_dtype
 from glovebox.torch.geometry import Geometry
 from glovebox.torch.recording import current
-from glovebox.torch.running import ProgramRunner
-from glovebox.torch.values import Form, Fragment, LazyCall, LazyValue, calls_behind, expand
+from glovebox.torch.running import ProgramRunner, in_parts
+from glovebox.torch.values import Form, LazyValue, expand
 
 # The ops after which a loop is cut: without gradients, with them, and even if it never comes round.
 _EVALUATION_OPS, _TRAINING_OPS, _MOST_OPS = 128, 8192, 32768
 # The bytes of new inputs that a graph may keep alive.
 _PINNED_BYTES = 64 << 20
-# The bytes that one program of a cut may overwrite. Old and new values both exist while it runs.
-_REPLACED_BYTES = 16 << 20
 
 
 class LazyGraph:
@@ -36,9 +34,9 @@ class LazyGraph:
         # The storages that were made or written since the last cut.
         self.changed: list[weakref.ref[SecretStorage]] = []
         self._ops = self._pinned = 0
-        # Each fragment with the first stored value that it read, and the first pair to recur.
-        self._reads: set[tuple[Fragment, LazyValue]] = set()
-        self._loop_start: tuple[Fragment, LazyValue] | None = None
+        # Each op with the first stored value that it read, and the first pair to recur.
+        self._reads: set[tuple[object, LazyValue]] = set()
+        self._loop_start: tuple[object, LazyValue] | None = None
 
     def require_open(self) -> None:
         if self.runtime.closed:
@@ -47,13 +45,13 @@ class LazyGraph:
                 "are gone. Keep a model with gb.torch.save or model.cpu() before that"
             )
 
-    def before_op(self, fragment: Fragment, inputs: list[LazyValue]) -> None:
+    def before_op(self, op: object, inputs: list[LazyValue]) -> None:
         """Count an op that is about to be recorded, and cut if a loop starts again with it."""
         self._ops += 1
         for value in inputs:
             if value.handle is None:
                 continue
-            if (read := (fragment, value)) not in self._reads:
+            if (read := (op, value)) not in self._reads:
                 self._reads.add(read)
             elif self._loop_start is None or read == self._loop_start:
                 self._loop_start = read
@@ -87,16 +85,21 @@ class LazyGraph:
         if current.recorder is not None:
             return
         self.require_open()
+        with self.runtime.session.lock:
+            self._cut()
+
+    def _cut(self) -> None:
         self._ops, self._pinned, self._loop_start = 0, 0, None
         self._reads.clear()
         count = len(self.changed)
         alive = dict.fromkeys([storage for ref in self.changed if (storage := ref()) is not None])
         due = [storage for storage in alive if self._is_due(storage)]
         overwritten = {storage.value for storage in due if storage.overwritten}
-        for values in _in_parts([storage.value for storage in due], overwritten):
-            self.runner.compute(values)
-        for storage in alive:
-            storage.overwritten = False
+        parts = in_parts([storage.value for storage in due], overwritten)
+        while parts:
+            self.runner.compute(parts.pop(0))
+        for storage in due:
+            storage.overwritten = storage.streamed = False
         del self.changed[:count]
 
     def _is_due(self, storage: "SecretStorage") -> bool:
@@ -106,43 +109,6 @@ class LazyGraph:
         # Many rows of a streamed table stay an expression, which is computed a part at a time.
         large = value.type.nbytes > self.runtime.session.sizes.chunk
         return not (large and storage.streamed and not storage.overwritten)
-
-
-def _in_parts(values: list[LazyValue], overwritten: set[LazyValue]) -> Iterator[list[LazyValue]]:
-    """Groups to compute in turn, so that a large model's old state is freed as the new is made.
-
-    A weight stays with its optimizer's state, and a value that a later group needs is kept for it.
-    """
-    if sum(value.type.nbytes for value in overwritten) <= _REPLACED_BYTES:
-        yield values
-        return
-    used = {value for call in calls_behind(values) for value in call.inputs}
-    outputs: dict[LazyCall | None, list[LazyValue]] = {}
-    for value in values:
-        outputs.setdefault(value.call, []).append(value)
-    parts, size = [outputs.pop(None, [])], _REPLACED_BYTES
-    part_of: dict[LazyCall, int] = {}
-    stack: list[LazyValue] = []
-    for last in [value for value in values if value not in used and value.call is not None]:
-        if size >= _REPLACED_BYTES:
-            parts.append([])
-            size = 0
-        stack.append(last)
-        while stack:
-            if (call := (value := stack.pop()).call) is None:
-                continue
-            if call not in part_of:
-                part_of[call] = len(parts) - 1
-                parts[-1] += (made := outputs.pop(call, []))
-                size += sum(output.type.nbytes for output in made if output in overwritten)
-                stack += call.inputs
-            elif part_of[call] < len(parts) - 1:
-                parts[part_of[call]].append(value)
-    # From here on, only the parts that are still to come may keep the graph alive.
-    part_of.clear()
-    used.clear()
-    while parts:
-        yield parts.pop(0)
 
 
 class SecretStorage:
@@ -164,7 +130,8 @@ class SecretStorage:
         self.graph, self.geometry, self.pending = graph, geometry, pending
         self.value: LazyValue = value  # type: ignore[assignment]
         self.overwritten = self.streamed = False
-        graph.changed.append(weakref.ref(self))
+        if value is not None and value.handle is None:
+            graph.changed.append(weakref.ref(self))
         if current.recorder is not None:
             current.recorder.made(self)
 
@@ -194,10 +161,11 @@ class SecretStorage:
         self.replace(LazyValue.of(secret))
 
     def replace(self, value: LazyValue) -> None:
-        self.overwritten = self.value is not None
+        self.overwritten = self.value is not None and value.handle is None
         self.value = value
         self.streamed = value.kept is not None and node_of(value.kept).streamed
-        self.graph.changed.append(weakref.ref(self))
+        if value.handle is None:
+            self.graph.changed.append(weakref.ref(self))
 
 
 # By the index of their device.

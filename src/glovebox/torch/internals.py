@@ -64,8 +64,8 @@ def backward_node() -> str | None:
     return None if node is None else str(node.name())
 
 
-def register_backend(module: object) -> None:
-    _setup_privateuseone_for_python_backend(DEVICE_TYPE, module)
+def register_backend(module: object, guard: object) -> None:
+    _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=guard)
 
 
 def backend_is_taken() -> bool:
@@ -111,7 +111,8 @@ class BackendModule:
         return True
 
     def is_available(self) -> bool:
-        return True
+        """Libraries that look for an accelerator must not pick this one, nor pin memory for it."""
+        return False
 
     def current_device(self) -> int:
         return 0

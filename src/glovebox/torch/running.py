@@ -13,6 +13,8 @@ from glovebox.ops.meaning import with_meaning
 from glovebox.torch.values import LazyCall, LazyValue, calls_behind
 
 _CACHED_PROGRAMS = 128
+# The bytes that one program may overwrite. Old and new values both exist while it runs.
+_REPLACED_BYTES = 16 << 20
 
 
 class ProgramRunner:
@@ -105,3 +107,38 @@ def _joined(wiring: list[Any], input_count: int) -> Program:
         results += [known[output] for output in item.program.outputs]
     inputs = tuple(types[number] for number in range(input_count))
     return Program(inputs, tuple(instructions), tuple(outputs))
+
+
+def in_parts(values: list[LazyValue], overwritten: set[LazyValue]) -> list[list[LazyValue]]:
+    """Groups to compute in turn, so that a large model's old state is freed as the new is made.
+
+    A weight stays with its optimizer's state. What a later group needs is kept for it, and if that
+    would take more memory than it saves, there is one group.
+    """
+    if (replaced := sum(value.type.nbytes for value in overwritten)) <= _REPLACED_BYTES:
+        return [values]
+    used = {value for call in calls_behind(values) for value in call.inputs}
+    outputs: dict[LazyCall | None, list[LazyValue]] = {}
+    for value in values:
+        outputs.setdefault(value.call, []).append(value)
+    parts, size = [outputs.pop(None, [])], _REPLACED_BYTES
+    part_of: dict[LazyCall, int] = {}
+    carried: set[LazyValue] = set()
+    for last in [value for value in values if value not in used and value.call is not None]:
+        if size >= _REPLACED_BYTES:
+            parts.append([])
+            size = 0
+        stack = [last]
+        while stack:
+            if (call := (value := stack.pop()).call) is None:
+                continue
+            if call not in part_of:
+                part_of[call] = len(parts) - 1
+                parts[-1] += (made := outputs.pop(call, []))
+                size += sum(output.type.nbytes for output in made if output in overwritten)
+                stack += call.inputs
+            elif part_of[call] < len(parts) - 1:
+                parts[part_of[call]].append(value)
+                carried.add(value)
+    extra = sum(value.type.nbytes for value in carried.difference(values))
+    return parts if extra < replaced else [values]

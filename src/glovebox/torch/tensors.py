@@ -38,11 +38,6 @@ class SecretTensor(torch.Tensor):  # type: ignore[misc]
             )
         rebind(self, other.store, other.geometry)
 
-    def backward(self, *args: Any, **kwargs: Any) -> None:
-        with torch.autograd.set_multithreading_enabled(False):
-            super().backward(*args, **kwargs)
-        self.store.graph.cut()
-
     def tolist(self) -> Any:
         return to_host(self).tolist()
 
