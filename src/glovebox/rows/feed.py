@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -120,10 +121,10 @@ class Feed:
             self._regroup(reader)
         return self._ranges(batch) if self.streams else iter([np.arange(self.rows)])
 
-    def shuffled(self, batch: int) -> Iterator[Array]:
+    def shuffled(self, batch: int, random: Any = np.random) -> Iterator[Array]:
         """As `in_order`, in a new random order. Resident rows are one window."""
         if not self.streams or self.rows <= self._window_rows:
-            return iter([np.random.permutation(self.rows)])
+            return iter([random.permutation(self.rows)])
         if batch not in self._shuffles:
             # One order of blocks must suit all readers. Sliding windows cannot be stored in
             # another order without a copy of each, so theirs is the one.
@@ -133,7 +134,7 @@ class Feed:
                     self._store_in_order(reader)
             bounds = window_bounds(self.rows, self._window_rows, batch)
             self._shuffles[batch] = Shuffle(first.rows, first.source.header.block_rows, bounds)
-        return self._shuffles[batch].epoch()
+        return self._shuffles[batch].epoch(random)
 
     def in_any_order(self) -> Iterator[Array]:
         return (

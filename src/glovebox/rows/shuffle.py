@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -43,21 +44,21 @@ class Shuffle:
         # Piece i is the positions, in stored order, from cut i to cut i + 1.
         self._cuts = np.unique(np.append(starts, len(rows)).clip(0, len(rows)))
 
-    def epoch(self) -> Iterator[Array]:
-        """Each window's positions. The random numbers come from NumPy's global generator."""
+    def epoch(self, random: Any = np.random) -> Iterator[Array]:
+        """Each window's positions. `random` is a RandomState, or NumPy's global one."""
         pieces, windows = len(self._cuts) - 1, len(self._bounds) - 1
         strata = -(-pieces // windows)
         # Which piece each stratum gives in each round. The strata keep one order in all rounds,
         # so a window that spans two rounds still meets each stratum once.
-        grid = np.random.random((strata, windows)).argsort(1)
+        grid = random.random((strata, windows)).argsort(1)
         grid += windows * np.arange(strata)[:, None]
-        order = np.random.permutation(grid).T.ravel()
-        order = (order[order < pieces] + np.random.randint(pieces)) % pieces
+        order = random.permutation(grid).T.ravel()
+        order = (order[order < pieces] + random.randint(pieces)) % pieces
         starts, sizes = self._cuts[order], np.diff(self._cuts)[order]
         ends = np.cumsum(sizes)
         for low, high in itertools.pairwise(self._bounds):
             turns = np.arange(low, high)
             piece = ends.searchsorted(turns, "right")
             places = turns + (starts + sizes - ends)[piece]
-            np.random.shuffle(places)
+            random.shuffle(places)
             yield places if self._by_place is None else self._by_place[places]
