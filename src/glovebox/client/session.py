@@ -110,6 +110,7 @@ class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.ids = itertools.count()
+        self.requests = 0
         self.dropped: deque[int] = deque()
         # Held across requests that must not be interleaved with another thread's.
         self.lock = threading.RLock()
@@ -136,6 +137,7 @@ class Session:
 
     def request(self, message: Message) -> Message:
         """As `call`, on unparsed messages."""
+        self.requests += 1
         return self.retry_for_memory(lambda: self._request(message))
 
     def retry_for_memory(self, attempt: Callable[[], T]) -> T:

@@ -20,12 +20,18 @@ from glovebox.training.refill import refill_in_order, refill_in_place
 
 
 class LazyBatch:
-    """So many rows of a window, which stays in the enclave for as long as this object lives."""
+    """So many rows of a window, which stays in the enclave for as long as this object lives.
 
-    __slots__ = ("_columns", "feed", "size", "start", "window")
+    `holds_memory` says whether the window has rows of its own there, beside the Dataset's.
+    """
 
-    def __init__(self, feed: Feed, window: Window, start: int, size: int) -> None:
+    __slots__ = ("_columns", "feed", "holds_memory", "size", "start", "window")
+
+    def __init__(
+        self, feed: Feed, window: Window, start: int, size: int, holds_memory: bool
+    ) -> None:
         self.feed, self.window, self.start, self.size = feed, window, start, size
+        self.holds_memory = holds_memory
         self._columns: list[Handle] | None = None
 
     def columns(self) -> list[Handle]:
@@ -82,8 +88,8 @@ class LazyEpochs:
 
     def _batches(self, feed: Feed, positions: Array) -> Iterator[LazyBatch]:
         window, size = feed.open(positions), self._size
-        rest = len(positions) % size
+        rest, holds_memory = len(positions) % size, feed.streams or self.data.mask is not None
         for start in range(0, len(positions) - rest, size):
-            yield LazyBatch(feed, window, start, size)
+            yield LazyBatch(feed, window, start, size, holds_memory)
         if rest and not self._drop_last:
-            yield LazyBatch(feed, window, len(positions) - rest, rest)
+            yield LazyBatch(feed, window, len(positions) - rest, rest, holds_memory)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from glovebox.client.session import Handle, Session
 from glovebox.core.collector import paused_collector
+from glovebox.core.graph import Streamed
 from glovebox.core.lower import lower
 from glovebox.core.program import Instruction, Program, check
 from glovebox.core.secret import Secret, type_of
@@ -79,7 +80,7 @@ class Loop:
         self.program = _with_layer_products(program)
         self._constants = [
             source
-            if isinstance(source, Handle) or source.nbytes < _RESIDENT_BYTES
+            if isinstance(source, Handle | Streamed) or source.nbytes < _RESIDENT_BYTES
             else session.upload([source])[0]
             for source in sources[len(first) :]
         ]
