@@ -6,12 +6,18 @@ from glovebox.cli.trust import add_trust_options, trust_options
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "let one enclave compute on a sealed table"
+    summary = "let one enclave, or a pool, compute on a sealed table"
     # An abbreviation of --output must never turn into --open.
     parser = subparsers.add_parser("grant", help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("sealed", metavar="SEALED", help="a sealed table")
     parser.add_argument("--key", required=True, help="the owner's key file")
-    parser.add_argument("--enclave", required=True, metavar="HOST:PORT", help="where it listens")
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--enclave", metavar="HOST:PORT", help="where it listens")
+    target.add_argument(
+        "--roster",
+        metavar="FILE",
+        help="the host's list of a pool's enclaves; each is checked, and they split any budget",
+    )
     add_trust_options(parser)
     group = parser.add_argument_group(
         "what the host may read", "By default, nothing: results leave only sealed to you."
@@ -70,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
         args.key,
         args.output,
         enclave=args.enclave,
+        roster=args.roster,
         open=args.open,
         reveal_bytes=args.reveal_bytes,
         epsilon=args.epsilon,

@@ -20,7 +20,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     summary = "show what anyone can read in a Glovebox file, without a key"
     parser = subparsers.add_parser("inspect", help=summary, description=summary)
     parser.add_argument(
-        "file", metavar="FILE", help="a sealed file, grant, approval, key or ledger"
+        "file", metavar="FILE", help="a sealed file, grant, roster, approval, key or ledger"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.sealed.grant import GRANT_PREFIX
     from glovebox.sealed.ledger import LEDGER_PREFIX
     from glovebox.sealed.owner_key import APPROVAL_PREFIX, KEY_PREFIX
+    from glovebox.sealed.pool_grant import MAX_POOL_GRANT_SIZE, POOL_GRANT_PREFIX, parse_pool_grant
 
     summary: dict[str, Any]
     with open(args.file, "rb") as stream:
@@ -41,6 +42,10 @@ def run(args: argparse.Namespace) -> None:
             summary, text = {"kind": "key"}, "An owner's key. Keep it secret."
         elif start.startswith(GRANT_PREFIX):
             summary, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
+        elif start.startswith(POOL_GRANT_PREFIX):
+            summary, text = _pool_grant([*parse_pool_grant(stream.read(MAX_POOL_GRANT_SIZE + 1))])
+        elif _is_roster(start):
+            summary, text = _roster(args.file)
         elif start.startswith(APPROVAL_PREFIX):
             summary, text = _approval(parse_approval(stream.read(MAX_APPROVAL_SIZE + 1)))
         elif start.startswith(LEDGER_PREFIX):
@@ -55,6 +60,40 @@ def run(args: argparse.Namespace) -> None:
             else:
                 summary, text = _as_json(header), _as_text(header)
     print(json.dumps(summary, indent=2) if args.json else text)
+
+
+def _pool_grant(keys: list[str]) -> tuple[dict[str, Any], str]:
+    from glovebox.owner.roster import pool_fingerprint
+
+    fingerprint = pool_fingerprint(keys)
+    lines = [
+        f"A grant for a pool of {counted(len(keys), 'enclave')}, with these keys:",
+        *(f"  {key}" for key in keys),
+        f"Pool fingerprint: {fingerprint}",
+        "Each has an equal part of any budget. Only they can read what the grant allows.",
+    ]
+    return {"kind": "pool grant", "fingerprint": fingerprint, "keys": keys}, "\n".join(lines)
+
+
+def _is_roster(start: bytes) -> bool:
+    text = start.decode(json.detect_encoding(start), errors="replace")
+    return text.lstrip().startswith("{") and '"members"' in text
+
+
+def _roster(path: str) -> tuple[dict[str, Any], str]:
+    from glovebox.owner.roster import pool_fingerprint, read_roster
+
+    members = read_roster(path)
+    fingerprint = pool_fingerprint(member.key for member in members)
+    lines = [
+        f"A roster of {counted(len(members), 'enclave')}:",
+        aligned([(member.address, member.key) for member in members]),
+        f"Pool fingerprint: {fingerprint}",
+        "Whoever wrote this file chose these keys. Trust the fingerprint only once someone you "
+        "trust has confirmed that they run every one of these enclaves.",
+    ]
+    listed = [{"address": member.address, "key": member.key} for member in members]
+    return {"kind": "roster", "fingerprint": fingerprint, "members": listed}, "\n".join(lines)
 
 
 def _scorer(header: "Header") -> tuple[dict[str, Any], str]:

@@ -11,8 +11,10 @@ def add_trust_options(parser: argparse.ArgumentParser) -> None:
     either = group.add_mutually_exclusive_group(required=True)
     either.add_argument(
         "--trust-key",
+        action="append",
         metavar="FINGERPRINT",
-        help="what the enclave printed when it started; get it from someone you trust",
+        help="what the enclave printed when it started; get it from someone you trust. With "
+        "--roster: the pool's fingerprint, or each member's by repeating the flag",
     )
     either.add_argument(
         "--measurement", metavar="HEX", help="the software that its hardware must attest"
@@ -36,4 +38,6 @@ def trust_options(args: argparse.Namespace) -> dict[str, Any]:
     """The trust options that were given, as keywords for `Enclave.connect` and `owner.grant`."""
     names = "trust_key", "measurement", "collateral", "min_tcb"
     options = {name: getattr(args, name) for name in names} | {"token": read_token(args.token_file)}
+    if args.trust_key and getattr(args, "roster", None) is None:
+        options["trust_key"] = args.trust_key[-1]
     return {name: value for name, value in options.items() if value is not None}

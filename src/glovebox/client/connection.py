@@ -39,6 +39,7 @@ class Connection:
         self._failure: str | None = None
         self._unanswered = 0
         self._channel, found = _open(address, timeout)
+        self.fingerprint = found
         try:
             if found != (trusted := str(trust_key).strip().lower()):
                 cause = "An enclave makes a new key at each start"

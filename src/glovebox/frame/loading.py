@@ -21,23 +21,13 @@ from glovebox.ops.names import PublicNames
 from glovebox.rows.sealed_names import NamesRecord, SealedNames
 from glovebox.rows.source import Source
 from glovebox.sealed.files import StrPath, read_header, read_owner_key
-from glovebox.sealed.grant import GRANT_PREFIX, Policy
+from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Header
 from glovebox.sealed.offsets import block_span
 from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.pool_grant import read_grant
 from glovebox.wire.codec import NoRoomError
 from glovebox.wire.requests import LoadRequest
-
-_MAX_GRANT = 1 << 16
-
-
-def read_grant(path: StrPath) -> bytes:
-    with open(path, "rb") as stream:
-        grant = stream.read(_MAX_GRANT)
-    # Checked here, so that an owner's key given by mistake never leaves this machine.
-    if not grant.startswith(GRANT_PREFIX):
-        raise IntegrityError("This is not a grant. The owner makes one with `glovebox grant`.")
-    return grant
 
 
 def load_table(
@@ -58,7 +48,7 @@ def load_table(
                 )
             else:
                 assert grant is not None
-                sealed_grant = read_grant(grant)
+                sealed_grant = read_grant(grant, session.connection.fingerprint)
             statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
             legend = _read_legend(header, stream)
             record = NamesRecord(runtime, header, sealed_grant, legend, statistics)

@@ -3,6 +3,7 @@
 import math
 
 from glovebox.owner.grant_totals import Exposure, GrantTotal, format_dp_parameter
+from glovebox.owner.pool_summary import summarize_trust
 from glovebox.owner.reading.source import format_names
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Header
@@ -27,8 +28,8 @@ _TIMING_ALLOWED = (
     "read the whole table, whatever else this grant says, so you are trusting the host not to. "
     "The rest holds only for a host that does not try."
 )
-NO_CONSTANT_TIME = (
-    "This enclave cannot compute in constant time, because it was installed without its C++ core. "
+_NO_CONSTANT_TIME = (
+    "{} cannot compute in constant time, because it was installed without its C++ core. "
     "So this grant is as with --allow-timing. If you do not trust the host, delete the grant "
     "unsent, and have the operator install Glovebox again with a C++ compiler. The ledger cannot "
     "know that you deleted it, so later grants will recall it, unless you seal the table again."
@@ -80,11 +81,19 @@ _CODES_USED_BY_COPY = (
 )
 
 
-def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attested: bool) -> str:
-    """A few paragraphs. `exposure` sums up the ledger's grants, this one included."""
+def summarize_grant(
+    table: Header, policy: Policy, exposure: Exposure, *, attested: bool, members: int = 1
+) -> str:
+    """A few paragraphs. `exposure` sums up the ledger's grants, this one included.
+
+    For a pool of several `members`, `policy` has the whole budget.
+    """
     lines = _what_the_host_learns(table, policy, exposure)
-    trust = _TRUST_BY_MEASUREMENT if attested else _TRUST_BY_KEY
-    lines.append(f"{trust} The grant ends when that enclave stops.")
+    if members > 1:
+        lines.append(summarize_trust(members, attested))
+    else:
+        trust = _TRUST_BY_MEASUREMENT if attested else _TRUST_BY_KEY
+        lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.allow_timing:
         lines.insert(0, _TIMING_ALLOWED)
         if exposure.total.epsilon and not (policy.epsilon or policy.reveal_bytes):
@@ -100,6 +109,14 @@ def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attest
             _KEY_AT_RISK.format("Glovebox 0.1 sealed this table, and may have granted it.")
         )
     return "\n".join(lines)
+
+
+def no_constant_time_warning(lacking: int, members: int) -> str:
+    """The warning for a grant that allows timing because so many of its enclaves need that."""
+    if members == 1:
+        return _NO_CONSTANT_TIME.format("This enclave")
+    which = "One" if lacking == 1 else f"Each of {lacking}"
+    return _NO_CONSTANT_TIME.format(f"{which} of the {members} enclaves")
 
 
 def unrecorded_warning(error: Exception) -> str:

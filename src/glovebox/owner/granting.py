@@ -1,4 +1,4 @@
-"""Granting one enclave the use of a sealed table."""
+"""Granting one enclave, or a pool of them, the use of a sealed table."""
 
 import dataclasses
 import errno
@@ -11,10 +11,17 @@ from typing import Any
 import numpy as np
 
 from glovebox.errors import Error, ShapeError
-from glovebox.owner.grant_summary import NO_CONSTANT_TIME, summarize_grant, unrecorded_warning
+from glovebox.owner.grant_summary import (
+    no_constant_time_warning,
+    summarize_grant,
+    unrecorded_warning,
+)
 from glovebox.owner.grant_totals import compute_exposure
 from glovebox.owner.ledger import Ledger
 from glovebox.owner.paths import refuse_overwriting, sealed_file
+from glovebox.owner.pool_granting import check_members, split_policy
+from glovebox.owner.pool_summary import summarize_split
+from glovebox.owner.roster import read_roster
 from glovebox.owner.schema_template import SchemaTemplate
 from glovebox.sealed.files import StrPath, atomic_write, read_owner_key
 from glovebox.sealed.grant import FINGERPRINT, MAX_REVEAL_BYTES, MAX_WORKERS, Policy
@@ -25,6 +32,8 @@ from glovebox.sealed.lineage import is_other_table, recorded_origin
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import OwnerTableReader
+from glovebox.sealed.pool_grant import encode_pool_grant
+from glovebox.wire.handshake import EnclaveWelcome
 
 
 def grant(
@@ -32,8 +41,9 @@ def grant(
     key: StrPath,
     output: StrPath,
     *,
-    enclave: str,
-    trust_key: str | None = None,
+    enclave: str | None = None,
+    roster: StrPath | None = None,
+    trust_key: str | Iterable[str] | None = None,
     measurement: str | None = None,
     open: bool = False,
     reveal_bytes: int = 0,
@@ -50,6 +60,10 @@ def grant(
     Give either `trust_key`, the fingerprint that the enclave printed when it started, or the
     `measurement` that its hardware must attest. `trust` takes the other options of
     `Enclave.connect` that say which enclaves to accept.
+
+    For a pool, give its `roster` file in place of `enclave`. Every member must then attest the
+    `measurement`, or `trust_key` must be the pool's fingerprint or a list of its members'. A budget
+    is split equally among them. If one member fails its check, nothing is granted or recorded.
 
     By default results leave only sealed to the owner. With `reveal_bytes`, the host may also read
     that many bytes of its own choosing; with `open`, anything, the rows included. With `epsilon`
@@ -69,9 +83,8 @@ def grant(
     damaged ledger, and PolicyError if `again` or `void_guarantee` is needed. Then raises
     AttestationError if the enclave is not the one named, and EnclaveError if it cannot be reached.
     """
-    # Only this command needs the network.
-    from glovebox.client.connection import welcome
-
+    if (enclave is None) == (roster is None):
+        raise TypeError("grant takes either enclave=, an address, or roster=, a pool's file")
     policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
     if not isinstance(allow_timing, bool):
         raise TypeError("allow_timing must be True or False")
@@ -80,7 +93,9 @@ def grant(
     )
     if measurement is not None:
         trust["measurement"] = measurement
-    refuse_overwriting(output, sealed, key)
+    refuse_overwriting(output, sealed, key, roster)
+    members = [] if roster is None else read_roster(roster)
+    part = split_policy(policy, len(members) or 1)
     owner = read_owner_key(key)
     ledger = Ledger(key, owner)
     header, table, entry = _ledger_entry(sealed, policy, owner, ledger)
@@ -90,13 +105,20 @@ def grant(
         ledger.check(entry, again, void_guarantee)
     warnings = []
     with atomic_write(output, private=True) as stream:
-        offer = welcome(enclave, trust_key, **trust)
-        if not (offer.constant_time or policy.open or policy.allow_timing):
-            # The ledger and the summary must say what this enclave will really do.
+        if enclave is None:
+            offers = check_members(members, trust_key, trust)
+        else:
+            offers = {enclave: _welcome(enclave, trust_key, trust)}
+        variable_time = sum(not offer.constant_time for offer in offers.values())
+        if variable_time and not (policy.open or policy.allow_timing):
+            # The ledger and the summary must say what the enclaves will really do. Values move
+            # freely between a pool's members, so one member decides that for all.
             policy = dataclasses.replace(policy, allow_timing=True)
+            part = dataclasses.replace(part, allow_timing=True)
             *_, entry = _ledger_entry(sealed, policy, owner, ledger)
-            warnings.append(NO_CONSTANT_TIME)
-        blob = seal_grant(table, policy, offer.grant_key)
+            warnings.append(no_constant_time_warning(variable_time, len(offers)))
+        grants = {name: seal_grant(table, part, offer.grant_key) for name, offer in offers.items()}
+        blob = encode_pool_grant(grants) if enclave is None else grants[enclave]
         exposure = compute_exposure([], entry, owner)
         # Even the temporary file would be a usable grant, so the ledger is written first.
         try:
@@ -108,8 +130,17 @@ def grant(
                 raise
             warnings.append(unrecorded_warning(error))
         stream.write(blob)
-    summary = summarize_grant(header, policy, exposure, attested=measurement is not None)
-    return "\n".join([summary, *warnings])
+    summary = summarize_grant(
+        header, policy, exposure, attested=measurement is not None, members=len(offers)
+    )
+    return "\n".join([summary, *summarize_split(policy, part, len(offers)), *warnings])
+
+
+def _welcome(address: str, trust_key: Any, trust: dict[str, Any]) -> EnclaveWelcome:
+    # Only this command needs the network.
+    from glovebox.client.connection import welcome
+
+    return welcome(address, trust_key, **trust)
 
 
 def _discloses(policy: Policy) -> bool:

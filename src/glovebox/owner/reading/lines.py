@@ -17,6 +17,7 @@ from glovebox.owner.reading.source import changed_while_reading
 from glovebox.sealed.grant import GRANT_PREFIX
 from glovebox.sealed.header import MAGIC
 from glovebox.sealed.owner_key import KEY_PREFIX
+from glovebox.sealed.pool_grant import POOL_GRANT_PREFIX
 
 # Whole lines of valid UTF-8, each ending in "\n", a few megabytes at a time.
 Pieces = Generator[bytes, None, None]
@@ -38,6 +39,7 @@ _OTHER_FORMATS = (
     (MAGIC, "already sealed"),
     (KEY_PREFIX, "a key"),
     (GRANT_PREFIX, "a grant"),
+    (POOL_GRANT_PREFIX, "a grant"),
     (b"PK\x03\x04", "a zip archive, or a workbook that is damaged or not xlsx"),
     (b"\xd0\xcf\x11\xe0", "an xls workbook, or one with a password"),
     (b"\xfd7zXZ\0", "compressed with xz"),

@@ -63,11 +63,11 @@ class Properties:
         return TableError(f"{self.where}: {problem}")
 
 
-def read_json(path: StrPath) -> Any:
+def read_json(path: StrPath, what: str = "schema", max_size: int = _MAX_FILE_SIZE) -> Any:
     with open(path, "rb") as stream:
-        data = stream.read(_MAX_FILE_SIZE + 1)
-    if len(data) > _MAX_FILE_SIZE:
-        raise TableError(f"A schema may take {_MAX_FILE_SIZE >> 20} MiB. Check that this is one.")
+        data = stream.read(max_size + 1)
+    if len(data) > max_size:
+        raise TableError(f"A {what} may take {max_size >> 20} MiB. Check that this is one.")
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
         json.dumps(document, ensure_ascii=False).encode()  # JSON can escape half of a character.
@@ -75,10 +75,10 @@ def read_json(path: StrPath) -> Any:
     except json.JSONDecodeError as error:
         raise TableError(
             f"Line {error.lineno}, character {error.colno}, is not valid JSON ({error.msg}). Check "
-            "the commas and quotes there. A schema in YAML must be converted to JSON."
+            f"the commas and quotes there. A {what} in YAML must be converted to JSON."
         ) from None
     except (ValueError, RecursionError):
-        raise TableError("This is not JSON in UTF-8. Give a schema, saved as UTF-8.") from None
+        raise TableError(f"This is not JSON in UTF-8. Give a {what}, saved as UTF-8.") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
