@@ -9,7 +9,7 @@ from glovebox.core.types import FLOAT32, INT64, TensorType
 from glovebox.enclave import policy
 from glovebox.enclave.dp.mechanism import DPParams, Mechanism
 from glovebox.enclave.dp.per_example import PerExampleProgram
-from glovebox.enclave.memory import Memory, Pool
+from glovebox.enclave.memory import Memory, MemoryPool
 from glovebox.enclave.store import Store, Value
 from glovebox.sealed.grant import Grant, Policy
 from glovebox.sealed.keys import TableKey
@@ -32,7 +32,7 @@ def paid(row_program, columns, rows, rate, steps, memory=1 << 28, **grant):
     row, outputs = range(1, len(inputs)), program.outputs
     example = PerExampleProgram(program, check(program), row, outputs[:1], outputs[1:])
     granted = Grant(bytes(16), TableKey.generate(), Policy(epsilon=9.0, delta=1e-3, **grant))
-    label, store = frozenset([policy.Accounts().find(granted)]), Store(Pool(Memory(memory)))
+    label, store = frozenset([policy.Accounts().find(granted)]), Store(MemoryPool(Memory(memory)))
     values = [Value(x, label, is_column=True) for x in columns]
     params = DPParams(9.0, 1e-3, 1.0, rate, steps)
     mechanism = Mechanism(example, params, rows, values, sources[len(inputs) :], store)

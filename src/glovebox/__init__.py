@@ -9,6 +9,7 @@ import typing
 if typing.TYPE_CHECKING:
     from glovebox import keras as keras
     from glovebox import owner as owner
+    from glovebox import ray as ray
     from glovebox import tensorflow as tensorflow
     from glovebox import torch as torch
     from glovebox.api import *  # noqa: F403
@@ -26,4 +27,4 @@ else:
         raise AttributeError(f"module 'glovebox' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "keras", "owner", "tensorflow", "torch"]
+        return [*__getattr__("__all__"), "keras", "owner", "ray", "tensorflow", "torch"]

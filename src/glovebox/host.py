@@ -37,15 +37,15 @@ StrPath = str | os.PathLike[str]
 
 
 @functools.cache
-def _say_unprotected() -> None:
+def say_unprotected() -> None:
     logging.getLogger("glovebox").warning(
         "Glovebox: the embedded enclave is for development. It protects nothing from this host."
     )
 
 
-def _check_timeout(timeout: float) -> None:
+def check_timeout(timeout: float, name: str = "timeout") -> None:
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise ShapeError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        raise ShapeError(f"{name} must be a positive number of seconds, not {timeout!r}")
 
 
 @opaque
@@ -57,14 +57,14 @@ class Enclave:
     """
 
     def __init__(self, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        _check_timeout(timeout)
+        check_timeout(timeout)
         child = Child(max(timeout, 10))
         try:
             self._attach(Connection(child.address, child.fingerprint, child.token, timeout), child)
         except BaseException:
             child.stop()
             raise
-        _say_unprotected()
+        say_unprotected()
 
     @classmethod
     def connect(
@@ -85,7 +85,7 @@ class Enclave:
         certificates and `min_tcb` the lowest patch level to accept. The access `token` is sent
         only once the enclave has passed.
         """
-        _check_timeout(timeout)
+        check_timeout(timeout)
         connection = connect(
             address,
             trust_key=trust_key,
@@ -216,6 +216,11 @@ class Enclave:
         secrets = [leaf for leaf in tree.leaves(values) if isinstance(leaf, Secret)]
         self._runtime.require_own(secrets)
         return secrets
+
+
+def attach(box: Enclave, connection: Connection) -> None:
+    """For a subclass that makes its own connection."""
+    box._attach(connection, None)
 
 
 def runtime_of(box: Enclave) -> Runtime:

@@ -13,7 +13,7 @@ from support import Served, fill
 
 import glovebox as gb
 from glovebox.client.session import Handle
-from glovebox.enclave.memory import Lease, Memory, Pool, Reservation
+from glovebox.enclave.memory import Lease, Memory, MemoryPool, Reservation
 from glovebox.wire.codec import NoRoomError
 
 PRIVACY = gb.Privacy(1.0, 1e-5, 1.0)
@@ -22,7 +22,7 @@ BUDGET = {"epsilon": 1, "delta": 1e-5}
 
 def test_a_reservation_serves_its_own_pool_and_no_other():
     memory = Memory(100)
-    mine, theirs = Pool(memory), Pool(memory)
+    mine, theirs = MemoryPool(memory), MemoryPool(memory)
     before, reservation = Lease(mine, 10), Reservation(mine, 50)
     with pytest.raises(NoRoomError, match="has 40 of 100 free"):
         Lease(theirs, 41)

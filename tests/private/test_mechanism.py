@@ -15,7 +15,7 @@ from glovebox.enclave import policy
 from glovebox.enclave.dp import accountant
 from glovebox.enclave.dp.mechanism import DPParams, Mechanism
 from glovebox.enclave.dp.per_example import PerExampleProgram
-from glovebox.enclave.memory import Memory, Pool
+from glovebox.enclave.memory import Memory, MemoryPool
 from glovebox.enclave.store import Store, Value
 from glovebox.sealed.grant import Grant, Policy
 from glovebox.sealed.keys import TableKey
@@ -39,7 +39,7 @@ def histogram(label, params=PARAMS):
     program, sources = lower([vector, code], [weight, index, code])
     outputs = program.outputs
     example = PerExampleProgram(program, check(program), range(1, 3), outputs[:1], outputs[1:])
-    column, store = Value(CODES, label, is_column=True), Store(Pool(Memory(1 << 28)))
+    column, store = Value(CODES, label, is_column=True), Store(MemoryPool(Memory(1 << 28)))
     mechanism = Mechanism(example, params, np.arange(len(CODES)), [column], sources[3:], store)
     return mechanism, mechanism.calibrate()
 

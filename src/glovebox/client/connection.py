@@ -62,6 +62,11 @@ class Connection:
             self.close()
             raise
 
+    @property
+    def failure(self) -> str | None:
+        """Why it can no longer be used, if that is so."""
+        return self._failure
+
     def call(self, request: Request[R]) -> R:
         """Send a request and wait for its reply. A refusal is raised as the error that it names."""
         return parse_reply(request, self.request(request.to_message()))

@@ -33,6 +33,8 @@ class Runtime:
         self.session = Session(connection)
         self.session.runtime = weakref.ref(self)
         self._streamer = streamer
+        # A pool's members. See `team.team_of`.
+        self.team: Any = None
         self._finalizer = weakref.finalize(self, _shut_down, connection, child)
 
     def close(self) -> None:

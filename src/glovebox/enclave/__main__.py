@@ -16,6 +16,6 @@ def _exit_with_parent(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    parent, token = sys.stdin.readline().split()
+    parent, token, listen, memory = sys.stdin.readline().split()
     threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
-    Server("127.0.0.1:0", token).serve()
+    Server(listen, token, int(memory)).serve()

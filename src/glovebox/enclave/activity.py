@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from glovebox.enclave.memory import Memory, Pool
+from glovebox.enclave.memory import Memory, MemoryPool
 
 # A connection that has asked for nothing for this long may never give its reservation back.
 _IDLE_SECONDS = 20.0
@@ -12,7 +12,7 @@ _IDLE_SECONDS = 20.0
 
 @dataclass(eq=False)
 class Client:
-    pool: Pool
+    pool: MemoryPool
     in_request: bool = False
     # When its last request ended, not counting those refused for memory. So clients that all wait
     # for each other's memory come to count as idle, and one of them gives up: no deadlock.
@@ -31,7 +31,7 @@ class Clients:
 
     def add(self) -> Client:
         with self._memory.lock:
-            self._clients.add(client := Client(Pool(self._memory)))
+            self._clients.add(client := Client(MemoryPool(self._memory)))
         return client
 
     def remove(self, client: Client) -> None:

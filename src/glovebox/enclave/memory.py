@@ -63,7 +63,7 @@ class Memory:
         self.used += size
 
 
-class Pool(Memory):
+class MemoryPool(Memory):
     """The part of `parent` that one connection or one private run has.
 
     The parent is charged the pool's `claim`: what it uses, or what is reserved for it if that is
@@ -108,7 +108,7 @@ class Lease:
 class Reservation:
     """While this object lives, the pool can have `size` bytes more than it uses now."""
 
-    def __init__(self, pool: Pool, size: int) -> None:
+    def __init__(self, pool: MemoryPool, size: int) -> None:
         self._pool, self._level = pool, -1
         with pool.lock:
             pool.require(size)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
 from glovebox.core.types import Array
-from glovebox.enclave.memory import Lease, Pool, probe
+from glovebox.enclave.memory import Lease, MemoryPool, probe
 from glovebox.enclave.policy import PUBLIC, Label
 from glovebox.enclave.stopping import Stop
 from glovebox.errors import EnclaveError
@@ -34,7 +34,7 @@ S = TypeVar("S", bound=Stream)
 class Store:
     """Values and streams, by ids that the host chose. Ids mean nothing on another connection."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: MemoryPool) -> None:
         self.pool, self.stop = pool, Stop()
         self._scratch: list[Lease] = []
         self._values: dict[int, Value] = {}

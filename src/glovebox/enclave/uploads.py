@@ -21,10 +21,10 @@ from glovebox.wire import requests as wire
 
 
 class TableUpload:
-    """A table on its way in. Nothing of it is usable until all of it has been authenticated.
+    """A table on its way in. No value of it is usable until all of it has been authenticated.
 
-    A table that is to be streamed is checked just the same, but its rows are not kept: one id, for
-    its `BlockSource`, stands in place of the columns'.
+    A streamed table's rows are not kept: one id, for its `BlockSource`, stands in place of the
+    columns'. That is usable at once, since it authenticates each block that it is given.
     """
 
     def __init__(
@@ -37,13 +37,14 @@ class TableUpload:
             raise EnclaveError(f"malformed message: this table needs {wanted} ids")
         self._scratch = store.lease(2 * header.record_size(1))  # The reader holds one block.
         label = frozenset([account])
-        self._source = BlockSource(header, account.grant.table, label, store) if streamed else None
         types = types[-1:] if streamed else types
         leases = [store.lease(type.nbytes) for type in types]
         self._values = [
             Value(np.empty(*type), label, lease) for type, lease in zip(types, leases, strict=True)
         ]
         self._ids, self._store, self._rows = ids, store, 0
+        if streamed:
+            store.put_stream(ids[0], BlockSource(header, account.grant.table, label, store))
 
     def feed(self, data: memoryview) -> None:
         self._reader.visit(data, self._take)
@@ -56,8 +57,6 @@ class TableUpload:
     def finish(self) -> list[Label]:
         self._reader.finish()
         self._values[-1].array[...] = self._reader.statistics
-        if self._source is not None:
-            self._store.put_stream(self._ids[0], self._source)
         for id, value in zip(self._ids[-len(self._values) :], self._values, strict=True):
             self._store.put(id, value._replace(is_column=value is not self._values[-1]))
         return [self._values[-1].label] * len(self._ids)

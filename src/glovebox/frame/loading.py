@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
@@ -33,6 +33,24 @@ from glovebox.wire.requests import LoadRequest
 def load_table(
     runtime: Runtime, path: StrPath, grant: StrPath | None, key: StrPath | None
 ) -> Table:
+    def grant_for(header: Header) -> bytes:
+        if key is not None:
+            return open_grants(header, key, [runtime.session.connection.grant_key])[0]
+        assert grant is not None
+        return read_grant(grant, runtime.session.connection.fingerprint)
+
+    return load_granted(runtime, path, grant_for)[0]
+
+
+def open_grants(header: Header, key: StrPath, grant_keys: Sequence[bytes]) -> list[bytes]:
+    """For development: a grant that allows everything, for each of these enclaves."""
+    table_key = read_owner_key(key).table_key(header.tables[0])
+    return [seal_grant(table_key, Policy(open=True), enclave) for enclave in grant_keys]
+
+
+def load_granted(
+    runtime: Runtime, path: StrPath, grant_for: Callable[[Header], bytes]
+) -> tuple[Table, Source]:
     """All rows and names are checked. A table that is too large to keep is read again when used."""
     session, name = runtime.session, os.fspath(path)
     try:
@@ -41,14 +59,7 @@ def load_table(
             header = read_header(stream)
             if header.kind != "table":
                 raise TableError(f"{name} is a sealed {header.kind}, not a table")
-            if key is not None:
-                table_key = read_owner_key(key).table_key(header.tables[0])
-                sealed_grant = seal_grant(
-                    table_key, Policy(open=True), session.connection.grant_key
-                )
-            else:
-                assert grant is not None
-                sealed_grant = read_grant(grant, session.connection.fingerprint)
+            sealed_grant = grant_for(header)
             statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
             legend = _read_legend(header, stream)
             record = NamesRecord(runtime, header, sealed_grant, legend, statistics)
@@ -90,7 +101,7 @@ def load_table(
             node.meaning = Meaning(kind)
         columns.append(Secret(node))
     summary = Node(Stored(statistics, (0, 0), source, None), (), statistics.type, runtime)
-    return sealed_table(runtime, source, columns, Secret(summary))
+    return sealed_table(runtime, source, columns, Secret(summary)), source
 
 
 def _read_legend(header: Header, stream: BinaryIO) -> bytes:

@@ -15,7 +15,7 @@ from glovebox.core.types import FLOAT64, Array, TensorType, require
 from glovebox.enclave.dp.mechanism import Mechanism
 from glovebox.enclave.dp.per_example import PerExampleProgram
 from glovebox.enclave.dp.programs import PlannedStep
-from glovebox.enclave.memory import Lease, Pool, Reservation
+from glovebox.enclave.memory import Lease, MemoryPool, Reservation
 from glovebox.enclave.store import OVERHEAD, Store, Stream
 from glovebox.errors import PolicyError
 
@@ -51,7 +51,7 @@ class SGDRun(Stream):
         self.state_types = example.types[:states]
         self.results = self.state_types + [example.types[metric] for metric in example.exact]
         # Results have a pool of their own, with room for the last request's and the next one's.
-        self.pool = Pool(store.pool)
+        self.pool = MemoryPool(store.pool)
         # The memory that this run keeps in use.
         self.held: list[Lease | Reservation | None] = [
             store.lease(mechanism.scratch + self.update.bytes),

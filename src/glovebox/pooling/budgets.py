@@ -1,0 +1,142 @@
+"""Each member keeps its own part of a budget. This adds the parts up, and spends from any."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from glovebox.core.lower import encode, lower
+from glovebox.core.secret import placeholder
+from glovebox.core.types import Array, TensorType
+from glovebox.errors import PolicyError
+from glovebox.pooling.journal import Journal
+from glovebox.pooling.mirror import Mirror, own_ids
+from glovebox.pooling.saving import save, types_of
+from glovebox.pooling.tables import SharedTable
+from glovebox.sealed.header import parse_header
+from glovebox.wire import requests as wire
+from glovebox.wire.codec import Message
+
+# A member refuses a private run unless it has this much of what is asked. The rest is rounding.
+_NEARLY = 1 - 1e-9
+
+
+class _Part(NamedTuple):
+    """The elements of one value that one member releases."""
+
+    mirror: Mirror
+    id: int
+    start: int
+    stop: int
+
+
+class Budgets:
+    """`mirrors` are those of the living members, with the lead's first."""
+
+    def __init__(self, journal: Journal, mirrors: Sequence[Mirror]) -> None:
+        self._journal, self._mirrors, self._lead = journal, mirrors, mirrors[0]
+
+    def total(self, ids: Sequence[int]) -> wire.BudgetReply:
+        own = self._lead.call(wire.BudgetRequest(ids))
+        if own.kind in ("open", "void"):
+            return own
+        parts = self._parts(ids)
+        epsilon, delta = (float(sum(part.privacy[i] for part in parts)) for i in range(2))
+        return wire.BudgetReply(sum(part.bytes or 0 for part in parts), own.kind, (epsilon, delta))
+
+    def counts_bytes(self, ids: Sequence[int]) -> bool:
+        """Whether a refusal about these values may be for want of bytes that others have."""
+        tables = self._journal.tables_of(ids)
+        return any(self._lead.budget([table]).kind == "bytes" for table in tables)
+
+    def run(self, message: Message) -> Message:
+        """A run whose outputs the lead cannot pay for alone. It keeps them, and all release."""
+        keep = [next(own_ids) if id is None else id for id in message["keep"]]
+        returned = [id for id in keep if id not in message["keep"]]
+        kept = {**message, "keep": keep}
+        try:
+            reply = self._lead.request(kept)
+            self._lead.present.update(self._journal.record(kept))
+            return {**reply, "values": tuple(self.read(returned))}
+        finally:
+            self._journal.forget(returned)
+            for mirror in self._mirrors:
+                mirror.free(returned)
+
+    def read(self, ids: Sequence[int]) -> list[Array]:
+        """The plain values. Nothing is spent unless the members can pay for all of them."""
+        left = {id: self._lead.call(wire.BudgetRequest([id])) for id in ids}
+        limited = [id for id in left if left[id].kind != "open"]
+        if any(left[id].kind != "bytes" for id in limited):
+            return list(self._lead.call(wire.ReadRequest(ids)).values)  # For the enclave's refusal.
+        types = dict(zip(limited, types_of(self._lead, limited), strict=True))
+        parts = self._divide(types)
+        save(self._journal, self._lead, limited)
+        found = {id: np.empty(*type) for id, type in types.items()}
+        for part in parts:
+            found[part.id].reshape(-1)[part.start : part.stop] = _release(part, types[part.id])
+        free = [id for id in left if id not in types]
+        found.update(zip(free, self._lead.call(wire.ReadRequest(free)).values, strict=True))
+        return [found[id] for id in ids]
+
+    def payer_of_private(self, message: Message) -> Mirror:
+        """The first member that can pay for a private run. Its parts cannot be put together."""
+        own = self._lead.call(wire.BudgetRequest(message["columns"]))
+        if own.kind in ("open", "void"):
+            return self._lead
+        parts, asked = self._parts(message["columns"]), (message["epsilon"], message["delta"])
+        for mirror, part in zip(self._mirrors, parts, strict=True):
+            if all(have >= need * _NEARLY for have, need in zip(part.privacy, asked, strict=True)):
+                return mirror
+        if not any(part.privacy[0] for part in parts):
+            return self._lead  # For the enclave's refusal.
+        each = ", ".join(f"({part.privacy[0]:g}, {part.privacy[1]:g})" for part in parts)
+        raise PolicyError(
+            f"this run asks for epsilon {asked[0]} and delta {asked[1]}. A pool's budget is split "
+            f"among its members, one of which must pay for a whole private run, and they have "
+            f"{each} left. Nothing was spent. Ask for less, or use one Enclave with a grant of "
+            "its own"
+        )
+
+    def _parts(self, ids: Sequence[int]) -> list[wire.BudgetReply]:
+        """What each member has left for a value that depends on all of these."""
+        stream = next(own_ids)
+        try:  # A file's header is the one place where the enclave names a label's tables.
+            start = wire.ExportStartRequest(stream, ["label"], [("bool", ())], ids)
+            named = parse_header(self._lead.call(start).header).tables
+        finally:
+            self._lead.free([stream])
+        possible = self._journal.tables_of(ids)
+        tables: list[SharedTable] = [t for t in possible if t.header.tables[0] in named]
+        return [mirror.budget(tables) for mirror in self._mirrors]
+
+    def _divide(self, types: dict[int, TensorType]) -> list[_Part]:
+        left = [part.bytes or 0 for part in self._parts(list(types))]
+        room, parts = dict(zip(self._mirrors, left, strict=True)), []
+        for id, type in sorted(types.items(), key=lambda item: -item[1].dtype.itemsize):
+            done = 0
+            for mirror in self._mirrors:
+                if count := min(type.size - done, room[mirror] // type.dtype.itemsize):
+                    parts.append(_Part(mirror, id, done, done + count))
+                    room[mirror] -= count * type.dtype.itemsize
+                    done += count
+            if done < type.size:
+                raise PolicyError(
+                    f"this would reveal {sum(own.nbytes for own in types.values()):,} bytes of a "
+                    f"sealed table whose grant has {sum(left):,} left, split among the pool's "
+                    f"members as {' + '.join(f'{own:,}' for own in left)}. Each releases only "
+                    "whole numbers. Nothing was spent. Ask for less, or seal it for the owner "
+                    "with box.export"
+                )
+        return parts
+
+
+def _release(part: _Part, type: TensorType) -> Array:
+    value, id = placeholder(type), next(own_ids)
+    program, _ = lower([value.reshape(-1)[part.start : part.stop]], [value])
+    try:
+        return part.mirror.call(
+            wire.RunRequest(id, [part.id], [None], None, encode(program))
+        ).values[0]
+    finally:
+        part.mirror.free([id])
