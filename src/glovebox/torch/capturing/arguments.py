@@ -10,10 +10,8 @@ from glovebox.core.types import Array
 from glovebox.ops.codes import categories
 from glovebox.torch.capturing.watch import PLAIN
 from glovebox.torch.columns import BatchColumn
-from glovebox.torch.geometry import dense
-from glovebox.torch.graph import LazyGraph
 from glovebox.torch.reading import secret_of
-from glovebox.torch.tensors import SecretTensor, tensor_of
+from glovebox.torch.tensors import SecretTensor
 from glovebox.torch.translation import plain_array
 
 # A tensor's value at the time of a call.
@@ -66,12 +64,12 @@ class Arguments:
 
 
 class StandIns:
-    """The `args` and `kwargs` of a call that is recorded. `mark` gives a tensor's new Secret."""
+    """The `args` and `kwargs` of a call that is recorded, with a `stand_in` for each tensor."""
 
     def __init__(
-        self, arguments: Arguments, graph: LazyGraph, mark: Callable[[Secret | Array], Secret]
+        self, arguments: Arguments, stand_in: Callable[[torch.Tensor], SecretTensor]
     ) -> None:
-        self._graph, self._mark = graph, mark
+        self._stand_in = stand_in
         # Each argument that was copied, with the copy and what that held at first.
         self._tensors: list[tuple[torch.Tensor, SecretTensor, object]] = []
         self._containers: list[tuple[Any, Any, list[object]]] = []
@@ -79,8 +77,7 @@ class StandIns:
 
     def _copy(self, item: Any) -> Any:
         if _is_batch(item):
-            value = secret_of(item) if isinstance(item, SecretTensor) else plain_array(item)
-            tensor = tensor_of(self._graph, self._mark(value), dense(item.shape, item.dtype))
+            tensor = self._stand_in(item)
             self._tensors.append((item, tensor, tensor.store.value))
             return tensor
         if not _is_container(item):

@@ -15,9 +15,12 @@ from glovebox.ops.codes import categories
 from glovebox.torch.capturing.queues import CallQueue
 from glovebox.torch.columns import stored_column
 from glovebox.torch.dtypes import enclave_dtype
+from glovebox.torch.geometry import dense
 from glovebox.torch.graph import LazyGraph, SecretStorage
+from glovebox.torch.reading import secret_of
 from glovebox.torch.recording import Recorder, current
 from glovebox.torch.tensors import SecretTensor, tensor_of
+from glovebox.torch.translation import plain_array
 from glovebox.torch.values import LazyValue
 from glovebox.training.recorded import StepGraph, substitute
 
@@ -73,9 +76,13 @@ class StepRecorder(Recorder):
             self._seeds[drawn.tobytes()] = self._stand_in(drawn)
         return self._seeds[drawn.tobytes()]
 
-    def batch(self, value: Secret | Array) -> Secret:
+    def batch(self, given: torch.Tensor) -> SecretTensor:
+        """What the call is to get for a tensor among its arguments."""
+        value = secret_of(given) if isinstance(given, SecretTensor) else plain_array(given)
         self._batch.append(self._stand_in(value))
-        return self._batch[-1]
+        tensor = tensor_of(self._graph, self._batch[-1], dense(given.shape, given.dtype))
+        self.made(tensor.store)
+        return tensor
 
     def scalar(self, index: int, value: float, dtype: torch.dtype) -> SecretTensor:
         if (index, dtype) not in self._scalars:

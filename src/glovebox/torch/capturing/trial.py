@@ -72,7 +72,7 @@ class Trial:
         grads = [leaf.grad for leaf in leaves]
         draws, start = self._host_draws(), torch.get_rng_state()
         with ExitStack() as stack:
-            batch = StandIns(self._arguments, graph, recorder.batch)
+            batch = StandIns(self._arguments, recorder.batch)
             stack.callback(batch.pass_on_changes, self._refuse)
             for leaf in filter(lambda leaf: leaf.requires_grad, leaves):
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(recorder.gradient))
