@@ -4,6 +4,8 @@ import numpy as np
 
 import glovebox as gb
 from glovebox.core.secret import placeholder
+from glovebox.enclave.dp import clipping, sgd
+from glovebox.enclave.dp.programs import ClippedSum
 from glovebox.rows.one_row import OneRow
 from glovebox.training.private import PrivateRun
 
@@ -18,6 +20,19 @@ def without(part):
     """The command of such a build, for `Served`."""
     lines = ["from glovebox.enclave.dp import clipping, noise", _BUILDS[part]]
     return "-c", "\n".join([*lines, "from glovebox.cli.main import main", "main(['serve'])"])
+
+
+def forms_of(request, monkeypatch):
+    """How the enclave finds each norm for this request: by Product, Lookup or Whole gradient."""
+    found, form = [], clipping._form
+    monkeypatch.setattr(clipping, "_form", lambda *args: found.append(form(*args)) or found[-1])
+    codec, programs = gb.wire.codec, gb.core.program
+    sent = codec.decode(codec.encode({"define": request["define"]})[1], codec.CAPS)[0]
+    program = programs.decode(sent["define"])
+    counts = request["states"], request["gradients"], len(request["columns"])
+    example = sgd.check_program(program, *counts)
+    ClippedSum(example, example.row[1:], 5, 1.0, True)
+    return "".join(type(form).__name__[1].replace("O", "P") for form in found)
 
 
 class Sums:

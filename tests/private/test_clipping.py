@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from privately import Sums, without
+from privately import Sums, forms_of, without
 from support import Served, record_requests
 from twins import classes, compiled, rows
 
 import glovebox as gb
 from glovebox.core.secret import constant
-from glovebox.enclave.dp import clipping, sgd
-from glovebox.enclave.dp.programs import ClippedSum
 from glovebox.primitives.index import scatter_add
 
 ROWS = 12
@@ -112,19 +110,6 @@ def loop(model, x, y):
 
 def flat(model):
     return np.concatenate([w.ravel() for w in model.get_weights()]).astype(float)
-
-
-def forms_of(request, monkeypatch):
-    """How the enclave finds each norm for this request: by Product, Lookup or Whole gradient."""
-    found, form = [], clipping._form
-    monkeypatch.setattr(clipping, "_form", lambda *args: found.append(form(*args)) or found[-1])
-    codec, programs = gb.wire.codec, gb.core.program
-    sent = codec.decode(codec.encode({"define": request["define"]})[1], codec.CAPS)[0]
-    program = programs.decode(sent["define"])
-    counts = request["states"], request["gradients"], len(request["columns"])
-    example = sgd.check_program(program, *counts)
-    ClippedSum(example, example.row[1:], 5, 1.0, True)
-    return "".join(type(form).__name__[1].replace("O", "P") for form in found)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -128,6 +128,8 @@ class Session:
         self.tables: dict[bytes, Header] = {}
         # The copies of models' variables, which `training.state` keeps, by weak references.
         self.variables: dict[Any, Any] = {}
+        # A zero with the label of the last private run's table, to seal its weights under.
+        self.private_label: Handle | None = None
         # Gives the Runtime that this belongs to, while there is one.
         self.runtime: Callable[[], Any] = lambda: None
 

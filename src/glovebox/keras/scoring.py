@@ -1,6 +1,6 @@
 """A Keras model's forward pass, as a scorer for the owner."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from glovebox.core.secret import Secret
@@ -42,22 +42,4 @@ def _by_name(model: Any, outputs: Any) -> dict[str, Secret]:
             (outputs,) = outputs
         elif len(set(layers)) == len(outputs):
             outputs = dict(zip(layers, outputs, strict=True))
-    named: dict[str, Secret] = {}
-    for name, output in _leaves(outputs, ""):
-        while name in named:
-            name += "_"
-        named[name] = output
-    return named
-
-
-def _leaves(outputs: Any, name: str) -> Iterator[tuple[str, Secret]]:
-    if hasattr(outputs, "_fields"):
-        outputs = outputs._asdict()
-    if isinstance(outputs, Mapping):
-        for key, item in outputs.items():
-            yield from _leaves(item, f"{name}_{key}" if name else str(key))
-    elif isinstance(outputs, list | tuple):
-        for place, item in enumerate(outputs):
-            yield from _leaves(item, f"{name or 'score'}_{place}")
-    elif outputs is not None:
-        yield name or "score", outputs
+    return scorer.named_outputs(outputs)

@@ -132,3 +132,7 @@ class BackendModule:
     def get_amp_supported_dtype(self) -> list[Any]:
         """With none, `autocast` warns and leaves the dtypes alone."""
         return []
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

@@ -7,7 +7,9 @@ from glovebox.client.session import Handle, Session
 from glovebox.client.transfer import sealed_pieces, send_file
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import IntegrityError, ShapeError
+from glovebox.sealed.description import file_kind
 from glovebox.sealed.files import StrPath, atomic_write, read_header, write_with_writeback
+from glovebox.sealed.header import Header
 from glovebox.training.encodings import TrainedOn
 from glovebox.training.state import State
 from glovebox.training.variables import Variable
@@ -34,22 +36,29 @@ def write_checkpoint(session: Session, values: Mapping[str, Handle], path: StrPa
             write_with_writeback(file, sealed_pieces(session, stream, place, value))
 
 
+def read_checkpoint(session: Session, path: StrPath) -> tuple[Header, dict[str, Handle]]:
+    """The values get their labels back. The tables that they depend on must be loaded."""
+    try:
+        with open(path, "rb") as stream:
+            header = read_header(stream)
+            if header.kind != "checkpoint":
+                raise IntegrityError(
+                    f"This file is a sealed {file_kind(header)}, not a checkpoint."
+                )
+            types = [TensorType(a.shape, named_dtype(a.dtype)) for a in header.arrays]
+            handles = [Handle(session, type) for type in types]
+            start = RestoreRequest(header.raw, [handle.id for handle in handles])
+            send_file(session, start, stream, handles)
+    except IntegrityError as error:
+        raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
+    return header, {a.name: handle for a, handle in zip(header.arrays, handles, strict=True)}
+
+
 class Checkpoint:
-    """A saved file's `values`, in the enclave. The tables that they depend on must be loaded."""
+    """A saved model's `values`, in the enclave."""
 
     def __init__(self, session: Session, path: StrPath) -> None:
-        try:
-            with open(path, "rb") as stream:
-                header = read_header(stream)
-                if header.kind != "checkpoint":
-                    raise IntegrityError(f"This file is a sealed {header.kind}, not a checkpoint.")
-                types = [TensorType(a.shape, named_dtype(a.dtype)) for a in header.arrays]
-                handles = [Handle(session, type) for type in types]
-                start = RestoreRequest(header.raw, [handle.id for handle in handles])
-                send_file(session, start, stream, handles)
-        except IntegrityError as error:
-            raise IntegrityError(f"cannot restore {os.fspath(path)}: {error}") from None
-        self.values = {a.name: handle for a, handle in zip(header.arrays, handles, strict=True)}
+        header, self.values = read_checkpoint(session, path)
         self._private_label = self.values.pop(_LABEL, None)
         self._tables = [session.tables[id] for id in header.tables if id in session.tables]
 

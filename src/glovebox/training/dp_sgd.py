@@ -1,7 +1,9 @@
 """Trains a model's variables by DP-SGD. The enclave samples the batches."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+from glovebox.client.runtime import Runtime
+from glovebox.client.session import Handle
 from glovebox.errors import PolicyError
 from glovebox.rows.one_row import OneRow
 from glovebox.training.batches import Batches
@@ -11,6 +13,48 @@ from glovebox.training.per_example import PerExampleStep
 from glovebox.training.private import Privacy, PrivateRun
 from glovebox.training.state import State
 from glovebox.training.steps import Step
+from glovebox.training.variables import Variable
+
+
+def start_run(
+    step: PerExampleStep,
+    row: OneRow,
+    batches: Batches,
+    values: Mapping[Variable, Handle],
+    privacy: Privacy,
+    epochs: int,
+    spare: int,
+    fixed: Collection[Variable] = (),
+) -> PrivateRun:
+    """Spend the budget. The run's state is the step's variables, but for those that stay `fixed`.
+
+    Fixed ones are never copied, and what depends only on them and on the row may be cached.
+    """
+    data = batches.data
+    constants = {variable: data.runtime.stored(values[variable]) for variable in fixed}
+    new, gradients, increments = step.on(row.values[: len(data.secrets)], constants)
+    if data.mask is not None:
+        keep = row.values[-1].reshape(())
+        gradients = [zero_unless(gradient, keep) for gradient in gradients]
+        increments = [zero_unless(increment, keep) for increment in increments]
+    carried = [place for place, variable in enumerate(step.variables) if variable not in constants]
+    return PrivateRun(
+        data.runtime.session,
+        row,
+        [(step.old[place], new[place]) for place in carried],
+        list(zip(step.means, gradients, strict=True)),
+        increments,
+        [values[step.variables[place]] for place in carried],
+        privacy,
+        batches.size / row.rows,
+        batches.steps * epochs,
+        spare,
+    )
+
+
+def table_label(runtime: Runtime, row: OneRow) -> Handle:
+    """A zero with the table's label, to seal weights under that have lost theirs."""
+    return runtime.handles([runtime.stored(row.columns[0])[:0].sum()])[0]
 
 
 class PrivateTraining:
@@ -43,26 +87,9 @@ class PrivateTraining:
         self._spare += kept_bytes
 
     def begin(self, privacy: Privacy, epochs: int) -> None:
-        runtime, step = self._runtime, self._step
-        (label,) = runtime.handles([runtime.stored(self._row.columns[0])[:0].sum()])
-        values, data = self._row.values, self._batches.data
-        new, gradients, increments = step.on(values[: len(data.secrets)])
-        if data.mask is not None:
-            keep = values[-1].reshape(())
-            gradients = [zero_unless(gradient, keep) for gradient in gradients]
-            increments = [zero_unless(increment, keep) for increment in increments]
-        self._run = PrivateRun(
-            runtime.session,
-            self._row,
-            list(zip(step.old, new, strict=True)),
-            list(zip(step.means, gradients, strict=True)),
-            increments,
-            self._state.handles(step.variables),
-            privacy,
-            self._batches.size / self._row.rows,
-            self._batches.steps * epochs,
-            self._spare,
-        )
+        step, label = self._step, table_label(self._runtime, self._row)
+        state = dict(zip(step.variables, self._state.handles(step.variables), strict=True))
+        self._run = start_run(step, self._row, self._batches, state, privacy, epochs, self._spare)
         self._state.set_private_label(step.written, label)
 
     def run_epoch(self, observer: Observer | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from glovebox.core import tree
 from glovebox.core.autodiff import full
@@ -12,7 +12,7 @@ from glovebox.core.types import require
 from glovebox.primitives.index import ScatterAdd, scatter_add
 from glovebox.rows.row_rules import operands
 from glovebox.training.batches import Dataset
-from glovebox.training.row_independence import not_a_sum, require_independent_rows
+from glovebox.training.row_independence import KERAS_REMEDY, not_a_sum, require_independent_rows
 from glovebox.training.sparse import is_zeros
 from glovebox.training.steps import Trainable
 from glovebox.training.variables import Variable, VariableTape
@@ -23,11 +23,11 @@ class PerExampleStep:
 
     The row's `gradients` are clipped and averaged with noise. The optimizer is given those `means`,
     and turns the `old` values of the `variables` into `new` ones. Each of the `metrics` grows by
-    its entry in `increments` for each row.
+    its entry in `increments` for each row. `remedy` is told to a user whose model mixes rows.
     """
 
-    def __init__(self, model: Trainable, data: Dataset) -> None:
-        require_independent_rows(model, data)
+    def __init__(self, model: Trainable, data: Dataset, remedy: str = KERAS_REMEDY) -> None:
+        require_independent_rows(model, data, remedy)
         self._row = data.placeholders(1)
         loss, tape = model.loss(data, self._row)
         found = tape.gradients(loss, model.weights)
@@ -52,9 +52,11 @@ class PerExampleStep:
         self.old = list(map(tape.first, self.variables))
         self.new = [tape.written.get(v, tape.first(v)) for v in self.variables]
 
-    def on(self, row: Sequence[Secret]) -> list[list[Secret]]:
-        """`new`, `gradients` and `increments`, for these values of the row."""
+    def on(self, row: Sequence[Secret], fixed: Mapping[Variable, Secret]) -> list[list[Secret]]:
+        """`new`, `gradients` and `increments`, for these values of the row and of variables."""
         given = {node_of(old): new for old, new in zip(self._row, row, strict=True)}
+        pairs = zip(self.variables, self.old, strict=True)
+        given |= {node_of(old): fixed[variable] for variable, old in pairs if variable in fixed}
         return _substituted([self.new, self.gradients, self.increments], given)
 
 

@@ -90,6 +90,10 @@ class PrivateRun:
             handle.free = free
         return kept[: len(state)], kept[len(state) :]
 
+    def close(self) -> None:
+        """Give the run's memory back, though a traceback may still refer to this object."""
+        del self._handle
+
 
 def _shortest_decimal(number: Any) -> float:
     """Widened as it is, a float32's 0.1 would be a little more than a budget of 0.1."""

@@ -18,9 +18,14 @@ from glovebox.training.variables import Variable
 # Random partners, as MixUp picks them, may leave each row of a batch of two to itself.
 _TRIES, _TRIES_WITH_PARTNERS = 4, 24
 _SEED = TensorType((2,), INT64)
+KERAS_REMEDY = (
+    "For BatchNormalization, use LayerNormalization or freeze it. Leave out MixUp and CutMix, "
+    "x - mean(x) and other reductions over the first axis, losses of a whole batch such as "
+    "Dice's, and the reduction mean_with_sample_weight"
+)
 
 
-def require_independent_rows(model: Trainable, data: Dataset) -> None:
+def require_independent_rows(model: Trainable, data: Dataset, remedy: str = KERAS_REMEDY) -> None:
     """A sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b). This tries random rows."""
     random, types = np.random.default_rng(0), data.batch_types(2)
     batch = data.placeholders(2)
@@ -56,9 +61,7 @@ def require_independent_rows(model: Trainable, data: Dataset) -> None:
     if mixed[0]:
         raise PolicyError(
             "a private run takes one row at a time, but this model's loss for a row depends on the "
-            "other rows of its batch. For BatchNormalization, use LayerNormalization or freeze it. "
-            "Leave out MixUp and CutMix, x - mean(x) and other reductions over the first axis, "
-            "losses of a whole batch such as Dice's, and the reduction mean_with_sample_weight"
+            f"other rows of its batch. {remedy}"
         )
     if mixed.any():
         raise not_a_sum(metrics[mixed.argmax() - 1])

@@ -1,8 +1,8 @@
 """Seals a model for the owner: its features and forward pass as a program for one row."""
 
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
@@ -10,7 +10,7 @@ from glovebox.core.graph import Node
 from glovebox.core.lower import Lowered, lower
 from glovebox.core.program import Instruction, Program
 from glovebox.core.row_program import RowProgram, is_random
-from glovebox.core.secret import node_of
+from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import Array
 from glovebox.errors import UnsupportedError
 from glovebox.ops.encodings import warn
@@ -24,7 +24,7 @@ from glovebox.sealed.scorer import PARTS, ScorerDescription, require_small
 from glovebox.training.batches import Dataset
 from glovebox.training.scorer_features import RowFeatures
 from glovebox.training.scorer_rows import Forward, record_one_row
-from glovebox.training.state import State
+from glovebox.training.variables import Variable
 
 
 class _Linked(NamedTuple):
@@ -36,7 +36,35 @@ class _Linked(NamedTuple):
     constants: list[Array]
 
 
-def export_scorer(state: State, data: Dataset, forward: Forward, path: StrPath) -> None:
+class HeldVariables(Protocol):
+    def handles(self, variables: Sequence[Variable]) -> list[Handle]:
+        """The variables' values in the enclave."""
+
+
+def named_outputs(outputs: Any) -> dict[str, Secret]:
+    """Nested Secrets by name. One alone is "score", and others take their keys or positions."""
+    named: dict[str, Secret] = {}
+    for name, output in _leaves(outputs, ""):
+        while name in named:
+            name += "_"
+        named[name] = output
+    return named
+
+
+def _leaves(outputs: Any, name: str) -> Iterator[tuple[str, Secret]]:
+    if hasattr(outputs, "_fields"):
+        outputs = outputs._asdict()
+    if isinstance(outputs, Mapping):
+        for key, item in outputs.items():
+            yield from _leaves(item, f"{name}_{key}" if name else str(key))
+    elif isinstance(outputs, list | tuple):
+        for place, item in enumerate(outputs):
+            yield from _leaves(item, f"{name or 'score'}_{place}")
+    elif outputs is not None:
+        yield name or "score", outputs
+
+
+def export_scorer(state: HeldVariables, data: Dataset, forward: Forward, path: StrPath) -> None:
     """`data` is the model's input. An earlier file at `path` stays whole unless the new one is."""
     features = RowFeatures(data.runtime, data.secrets)
     batch, outputs, tape = record_one_row(data, forward)
