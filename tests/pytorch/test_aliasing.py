@@ -187,3 +187,11 @@ def test_neither_side_of_a_transfer_sees_later_writes(device, box):
     ours.mul_(3)
     assert (ours.tolist(), mixed.tolist()) == ([3] * 3, [1] * 3)
     assert box.decrypt(secret).tolist() == [1] * 3
+
+
+def test_an_op_on_one_tensor_twice_is_not_mistaken_for_one_on_two(device):
+    def combine(make):
+        x, y = make(7, 1), make(7, 1) + 1
+        return x * x, x * y, torch.cat([x, x]), torch.cat([x, y]), y.add_(y), y.add_(x)
+
+    on_both(device, combine)

@@ -114,12 +114,17 @@ def test_every_optimizer_is_tested():
         (nn.Embedding(3, 3), lambda w: optim.Adam(w, fused=True), "fused=True"),
         (nn.Embedding(3, 3), lambda w: optim.SGD(w, fused=True), "fused=True"),
         (nn.Embedding(3, 3), optim.Muon, "bfloat16"),
-        (nn.Embedding(3, 3, sparse=True), optim.SparseAdam, "sparse"),
     ],
 )
 def test_an_optimizer_that_cannot_run_says_why(device, layer, make, message):
     with pytest.raises(gb.UnsupportedError, match=message):
         train_both(device, layer, lambda model, ids: model(ids).sum(), torch.tensor([1]), make)
+
+
+def test_sparse_adam_is_refused_as_gradients_are_dense(device):
+    layer, ids = nn.Embedding(3, 3, sparse=True), torch.tensor([1])
+    with pytest.raises(RuntimeError, match="consider Adam instead"):
+        train_both(device, layer, lambda model, ids: model(ids).sum(), ids, optim.SparseAdam)
 
 
 def on_both(device, loop, model=None):

@@ -137,11 +137,19 @@ def _generator(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _trace(call: OpCall, random: bool) -> tuple[Traced, Effects]:
+    movable = list(map(_is_movable, call.tensors))
+    # The translation of x * x serves x * y too, so each operand gets an object of its own.
+    separate = [view_of(tensor.store, tensor.geometry) for tensor in call.tensors]
+    remaining = iter(separate)
+    args, kwargs = tree.map_leaves(
+        lambda x: next(remaining) if isinstance(x, SecretTensor) else x, (call.args, call.kwargs)
+    )
+    call = call._replace(args=args, kwargs=kwargs, tensors=separate)
     stores = [tensor.store for tensor in call.tensors]
     inputs = [store.value.form.placeholder(store.type) for store in stores]
     stored = [store.value.form.applied(x) for store, x in zip(stores, inputs, strict=True)]
     seed = placeholder(_SEED) if random else None
-    outputs, effects = translate(call, stored, seed, list(map(_is_movable, call.tensors)))
+    outputs, effects = translate(call, stored, seed, movable)
     return trace(outputs, inputs if seed is None else [*inputs, seed]), effects
 
 

@@ -14,6 +14,7 @@ from glovebox.host import Enclave, runtime_of
 from glovebox.torch import internals
 from glovebox.torch.autograd_internals import PythonGuard, wrap_engine
 from glovebox.torch.dispatch import dispatch, register_kernels
+from glovebox.torch.fast_paths import avoid_fast_paths
 from glovebox.torch.graph import GRAPHS, LazyGraph, graph_of
 from glovebox.torch.huggingface import adapt_libraries
 from glovebox.torch.moving import convert_module
@@ -99,6 +100,7 @@ def _register() -> Any:
     SecretTensor.__torch_dispatch__ = staticmethod(dispatch)
     internals.wrap_module_conversion(convert_module)
     register_optimizer_step_post_hook(_after_step)
+    avoid_fast_paths()
     adapt_libraries()
     # Without this, torch.load(map_location=device) would ask for memory that the device lacks.
     torch.serialization.register_package(0, lambda storage: None, _loaded_on_cpu)

@@ -38,7 +38,7 @@ _REMEDIES = {
     "to GradScaler",
     "_fused_ada": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
     "_fused_sgd": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
-    "_sparse_": "the enclave has no sparse tensors. Use dense ones, and leave out sparse=True",
+    "_sparse_": "the enclave has no sparse tensors. Use dense ones",
 }
 
 
@@ -155,6 +155,7 @@ def register_kernels() -> list[Any]:
     for op in RULES:
         if not any("Tensor" in parameter.type for parameter in parameters(op)):
             library.impl(op, functools.partial(kernel, op), internals.KERNELS)
+    library.impl(copy := overload("_copy_from"), functools.partial(kernel, copy), internals.KERNELS)
     for op, function in COMPOSITES.items():
         library.impl(op, function, internals.BEFORE_AUTOGRAD)
     fallback.fallback(kernel, internals.KERNELS)

@@ -31,11 +31,15 @@ class SchemaArgument(NamedTuple):
 @functools.cache
 def parameters(op: Any) -> tuple[SchemaArgument, ...]:
     return tuple(
-        SchemaArgument(
-            arg.name, str(arg.real_type), arg.default_value, arg.kwarg_only, arg.is_write
-        )
+        SchemaArgument(arg.name, str(arg.real_type), _default(arg), arg.kwarg_only, arg.is_write)
         for arg in op._schema.arguments
     )
+
+
+def _default(argument: Any) -> Any:
+    """A schema gives a dtype as a number. The only one that is a default is int64."""
+    is_dtype = argument.name == "dtype" and argument.default_value is not None
+    return torch.int64 if is_dtype else argument.default_value
 
 
 def is_overload(op: Any) -> bool:

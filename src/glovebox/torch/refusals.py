@@ -4,16 +4,16 @@ import os
 import sys
 import sysconfig
 import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
 
-import glovebox
 from glovebox.errors import Error
 from glovebox.torch import internals
 
 _LIBRARIES = (
-    *(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, glovebox)),
+    *(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])),
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
     "<frozen",
 )

@@ -74,13 +74,9 @@ def translate(
     outputs = [_wrapped(secret, layout.dtype) for secret, layout in zip(new, layouts, strict=True)]
     for place, secret in written.items():
         tensor = call.tensors[place]
-        if tensor.geometry.repeats_elements:
-            raise RuntimeError(
-                "unsupported operation: more than one element of the written-to tensor refers to "
-                "a single memory location. Please clone() the tensor before writing to it"
-            )
         secret = _wrapped(secret.astype(stored[place].dtype), tensor.dtype)
-        base, view = tensor.store.geometry, tensor.geometry
+        view, secret = _without_repeats(call.op, tensor.geometry, secret)
+        base = tensor.store.geometry
         outputs.append(views.write(stored[place], base, view, secret, movable[place]))
     structure = tree.map_leaves(lambda leaf: None if leaf is None else True, result)
     return outputs, Effects(layouts, list(written), structure)
@@ -188,6 +184,19 @@ def _fitted(result: Secret, target: SecretTensor) -> Secret:
             f"{target.dtype}"
         )
     return result
+
+
+def _without_repeats(op: Any, view: Geometry, new: Secret) -> tuple[Geometry, Secret]:
+    """Only a fill can write to an expanded tensor."""
+    if not view.repeats_elements:
+        return view, new
+    if op.overloadpacket not in (aten.fill, aten.fill_, aten.zero, aten.zero_):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a "
+            "single memory location. Please clone() the tensor before writing to it"
+        )
+    first = new[tuple(slice(None if stride else 1) for stride in view.strides)]
+    return view._replace(shape=first.shape), first
 
 
 def _wrapped(secret: Secret, dtype: torch.dtype) -> Secret:
