@@ -10,7 +10,7 @@ from leaks import canary_cases, canary_run
 from leaks.sight import difference
 from leaks.test_canary import BEST, GUARDS_ALL
 from leaks.test_category_names import shapes
-from leaks.test_hidden_choices import watching
+from leaks.watching import watching
 from support import Owner, record_requests
 from timing import tracer
 from timing.programs import check_cases

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 from leaks.sight import difference
-from leaks.test_hidden_choices import watching
+from leaks.watching import watching
 from twins import compiled, rows
 
 import glovebox as gb

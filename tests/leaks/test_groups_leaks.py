@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from leaks.sight import Seen, difference
 from leaks.test_filters import without_ciphertext
-from leaks.test_hidden_choices import watching
+from leaks.watching import watching
 
 import glovebox as gb
 

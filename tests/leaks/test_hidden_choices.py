@@ -1,14 +1,13 @@
 """One `fit` with callbacks that choose looks the same to the host, wherever it stops."""
 
 import contextlib
-import gc
 
 import keras
 import numpy as np
-import pytest
 from keras import callbacks
 from leaks.planted import around
-from leaks.sight import Seen, difference, frozen
+from leaks.sight import difference
+from leaks.watching import watching
 from support import Served
 from twins import compiled, rows
 
@@ -23,35 +22,6 @@ TARGETS = {
     "early": np.where(TRAINING, Y, -Y),
     "at a NaN": np.where(np.arange(24)[:, None] == 7, np.nan, Y),
 }
-
-
-@contextlib.contextmanager
-def watching(box, view=dict, sent=dict):
-    """Each message that the host sends, bit for bit, with the reply or the refusal."""
-    transcript, connection = [], box._session.connection
-
-    def recording(send):
-        def record(message, *args):
-            reply = None
-            try:
-                return (reply := send(message, *args))
-            except gb.Error as error:
-                reply = repr(error)
-                raise
-            finally:
-                shown = view(reply) if isinstance(reply, dict) else reply
-                transcript.append(Seen(message["type"], frozen([sent(message), shown])))
-
-        return record
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in "request", "notify":
-            patch.setattr(connection, name, recording(getattr(connection, name)))
-        gc.disable()  # When it runs is chance, and decides when some values are freed.
-        try:
-            yield transcript
-        finally:
-            gc.enable()
 
 
 @contextlib.contextmanager

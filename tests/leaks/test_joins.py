@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from leaks.sight import difference
 from leaks.test_filters import without_ciphertext
-from leaks.test_hidden_choices import watching
+from leaks.watching import watching
 
 from glovebox.rows import blocks
 
