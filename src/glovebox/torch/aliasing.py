@@ -14,7 +14,7 @@ from glovebox.torch import views
 from glovebox.torch.applying import Handler
 from glovebox.torch.geometry import Geometry, dense, geometry_of, like, on_meta
 from glovebox.torch.rules.registry import aten
-from glovebox.torch.tensors import SecretTensor, rebind, view_of
+from glovebox.torch.tensors import SecretTensor, rebind, view_like
 from glovebox.torch.values import LazyValue
 
 
@@ -31,8 +31,8 @@ def view_handler(op: Any, in_place: bool = False) -> Handler:
         rest = tuple([tuple(arg) if type(arg) is list else arg for arg in args[1:]])
         found = viewed(tensor.geometry, store.geometry.size, rest, tuple(kwargs.items()))
         if type(found) is list:
-            return [view_of(store, geometry) for geometry in found]
-        return rebind(tensor, store, found) if in_place else view_of(store, found)
+            return [view_like(tensor, store, geometry) for geometry in found]
+        return rebind(tensor, store, found) if in_place else view_like(tensor, store, found)
 
     return apply
 
@@ -49,7 +49,7 @@ def _checked(view: torch.Tensor, source: Geometry, size: int) -> Geometry:
 
 
 def alias(args: Sequence[Any], kwargs: dict[str, Any]) -> SecretTensor:
-    return view_of(args[0].store, args[0].geometry)
+    return view_like(args[0], args[0].store, args[0].geometry)
 
 
 def resize(tensor: SecretTensor, shape: Sequence[int], memory_format: Any = None) -> SecretTensor:

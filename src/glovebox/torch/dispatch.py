@@ -22,6 +22,8 @@ _handlers: dict[Any, Handler] = {
     **ALIASING,
     **TRANSFERS,
     overload("_unsafe_view"): view_handler(aten.view.default),
+    aten.unsafe_split.Tensor: view_handler(aten.split.Tensor),
+    aten.unsafe_split_with_sizes.default: view_handler(aten.split_with_sizes.default),
 }
 _SIZED_BY_VALUES = (
     "the size of its result would depend on secret values. Keep the shape: use torch.where, or "
@@ -155,7 +157,8 @@ def register_kernels() -> list[Any]:
     for op in RULES:
         if not any("Tensor" in parameter.type for parameter in parameters(op)):
             library.impl(op, functools.partial(kernel, op), internals.KERNELS)
-    library.impl(copy := overload("_copy_from"), functools.partial(kernel, copy), internals.KERNELS)
+    for op in overload("_copy_from"), overload("_local_scalar_dense"):  # For `torch.tensor`.
+        library.impl(op, functools.partial(kernel, op), internals.KERNELS)
     for op, function in COMPOSITES.items():
         library.impl(op, function, internals.BEFORE_AUTOGRAD)
     fallback.fallback(kernel, internals.KERNELS)

@@ -105,9 +105,17 @@ def view_of(store: SecretStorage, geometry: Geometry) -> SecretTensor:
     return tensor
 
 
+def view_like(base: SecretTensor, store: SecretStorage, geometry: Geometry) -> SecretTensor:
+    """As `view_of`, but an inference tensor exactly if `base` is one."""
+    if (inference := base.is_inference()) == torch.is_inference_mode_enabled():
+        return view_of(store, geometry)
+    with torch.inference_mode(inference):
+        return view_of(store, geometry)
+
+
 def rebind(tensor: SecretTensor, store: SecretStorage, geometry: Geometry) -> SecretTensor:
     """Make a tensor another view, in place."""
-    internals.set_metadata(tensor, view_of(store, geometry))
+    internals.set_metadata(tensor, view_like(tensor, store, geometry))
     tensor.store, tensor.geometry = store, geometry
     return tensor
 
