@@ -38,12 +38,6 @@ def _silu(x: Secret) -> Secret:
     return x * sigmoid(x)
 
 
-@rule(aten.silu_backward.default)
-def _silu_backward(g: Secret, x: Secret) -> Secret:
-    gate = sigmoid(x)
-    return g * gate * (1 + x * _complement(gate))
-
-
 @rule(aten.leaky_relu.default)
 def _leaky_relu(x: Secret, negative_slope: float = 0.01) -> Secret:
     return choose(x > 0, x, x * negative_slope)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from glovebox.core.secret import Secret
 from glovebox.core.types import BOOL, INT64, Shape, broadcast_shapes, require
@@ -209,3 +210,14 @@ def _masked_scatter(x: Secret, condition: Secret, source: Secret) -> Secret:
 def _masked_scatter_backward(g: Secret, condition: Secret, shape: Sequence[int]) -> Secret:
     zeros = full((math.prod(shape),), 0, g.dtype)
     return scatter_add(zeros, _ranks(broadcast_to(condition, g.shape)), g).reshape(tuple(shape))
+
+
+@rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _max_unpool(x: Secret, indices: Secret, size: Sequence[int], *window: Any) -> Secret:
+    require(indices.shape == x.shape, f"the indices' shape must be {x.shape}, not {indices.shape}")
+    planes = x.shape[: -len(size)]
+    values, ids = (
+        part.reshape((*planes, math.prod(x.shape[-len(size) :]))) for part in (x, indices)
+    )
+    zeros = full((*planes, math.prod(size)), 0, x.dtype)
+    return _scatter(zeros, -1, ids, values).reshape((*planes, *size))

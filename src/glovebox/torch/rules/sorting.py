@@ -2,20 +2,26 @@
 
 import math
 
+import numpy as np
+
 from glovebox.core.secret import Secret
 from glovebox.core.types import BOOL, INT32, INT64, Shape, require
+from glovebox.errors import UnsupportedError
+from glovebox.ops import reduce
 from glovebox.ops.shape import along, flip
 from glovebox.primitives import elementwise as primitives
+from glovebox.primitives.index import gather, scatter_add
 from glovebox.primitives.order import Argmax, Argmin, Argsort, Sort
 from glovebox.primitives.reduce import SegmentScan
 from glovebox.primitives.shape import broadcast_to, concatenate
-from glovebox.torch.rules.indexing import gather_along
+from glovebox.torch.rules.indexing import SECRET_SIZE, gather_along, marked
 from glovebox.torch.rules.operands import (
     Operand,
     axis_of,
     cast,
     choose,
     full,
+    positions,
     promote,
     resized,
     with_axis,
@@ -163,3 +169,38 @@ def _bucketize(
 ) -> Secret:
     require(boundaries.ndim == 1, "the boundaries must be a vector")
     return _searchsorted(boundaries, values, out_int32=out_int32, right=right)
+
+
+@rule(aten.repeat_interleave.Tensor)
+def _repeat_interleave(repeats: Secret, *, output_size: int | None) -> Secret:
+    """Each position as often as `repeats` says. If they do not add up, the result is marked."""
+    if output_size is None:
+        raise UnsupportedError(f"{SECRET_SIZE}. Give output_size, or keep the repeats on the CPU")
+    require(
+        repeats.ndim == 1 and repeats.dtype.kind == "i", "the repeats must be an integer vector"
+    )
+    found = _searchsorted(reduce.cumsum(repeats), positions((output_size,), 0), right=True)
+    fits = (repeats.sum() == output_size) & reduce.all(repeats >= 0)
+    return marked(cast(found, repeats.dtype), fits)
+
+
+@rule(aten.nonzero_static.default)
+def _nonzero_static(x: Secret, *, size: int, fill_value: int) -> Secret:
+    is_zero = ~cast(x, BOOL).reshape(x.size)
+    ranks = positions((size,), 0)
+    places = gather(Argsort(0)(is_zero), ranks)[:, None]
+    strides = np.array([math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)], INT64)
+    is_found = ranks < x.size - is_zero.sum()
+    return choose(is_found[:, None], places // strides % np.array(x.shape, INT64), fill_value)
+
+
+@rule(aten.histc.default)
+def _histc(x: Secret, bins: int, min: float, max: float) -> Secret:
+    """If `min` equals `max`, the range is that of the values."""
+    require(x.dtype.kind == "f" and bins > 0 and min <= max, "it takes floats, bins and a range")
+    low, high = (amin(x), amax(x)) if min == max and x.size else promote(x, min, max)[1:]
+    low, high = choose(low == high, low - 1, low), choose(low == high, high + 1, high)
+    places = primitives.minimum(cast((x - low) * bins / (high - low), INT64), cast(bins - 1, INT64))
+    places = choose((x >= low) & (x <= high), places, -1)
+    counts = scatter_add(full((bins,), 0, INT64), places, full(x.shape, 1, INT64))
+    return marked(cast(counts, x.dtype), primitives.isfinite(low) & primitives.isfinite(high))

@@ -143,6 +143,7 @@ def _polygamma(n: int, x: Secret) -> Secret:
     return cast(choose(x < 0, reflected, found), narrow.dtype)
 
 
+rule(aten.polygamma_.default)(lambda x, n: _polygamma(n, x))
 rule(aten.digamma.default)(lambda x: _polygamma(0, x))
 
 
