@@ -211,6 +211,17 @@ def test_save_pretrained_writes_the_weights_and_leaves_the_model(device, tmp_pat
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_model_that_was_loaded_from_files_trains(device, tmp_path, mapped):
+    """Unlike one from a config, it has transformers' kernels switched on."""
+    (model := bert()).save_pretrained(tmp_path)
+    ours = type(model).from_pretrained(tmp_path, device_map=device if mapped else None)
+    ours, batch = ours if mapped else ours.to(device), texts()
+    assert not ours.use_kernels
+    found = loss_of(ours.train(), moved(batch, device))
+    torch.testing.assert_close(found.cpu(), loss_of(model, batch))
+
+
 def test_an_adapter_is_saved_only_if_the_grant_allows(owner, remote, served, tmp_path):
     model = gpt2_with_lora()
     expected = copy.deepcopy(peft.get_peft_model_state_dict(model))

@@ -35,6 +35,10 @@ _MOVERS = {
 }
 
 
+def _is_on_device(model: torch.nn.Module) -> bool:
+    return any(isinstance(weight, SecretTensor) for weight in model.parameters())
+
+
 def _also_for_secrets(is_fake_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """transformers branches on the values of masks and ids, unless it finds that they have none."""
     return lambda x: isinstance(x, SecretTensor) or is_fake_tensor(x)
@@ -44,11 +48,19 @@ def _saving_a_copy(save: Callable[..., Any]) -> Callable[..., Any]:
     """safetensors reads a tensor's memory by its address."""
 
     def save_pretrained(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(weight, SecretTensor) for weight in model.parameters()):
+        if _is_on_device(model):
             model = copy.deepcopy(model).cpu()
         return save(model, *args, **kwargs)
 
     return save_pretrained
+
+
+def _only_off_device(set_use_kernels: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(model: Any, *args: Any, **kwargs: Any) -> None:
+        if not _is_on_device(model):
+            set_use_kernels(model, *args, **kwargs)
+
+    return choose
 
 
 def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,6 +77,7 @@ def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
 _waiting = [
     ("transformers.utils.import_utils", None, "is_fake_tensor", _also_for_secrets),
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_a_copy),
+    ("transformers.modeling_utils", "PreTrainedModel", "set_use_kernels", _only_off_device),
     ("transformers.generation.utils", "GenerationMixin", "generate", _explaining_refusals),
     ("peft.peft_model", "PeftModel", "save_pretrained", _saving_a_copy),
 ]
@@ -83,6 +96,16 @@ def _wrap_imported() -> None:
         if (original := getattr(owner, name, None)) is not None:
             setattr(owner, name, functools.wraps(original)(wrapper(original)))
             _waiting.remove(entry)
+
+
+def drop_hub_kernels(model: torch.nn.Module) -> None:
+    """`from_pretrained` may put in compiled kernels, which cannot reach the enclave's memory.
+
+    Call this before the first weight moves: transformers can then no longer take them out.
+    """
+    for part in model.modules():
+        if hasattr(part, "reset_kernels") and part.use_kernels:
+            part.reset_kernels()
 
 
 def refuse_implicit_move() -> None:

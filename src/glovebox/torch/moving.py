@@ -10,20 +10,25 @@ from typing import Any
 import torch
 
 from glovebox.torch import internals
-from glovebox.torch.huggingface import refuse_implicit_move
+from glovebox.torch.huggingface import drop_hub_kernels, refuse_implicit_move
 from glovebox.torch.reading import read_together
 from glovebox.torch.tensors import OWN_ATTRIBUTES, SecretTensor
 
 
 class _Conversion:
-    def __init__(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._convert = convert
+    def __init__(
+        self, convert: Callable[[torch.Tensor], torch.Tensor], model: torch.nn.Module
+    ) -> None:
+        self._convert, self._model, self._entered = convert, model, False
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         result = self._convert(tensor)
         crosses = isinstance(result, SecretTensor) != isinstance(tensor, SecretTensor)
         if not (crosses and isinstance(tensor, torch.nn.Parameter)):
             return result
+        if isinstance(result, SecretTensor) and not self._entered:
+            self._entered = True
+            drop_hub_kernels(self._model)
         moved = torch.nn.Parameter(result, tensor.requires_grad)
         if tensor.grad is not None:
             moved.grad = self._convert(tensor.grad)
@@ -40,4 +45,4 @@ def convert_module(original: Callable[..., Any], module: torch.nn.Module, conver
     if secret := [tensor for tensor in tensors if isinstance(tensor, SecretTensor)]:
         refuse_implicit_move()
     with read_together(secret):
-        return original(module, _Conversion(convert))
+        return original(module, _Conversion(convert, module))
