@@ -9,6 +9,7 @@ import itertools
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -36,7 +37,7 @@ def continued(model: torch.nn.Module, ids: torch.Tensor, count: int) -> torch.Te
     return ids
 
 
-def analyse(box: gb.Enclave, table: gb.Table, name: str, result: Path) -> None:
+def analyse(box: gb.Enclave, table: Any, name: str, result: Path) -> None:
     device = gb.torch.device(box)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     lora = peft.LoraConfig("CAUSAL_LM", r=8, lora_alpha=32, target_modules="all-linear")

@@ -8,6 +8,7 @@ import itertools
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from local_enclave import serve
@@ -33,7 +34,7 @@ def messages() -> dict[str, list[str]]:
     return {"message": [text for text, _ in rows], "team": [team for _, team in rows]}
 
 
-def analyse(box: gb.Enclave, table: gb.Table, name: str, rate: float, result: Path) -> None:
+def analyse(box: gb.Enclave, table: Any, name: str, rate: float, result: Path) -> None:
     train, test = [
         {**part.tokens("message"), "labels": part["team"]} for part in table.split(0.8, seed=0)
     ]

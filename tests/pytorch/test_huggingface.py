@@ -211,12 +211,12 @@ def test_save_pretrained_writes_the_weights_and_leaves_the_model(device, tmp_pat
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_a_model_that_was_loaded_from_files_trains(device, tmp_path, mapped):
+def test_a_model_that_was_loaded_from_files_trains(device, tmp_path):
     """Unlike one from a config, it has transformers' kernels switched on."""
     (model := bert()).save_pretrained(tmp_path)
-    ours = type(model).from_pretrained(tmp_path, device_map=device if mapped else None)
-    ours, batch = ours if mapped else ours.to(device), texts()
+    with pytest.raises(gb.UnsupportedError, match="Leave out device_map"):
+        type(model).from_pretrained(tmp_path, device_map=device)
+    ours, batch = type(model).from_pretrained(tmp_path).to(device), texts()
     assert not ours.use_kernels
     found = loss_of(ours.train(), moved(batch, device))
     torch.testing.assert_close(found.cpu(), loss_of(model, batch))

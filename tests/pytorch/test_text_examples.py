@@ -16,13 +16,17 @@ def saved(model, texts, folder):
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", None, [("[CLS]", 2)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(
+        folder
+    )
     model.save_pretrained(folder)
     return str(folder)
 
 
 def test_the_encoder_learns_to_classify(tmp_path):
-    model = hf.BertModel(hf.BertConfig(**SIZES, intermediate_size=32, initializer_range=0.1))
+    """Without dropout, a model that starts from nothing learns within the example's 18 steps."""
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    model = hf.BertModel(hf.BertConfig(**SIZES, **dropout, intermediate_size=32))
     assert torch_text.main(saved(model, torch_text.messages()["message"], tmp_path), 0.01) > 0.8
 
 

@@ -39,7 +39,9 @@ def test_our_own_autodiff_leaves_out_the_padding_row(box):
 
 def test_an_id_out_of_range_gives_nan(device):
     rows = functional.embedding(torch.tensor([-1, 0, 3]).to(device), torch.ones(3, 1).to(device))
-    torch.testing.assert_close(rows.cpu()[:, 0], torch.tensor([math.nan, 1, math.nan]), equal_nan=True)
+    torch.testing.assert_close(
+        rows.cpu()[:, 0], torch.tensor([math.nan, 1, math.nan]), equal_nan=True
+    )
 
 
 def test_a_table_that_is_too_small_for_a_columns_categories_is_refused(box, device, owner):

@@ -14,6 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.torch.internals import DEVICE_TYPE
 from glovebox.torch.tensors import SecretTensor
 
 _GENERATE = (
@@ -35,10 +36,6 @@ _MOVERS = {
 }
 
 
-def _is_on_device(model: torch.nn.Module) -> bool:
-    return any(isinstance(weight, SecretTensor) for weight in model.parameters())
-
-
 def _also_for_secrets(is_fake_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """transformers branches on the values of masks and ids, unless it finds that they have none."""
     return lambda x: isinstance(x, SecretTensor) or is_fake_tensor(x)
@@ -48,19 +45,25 @@ def _saving_a_copy(save: Callable[..., Any]) -> Callable[..., Any]:
     """safetensors reads a tensor's memory by its address."""
 
     def save_pretrained(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _is_on_device(model):
+        if any(isinstance(weight, SecretTensor) for weight in model.parameters()):
             model = copy.deepcopy(model).cpu()
         return save(model, *args, **kwargs)
 
     return save_pretrained
 
 
-def _only_off_device(set_use_kernels: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(model: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_on_device(model):
-            set_use_kernels(model, *args, **kwargs)
+def _refusing_device_map(warm_up: Callable[..., Any]) -> Callable[..., Any]:
+    """This is the first step of `from_pretrained` that touches the device."""
 
-    return choose
+    def checked(model: Any, devices: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if any(str(device).startswith(DEVICE_TYPE) for device in devices.values()):
+            raise UnsupportedError(
+                "from_pretrained cannot load straight into an enclave. Leave out device_map, and "
+                "then call model.to(device)"
+            )
+        return warm_up(model, devices, *args, **kwargs)
+
+    return checked
 
 
 def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,7 +80,7 @@ def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
 _waiting = [
     ("transformers.utils.import_utils", None, "is_fake_tensor", _also_for_secrets),
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_a_copy),
-    ("transformers.modeling_utils", "PreTrainedModel", "set_use_kernels", _only_off_device),
+    ("transformers.modeling_utils", None, "caching_allocator_warmup", _refusing_device_map),
     ("transformers.generation.utils", "GenerationMixin", "generate", _explaining_refusals),
     ("peft.peft_model", "PeftModel", "save_pretrained", _saving_a_copy),
 ]
