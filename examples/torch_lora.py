@@ -40,7 +40,10 @@ def continued(model: torch.nn.Module, ids: torch.Tensor, count: int) -> torch.Te
 def analyse(box: gb.Enclave, table: Any, name: str, result: Path) -> None:
     device = gb.torch.device(box)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    lora = peft.LoraConfig("CAUSAL_LM", r=8, lora_alpha=32, target_modules="all-linear")
+    transposed = model.config.model_type == "gpt2"  # How it stores its dense layers' weights.
+    lora = peft.LoraConfig(
+        "CAUSAL_LM", r=8, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=transposed
+    )
     model = peft.get_peft_model(model, lora).to(device).train()
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], 2e-3)
     losses = []

@@ -16,6 +16,7 @@ from transformers import AutoModelForSequenceClassification
 
 import glovebox as gb
 
+EPOCHS, RATE = 2, 1e-4
 OPENINGS = ["Hello,", "Good morning.", "Sorry to bother you, but", "Urgent:", "Dear team,"]
 PROBLEMS = {
     "billing": ["I was charged twice", "the invoice is wrong", "my refund has not come"],
@@ -34,15 +35,15 @@ def messages() -> dict[str, list[str]]:
     return {"message": [text for text, _ in rows], "team": [team for _, team in rows]}
 
 
-def analyse(box: gb.Enclave, table: Any, name: str, rate: float, result: Path) -> None:
+def analyse(box: gb.Enclave, table: Any, name: str, result: Path) -> None:
     train, test = [
         {**part.tokens("message"), "labels": part["team"]} for part in table.split(0.8, seed=0)
     ]
     classes = table.schema["team"].categories
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=classes)
     model.to(gb.torch.device(box)).train()
-    optimizer = torch.optim.AdamW(model.parameters(), rate)
-    for _ in range(2):
+    optimizer = torch.optim.AdamW(model.parameters(), RATE)
+    for _ in range(EPOCHS):
         for batch in gb.torch.DataLoader(train, batch_size=16, shuffle=True):
             model(**batch).loss.backward()
             optimizer.step()
@@ -55,7 +56,7 @@ def analyse(box: gb.Enclave, table: Any, name: str, rate: float, result: Path) -
     box.export({"right": gb.torch.secret(right)}, result)
 
 
-def main(name: str = "sentence-transformers/all-MiniLM-L6-v2", rate: float = 1e-4) -> float:
+def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> float:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder, serve() as (address, fingerprint):
         key, sealed, grant, result = (Path(folder, x) for x in ("key", "table", "grant", "result"))
@@ -67,7 +68,7 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2", rate: float = 1e-
 
         # The analyst.
         with gb.Enclave.connect(address, trust_key=fingerprint) as box:
-            analyse(box, box.load(sealed, grant=grant), name, rate, result)
+            analyse(box, box.load(sealed, grant=grant), name, result)
 
         # The owner again.
         accuracy = float(gb.owner.open(result, key)["right"].mean())

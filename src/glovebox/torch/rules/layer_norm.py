@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, with their gradients."""
+"""LayerNorm and its gradient. RMSNorm needs no rule: PyTorch composes it of other ops."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from glovebox.core.secret import Secret
 from glovebox.ops import reduce
 from glovebox.ops.elementwise import sqrt, square
-from glovebox.torch.rules.registry import aten, decompose, overload, rule
+from glovebox.torch.rules.registry import aten, rule
 
 
 def _normalized_axes(x: Secret, shape: Sequence[int], *weights: Secret | None) -> tuple[int, ...]:
@@ -68,6 +68,3 @@ def layer_norm_backward(
         reduce.sum(g, leading),
     )
     return tuple(part if want else None for part, want in zip(gradients, wanted, strict=True))
-
-
-decompose(overload("_fused_rms_norm_backward"))
