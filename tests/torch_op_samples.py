@@ -15,14 +15,58 @@ SHAPES_ONLY = {
     *("nn.functional.dropout2d", "nn.functional.dropout3d"),
     "nn.functional.feature_alpha_dropout.with_train",
 }
+# These have further samples if no gradient is asked for.
+_ALSO_WITHOUT_GRADIENTS = {"nn.functional.embedding", "nn.functional.embedding_bag", "scatter"}
+_LARGEST_REFERENCE_INPUT = 4096
+# PyTorch leaves a float that overflows an integer undefined, and takes polygamma's limit for NaN.
+_NO_EXTREME_VALUES = {"byte", "char", "int", "long", "short", "polygamma"}
 
 
 def _split_by_plain_indices(x, indices, *dim):
     return torch.tensor_split(x, indices.cpu() if torch.is_tensor(indices) else indices, *dim)
 
 
-# What is called in place of an OpInfo's function, where that could not be compared as it is.
-_ADAPTED = {"tensor_split": _split_by_plain_indices}
+def _with_any_ties(function, dim_position):
+    """PyTorch does not say which of equal values it picks. The indices must hold the values."""
+
+    def call(x, *args, **kwargs):
+        values, indices = function(x, *args, **kwargs)
+        dim = kwargs.get("dim", [*args, -1][min(dim_position, len(args))])
+        kept = indices.unsqueeze(dim) if indices.ndim < x.ndim else indices
+        is_distinct = not x.ndim or kept.sort(dim).values.diff(dim=dim).all()
+        return values, x.gather(dim, kept), is_distinct
+
+    return call
+
+
+def _function_of(info, dtype):
+    """An OpInfo's function, adapted where its results could not be compared as they are."""
+    if info.name == "tensor_split":
+        return _split_by_plain_indices
+    if info.name in ("sort", "argsort") and not dtype.is_floating_point:
+        return lambda x, dim=-1, descending=False, **_: info.op(
+            x, dim=dim, descending=descending, stable=True
+        )
+    if info.name in ("topk", "kthvalue", "mode") and not dtype.is_floating_point:
+        return _with_any_ties(info.op, 0 if info.name == "mode" else 1)
+    return info.op
+
+
+def _inputs_of(info, dtype, most):
+    """So many evenly spaced samples. Or all, and an elementwise op's extreme values too."""
+    torch.manual_seed(0)
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    given = list(info.sample_inputs("cpu", dtype, differentiable, set_seed=False))
+    if differentiable and info.name in _ALSO_WITHOUT_GRADIENTS:
+        given += info.sample_inputs("cpu", dtype, set_seed=False)
+    if most and len(given) > most:
+        return [given[place * (len(given) - 1) // (most - 1)] for place in range(most)]
+    is_elementwise = type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
+    if not most and is_elementwise and info.name not in _NO_EXTREME_VALUES:
+        for x in info.reference_inputs("cpu", dtype, set_seed=False):
+            if torch.as_tensor(x.input).numel() <= _LARGEST_REFERENCE_INPUT:
+                given.append(x)
+    return given
 
 
 @functools.cache
@@ -35,14 +79,8 @@ def opinfos():
 
 def samples_of(info, dtype, most=None):
     """An OpInfo's samples, or so many evenly spaced ones, and then those of its in-place form."""
-    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    torch.manual_seed(0)
-    given = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False))
-    if most and len(given) > most:
-        given = [given[place * (len(given) - 1) // (most - 1)] for place in range(most)]
-    samples = [
-        Sample(_ADAPTED.get(info.name, info.op), (x.input, *x.args), x.kwargs) for x in given
-    ]
+    given = _inputs_of(info, dtype, most)
+    samples = [Sample(_function_of(info, dtype), (x.input, *x.args), x.kwargs) for x in given]
 
     def in_place(x, *args, **kwargs):
         with torch.no_grad():
@@ -95,6 +133,8 @@ def own_cases():
     torch.manual_seed(0)
     whole, many = torch.randint(-9, 9, (2, 3)), torch.zeros(2000)
     ids = torch.tensor([[2, 0, 0], [1, 1, 2]])
+    with_numbers = [torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor, torch.xlogy]
+    with_numbers += [torch.bitwise_left_shift, torch.bitwise_right_shift, torch.special.xlog1py]
     seeded = {"generator": torch.Generator().manual_seed(1)}
     layers = [nn.LSTM, nn.GRU, nn.RNN, functools.partial(nn.RNN, nonlinearity="relu")]
     cells = [
@@ -105,16 +145,18 @@ def own_cases():
     ]
     return {
         "operators and Python numbers": [
-            _case(lambda x, n: (x << 2, x >> 1, x << n, x >> n, x & 5, x | 5, x ^ 5), whole, ids),
-            _case(lambda x: (x.fmod(0.7), torch.remainder(2, x), x.clamp_max(0.1)), _floats(6)),
+            _case(lambda x, n: (x << 2, x >> 1, x << n, x >> n), whole, ids),
+            _case(
+                lambda x: (x.fmod(0.7), torch.remainder(2, x.detach()), x.clamp_max(0.1)),
+                _floats(6),
+            ),
+            *[_case(op, *pair) for op in with_numbers for pair in ((ids, 5), (5, ids))],
             _case(aten.div.Scalar_mode, whole, 4, rounding_mode="trunc"),
             _case(lambda x, value: x.clone().fill_(value), _floats(3), _floats()),
         ],
         "assignments": [
             _case(_assign, _floats(3, 2), ids[0, :2], _floats(2)),
             _case(_assign, _floats(2, 3), whole > 0, 0.5),
-            _case(torch.scatter, _floats(2, 3).detach(), 1, ids, 2.0, reduce="multiply"),
-            _case(torch.scatter, many[:6].view(2, 3), 1, ids, whole.float(), reduce="add"),
             _case(aten.copy, many[:6].view(2, 3), whole[0]),
         ],
         "recurrent layers": [
@@ -125,7 +167,9 @@ def own_cases():
         "other layers": [
             _case(torch._weight_norm, _floats(3, 4), _floats(3, 1), 0),
             _case(functional.interpolate, _floats(1, 2, 6, 5), 3, mode="bicubic", antialias=True),
-            _case(aten.embedding_bag.default, _floats(3, 2), ids.flatten(), torch.tensor([0, 2])),
+            _case(
+                lambda *x: aten.embedding_bag(*x)[0], _floats(3, 2), ids[0], torch.tensor([0, 2])
+            ),
         ],
         "calls of PyTorch's own": [
             _case(lambda x: (torch._is_all_true(x), torch._is_any_true(x)), whole > 0),

@@ -19,6 +19,7 @@ from glovebox.torch.rules.registry import COMPOSITES, RULES
 
 # Relative to each value, and a tenth as much relative to the tensor's largest, or to 1.
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9}
+SEEDED = torch.Tag.nondeterministic_seeded
 READS_VALUES = "PyTorch's code for it reads a value"
 FAILS_ON_CPU = "PyTorch itself raises"
 
@@ -90,7 +91,7 @@ def with_rule(op):
 
 def is_random(op):
     rule = RULES.get(with_rule(op))
-    return bool(rule and rule.random)
+    return rule and (rule.random or (rule.on_tensors and SEEDED in op.tags))
 
 
 def storage_of(tensor):
@@ -131,6 +132,8 @@ def run(sample, device, tensors):
     leaves = list(map(place, leaves))
     args, kwargs = tree_unflatten(leaves, structure)
     outputs = tree_leaves(sample.function(*args, **kwargs))
+    if any(x is NotImplemented for x in outputs):
+        raise TypeError("an operator does not take these operands")
     sources, ends = (
         [x for x in found if isinstance(x, torch.Tensor) and x.requires_grad]
         for found in (leaves, outputs)
@@ -214,7 +217,7 @@ def check(name, samples, device, trail, findings, *, with_values=True):
             continue
         try:
             ran.append((sample, run(sample, device, on_device), expected, trail.ops))
-        except gb.UnsupportedError as error:
+        except (gb.UnsupportedError, gb.ShapeError) as error:
             findings.refused[reason_of(error)][name] += 1
             continue
         except Exception as error:

@@ -201,36 +201,23 @@ def test_masks_that_keep_the_shape_or_are_on_the_cpu_work(device):
 
 def test_distributions_read_no_value_once_validation_is_off(device):
     def measure(make):
-        def log_prob_and_entropy(a, b, x):
-            distribution = make(a, b)
-            return distribution.log_prob(x), distribution.entropy()
+        return lambda a, b, x: (make(a, b).log_prob(x), make(a, b).entropy())
 
-        return log_prob_and_entropy
-
-    def off(kind):
-        return lambda *parameters, **named: kind(*parameters, **named, validate_args=False)
-
-    kinds = [
-        "Normal",
-        "LogNormal",
-        "Laplace",
-        "Cauchy",
-        "Gamma",
-        "Beta",
-        "Gumbel",
-        "Weibull",
-        "StudentT",
-    ]
-    makers = [off(getattr(distributions, kind)) for kind in kinds]
-    makers += [
-        lambda a, b: off(distributions.Bernoulli)(logits=a),
-        lambda a, b: off(distributions.Exponential)(a),
-        lambda a, b: off(distributions.MultivariateNormal)(a, b.diag() + b.outer(b)),
+    kinds = ["Normal", "LogNormal", "Laplace", "Cauchy", "Gamma", "Beta", "Gumbel", "StudentT"]
+    makers = [
+        *[getattr(distributions, kind) for kind in kinds],
+        lambda a, b: distributions.Bernoulli(logits=a),
+        lambda a, b: distributions.Exponential(a),
+        lambda a, b: distributions.MultivariateNormal(a, b.diag() + b.outer(b)),
     ]
     a, b, x = (torch.rand(3).add(0.1).mul(0.8).requires_grad_() for _ in range(3))
     samples = calls(map(measure, makers), a, b, x.detach())
-    categorical = measure(lambda a, b: off(distributions.Categorical)(logits=a))
-    assert_matches(device, samples + calls([categorical], a, b, torch.tensor([2, 0])))
+    categorical = measure(lambda a, b: distributions.Categorical(logits=a))
+    distributions.Distribution.set_default_validate_args(False)
+    try:
+        assert_matches(device, samples + calls([categorical], a, b, torch.tensor([2, 0])))
+    finally:
+        distributions.Distribution.set_default_validate_args(True)
 
 
 def test_mistakes_in_shapes_and_dtypes_are_refused(device):

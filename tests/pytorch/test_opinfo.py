@@ -20,8 +20,10 @@ from glovebox.torch.rules.registry import COMPOSITES, RULES, aten
 WANTED = os.environ.get("GLOVEBOX_OPINFO", "").split()
 DTYPES = [torch.float32, torch.int64, torch.float64, torch.bool]
 QUICK_SAMPLES = 6
-# The first samples of these are all too small, or too simple, to reach some rule.
-ALWAYS_WHOLE = {"nn.functional.pad", "nn.functional.embedding"}
+# Only a few of their samples reach some rule.
+MORE_SAMPLES = dict.fromkeys(
+    ["cdist", "nn.functional.embedding", "nn.functional.pad", "scatter"], 30
+)
 PINNED = {
     reason: set(names.split())
     for reason, names in tomllib.loads(Path(__file__).with_name("refused.toml").read_text()).items()
@@ -34,7 +36,7 @@ def sweep(infos, device):
     with watched() as trail:
         for info in infos:
             dtypes = [dtype for dtype in DTYPES if dtype in info.supported_dtypes("cpu")]
-            most = None if WANTED or info.name in ALWAYS_WHOLE else QUICK_SAMPLES
+            most = None if WANTED else MORE_SAMPLES.get(info.name, QUICK_SAMPLES)
             for dtype in dtypes if WANTED else dtypes[:1]:
                 samples, name = samples_of(info, dtype, most), info.full_name
                 check(name, samples, device, trail, findings, with_values=name not in SHAPES_ONLY)

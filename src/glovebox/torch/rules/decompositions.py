@@ -1,6 +1,7 @@
 """The ops that are written in terms of others: most by PyTorch itself."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from glovebox.torch.rules.registry import aten, composite, decompose, decomposit
 _STOCK = {
     "elementwise": """
         deg2rad rad2deg frac heaviside isneginf isposinf logaddexp2 logit logit_backward mvlgamma
-        sinc special_entr special_log_ndtr special_xlog1py xlogy.Tensor
+        sinc special_entr special_log_ndtr special_xlog1py special_xlog1py.other_scalar
+        special_xlog1py.self_scalar xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self
     """,
     "activations": """
         _prelu_kernel _prelu_kernel_backward celu elu_backward glu glu_backward hardshrink
@@ -25,9 +27,9 @@ _STOCK = {
         aminmax count_nonzero count_nonzero.dim_IntList nansum norm.ScalarOpt_dim renorm
     """,
     "matrices": """
-        addr block_diag channel_shuffle diag_embed linalg_cross rot90
+        _euclidean_dist addr block_diag channel_shuffle diag_embed linalg_cross rot90
     """,
-    "random": "cauchy geometric",
+    "random": "cauchy",
     "losses": """
         huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
         soft_margin_loss_backward
@@ -90,6 +92,13 @@ def _ldexp(x: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
     dtype = torch.result_type(x, exponent)
     scaled = x.double() * exponent.double().exp2()
     return scaled.to(dtype if dtype.is_floating_point else torch.get_default_dtype())
+
+
+@decomposition(aten.geometric.default)
+def _geometric(x: torch.Tensor, p: float, generator: Any = None) -> torch.Tensor:
+    require(0 < p < 1, f"p must be between 0 and 1, not {p}")
+    waits = torch.empty_like(x, dtype=torch.float64).exponential_(-math.log1p(-p))
+    return (waits.floor() + 1).to(x.dtype)
 
 
 @composite(aten.one_hot.default)

@@ -45,9 +45,9 @@ _direct(
         "ge.Tensor ge.Scalar": primitives.greater_equal,
         "isnan": primitives.isnan,
         "isinf": primitives.isinf,
-        "bitwise_and.Tensor bitwise_and.Scalar": primitives.bitwise_and,
-        "bitwise_or.Tensor bitwise_or.Scalar": primitives.bitwise_or,
-        "bitwise_xor.Tensor bitwise_xor.Scalar": primitives.bitwise_xor,
+        "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": primitives.bitwise_and,
+        "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor": primitives.bitwise_or,
+        "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor": primitives.bitwise_xor,
         "bitwise_not": primitives.invert,
     },
 )
@@ -264,13 +264,25 @@ def _shift_operands(x: Operand, bits: Operand) -> tuple[Secret, Secret, Secret]:
     return x, bits, constant(np.left_shift(1, np.arange(8 * x.dtype.itemsize, dtype=x.dtype)))
 
 
-@rule(aten.bitwise_left_shift.Tensor, aten.__lshift__.Tensor, aten.__lshift__.Scalar)
+@rule(
+    aten.bitwise_left_shift.Tensor,
+    aten.bitwise_left_shift.Tensor_Scalar,
+    aten.bitwise_left_shift.Scalar_Tensor,
+    aten.__lshift__.Tensor,
+    aten.__lshift__.Scalar,
+)
 def _left_shift(x: Operand, bits: Operand) -> Secret:
     x, bits, powers = _shift_operands(x, bits)
     return x * gather(powers, bits)
 
 
-@rule(aten.bitwise_right_shift.Tensor, aten.__rshift__.Tensor, aten.__rshift__.Scalar)
+@rule(
+    aten.bitwise_right_shift.Tensor,
+    aten.bitwise_right_shift.Tensor_Scalar,
+    aten.bitwise_right_shift.Scalar_Tensor,
+    aten.__rshift__.Tensor,
+    aten.__rshift__.Scalar,
+)
 def _right_shift(x: Operand, bits: Operand) -> Secret:
     x, bits, powers = _shift_operands(x, bits)
     leaves_some = (bits >= 0) & (bits < len(powers) - 1)

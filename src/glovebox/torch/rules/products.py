@@ -55,6 +55,8 @@ def _biased(product: Secret, bias: Secret, beta: float, alpha: float) -> Secret:
     """beta * bias + alpha * product. With a beta of 0, NaN in the bias does not count."""
     fits = broadcast_shapes(product.shape, bias.shape) == product.shape
     require(fits and bias.dtype == product.dtype, "the added tensor does not fit the product")
+    if product.dtype.kind != "f":
+        beta, alpha = int(beta), int(alpha)
     return scaled(product, alpha) if beta == 0 else add(scaled(product, alpha), bias, beta)
 
 

@@ -144,7 +144,11 @@ def _polygamma(n: int, x: Secret) -> Secret:
 
 
 rule(aten.polygamma_.default)(lambda x, n: _polygamma(n, x))
-rule(aten.digamma.default)(lambda x: _polygamma(0, x))
+
+
+@_in_float64(aten.digamma.default)
+def _digamma(x: Secret) -> Secret:
+    return choose(x == 0, -1 / x, _polygamma(0, x))  # The sign of the zero counts.
 
 
 def _inverse_erf(x: Secret, rest: Secret) -> Secret:
