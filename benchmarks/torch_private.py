@@ -37,7 +37,7 @@ def classifier(width: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.Adam(model.parameters(), 0.01)
 
 
-def ours(box: gb.Enclave, table: gb.Table) -> nn.Module:
+def ours(box: gb.Enclave, table: Any) -> nn.Module:
     data = [table.features(FEATURES, RANGES), table[LABEL]]
     model, optimizer = classifier(data[0].shape[1])
     model.to(gb.torch.device(box))

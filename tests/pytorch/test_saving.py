@@ -12,7 +12,7 @@ import pytest
 import small_models as models
 import torch
 from small_models import COLUMNS
-from support import Served
+from support import ROOT, Served
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -220,3 +220,14 @@ def test_a_model_that_fills_most_of_the_enclave_is_saved_and_loaded(owner):
         weights.clear()
         gb.torch.save(gb.torch.load(path, seed.device), path)
     assert (owner.open(path)["9"] == 9 + COLUMNS["x"][0, 0]).all()
+
+
+def test_a_file_of_version_1_still_loads(box, device):
+    """Never write this fixture again."""
+    folder = ROOT / "tests" / "sealed" / "fixtures"
+    box.load(folder / "v1" / "table.sealed", key=folder / "v1" / "owner.key")
+    state = gb.torch.load(folder / "torch1" / "checkpoint.sealed", device)
+    assert state["model"]["weight"].device == device
+    assert state.pop("model")["weight"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    numbers = [torch.tensor(3.0), torch.tensor([255], dtype=torch.uint8), np.float32(0.5)]
+    assert_same(state, {0: numbers, "plain": ((0.9, None), {b"x"}, torch.int8, torch.Size([2]))})

@@ -31,4 +31,4 @@ def sealed_pieces(session: Session, export: Handle, place: int, value: Handle) -
     size, step = value.type.size, session.sizes.piece // value.type.dtype.itemsize
     for start in range(0, max(size, 1), step):
         request = ExportDataRequest(export.id, place, value.id, start, min(start + step, size))
-        yield session.call(request).data.data
+        yield session.call(request).data.data  # type: ignore[misc]

@@ -138,5 +138,10 @@ class BackendModule:
         return []
 
 
+def mark_stepped(optimizer: Any) -> None:
+    """Or a scheduler would warn that it is ahead of the optimizer."""
+    optimizer._opt_called = True
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

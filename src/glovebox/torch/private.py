@@ -105,8 +105,8 @@ class _PrivateFit:
         for first in range(0, steps, stride):
             sums = map(runtime.stored, self._advance(run, min(stride, steps - first)))
             totals = runtime.materialize([a + b for a, b in zip(totals, sums, strict=True)])
-        loss, rows = totals
-        return loss / rows
+        mean: Secret = totals[0] / totals[1]
+        return mean
 
     def _advance(self, run: PrivateRun, steps: int) -> list[Handle]:
         """Steps that the enclave has taken cannot be taken again, so Ctrl-C waits for them."""

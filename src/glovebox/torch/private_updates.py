@@ -24,6 +24,7 @@ from glovebox.training.variables import Variable, VariableTape
 
 # About the enclave's memory for the plan of one weight's update.
 _PROGRAM_BYTES = 1 << 16
+_RECORDED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _UNRECORDED_OPTIONS = ("dampening", "capturable", "fused", "differentiable")
 
 
@@ -102,11 +103,12 @@ class _RecordedUpdate(Update):
 
     def apply(self, state: Mapping[Variable, Handle], steps: int) -> None:
         self.values.advance(state)
+        internals.mark_stepped(self.optimizer)
         self.optimizer.zero_grad()
         for weight, slots in self._slots.items():
             own = self.optimizer.state[weight]
             if "step" in slots:
-                own["step"] = own.get("step", torch.zeros((), device="cpu")) + steps
+                own.setdefault("step", torch.zeros((), device="cpu")).add_(steps)
             own.update((name, slot) for name, slot in slots.items() if name != "step")
 
     def _slots_of(self, weight: torch.Tensor, group: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -149,15 +151,13 @@ def update_for(optimizer: Any, graph: LazyGraph) -> Update:
 
 def _can_record(optimizer: Any) -> bool:
     """Dampening treats the first step apart, and a capturable Adam divides by its rate."""
-    is_stock = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-    return (
-        is_stock
-        and not internals.has_step_hooks(optimizer)
-        and not any(
-            group.get(name) for group in optimizer.param_groups for name in _UNRECORDED_OPTIONS
-        )
-        and all(isinstance(group["lr"], float) and group["lr"] for group in optimizer.param_groups)
-    )
+    if type(optimizer) not in _RECORDED or internals.has_step_hooks(optimizer):
+        return False
+    for group in optimizer.param_groups:
+        rate = group["lr"]
+        if torch.is_tensor(rate) or not rate or any(map(group.get, _UNRECORDED_OPTIONS)):
+            return False
+    return True
 
 
 def _trained(optimizer: Any) -> list[SecretTensor]:

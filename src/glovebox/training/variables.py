@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class VariableTape:
         self.written: dict[Variable, Secret] = {}
 
     @classmethod
-    def for_step(cls, seed: Variable) -> "VariableTape":
+    def for_step(cls, seed: Variable) -> Self:
         """A tape over placeholders. A step that draws random numbers advances `seed`, int64[2]."""
 
         def step_seed(tape: VariableTape) -> Secret:
