@@ -2,9 +2,11 @@
 
 import copy
 import math
+import runpy
 
 import pytest
 import torch
+from support import ROOT
 from torch import nn
 from torch_layers import check_layer
 from torch_twins import train_both
@@ -46,6 +48,7 @@ LAYERS = [
     (nn.Fold((4, 5), 2, padding=1, stride=(1, 2)), (2, 12, 15)),
     (nn.PixelShuffle(2), (2, 8, 2, 3)),
     (nn.PixelUnshuffle(3), (2, 3, 6)),
+    (nn.ChannelShuffle(2), (2, 6, 2, 2)),
     (nn.BatchNorm1d(3), (5, 3)),
     (nn.BatchNorm1d(3, affine=False, track_running_stats=False).eval(), (2, 3, 4)),
     (nn.BatchNorm2d(3, momentum=0.3), (2, 3, 4, 5)),
@@ -85,6 +88,13 @@ def test_max_pooling_breaks_ties_as_pytorch_does(device, layer, shape):
     check_layer(device, layer, torch.where(x == 0, math.nan, x))
 
 
+def test_unpooling_puts_values_back(device):
+    def unpool(x):
+        return nn.functional.max_unpool2d(*nn.MaxPool2d(3, 2, return_indices=True)(x), 3, 2)
+
+    check_layer(device, unpool, torch.randn(2, 3, 5, 7))
+
+
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_shrinking_with_antialiasing(device, mode):
     def shrink(x):
@@ -120,6 +130,10 @@ def test_batch_norm_is_accurate_far_from_zero(device):
     assert (gradient(device, torch.float32) - gradient("cpu", torch.float64)).abs().max() < 1e-5
 
 
+def test_the_example_learns():
+    assert runpy.run_path(ROOT / "examples" / "torch_images.py")["main"]() > 0.95
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         return super().forward(x).add_(x).relu_()
@@ -147,6 +161,21 @@ def test_a_cnn_with_batch_norm_trains_as_in_pytorch(device, optimizer):
     train_both(device, cnn(), loss, [torch.randn(6, 3, 8, 8), torch.randint(4, (6,))], optimizer)
 
 
+def test_a_deep_networks_gradient_is_as_accurate_as_pytorchs(device):
+    """It is smooth. With ReLU, either side's error jumps whenever rounding changes one sign."""
+    model, x = nn.Sequential(), torch.randn(8, 16, 8, 8)
+    for _ in range(8):
+        model.extend([nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.SiLU()])
+
+    def gradient(place, dtype):
+        own, given = copy.deepcopy(model).to(place, dtype), x.to(place, dtype)
+        return torch.autograd.grad(own(given), own[0].weight, given)[0].cpu().double()
+
+    exact = gradient("cpu", torch.float64)
+    ours, theirs = ((gradient(place, torch.float32) - exact).norm() for place in (device, "cpu"))
+    assert ours < 2 * theirs
+
+
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
@@ -159,3 +188,9 @@ def test_a_cnn_with_batch_norm_trains_as_in_pytorch(device, optimizer):
 def test_a_layer_that_does_not_fit_says_why(device, layer, message):
     with pytest.raises(gb.ShapeError, match=message):
         layer.to(device)(torch.zeros(2, 3, 5, 5).to(device))
+
+
+def test_a_transposed_convolution_refuses_integers(device):
+    ones = torch.ones(1, 1, 3, dtype=torch.int64).to(device)
+    with pytest.raises(gb.ShapeError, match="it takes floats, not int64"):
+        nn.functional.conv_transpose1d(ones, ones)

@@ -1,7 +1,10 @@
 """LSTM, GRU and RNN layers and cells give what PyTorch gives."""
 
+import re
+
 import pytest
 import torch
+from support import ROOT
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch_layers import check_layer
@@ -65,6 +68,17 @@ def test_secret_lengths_are_refused_with_the_remedy(device, enforce_sorted):
     x, lengths = torch.randn(4, 2, 3).to(device), torch.tensor([4, 2]).to(device)
     with pytest.raises(gb.UnsupportedError, match=r"public lengths.*lengths - 1"):
         pack_padded_sequence(x, lengths, enforce_sorted=enforce_sorted)
+
+
+def test_the_guides_remedy_gives_the_packed_state(device):
+    lstm, x, lengths = nn.LSTM(3, 4, batch_first=True), torch.randn(2, 4, 3), torch.tensor([3, 1])
+    _, (expected, _) = lstm(pack_padded_sequence(x, lengths, batch_first=True))
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/pytorch-layers.md").read_text(), re.S
+    )
+    names = {"lstm": lstm.to(device), "x": x.to(device), "lengths": lengths.to(device)}
+    exec(code, {"torch": torch}, names)
+    torch.testing.assert_close(names["last"].cpu(), expected[0])
 
 
 def test_dropout_is_between_the_layers_and_only_in_training(device):

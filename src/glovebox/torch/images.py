@@ -53,6 +53,7 @@ def per_axis(values: int | Sequence[int], rank: int) -> Shape:
 
 def adjoint(linear: Callable[[Secret], Secret], shape: Sequence[int], g: Secret) -> Secret:
     """The gradient of a linear function of a tensor of this `shape`, for the cotangent `g`."""
+    require(g.dtype.kind == "f", f"it takes floats, not {g.dtype}")
     zeros = full(TensorType(tuple(shape), g.dtype), 0)
     result = linear(zeros)
     require(result.shape == g.shape, f"expected shape {result.shape}, not {g.shape}")
@@ -72,7 +73,7 @@ def zero_padded(x: Secret, margins: Sequence[tuple[int, int]]) -> Secret:
 
 def taken(x: Secret, places: Array, axis: int) -> Secret:
     """The entries at these plain `places` along an axis. A place of -1 gives zeros."""
-    steps = np.unique(np.diff(places)) if places.ndim == 1 else ()
+    steps = np.unique(np.diff(places)).tolist() if places.ndim == 1 else []
     if len(steps) == 1 and steps[0] > 0 and places[0] >= 0:
         return x[along(axis, slice(places[0], places[-1] + 1, steps[0]))]
     return gather_along(x, constant(places, INT64), axis)
@@ -84,7 +85,8 @@ def weighted(x: Secret, places: Array, weights: Array, axis: int) -> Secret:
     if len(places) > MOST_TAPS:
         return (taken(x, places, axis) * factors).sum(axis)
     first, *rest = (taken(x, tap, axis) * own for tap, own in zip(places, factors, strict=True))
-    return sum(rest, first)
+    total: Secret = sum(rest, first)
+    return total
 
 
 def taps(x: Secret, window: Shape, strides: Shape, dilations: Shape, counts: Shape) -> list[Secret]:

@@ -91,7 +91,7 @@ def unfold(x: Secret, *options: Sequence[int]) -> Secret:
 
 @rule(aten.col2im.default)
 def fold(x: Secret, size: Sequence[int], window: Sequence[int], *options: Sequence[int]) -> Secret:
-    require(x.ndim in (2, 3) and x.dtype.kind == "f", "it takes floats, with 2 or 3 axes")
+    require(x.ndim in (2, 3), "it needs 2 axes, or 3 with a batch")
     shape = (*x.shape[:-2], x.shape[-2] // math.prod(window), *size)
     return adjoint(lambda source: _columns(source, window, *options), shape, x)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from glovebox.torch.images import (
     taps,
     weighted,
 )
-from glovebox.torch.rules.registry import aten, rule
+from glovebox.torch.rules.registry import overload, rule
 
 
 class _PoolAxis(NamedTuple):
@@ -225,16 +225,16 @@ def _avg_pool_adaptive_backward(rank: int, g: Secret, x: Secret) -> Secret:
     return adjoint(lambda source: _avg_pool_adaptive(rank, source, g.shape[-rank:]), x.shape, g)
 
 
-# PyTorch pools one axis as two.
-for _rank in (2, 3):
-    for _name, _body in {
-        "max_pool{}d_with_indices": _max_pool_sliding,
-        "max_pool{}d_with_indices_backward": _max_pool_sliding_backward,
-        "adaptive_max_pool{}d": _max_pool_adaptive,
-        "adaptive_max_pool{}d_backward": _max_pool_adaptive_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d": _avg_pool_adaptive,
-        "_adaptive_avg_pool{}d_backward": _avg_pool_adaptive_backward,
-    }.items():
-        rule(getattr(aten, _name.format(_rank)).default)(functools.partial(_body, _rank))
+_RULES: dict[str, Callable[..., Any]] = {
+    "max_pool{}d_with_indices": _max_pool_sliding,
+    "max_pool{}d_with_indices_backward": _max_pool_sliding_backward,
+    "adaptive_max_pool{}d": _max_pool_adaptive,
+    "adaptive_max_pool{}d_backward": _max_pool_adaptive_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d": _avg_pool_adaptive,
+    "_adaptive_avg_pool{}d_backward": _avg_pool_adaptive_backward,
+}
+for _name, _body in _RULES.items():
+    for _rank in (2, 3):  # PyTorch pools one axis as two.
+        rule(overload(_name.format(_rank)))(functools.partial(_body, _rank))
