@@ -173,6 +173,7 @@ def parse() -> argparse.Namespace:
     add("--bytes", type=int, help="of a large input; by default 9/8 of the L2 cache")
     add("--cheapest", action="store_true", help="time one form of each op, for very large inputs")
     add("--threads", type=int, default=1, help="more threads add noise; by default 1")
+    add("--kernels", metavar="SET", help="an instruction set, such as avx2; by default the best")
     options = parser.parse_args()
     kinds = [name.split()[0] for name in NAMES]
     if unknown := {*options.names, options.first or kinds[0]} - set(kinds):
@@ -181,6 +182,10 @@ def parse() -> argparse.Namespace:
         parser.error("fewer than 1,000 samples leave too few for each class")
     if native.kernels() is None:
         parser.error("the constant-time kernels are in the C++ core, which is not built")
+    targets = {target.__name__.split(".")[-1]: target for target in native.module().targets}
+    if options.kernels not in (None, *targets):
+        parser.error(f"this processor runs only these kernels: {', '.join(targets)}")
+    native.module().targets = [targets.get(options.kernels, native.kernels())]
     names = NAMES[kinds.index(options.first or kinds[0]) :]
     options.names = [name for name in names if name.split()[0] in (options.names or kinds)]
     return options

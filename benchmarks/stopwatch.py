@@ -54,7 +54,9 @@ def families(random: np.random.Generator) -> dict[str, Family]:
     integers, divisors = random.integers(1 << 62, size=1 << 16), random.integers(-9, 9, 1 << 16)
     table, ids = floats(16, 8), random.integers(32, size=1 << 15)  # Half are out of range.
     # The core's fast pivoting varies too little to show. LAPACK skips a swap that is not needed.
-    large, regular = dominant(floats(LAPACK_SIZE, LAPACK_SIZE)), dominant(floats(200, 49, 49))
+    large = dominant(floats(LAPACK_SIZE, LAPACK_SIZE))
+    # Large enough for the blocked kernel with every instruction set. Only that one ends early.
+    regular = dominant(floats(24, 129, 129))
     return {
         "sin": Family(OPS["sin"](), (x, x * 1e30)),
         "power": Family(lambda x: x**x, (abs(x), x * np.nan)),
@@ -66,7 +68,18 @@ def families(random: np.random.Generator) -> dict[str, Family]:
         "scatter": Family(_scatter, (ids, ids * 0 + 99), (table, floats(len(ids), 8))),
         "pivoting": Family(gb.linalg.det, (large, random.permutation(large))),
         "singular": Family(gb.linalg.det, (regular, regular * 0)),
+        "switching": Family(_outer_sums, (x[:384], x[:384] * 0), has_fast_kernel=False),
     }
+
+
+def _outer_sums(x: gb.Secret) -> gb.Secret:
+    """The same instructions for any values, but far fewer bits change if all are equal.
+
+    Some processors then run a little faster, and repeating the sum adds that up.
+    """
+    for _ in range(64):
+        x = gb.min(x[:, None] + x, axis=0) - gb.min(x)
+    return x
 
 
 def _scatter(ids: gb.Secret, table: gb.Secret, rows: gb.Secret) -> gb.Secret:

@@ -34,6 +34,14 @@ def test_the_flag_says_what_it_gives_away(grant, served, capsys):
     assert READABLE in capsys.readouterr().out
 
 
+def test_a_grant_that_rests_on_constant_time_names_its_limit(grant):
+    limit = "some processors' speed varies"
+    assert limit in grant()
+    assert limit in grant(**PRIVATE)
+    assert limit not in grant(allow_timing=True)
+    assert limit not in grant(open=True)
+
+
 def test_it_is_no_budget_but_every_later_epsilon_recalls_it(grant):
     grant(allow_timing=True)
     said = grant(**PRIVATE)

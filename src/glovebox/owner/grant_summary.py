@@ -27,6 +27,10 @@ _TIMING_ALLOWED = (
     "read the whole table, whatever else this grant says, so you are trusting the host not to. "
     "The rest holds only for a host that does not try."
 )
+_PROCESSOR_TIMING = (
+    "The enclave does the same work whatever the cells hold. But some processors' speed varies a "
+    "little with the values, which a patient host may be able to use: see docs/constant-time.md."
+)
 NO_CONSTANT_TIME = (
     "This enclave cannot compute in constant time, because it was installed without its C++ core. "
     "So this grant is as with --allow-timing. If you do not trust the host, delete the grant "
@@ -83,6 +87,8 @@ _CODES_USED_BY_COPY = (
 def summarize_grant(table: Header, policy: Policy, exposure: Exposure, *, attested: bool) -> str:
     """A few paragraphs. `exposure` sums up the ledger's grants, this one included."""
     lines = _what_the_host_learns(table, policy, exposure)
+    if not (policy.open or policy.allow_timing):
+        lines.append(_PROCESSOR_TIMING)
     trust = _TRUST_BY_MEASUREMENT if attested else _TRUST_BY_KEY
     lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.allow_timing:
