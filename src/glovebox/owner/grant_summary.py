@@ -28,6 +28,10 @@ _TIMING_ALLOWED = (
     "read the whole table, whatever else this grant says, so you are trusting the host not to. "
     "The rest holds only for a host that does not try."
 )
+_PROCESSOR_TIMING = (
+    "The enclave does the same work whatever the cells hold. But some processors' speed varies a "
+    "little with the values, which a patient host may be able to use: see docs/constant-time.md."
+)
 _NO_CONSTANT_TIME = (
     "{} cannot compute in constant time, because it was installed without its C++ core. "
     "So this grant is as with --allow-timing. If you do not trust the host, delete the grant "
@@ -89,6 +93,8 @@ def summarize_grant(
     For a pool of several `members`, `policy` has the whole budget.
     """
     lines = _what_the_host_learns(table, policy, exposure)
+    if not (policy.open or policy.allow_timing):
+        lines.append(_PROCESSOR_TIMING)
     if members > 1:
         lines.append(summarize_trust(members, attested))
     else:

@@ -14,6 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from glovebox.errors import PolicyError, UnsupportedError
+from glovebox.torch.internals import DEVICE_TYPE
 from glovebox.torch.tensors import SecretTensor
 
 _GENERATE = (
@@ -51,6 +52,20 @@ def _saving_a_copy(save: Callable[..., Any]) -> Callable[..., Any]:
     return save_pretrained
 
 
+def _refusing_device_map(warm_up: Callable[..., Any]) -> Callable[..., Any]:
+    """This is the first step of `from_pretrained` that touches the device."""
+
+    def checked(model: Any, devices: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if any(str(device).startswith(DEVICE_TYPE) for device in devices.values()):
+            raise UnsupportedError(
+                "from_pretrained cannot load straight into an enclave. Leave out device_map, and "
+                "then call model.to(device)"
+            )
+        return warm_up(model, devices, *args, **kwargs)
+
+    return checked
+
+
 def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -65,6 +80,7 @@ def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
 _waiting = [
     ("transformers.utils.import_utils", None, "is_fake_tensor", _also_for_secrets),
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_a_copy),
+    ("transformers.modeling_utils", None, "caching_allocator_warmup", _refusing_device_map),
     ("transformers.generation.utils", "GenerationMixin", "generate", _explaining_refusals),
     ("peft.peft_model", "PeftModel", "save_pretrained", _saving_a_copy),
 ]
@@ -83,6 +99,16 @@ def _wrap_imported() -> None:
         if (original := getattr(owner, name, None)) is not None:
             setattr(owner, name, functools.wraps(original)(wrapper(original)))
             _waiting.remove(entry)
+
+
+def drop_hub_kernels(model: torch.nn.Module) -> None:
+    """`from_pretrained` may put in compiled kernels, which cannot reach the enclave's memory.
+
+    Call this before the first weight moves: transformers can then no longer take them out.
+    """
+    for part in model.modules():
+        if hasattr(part, "reset_kernels") and part.use_kernels:
+            part.reset_kernels()
 
 
 def refuse_implicit_move() -> None:
