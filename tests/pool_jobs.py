@@ -40,6 +40,14 @@ def state_of(seat):
     return dict(seat.state)
 
 
+def environment(seat):
+    return dict(os.environ)
+
+
+def say(seat, text):
+    print(text, flush=True)
+
+
 def memory_limit(seat):
     return seat.session.sizes.limit
 
@@ -73,3 +81,20 @@ def opened(pool, parcel):
 
     runtime = runtime_of(pool)
     return pool.decrypt(runtime.stored(unseal(runtime.session, parcel)["sum"]))
+
+
+def is_running(pid):
+    try:
+        return _state(pid) != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def listening(process):
+    """The addresses that a psutil process listens on."""
+    import psutil
+
+    try:
+        return [own.laddr for own in process.net_connections() if own.status == "LISTEN"]
+    except psutil.NoSuchProcess:
+        return []

@@ -6,6 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import glovebox as gb
 from glovebox.client.connection import Connection
 from glovebox.client.embedded import Child
 from glovebox.client.runtime import Runtime
@@ -118,3 +119,17 @@ class ThreadPool(PooledEnclave):
         process = self.threads.children[rank].process
         process.send_signal(signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)
+
+
+def grant_to(pool, owner, sealed, **policy):
+    """The owner's grant file for the pool's living members."""
+    fingerprint = pool.write_roster(roster := owner.path())
+    gb.owner.grant(
+        sealed, owner.key, path := owner.path(), roster=roster, trust_key=fingerprint, **policy
+    )
+    return path
+
+
+def lend_to(pool, owner, columns, **policy):
+    sealed = owner.seal(columns)
+    return pool.load(sealed, grant=grant_to(pool, owner, sealed, **policy))

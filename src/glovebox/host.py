@@ -37,7 +37,7 @@ StrPath = str | os.PathLike[str]
 
 
 @functools.cache
-def say_unprotected() -> None:
+def _say_unprotected() -> None:
     logging.getLogger("glovebox").warning(
         "Glovebox: the embedded enclave is for development. It protects nothing from this host."
     )
@@ -64,7 +64,7 @@ class Enclave:
         except BaseException:
             child.stop()
             raise
-        say_unprotected()
+        _say_unprotected()
 
     @classmethod
     def connect(

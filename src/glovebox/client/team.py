@@ -218,7 +218,9 @@ class Team:
                 continue
             try:
                 self._check(shard.ticket)
-            except MemberLostError:
+            except MemberLostError as error:
+                if error.rank != shard.ticket.rank:  # An argument is lost, for every member.
+                    raise
                 shard.ticket = None
         for shard in (shard for shard in line if shard.ticket is None):
             queued = {rank: sum(t.rank == rank for t in running) for rank in self.alive()}

@@ -1,5 +1,6 @@
 """Each member keeps its own part of a budget. This adds the parts up, and spends from any."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class Budgets:
         if own.kind in ("open", "void"):
             return own
         parts = self._parts(ids)
-        epsilon, delta = (float(sum(part.privacy[i] for part in parts)) for i in range(2))
+        epsilon, delta = map(math.fsum, zip(*(part.privacy for part in parts), strict=True))
         return wire.BudgetReply(sum(part.bytes or 0 for part in parts), own.kind, (epsilon, delta))
 
     def counts_bytes(self, ids: Sequence[int]) -> bool:
@@ -100,35 +101,52 @@ class Budgets:
 
     def _parts(self, ids: Sequence[int]) -> list[wire.BudgetReply]:
         """What each member has left for a value that depends on all of these."""
+        tables = self._tables(ids)
+        return [mirror.budget(tables) for mirror in self._mirrors]
+
+    def _tables(self, ids: Sequence[int]) -> list[SharedTable]:
+        """The tables in these values' labels, which the enclave names only in a file's header."""
         stream = next(own_ids)
-        try:  # A file's header is the one place where the enclave names a label's tables.
+        try:
             start = wire.ExportStartRequest(stream, ["label"], [("bool", ())], ids)
             named = parse_header(self._lead.call(start).header).tables
         finally:
             self._lead.free([stream])
-        possible = self._journal.tables_of(ids)
-        tables: list[SharedTable] = [t for t in possible if t.header.tables[0] in named]
-        return [mirror.budget(tables) for mirror in self._mirrors]
+        return [table for table in self._journal.tables_of(ids) if table.header.tables[0] in named]
 
     def _divide(self, types: dict[int, TensorType]) -> list[_Part]:
-        left = [part.bytes or 0 for part in self._parts(list(types))]
-        room, parts = dict(zip(self._mirrors, left, strict=True)), []
+        """Which member releases which elements. The widest go first, so that less is wasted."""
+        labels = {id: set(self._tables([id])) for id in types}
+        had = {
+            table: [mirror.budget([table]).bytes or 0 for mirror in self._mirrors]
+            for table in set().union(*labels.values())
+            if self._lead.budget([table]).kind != "open"
+        }
+        left = {table: own.copy() for table, own in had.items()}
+        parts = []
         for id, type in sorted(types.items(), key=lambda item: -item[1].dtype.itemsize):
-            done = 0
-            for mirror in self._mirrors:
-                if count := min(type.size - done, room[mirror] // type.dtype.itemsize):
+            done, size = 0, type.dtype.itemsize
+            rooms = [left[table] for table in labels[id] if table in left]
+            for place, mirror in enumerate(self._mirrors):
+                if count := min(type.size - done, *(room[place] // size for room in rooms)):
                     parts.append(_Part(mirror, id, done, done + count))
-                    room[mirror] -= count * type.dtype.itemsize
                     done += count
+                for room in rooms:
+                    room[place] -= count * size
             if done < type.size:
-                raise PolicyError(
-                    f"this would reveal {sum(own.nbytes for own in types.values()):,} bytes of a "
-                    f"sealed table whose grant has {sum(left):,} left, split among the pool's "
-                    f"members as {' + '.join(f'{own:,}' for own in left)}. Each releases only "
-                    "whole numbers. Nothing was spent. Ask for less, or seal it for the owner "
-                    "with box.export"
-                )
+                short = min(labels[id] & left.keys(), key=lambda table: sum(left[table]))
+                asked = sum(own.nbytes for id, own in types.items() if short in labels[id])
+                raise _too_much(asked, had[short])
         return parts
+
+
+def _too_much(asked: int, left: Sequence[int]) -> PolicyError:
+    return PolicyError(
+        f"this would reveal {asked:,} bytes of a sealed table whose grant has {sum(left):,} left, "
+        f"split among the pool's members as {' + '.join(f'{own:,}' for own in left)}. A member "
+        "cannot release part of a number. Nothing was spent. Ask for less, or seal it for the "
+        "owner with box.export"
+    )
 
 
 def _release(part: _Part, type: TensorType) -> Array:

@@ -64,6 +64,7 @@ class Lineage:
     sent: int = 0
     # If they cannot be made again: what they are.
     unrepeatable: str | None = None
+    # The order to replay in.
     serial: int = field(default_factory=lambda: next(_serials))
 
     def replayed(self, piece: int) -> Iterator[Message]:
@@ -89,8 +90,8 @@ class Journal:
         self.lineages: dict[int, Lineage] = {}
         # The encoded programs that the session has cached, by id.
         self.programs: dict[int, Any] = {}
-        # By each of their grants, which are what a request names them by.
-        self.tables: dict[bytes, SharedTable] = {}
+        # By their headers and any of their grants, which are what a request names them by.
+        self.tables: dict[tuple[bytes, bytes], SharedTable] = {}
         # The last to be loaded, by the table's id. A checkpoint is restored under that grant.
         self.latest: dict[bytes, SharedTable] = {}
         # The bytes of the arrays that have been kept, in all.
@@ -127,6 +128,25 @@ class Journal:
         found = (self.lineages[id].tables for id in ids if id in self.lineages)
         return frozenset().union(*found)
 
+    def add_table(self, table: SharedTable) -> SharedTable:
+        """Gives the earlier one if it was loaded under that grant before: they have one budget."""
+        names = [(table.header.raw, grant) for grant in table.grants.values()]
+        table = self.tables.get(names[0], table)
+        self.tables.update(dict.fromkeys(names, table))
+        return table
+
+    def table_in(self, message: Message) -> SharedTable:
+        return self.tables[message["header"], message["grant"]]
+
+    def restored_under(self, message: Message) -> frozenset[SharedTable]:
+        ids = parse_header(message["header"]).tables
+        return frozenset(self.latest[id] for id in ids if id in self.latest)
+
+    def computed(self, ids: Iterable[int]) -> list[int]:
+        """Those that a program made from other values, so that saving shortens their lineage."""
+        found = ((id, self.lineages.get(id)) for id in ids)
+        return [id for id, own in found if own and own.kind == "run" and own.inputs]
+
     def _begin(self, message: Message, makes: list[int]) -> Lineage:
         kind, read = message["type"], ids_read(message)
         tables = self.tables_of(read)
@@ -136,12 +156,12 @@ class Journal:
         if kind == "run":
             message = {**message, "define": self.programs[message["program"]]}
         elif kind in ("load", "names"):
-            table = self.tables[message["grant"]]
+            table = self.table_in(message)
             tables = frozenset([table])
             if kind == "load":
                 self.latest[table.header.tables[0]] = table
         elif kind == "restore":
-            tables = frozenset(self.latest[id] for id in parse_header(message["header"]).tables)
+            tables = self.restored_under(message)
         return Lineage(kind, [self._copied(message)], makes, inputs, tables)
 
     def _record_upload(self, message: Message) -> list[int]:

@@ -103,6 +103,8 @@ class LeadConnection(Connection):
         if kind == "private" and len(ranks) > 1:
             self._team.note_unsharded("a private run")
             target = self._budgets(ranks).payer_of_private(message)
+            if target is not lead:
+                save(self.journal, lead, self.journal.computed(ids_read(message)))
         elif kind == "private_steps":
             homes = (self._mirrors.get(rank) for rank in ranks)
             target = next((m for m in homes if m and message["id"] in m.present), lead)
@@ -137,10 +139,8 @@ class LeadConnection(Connection):
     def _save_computed(self, lead: Mirror) -> None:
         """The request has succeeded, so a failure here must not be its failure."""
         self._wear = 0.0
-        lineages = self.journal.lineages.items()
-        ids = [id for id, own in lineages if own.kind == "run" and own.inputs]
         with suppress(Error):
-            save(self.journal, lead, ids)
+            save(self.journal, lead, self.journal.computed(sorted(lead.present)))
 
     def _budgets(self, ranks: list[int]) -> Budgets:
         return Budgets(self.journal, [self._mirror(rank) for rank in ranks])

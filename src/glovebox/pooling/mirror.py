@@ -36,7 +36,7 @@ class Mirror:
         """Send a request of the driver's, after making here whatever it reads."""
         self._ensure(ids_read(message))
         if message["type"] == "restore":
-            self._use_grants(self._journal.latest.values())
+            self._use_grants(self._journal.restored_under(message))
         if (program := message.get("program")) is None:
             return self._send(message)
         if program not in self.present and "define" not in message:
@@ -64,7 +64,7 @@ class Mirror:
             self.present.discard(UPLOAD)
         if "grant" not in message:
             return self.connection.request(message)
-        table = self._journal.tables[message["grant"]]
+        table = self._journal.table_in(message)
         if kind == "load":
             self._current.pop(table.header.tables[0], None)
         reply = self.connection.request({**message, "grant": table.grants[self.rank]})
@@ -107,6 +107,7 @@ class Mirror:
     def _in_order(self, wanted: dict[int, Lineage]) -> list[Lineage]:
         """The lineages to replay for these values, oldest first."""
         found, waiting = set[Lineage](), list(wanted.values())
+        live = self._journal.lineages  # A live input may have been saved since it was read.
         while waiting:
             if (lineage := waiting.pop()) in found:
                 continue
@@ -116,7 +117,8 @@ class Mirror:
                     f"{lineage.unrepeatable}. Do that work again; the other members will take it"
                 )
             found.add(lineage)
-            waiting += [own for id, own in lineage.inputs.items() if id not in self.present]
+            inputs = lineage.inputs.items()
+            waiting += [live.get(id, own) for id, own in inputs if id not in self.present]
         return sorted(found, key=lambda lineage: lineage.serial)
 
     def _replay(self, lineage: Lineage) -> None:

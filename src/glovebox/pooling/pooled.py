@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from glovebox.client.seat import MemberLostError, ReadSpans
 from glovebox.client.team import Team, Transport
 from glovebox.core.secret import Secret
-from glovebox.errors import PolicyError, TableError
+from glovebox.errors import IntegrityError, PolicyError, TableError
 from glovebox.frame.loading import load_granted, open_grants
 from glovebox.frame.table import Table
 from glovebox.host import Enclave, attach, runtime_of
@@ -109,7 +109,7 @@ class PooledEnclave(Enclave):
                 f"{os.fspath(path)} is not a regular file, and a pool's members read a table in "
                 "any order. Copy it to a file, and load that"
             )
-        loaded: list[SharedTable] = []
+        found: list[SharedTable] = []
 
         def grant_for(header: Header) -> bytes:
             ranks = self._team.alive()
@@ -119,19 +119,21 @@ class PooledEnclave(Enclave):
             else:
                 assert grant is not None
                 grants = read_member_grants(grant, [own.fingerprint for own in contacts])
-            known = self._lead.journal.tables.get(grants[0])
-            file = SealedFile(os.fspath(path))
-            if known is None or known.header.raw != header.raw:
-                known = SharedTable(header, file, dict(zip(ranks, grants, strict=True)))
-                self._lead.journal.tables.update(dict.fromkeys(grants, known))
-            loaded.append(known)
+            by_rank = dict(zip(ranks, grants, strict=True))
+            found.append(SharedTable(header, SealedFile(os.fspath(path)), by_rank))
+            self._lead.journal.add_table(found[0])
             return grants[0]
 
         table, source = load_granted(runtime_of(self), path, grant_for)
-        self._share(loaded[0], os.path.abspath(path), shared)
+        loaded = self._lead.journal.add_table(found[0])
+        loaded.file = found[0].file  # This copy has just been checked.
+        try:
+            self._share(loaded, os.path.abspath(path), shared)
+        except IntegrityError as error:
+            raise IntegrityError(f"cannot load {os.fspath(path)}: {error}") from None
         assert source.names is not None
         self._team.anchor = source.names.label
-        self._team.tables.add(loaded[0].header.digest)
+        self._team.tables.add(loaded.header.digest)
         return table
 
     def export(self, values: Table | Mapping[str, Secret], path: StrPath) -> None:

@@ -14,6 +14,8 @@ from glovebox.wire import requests as wire
 
 # The most values in one checkpoint.
 _BATCH = 256
+# A saved value needs nothing, and requests from before it was saved may need it.
+_FIRST = -1
 
 
 def save(journal: Journal, mirror: Mirror, ids: Sequence[int]) -> None:
@@ -62,7 +64,7 @@ def _sealed(mirror: Mirror, ids: list[int], tables: frozenset[SharedTable]) -> L
         mirror.free([stream])
     messages.append(wire.LoadDataRequest(b"").to_message())
     used = frozenset(table for table in tables if table.header.tables[0] in header.tables)
-    return Lineage("restore", messages, ids, tables=used)
+    return Lineage("restore", messages, ids, tables=used, serial=_FIRST)
 
 
 def _plain(mirror: Mirror, ids: list[int]) -> Lineage:
@@ -70,4 +72,5 @@ def _plain(mirror: Mirror, ids: list[int]) -> Lineage:
     arrays = mirror.call(wire.ReadRequest(ids)).values
     types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
     program = encode(Program(types, (), tuple(range(len(types)))))
-    return Lineage("run", [wire.RunRequest(0, arrays, ids, None, program).to_message()], ids)
+    upload = wire.RunRequest(0, arrays, ids, None, program)
+    return Lineage("run", [upload.to_message()], ids, serial=_FIRST)

@@ -37,9 +37,9 @@ class SealedFile:
         return data
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class SharedTable:
-    """One call of `load`, on the driver. The same file may be loaded under several grants."""
+    """A table under one grant for the pool, on the driver. It may be loaded under others too."""
 
     header: Header
     file: SealedFile

@@ -9,7 +9,8 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,7 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
     try:
         # Ray cannot end the processes of a cluster that it has only half started.
         with deferred():
-            ray.init(address, logging_level=logging.WARNING, **options)
+            _on_lasting_thread(lambda: ray.init(address, logging_level=logging.WARNING, **options))
             driver = _driver()
         yield
     finally:
@@ -122,6 +123,24 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
                 ray.shutdown(wait_for_processes=True)
             if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)
+
+
+def _on_lasting_thread(start: Callable[[], object]) -> None:
+    """Linux ends Ray's processes as soon as the thread that started them ends."""
+    if threading.current_thread() is threading.main_thread():
+        start()
+        return
+    started = Future[object]()
+
+    def keep() -> None:
+        try:
+            started.set_result(start())
+        except BaseException as error:
+            started.set_exception(error)
+        threading.Event().wait()
+
+    threading.Thread(target=keep, name="glovebox-ray", daemon=True).start()
+    started.result()
 
 
 @contextmanager

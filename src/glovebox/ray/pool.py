@@ -1,6 +1,8 @@
 """Pool: many enclaves, which stand where one Enclave stands."""
 
+import functools
 import inspect
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -10,7 +12,7 @@ from typing import Any, NoReturn
 from glovebox.client.connection import DEFAULT_TIMEOUT, connect
 from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
-from glovebox.host import check_timeout, say_unprotected
+from glovebox.host import check_timeout
 from glovebox.pooling.lead import Contact
 from glovebox.pooling.pooled import PooledEnclave
 from glovebox.ray.actors import EnclaveOptions
@@ -74,7 +76,7 @@ class Pool(PooledEnclave):
             placement.close()
             raise
         if served is None:
-            say_unprotected()
+            _say_unprotected()
 
     @classmethod
     def connect(cls, *args: Any, **options: Any) -> NoReturn:
@@ -82,6 +84,13 @@ class Pool(PooledEnclave):
             'for enclaves that are already served, use Pool(enclaves=[{"address": ..., '
             '"trust_key": ...}, ...])'
         )
+
+
+@functools.cache
+def _say_unprotected() -> None:
+    logging.getLogger("glovebox").warning(
+        "Glovebox: the enclaves that a pool starts protect nothing from the machines they run on."
+    )
 
 
 def _check_options(size: Any, enclaves: Any, memory: Any, options: Mapping[str, Any]) -> None:
