@@ -32,7 +32,8 @@ def hold(pool):
     pids = [process.pid for process in psutil.Process().children(recursive=True)]
     pids += [pid for member in pool.members for pid in (member.pid, member.actor_pid)]
     seen = team.result(team.submit(0, jobs.environment))
-    print(json.dumps({"pids": pids, "environment": seen, "enclave": pool.members[0].pid}), flush=True)
+    report = {"pids": pids, "environment": seen, "enclave": pool.members[0].pid}
+    print(json.dumps(report), flush=True)
     team.wait([team.submit(0, jobs.never_end)])
 """
 IN_A_BLOCK = """
@@ -80,7 +81,8 @@ def drive(cluster, tmp_path):
             start_new_session=True,
         )
         started.append(driver)
-        assert (line := driver.stdout.readline()), driver.stderr.read()
+        line = driver.stdout.readline()
+        assert line, driver.stderr.read()
         return driver, json.loads(line)
 
     yield start
