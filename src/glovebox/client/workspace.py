@@ -29,9 +29,20 @@ def working(session: Session) -> Iterator[None]:
         yield
     finally:
         workspaces.reset(token)
-        if workspace.handles:
-            workspace.handles.clear()
-            session.flush(at_once=True)
+        _give_back(workspace)
+
+
+def give_back_reserved(session: Session) -> None:
+    """Before waiting for a pool's jobs: the lead's would wait for this memory for ever."""
+    if workspace := _current(session):
+        _give_back(workspace)
+
+
+def _give_back(workspace: Workspace) -> None:
+    if workspace.handles:
+        workspace.handles.clear()
+        workspace.bytes = 0
+        workspace.session.flush(at_once=True)
 
 
 def reserve(session: Session, need: Callable[[Sizes], int]) -> Sizes:

@@ -6,7 +6,7 @@ from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle, Sizes
 from glovebox.client.workspace import reserve
 from glovebox.core.secret import Secret
-from glovebox.core.types import TensorType
+from glovebox.core.types import Array, TensorType
 from glovebox.ops.masks import masked
 from glovebox.rows.collect import Collector
 from glovebox.rows.feed import Feed
@@ -50,32 +50,48 @@ def reserve_memory(
     reserve(first.runtime.session, need)
 
 
+class WindowSteps:
+    """Runs the round trips of one window, which is in the enclave while this object lives."""
+
+    def __init__(self, batches: Batches, positions: Array) -> None:
+        self._feed, self._window = batches.feed, batches.feed.open(positions)
+
+    def stride(self, step: Step, size: int) -> int:
+        return steps_that_fit(step, self._feed, size, step.loop.steps_per_round_trip)
+
+    def run(self, step: Step, start: int, steps: int, size: int) -> list[Handle]:
+        return step.run(self._window.take(start, (steps, size)))
+
+
 def run_epoch(
-    batches: Batches, step_for: Callable[[int], Step], observer: Observer | None = None
+    batches: Batches,
+    step_for: Callable[[int], Step],
+    observer: Observer | None = None,
+    open_window: type[WindowSteps] = WindowSteps,
 ) -> None:
     """`step_for` gives the step for a batch size."""
     observer = observer or Observer()
     done, runtime = 0, batches.data.runtime
     for positions in batches.epoch():
-        rows, start, feed = len(positions), 0, batches.feed
-        window = feed.open(positions)
+        rows, start = len(positions), 0
+        window = open_window(batches, positions)
         while start < rows:
             size = min(batches.size, rows - start)
             step = step_for(size)
-            stride = observer.stride() or _stride(step, feed, size)
+            stride = observer.stride() or window.stride(step, size)
             steps = max(1, min(stride, (rows - start) // size))
             observer.before(done)
-            outputs = [_as_rows(runtime, y) for y in step.run(window.take(start, (steps, size)))]
+            outputs = [_as_rows(runtime, y) for y in window.run(step, start, steps, size)]
             start, done = start + steps * size, done + steps
             if observer.after(range(done - steps, done), outputs):
                 return
         del window  # Two are never in the enclave at once.
 
 
-def _stride(step: Step, feed: Feed, size: int) -> int:
+def steps_that_fit(step: Step, feed: Feed, size: int, wanted: int) -> int:
     """How many steps go into one round trip: their batches and outputs must fit in a chunk."""
     outputs = feed.sizes.chunk // (2 * step.output_bytes or 1)
-    return min(step.loop.steps_per_round_trip, feed.chunk_rows // size, outputs)
+    return min(wanted, feed.chunk_rows // size, outputs)
 
 
 def _as_rows(runtime: Runtime, collected: Handle) -> Secret:
