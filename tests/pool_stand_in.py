@@ -46,7 +46,7 @@ class Threads:
             self.contacts.append(Contact(*own, connection.grant_key, child.process.pid))
             self.seats.append(Seat(rank, Runtime(connection, None, reduce_streams)))
         self.queues = [ThreadPoolExecutor(1) for _ in range(size)]
-        self.orders = Orders(frozenset(), 0)
+        self.orders = Orders()
         self.ending = threading.Lock()
         # Called on the member's thread: before(rank, job, args), and after(rank, job, result),
         # which returns the result to hand on.
@@ -69,7 +69,7 @@ class Threads:
 
         def run():
             try:
-                if serial < self.orders.cancelled:
+                if self.orders.cancels(serial):
                     raise EnclaveError("this job was cancelled after an error in another")
                 given = replace_in(args, slice, fetch) if tickets else args
                 self.before(rank, job, given)

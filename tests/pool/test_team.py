@@ -122,21 +122,27 @@ def test_shards_go_to_the_others_as_members_die_and_stall(owner, caplog):
                 use()
 
 
-def test_an_error_in_a_scope_cancels_the_jobs_that_have_not_started(threads, monkeypatch):
-    started, go = [], threading.Event()
-    monkeypatch.setattr(threads.threads, "before", lambda _, job, args: started.append(go.wait()))
+def test_an_error_in_a_scope_cancels_its_own_jobs_that_have_not_started(threads, monkeypatch):
+    started, go, team = [], threading.Event(), threads.team
+
+    def before(rank, job, args):
+        go.wait()
+        started.append(job)
 
     def abandon():
-        with threads.team.scope() as name:
+        with team.scope() as name:
             for value in range(10):
-                threads.team.submit(0, jobs.remember, name, value)
+                team.submit(0, jobs.remember, name, value)
             raise KeyboardInterrupt
 
+    monkeypatch.setattr(threads.threads, "before", before)
+    earlier = [team.submit(0, jobs.echo, value) for value in range(3)]
     with pytest.raises(KeyboardInterrupt):
         abandon()
     go.set()
-    assert threads.team.result(threads.team.submit(0, jobs.state_of)) == {}
-    assert len(started) <= 4  # The first job, one to forget on each member, and the last.
+    assert list(map(team.result, earlier)) == [0, 1, 2]
+    team.everywhere(jobs.rank_of)
+    assert jobs.remember not in started
 
 
 def test_only_gb_ray_needs_ray_and_it_names_the_extra():

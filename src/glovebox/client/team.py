@@ -28,6 +28,8 @@ _log = logging.getLogger("glovebox")
 _BEAT = 0.25
 # For each member: the shards that it is given at once, and those whose results may wait in line.
 _QUEUED, _AHEAD = 2, 4
+# How many cancellations members are reminded of, and a serial number that none of them covers.
+_REMEMBERED, _NEVER_CANCELLED = 16, -1
 
 
 @dataclass(eq=False)
@@ -45,8 +47,11 @@ class Ticket:
 class Orders(NamedTuple):
     """What every ping tells a member, so that it waits for nothing that will never come."""
 
-    lost: frozenset[int]
-    cancelled: int  # Jobs with a lower serial number are skipped.
+    lost: frozenset[int] = frozenset()
+    cancelled: tuple[range, ...] = ()  # The serial numbers of jobs that are not to be started.
+
+    def cancels(self, serial: int) -> bool:
+        return any(serial in serials for serials in self.cancelled)
 
 
 class Transport(Protocol):
@@ -72,7 +77,7 @@ class Team:
         self.anchor: Handle | None = None
         self.closed: str | None = None
         self._transport, self._timeout = transport, timeout
-        self._serials, self._cancelled = itertools.count(), 0
+        self._serials, self._cancelled = itertools.count(), deque[range](maxlen=_REMEMBERED)
         self._pings: dict[int, tuple[float, Future[Exception | None]]] = {}
         self._noted: set[str] = set()
         self._lock = threading.RLock()
@@ -164,19 +169,19 @@ class Team:
     def scope(self) -> Iterator[str]:
         """A new name for `seat.state`. What members keep under it is dropped when the block ends.
 
-        After an error or Ctrl-C, the jobs that have not started are cancelled first.
+        After an error or Ctrl-C, the block's jobs that have not started are cancelled first.
         """
-        name = f"scope {next(self._serials)}"
+        name = f"scope {(first := next(self._serials))}"
         try:
             yield name
         except BaseException:
-            self._cancelled = next(self._serials)
+            self._cancelled.append(range(first, next(self._serials)))
             self._tell_orders()
             raise
         finally:
             with suppress(EnclaveError):
                 for rank in self.alive():
-                    self.submit(rank, _forget, name)
+                    self._transport.submit(rank, _NEVER_CANCELLED, _forget, [name])
 
     def note_unsharded(self, what: str) -> None:
         """Log, once, that something large, such as "a sort", has only one member to run on."""
@@ -274,7 +279,7 @@ class Team:
             self._ping(rank)
 
     def _ping(self, rank: int) -> "Future[Exception | None]":
-        return self._transport.ping(rank, Orders(frozenset(self.lost), self._cancelled))
+        return self._transport.ping(rank, Orders(frozenset(self.lost), tuple(self._cancelled)))
 
     def _reachable(self) -> list[int]:
         return [] if self.closed else [rank for rank in range(self.size) if rank not in self.lost]

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
@@ -51,7 +52,7 @@ class MemberActor:
 
     def __init__(self, rank: int, timeout: float) -> None:
         self._rank, self._timeout = rank, timeout
-        self._orders = Orders(frozenset(), 0)
+        self._orders = Orders()
         self._child: Child | None = None
 
     def start(self, enclave: EnclaveOptions | Contact) -> tuple[Contact, int] | Exception:
@@ -93,7 +94,7 @@ class MemberActor:
             self._child.stop()
 
     def _require_wanted(self, serial: int) -> None:
-        if serial < self._orders.cancelled:
+        if self._orders.cancels(serial):
             raise EnclaveError("this job was cancelled after an error in another")
 
     def _fetch(self, serial: int, awaited: Awaited) -> Any:
@@ -129,7 +130,8 @@ class ReaderActor:
             return error
 
 
-class StoreReader(NamedTuple):
+@dataclass(frozen=True)
+class StoreReader:
     """Reads one of that actor's files."""
 
     actor: Any

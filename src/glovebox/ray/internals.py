@@ -1,7 +1,7 @@
 """All that Glovebox uses of Ray's private interface: two settings that Ray reads only once."""
 
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 
 def allow_other_machines(allowed: bool) -> bool:

@@ -69,10 +69,10 @@ class RayPlacement:
                 f"{self._start_timeout:g} s: {shortage or 'what they need may be in use'}"
             )
         for rank, answer in enumerate(answers):
-            if error := answer.exception():
+            if failure := answer.exception():
                 raise EnclaveError(
                     f"Ray could not start member {rank} of the pool. Every machine needs this "
-                    f"version of Glovebox. Ray says: {error}"
+                    f"version of Glovebox. Ray says: {failure}"
                 )
             if isinstance(started := answer.result(), Exception):
                 raise started
