@@ -69,6 +69,8 @@ class Team:
 
     def __init__(self, transport: Transport, size: int, timeout: float) -> None:
         self.size = size
+        # Those of each member's enclave. For enclaves that were already served, it is a guess.
+        self.threads = 1
         # Why each lost member was given up.
         self.lost: dict[int, str] = {}
         # The digests of the tables that every member can fetch blocks of.

@@ -22,7 +22,7 @@ from glovebox.wire.codec import Message
 _NEARLY = 1 - 1e-9
 
 
-class _Part(NamedTuple):
+class _Portion(NamedTuple):
     """The elements of one value that one member releases."""
 
     mirror: Mirror
@@ -114,7 +114,7 @@ class Budgets:
             self._lead.free([stream])
         return [table for table in self._journal.tables_of(ids) if table.header.tables[0] in named]
 
-    def _divide(self, types: dict[int, TensorType]) -> list[_Part]:
+    def _divide(self, types: dict[int, TensorType]) -> list[_Portion]:
         """Which member releases which elements. The widest go first, so that less is wasted."""
         labels = {id: set(self._tables([id])) for id in types}
         had = {
@@ -129,7 +129,7 @@ class Budgets:
             rooms = [left[table] for table in labels[id] if table in left]
             for place, mirror in enumerate(self._mirrors):
                 if count := min(type.size - done, *(room[place] // size for room in rooms)):
-                    parts.append(_Part(mirror, id, done, done + count))
+                    parts.append(_Portion(mirror, id, done, done + count))
                     done += count
                 for room in rooms:
                     room[place] -= count * size
@@ -149,7 +149,7 @@ def _too_much(asked: int, left: Sequence[int]) -> PolicyError:
     )
 
 
-def _release(part: _Part, type: TensorType) -> Array:
+def _release(part: _Portion, type: TensorType) -> Array:
     value, id = placeholder(type), next(own_ids)
     program, _ = lower([value.reshape(-1)[part.start : part.stop]], [value])
     try:

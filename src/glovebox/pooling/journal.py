@@ -51,13 +51,13 @@ class LostWithMemberError(EnclaveError):
 
 
 @dataclass(eq=False)
-class Lineage:
+class ValueLineage:
     """The requests that made some values, and the lineages of their inputs."""
 
     kind: str
     messages: list[Message]
     makes: list[int]
-    inputs: dict[int, "Lineage"] = field(default_factory=dict)
+    inputs: dict[int, "ValueLineage"] = field(default_factory=dict)
     # At least the tables that these values depend on.
     tables: frozenset[SharedTable] = frozenset()
     # For a load: the bytes after the names that have been sent.
@@ -87,7 +87,7 @@ class Journal:
     """A lineage lives for as long as one of its values does, or a value that was made from one."""
 
     def __init__(self) -> None:
-        self.lineages: dict[int, Lineage] = {}
+        self.lineages: dict[int, ValueLineage] = {}
         # The encoded programs that the session has cached, by id.
         self.programs: dict[int, Any] = {}
         # By their headers and any of their grants, which are what a request names them by.
@@ -116,7 +116,7 @@ class Journal:
         self.adopt(lineage, lineage.makes)
         return lineage.makes
 
-    def adopt(self, lineage: Lineage, ids: Iterable[int]) -> None:
+    def adopt(self, lineage: ValueLineage, ids: Iterable[int]) -> None:
         self.lineages.update(dict.fromkeys(ids, lineage))
 
     def forget(self, ids: Iterable[int]) -> None:
@@ -147,11 +147,11 @@ class Journal:
         found = ((id, self.lineages.get(id)) for id in ids)
         return [id for id, own in found if own and own.kind == "run" and own.inputs]
 
-    def _begin(self, message: Message, makes: list[int]) -> Lineage:
+    def _begin(self, message: Message, makes: list[int]) -> ValueLineage:
         kind, read = message["type"], ids_read(message)
         tables = self.tables_of(read)
         if kind in _UNREPEATABLE:
-            return Lineage(kind, [], makes, tables=tables, unrepeatable=_UNREPEATABLE[kind])
+            return ValueLineage(kind, [], makes, tables=tables, unrepeatable=_UNREPEATABLE[kind])
         inputs = {id: self.lineages[id] for id in read if id in self.lineages}
         if kind == "run":
             message = {**message, "define": self.programs[message["program"]]}
@@ -162,7 +162,7 @@ class Journal:
                 self.latest[table.header.tables[0]] = table
         elif kind == "restore":
             tables = self.restored_under(message)
-        return Lineage(kind, [self._copied(message)], makes, inputs, tables)
+        return ValueLineage(kind, [self._copied(message)], makes, inputs, tables)
 
     def _record_upload(self, message: Message) -> list[int]:
         lineage = self.lineages[UPLOAD]

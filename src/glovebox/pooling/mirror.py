@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from glovebox.client.connection import Connection
 from glovebox.client.session import Sizes
-from glovebox.pooling.journal import UPLOAD, Journal, Lineage, LostWithMemberError, ids_read
+from glovebox.pooling.journal import UPLOAD, Journal, LostWithMemberError, ValueLineage, ids_read
 from glovebox.pooling.tables import SharedTable
 from glovebox.wire import requests as wire
 from glovebox.wire.codec import Message
@@ -104,9 +104,9 @@ class Mirror:
         finally:
             self.free(made - self.present)
 
-    def _in_order(self, wanted: dict[int, Lineage]) -> list[Lineage]:
+    def _in_order(self, wanted: dict[int, ValueLineage]) -> list[ValueLineage]:
         """The lineages to replay for these values, oldest first."""
-        found, waiting = set[Lineage](), list(wanted.values())
+        found, waiting = set[ValueLineage](), list(wanted.values())
         live = self._journal.lineages  # A live input may have been saved since it was read.
         while waiting:
             if (lineage := waiting.pop()) in found:
@@ -121,7 +121,7 @@ class Mirror:
             waiting += [live.get(id, own) for id, own in inputs if id not in self.present]
         return sorted(found, key=lambda lineage: lineage.serial)
 
-    def _replay(self, lineage: Lineage) -> None:
+    def _replay(self, lineage: ValueLineage) -> None:
         if lineage.kind == "restore":
             self._use_grants(lineage.tables)
         for message in lineage.replayed(self.piece):

@@ -6,7 +6,7 @@ from glovebox.core.lower import encode
 from glovebox.core.program import Program
 from glovebox.core.types import TensorType, named_dtype
 from glovebox.errors import UnsupportedError
-from glovebox.pooling.journal import Journal, Lineage
+from glovebox.pooling.journal import Journal, ValueLineage
 from glovebox.pooling.mirror import Mirror, own_ids
 from glovebox.pooling.tables import SharedTable
 from glovebox.sealed.header import Header, byte_size, parse_header
@@ -48,7 +48,7 @@ def _start(mirror: Mirror, stream: int, ids: Sequence[int]) -> Header:
     return parse_header(mirror.call(wire.ExportRequest(stream, names, ids)).header)
 
 
-def _sealed(mirror: Mirror, ids: list[int], tables: frozenset[SharedTable]) -> Lineage:
+def _sealed(mirror: Mirror, ids: list[int], tables: frozenset[SharedTable]) -> ValueLineage:
     stream = next(own_ids)
     try:
         header = _start(mirror, stream, ids)
@@ -64,13 +64,13 @@ def _sealed(mirror: Mirror, ids: list[int], tables: frozenset[SharedTable]) -> L
         mirror.free([stream])
     messages.append(wire.LoadDataRequest(b"").to_message())
     used = frozenset(table for table in tables if table.header.tables[0] in header.tables)
-    return Lineage("restore", messages, ids, tables=used, serial=_FIRST)
+    return ValueLineage("restore", messages, ids, tables=used, serial=_FIRST)
 
 
-def _plain(mirror: Mirror, ids: list[int]) -> Lineage:
+def _plain(mirror: Mirror, ids: list[int]) -> ValueLineage:
     """Values that depend on no table have no key to be sealed under, and cost nothing to read."""
     arrays = mirror.call(wire.ReadRequest(ids)).values
     types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
     program = encode(Program(types, (), tuple(range(len(types)))))
     upload = wire.RunRequest(0, arrays, ids, None, program)
-    return Lineage("run", [upload.to_message()], ids, serial=_FIRST)
+    return ValueLineage("run", [upload.to_message()], ids, serial=_FIRST)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from glovebox.client.connection import DEFAULT_TIMEOUT, connect
 from glovebox.core.types import require
 from glovebox.errors import UnsupportedError
-from glovebox.host import check_timeout
+from glovebox.host import check_timeout, runtime_of
 from glovebox.pooling.lead import Contact
 from glovebox.pooling.pooled import PooledEnclave
 from glovebox.ray.actors import EnclaveOptions
@@ -76,6 +76,7 @@ class Pool(PooledEnclave):
             placement.close()
             raise
         if served is None:
+            runtime_of(self).team.threads = threads
             _say_unprotected()
 
     @classmethod

@@ -55,6 +55,7 @@ def test_options_reach_ray_and_the_enclave_and_an_error_ends_only_that_pool(pool
         with gb.ray.Pool(1, num_cpus=2, memory=64 << 20, resources={"sgx": 2}) as own:
             members.extend(own.members)
             assert psutil.Process(members[0].pid).environ()["OMP_NUM_THREADS"] == "2"
+            assert runtime_of(own).team.threads == 2
             assert runtime_of(own).team.everywhere(jobs.memory_limit) == {0: 64 << 20}
             assert eventually(lambda: "sgx" not in ray.available_resources())
             with pytest.raises(gb.EnclaveError, match=r"not placed 1 of .* 0.2 s: .* in use"):
