@@ -67,7 +67,8 @@ def test_no_module_uses_the_underscored_names_of_another(modules):
     ours = {name for path in modules.keys() - ADAPTERS for name in own_names(modules[path])}
     found = {path: borrowed_names(module) for path, module in modules.items()}
     for path in ADAPTERS:
-        found[path] &= ours - {"_id", "_apply"}  # The frameworks', though a Secret has both.
+        # These are the frameworks', though classes of ours use the same names.
+        found[path] &= ours - {"_id", "_apply", "_version"}
     assert {path: names for path, names in found.items() if names} == {}
 
 

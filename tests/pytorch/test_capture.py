@@ -141,7 +141,8 @@ CHANGES = {
     "replace weight": _replace_weight,
     "replace layer": lambda side, _: side.model.__setitem__(2, nn.Sigmoid()),
     "attribute": lambda side, _: setattr(side.model[1], "momentum", 0.7),
-    "hook": lambda side, _: side.model.register_forward_hook(lambda _, x, y: 3 * y) and None,
+    "hook": lambda side, _: side.model.register_forward_hook(lambda _, x, y: 3 * y),
+    "gradient hook": lambda side, _: side.model[0].weight.register_hook(lambda g: -g),
     "global": lambda *_: globals().update(SCALE=0.1),
     "reload": lambda _, own: own.load_state_dict(copy.deepcopy(own.state_dict())),
     "reset": lambda _, optimizer: optimizer.state.clear(),
@@ -275,7 +276,8 @@ def test_a_number_that_changes_with_each_call_is_named(device, box):
     xb, scale = torch.ones(2, device=device), 0
     step = gb.torch.capture(lambda xb: xb * scale)
     with pytest.warns(UserWarning, match="`scale` keeps changing"):
-        assert [step(xb)[0].item() for _ in range(9) if (scale := scale + 1)] == [*range(1, 10)]
+        found = [step(xb)[0].item() for _ in range(9) if (scale := scale + 1)]
+    assert found == [*range(1, 10)]
     step = gb.torch.capture(lambda xb: float(box.decrypt(gb.torch.secret(xb.sum()))))
     with pytest.warns(UserWarning, match="calls on the enclave itself"):
         assert [step(xb * n) for n in range(8)] == [*range(0, 16, 2)]
@@ -300,10 +302,35 @@ def test_calls_that_fail_to_run_are_not_lost(device, box, monkeypatch):
     def interrupt(message):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(box._session, "request", interrupt)
-        total.item()
+        with pytest.raises(KeyboardInterrupt):
+            total.item()
     assert total.item() == 10
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_the_host_may_do_anything_while_the_enclave_runs_ahead(device, box, monkeypatch, refused):
+    connection, replies = box._session.connection, []
+    post = connection.post
+
+    def watched(message):
+        replies.append(post({**message, "inputs": []} if refused else message))
+        return replies[-1]
+
+    monkeypatch.setattr(connection, "post", watched)
+    total = torch.zeros((), dtype=torch.int64, device=device)
+    add, large = gb.torch.capture(lambda x: total.add_(x[0])), box.encrypt(np.zeros(1 << 18))
+    sums = []
+    for number, batch in enumerate(gb.torch.DataLoader(box.encrypt(np.arange(300)), 1)):
+        sums.append(add(batch))
+        if number == 170:
+            del large  # It would be freed at once, and a frame stops the running request.
+        if number == 270:
+            assert box.decrypt(box.encrypt(2.0) * 2) == 4
+    assert torch.stack(sums).tolist() == list(np.arange(300).cumsum())
+    assert replies
+    assert all(("error" in reply) == refused for (reply,) in replies)
 
 
 def test_an_epoch_takes_a_few_requests_and_reveals_nothing(served, remote, owner, monkeypatch):

@@ -38,6 +38,8 @@ class Connection:
         self._process = os.getpid()
         self._failure: str | None = None
         self._unanswered = 0
+        # Where the reply goes, while the one unanswered request is from `post`.
+        self._posted: list[Message] | None = None
         self._channel, found = _open(address, timeout)
         try:
             if found != (trusted := str(trust_key).strip().lower()):
@@ -68,13 +70,7 @@ class Connection:
     def request(self, message: Message) -> Message:
         """As `call`, on unparsed messages."""
         pieces = codec.encode(message)
-        if os.getpid() != self._process:
-            raise EnclaveError("an Enclave cannot be used after a fork; open one in this process")
-        with self._lock:
-            # Replies to requests that Ctrl-C abandoned come first, and are dropped.
-            while self._unanswered:
-                with suppress(MessageDropped):
-                    self._receive()
+        with self._turn():
             try:
                 with deferred(), self._failing(mid_frame=True):
                     self._channel.send(pieces)
@@ -87,13 +83,43 @@ class Connection:
             raise decode_error(reply)
         return reply
 
+    def post(self, message: Message) -> list[Message]:
+        """Send a request without waiting. `settle` puts its reply, if not lost, in the list."""
+        pieces, replies = codec.encode(message), list[Message]()
+        with self._turn(), deferred(), self._failing(mid_frame=True):
+            self._channel.send(pieces)
+            self._unanswered, self._posted = 1, replies
+        return replies
+
+    def settle(self) -> None:
+        """Wait for the reply to a posted request, if one is due."""
+        if self._posted is not None:
+            with self._turn():
+                pass
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Earlier replies come first. Those to requests that Ctrl-C abandoned are dropped."""
+        if os.getpid() != self._process:
+            raise EnclaveError("an Enclave cannot be used after a fork; open one in this process")
+        with self._lock:
+            while self._unanswered:
+                with suppress(MessageDropped):
+                    reply = self._receive()
+                    if self._posted is not None:
+                        self._posted.append(reply)
+            self._posted = None
+            yield
+
     def notify(self, message: Message, at_once: bool = False) -> bool:
         """Send a message that has no reply, unless that would mean waiting. Safe in a finalizer."""
         if os.getpid() != self._process or not self._lock.acquire(blocking=False):
             return False
         try:
             pieces = codec.encode(message)
-            if self._unanswered and not (at_once and sum(map(len, pieces)) <= _SMALL_FRAME):
+            # Any frame stops the request that is running, which must have been abandoned.
+            at_once &= self._posted is None and sum(map(len, pieces)) <= _SMALL_FRAME
+            if self._unanswered and not at_once:
                 return False
             return self._send_quietly(pieces)
         finally:

@@ -166,6 +166,7 @@ class Session:
         )
 
     def _request(self, message: Message) -> Message:
+        self.connection.settle()
         self.flush()
         try:
             return self.connection.request(message)
@@ -246,14 +247,40 @@ class Session:
                 self.dropped.append(self._programs.pop(key))
             elif len(self._programs) > _CACHED_PROGRAMS:
                 self.dropped.append(self._programs.popitem(last=False)[1])
-        for news in reply.news:
-            _log.warning("Glovebox: %s. What cannot leave is computed in the enclave.", news)
-        inherited = caveats.propagate(program, inputs, loop[1] if loop else 0)
-        for handle, free, own in zip(handles, reply.free, inherited, strict=True):
-            if handle is not None:
-                handle.free, handle.caveats = free, own
-        values = iter(reply.values)
-        return [next(values) if handle is None else handle for handle in handles]
+        return _results(reply, handles, caveats.propagate(program, inputs, loop[1] if loop else 0))
+
+    def run_ahead(
+        self,
+        program: Program,
+        inputs: Sequence[Handle | Array | Streamed],
+        keep: Sequence[TensorType],
+        loop: tuple[int, int, int],
+        key: object,
+    ) -> Callable[[], list[Handle] | None]:
+        """Start a loop that has run before, so that the host can work meanwhile.
+
+        Gives a function that waits for the outputs. If that gives None, nothing has changed, and
+        the caller uses `run`, which deals with whatever stood in the way.
+        """
+        with self.lock:
+            id = self._programs.get(key)
+            if id is None or self._sharing or any(isinstance(x, Streamed) for x in inputs):
+                return lambda: None
+            handles = [Handle(self, type) for type in keep]
+            given: list[Any] = [item.id if isinstance(item, Handle) else item for item in inputs]
+            request = wire.RunRequest(id, given, [handle.id for handle in handles], loop, None)
+            self.connection.settle()
+            self.flush()
+            replies = self.connection.post(request.to_message())
+        inherited = caveats.propagate(program, inputs, loop[1])
+
+        def finish() -> list[Handle] | None:
+            self.connection.settle()
+            if not replies or "error" in replies[0]:
+                return None
+            return _results(parse_reply(request, replies[0]), handles, inherited)
+
+        return finish
 
     @contextmanager
     def without_caching(self) -> Iterator[None]:
@@ -283,6 +310,20 @@ class Session:
 
     def download(self, handles: Sequence[Handle]) -> list[Array]:
         return list(self.call(wire.ReadRequest([handle.id for handle in handles])).values)
+
+
+def _results(
+    reply: wire.RunReply,
+    handles: Sequence[Handle | None],
+    inherited: Sequence[tuple[caveats.Caveat, ...]],
+) -> list[Any]:
+    for news in reply.news:
+        _log.warning("Glovebox: %s. What cannot leave is computed in the enclave.", news)
+    for handle, free, own in zip(handles, reply.free, inherited, strict=True):
+        if handle is not None:
+            handle.free, handle.caveats = free, own
+    values = iter(reply.values)
+    return [next(values) if handle is None else handle for handle in handles]
 
 
 def made_resident(items: Sequence[Any]) -> list[Any]:

@@ -122,3 +122,8 @@ def _sequence(data: Any, length: int | None = None) -> tuple[Any, ...]:
 def _ints(data: Any) -> tuple[int, ...]:
     require(all(type(item) is int for item in _sequence(data)), "malformed program: not integers")
     return tuple(data)
+
+
+def total_cost(program: Program, types: list[TensorType]) -> int:
+    pairs = zip(program.instructions, types[len(program.inputs) :], strict=True)
+    return sum(op.cost(out, *[types[arg] for arg in args]) for (op, args), out in pairs)

@@ -139,7 +139,7 @@ class DataLoader:
 
 
 class SecretRows:
-    """A loader's `dataset`. Its length counts a filtered table's dropped rows too, as an epoch does."""
+    """A loader's `dataset`. Like an epoch, its length counts a filtered table's dropped rows."""
 
     def __init__(self, columns: Any, rows: int) -> None:
         self._columns, self._rows = columns, rows

@@ -1,12 +1,13 @@
 """A step that the enclave repeats many times in one round trip."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from glovebox.client.session import Handle, Session
 from glovebox.core.collector import paused_collector
 from glovebox.core.graph import Streamed
 from glovebox.core.lower import lower
-from glovebox.core.program import Instruction, Program, check
+from glovebox.core.program import Instruction, Program, check, total_cost
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import Array, TensorType
 from glovebox.primitives.product import LAYER, Matmul
@@ -26,10 +27,7 @@ def steps_per_round_trip(program: Program, scale: float = 1) -> int:
 
 
 def _steps_per_round_trip(program: Program, types: list[TensorType], scale: float) -> int:
-    cost = _CALL_COST + sum(
-        _CALL_COST + scale * op.cost(types[value], *[types[arg] for arg in args])
-        for value, (op, args) in enumerate(program.instructions, len(program.inputs))
-    )
+    cost = _CALL_COST * (1 + len(program.instructions)) + scale * total_cost(program, types)
     return max(1, int(_ROUND_TRIP_COST // cost))
 
 
@@ -93,11 +91,21 @@ class Loop:
         self, steps: int, inputs: Sequence[Handle | Array]
     ) -> tuple[list[Handle], list[Handle]]:
         """Given the carried, scanned and fixed inputs, the last state and what was collected."""
+        return self._split(self._session.run(*self._request(steps, inputs)))
+
+    def start(
+        self, steps: int, inputs: Sequence[Handle | Array]
+    ) -> Callable[[], tuple[list[Handle], list[Handle]]]:
+        """As `run`, but the host is free until it calls the result. That may be tried again."""
+        finish = self._session.run_ahead(*self._request(steps, inputs))
+        return lambda: self._split(found) if (found := finish()) else self.run(steps, inputs)
+
+    def _request(self, steps: int, inputs: Sequence[Handle | Array]) -> tuple[Any, ...]:
         keep = self._types[: self._carried] + [
             TensorType((steps, *type.shape), type.dtype) for type in self._types[self._carried :]
         ]
         loop = (steps, self._carried, self._scanned)
-        results = self._session.run(
-            self.program, [*inputs, *self._constants], keep, loop, self._key
-        )
+        return self.program, [*inputs, *self._constants], keep, loop, self._key
+
+    def _split(self, results: list[Handle]) -> tuple[list[Handle], list[Handle]]:
         return results[: self._carried], results[self._carried :]

@@ -32,7 +32,7 @@ def refill_in_place(runtime: Runtime, columns: Sequence[Secret], keep: Secret) -
 def refill_in_order(
     runtime: Runtime, columns: Sequence[Secret], keep: Secret, order: Array
 ) -> list[Secret]:
-    """The kept rows in the `order` of all rows, again and again until there are as many as before."""
+    """The kept rows in the `order` of all rows, repeated until there are as many as before."""
     ranks, kept = _ranks(runtime, gather(keep, constant(order)))
     ranks = gather(ranks, constant(np.argsort(order)))
     wanted = constant(np.arange(len(keep))) % maximum(kept, 1)

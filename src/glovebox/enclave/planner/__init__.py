@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from glovebox.core import native
 from glovebox.core.op import Op
-from glovebox.core.program import Program
+from glovebox.core.program import Program, total_cost
 from glovebox.core.threads import thread_count
 from glovebox.core.types import DType, Shape, TensorType
 from glovebox.enclave.planner.buffers import Buffers, group
@@ -16,6 +16,9 @@ from glovebox.enclave.planner.lowering import Lowering
 from glovebox.enclave.planner.sharing import Product, trace_back
 from glovebox.enclave.planner.simplify import simplify
 from glovebox.enclave.planner.tasks import Kind, Stage, Task
+
+# Up to this cost a program runs on one thread. More would gain little, and spin on the host's core.
+_SHORT_PROGRAM, _OBLIVIOUS = 500_000, (Kind.OBLIVIOUS_GATHER, Kind.OBLIVIOUS_SCATTER_ADD)
 
 
 class Place(NamedTuple):
@@ -84,7 +87,9 @@ def plan(
     drop_unread(stages, outputs)
     setup, body = group(stages[:cut], blocks), group(stages[cut:], blocks)
     buffers = Buffers(setup + body, blocks, outputs, len(program.inputs), owned, len(setup))
-    routine = kernels.routine(thread_count()) if kernels and stages else None
+    costlier = any(task.kernel in _OBLIVIOUS for stage in stages for task in stage)
+    threads = thread_count() if costlier or total_cost(program, types) > _SHORT_PROGRAM else 1
+    routine = kernels.routine(threads) if kernels and stages else None
     once, repeated = (_schedule(part, buffers, routine) for part in (setup, body))
     results = [buffers.buffer_of[block] for block in outputs]
     products = trace_back(program, types, numbers, lowering.products)

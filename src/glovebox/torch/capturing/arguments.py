@@ -116,7 +116,7 @@ def _is_batch(item: Any) -> bool:
 
 
 def _is_container(item: object) -> bool:
-    """Those that are passed by value. Any other may be the function's to change, so it is watched."""
+    """Those that count by their contents. Any other counts by its identity, and is watched."""
     if type(item) in (list, dict):
         return _has_batch(item)
     return type(item) is tuple or (isinstance(item, tuple) and hasattr(item, "_make"))

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from glovebox.core.types import require
 from glovebox.ops.encodings import warn
 from glovebox.torch.capturing.arguments import Arguments
-from glovebox.torch.capturing.replay import STALE, Replay
+from glovebox.torch.capturing.replay import STALE, RecordedCall
 from glovebox.torch.capturing.trial import Trial
 from glovebox.torch.recording import current
 
@@ -36,7 +36,7 @@ class CapturedStep:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         # Each with the key of its arguments. The one that was used last is first.
-        self.recordings: list[tuple[list[object], Replay]] = []
+        self.recordings: list[tuple[list[object], RecordedCall]] = []
         self._misses = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

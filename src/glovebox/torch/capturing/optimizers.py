@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from glovebox.torch.capturing.reach import Reach
-from glovebox.torch.capturing.scalars import ScalarTape, Traced, TracedCounter
+from glovebox.torch.capturing.scalars import ScalarTape, TracedCounter, TracedNumber
 
 
 class OptimizerTracer:
@@ -78,11 +78,11 @@ class OptimizerTracer:
     def _restore(self, *_: object) -> None:
         while self._swapped:
             holder, key, plain = self._swapped.pop()
-            stand_in = isinstance(holder[key], Traced | TracedCounter | tuple | bool)
+            stand_in = isinstance(holder[key], TracedNumber | TracedCounter | tuple | bool)
             if stand_in:  # Otherwise a hook has assigned to it.
                 holder[key] = plain
 
-    def _schedule(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+    def _schedule(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(type(scheduler).step, scheduler, *args, **kwargs)
         if self._in_scheduler:
             return call()

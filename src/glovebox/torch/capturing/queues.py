@@ -6,7 +6,7 @@ runs the calls first.
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ from glovebox.training.lazy_batches import stack_batches
 from glovebox.training.loop import Loop
 from glovebox.training.recorded import StepGraph
 
-_MOST_CALLS = 512
+# With more, the host and the enclave would wait longer for each other at the ends of an epoch.
+_MOST_CALLS = 64
 _WAITING = weakref.WeakSet["CallQueue"]()
 
 
@@ -37,15 +38,21 @@ def drain_all(graph: LazyGraph) -> None:
 class _RoundTrip:
     """The calls that run together, and then what they returned."""
 
-    def __init__(self, origins: list[object], state: list[Handle], limit: int) -> None:
-        self.origins, self.state, self.limit = origins, state, limit
+    def __init__(self, origins: list[object], limit: int) -> None:
+        self.origins, self.limit = origins, limit
         self.batches: list[list[BatchValue]] = []
         self.settings: list[list[Any]] = []
+        # Once they have been sent: what waits for the new state and the outputs.
+        self.finish: Callable[[], tuple[list[Handle], list[Handle]]] | None = None
         self.outputs: list[Handle] | None = None
 
 
 class CallQueue:
-    """`carried` and `fixed` are the storages behind those parts of the step."""
+    """`carried` and `fixed` are the storages behind those parts of the step.
+
+    While the enclave runs one round trip's calls, the host gathers those of the next. After a
+    failure, or Ctrl-C, the calls are still waiting.
+    """
 
     def __init__(
         self,
@@ -55,8 +62,10 @@ class CallQueue:
         fixed: Sequence[SecretStorage],
     ) -> None:
         self.graph, self.step = graph, step
-        self._carried, self._state = carried, [*carried, *fixed]
-        self._trip: _RoundTrip | None = None
+        self._carried, self._stores = carried, [*carried, *fixed]
+        self._trips: list[_RoundTrip] = []
+        # The storages' values before the first of the trips, for as long as they are pending.
+        self._state: list[Handle] | None = None
 
     @functools.cached_property
     def _loop(self) -> Loop:
@@ -68,48 +77,68 @@ class CallQueue:
             (value.batch.window, value.index) if type(value) is BatchColumn else type(value)
             for value in batch
         ]
-        trip = self._trip
-        if trip is None or origins != trip.origins or len(trip.batches) == trip.limit:
-            self.drain()
-            self._start(origins, batch)
+        if not self._trips:
+            self._hold_state()
+        elif origins == (last := self._trips[-1]).origins and len(last.batches) < last.limit:
+            return
+        else:
+            self._send_all()
+        self._trips.append(_RoundTrip(origins, self._limit(batch)))
 
-    def add(self, batch: list[BatchValue], settings: list[Any]) -> "functools.partial[None]":
+    def add(self, batch: list[BatchValue], settings: list[Any]) -> Callable[..., None]:
         """Gives a function that takes an output's number and a storage, and fills the storage."""
-        trip = self._trip
-        assert trip is not None
+        trip = self._trips[-1]
         trip.settings.append(settings)
         trip.batches.append(batch)
         return functools.partial(self._fill_output, trip, len(trip.batches) - 1)
 
     def drain(self, _: object = None) -> None:
-        """After a failure, or Ctrl-C, the calls are still waiting."""
-        if (trip := self._trip) is None:
-            return
-        if trip.outputs is None and trip.batches:
-            count, steps = len(self._carried), len(trip.batches)
-            scanned = [*self._stacked(trip.batches), *self._settings(trip.settings)]
-            inputs = [*trip.state[:count], *scanned, *trip.state[count:]]
-            trip.state, trip.outputs = self._loop.run(steps, inputs)
-        if trip.outputs is not None:
-            for store, handle in zip(self._carried, trip.state, strict=True):
+        while self._trips:
+            self._complete_first()
+        if self._state is not None:
+            for store, handle in zip(self._carried, self._state, strict=False):
                 store.value, store.streamed = LazyValue(None, 0, Form(), handle.type), False
                 store.value.handle = handle
-        for store in self._state:
-            store.pending = None
-        self._trip, trip.origins, trip.state, trip.batches, trip.settings = None, [], [], [], []
+            for store in self._stores:
+                store.pending = None
+            self._state = None
 
-    def _start(self, origins: list[object], batch: list[BatchValue]) -> None:
-        for store in self._state:
+    def _hold_state(self) -> None:
+        self.drain()
+        for store in self._stores:
             store.fill()
         self.graph.cut()
-        state = self.graph.runtime.handles([store.secret for store in self._state])
-        self._trip = _RoundTrip(origins, state, self._limit(batch))
+        self._state = self.graph.runtime.handles([store.secret for store in self._stores])
         _WAITING.add(self)
-        for store in self._state:
+        for store in self._stores:
             store.pending = self.drain
 
+    def _send_all(self) -> None:
+        while len(self._trips) > 1:
+            self._complete_first()
+        self.graph.cut()
+        self._send(self._trips[0])
+
+    def _send(self, trip: _RoundTrip) -> None:
+        assert self._state is not None
+        trip.limit = 0
+        if trip.finish is None and trip.batches:
+            count = len(self._carried)
+            scanned = [*self._stacked(trip.batches), *self._settings(trip.settings)]
+            inputs = [*self._state[:count], *scanned, *self._state[count:]]
+            trip.finish = self._loop.start(len(trip.batches), inputs)
+
+    def _complete_first(self) -> None:
+        self._send(trip := self._trips[0])
+        if trip.finish is not None:
+            assert self._state is not None
+            carried, trip.outputs = trip.finish()
+            self._state[: len(carried)] = carried
+        del self._trips[0]
+        trip.origins, trip.batches, trip.settings, trip.finish = [], [], [], None
+
     def _limit(self, batch: list[BatchValue]) -> int:
-        """The batches and the outputs of one round trip must fit in a chunk."""
+        """The batches and the outputs of a round trip must fit in a chunk."""
         size = sum(type_of(x).nbytes for x in (*self.step.batch, *self.step.outputs))
         limits = [_MOST_CALLS, self._loop.steps_per_round_trip]
         limits.append(self.graph.runtime.session.sizes.chunk // max(size, 1))

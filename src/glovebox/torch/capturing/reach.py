@@ -21,6 +21,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from glovebox.torch.capturing import internals
 from glovebox.torch.capturing.watch import PLAIN, Watch
 
 _LIBRARIES = {*sys.stdlib_module_names, "glovebox", "numpy", "peft", "torch", "transformers"}
@@ -35,14 +36,15 @@ class Reach:
         # The attributes and globals that the user's code mentions, and its strings.
         self._names: set[str] = set()
         self._strings: set[str] = set()
-        start, known = [("the function", function), *roots], -1
+        hooks = [("a global hook", found) for found in internals.global_hooks()]
+        start, known = [("the function", function), *roots, *hooks], -1
         while known < (known := len(self._names) + len(self._strings)):
             self._search(start)
         self.watch.remember()
 
     @staticmethod
     def is_stock(optimizer: Optimizer) -> bool:
-        return type(optimizer).step.__module__.startswith("torch.optim.")
+        return str(type(optimizer).step.__module__).startswith("torch.optim.")
 
     def hyperparameters(self, optimizer: Optimizer, group: dict[str, Any]) -> list[str]:
         """The keys of those that only the optimizer reads, which may change between replays."""
@@ -76,10 +78,12 @@ class Reach:
             case torch.Tensor():
                 self.tensors.append(thing)
                 self.watch.add_tensor(label, thing)
+                if thing.is_leaf and thing.requires_grad:
+                    self._waiting += [(label, hooks) for hooks in internals.gradient_hooks(thing)]
             case np.ndarray():
                 self.watch.add_array(label, thing)
             case dict():
-                self._contents(label, thing.values(), [f"{label}[{_shown(k)}]" for k in thing])
+                self._contents(label, thing, [f"{label}[{_shown(k)}]" for k in thing])
             case list() | set() | deque():
                 self._contents(label, thing, [label] * len(thing))
             case tuple() | frozenset():
@@ -128,7 +132,7 @@ class Reach:
         if self._is_plain_class(type(thing)):
             self._entries(f"{label}.", own, self._names | (self._strings & own.keys()))
         elif isinstance(own, dict) and own:
-            self._contents(label, own.values(), [f"{label}.{key}" for key in own])
+            self._contents(label, own, [f"{label}.{key}" for key in own])
         for name in self._names.intersection(getattr(type(thing), "__slots__", ())):
             if hasattr(thing, name):
                 self._attribute(f"{label}.{name}", thing, name)
@@ -174,9 +178,10 @@ class Reach:
         if self._names & {"get_last_lr", "last_epoch"}:
             self._attribute(f"{label}.last_epoch", scheduler, "last_epoch")
 
-    def _contents(self, label: str, contents: Collection[Any], labels: list[str]) -> None:
-        self.watch.add_contents(label, contents, labels)
-        self._waiting += zip(labels, contents, strict=True)
+    def _contents(self, label: str, container: Collection[Any], labels: list[str]) -> None:
+        self.watch.add_container(label, container, labels)
+        items = container.values() if isinstance(container, dict) else container
+        self._waiting += zip(labels, items, strict=True)
 
     def _entries(self, prefix: str, holder: dict[str, Any], keys: Iterable[str]) -> None:
         for key in sorted(keys):

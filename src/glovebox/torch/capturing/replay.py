@@ -17,12 +17,12 @@ from glovebox.torch.graph import SecretStorage
 from glovebox.torch.recording import draw
 from glovebox.torch.tensors import view_of
 
-# What `Replay.call` gives if the recording does not apply.
+# What `RecordedCall.call` gives if the recording does not apply.
 STALE = object()
 
 
 class GradSlot(NamedTuple):
-    """A leaf's `grad` before the recorded call and after it, and whether the call used the first."""
+    """A leaf's `grad` before and after the recorded call, and whether the call used the first."""
 
     leaf: torch.Tensor
     before: torch.Tensor | None
@@ -31,7 +31,7 @@ class GradSlot(NamedTuple):
 
 
 @dataclass
-class Replay:
+class RecordedCall:
     queue: CallQueue
     watch: Watch
     tape: ScalarTape

@@ -1,7 +1,7 @@
 """Python numbers that change from step to step, such as a learning rate or Adam's step count.
 
-While a step is recorded, its optimizer computes with `Traced` numbers, which note their arithmetic
-on a tape. Each replay runs the tape on the host, and its results are inputs of the step's program.
+While a step is recorded, its optimizer computes with numbers that note their arithmetic on a
+tape. Each replay runs the tape on the host, and its results are inputs of the step's program.
 """
 
 import operator
@@ -36,7 +36,7 @@ class ScalarTape:
         self._inputs: list[int] = []
         self._writes: list[tuple[Any, int]] = []
 
-    def apply(self, function: Binary, first: object, second: object) -> "Traced":
+    def apply(self, function: Binary, first: object, second: object) -> "TracedNumber":
         a, b = self._slot(first), self._slot(second)
         if (function, a, b) not in self._slots:
             value = function(self._values[a], self._values[b])
@@ -44,19 +44,19 @@ class ScalarTape:
             self._steps.append((len(self._values), function, a, b))
             self._values.append(value)
         slot = self._slots[function, a, b]
-        return Traced(self, slot, self._values[slot])
+        return TracedNumber(self, slot, self._values[slot])
 
-    def pin(self, number: "Traced") -> Any:
+    def pin(self, number: "TracedNumber") -> Any:
         """Its plain value, which a replay must find again."""
         self._conditions[number.slot] = number.value
         return number.value
 
-    def write(self, cell: Any, number: "Traced") -> None:
+    def write(self, cell: Any, number: "TracedNumber") -> None:
         """`cell[0] = number`, now and after each replay."""
         cell[0] = number.value
         self._writes.append((cell, number.slot))
 
-    def tensor(self, number: "Traced", dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, number: "TracedNumber", dtype: torch.dtype) -> torch.Tensor:
         if number.slot not in self._inputs:
             self._inputs.append(number.slot)
         return self._as_tensor(self._inputs.index(number.slot), number.value, dtype)
@@ -78,7 +78,7 @@ class ScalarTape:
         return inputs
 
     def _slot(self, operand: object) -> int:
-        if isinstance(operand, Traced):
+        if isinstance(operand, TracedNumber):
             return operand.slot
         key = (type(operand), operand) if isinstance(operand, int | float | str) else id(operand)
         if key not in self._slots:
@@ -87,8 +87,8 @@ class ScalarTape:
         return self._slots[key]
 
 
-def _arithmetic(function: Binary, reflected: bool = False) -> Callable[["Traced", Any], Any]:
-    def method(self: "Traced", other: Any) -> Any:
+def _arithmetic(function: Binary, reflected: bool = False) -> Callable[["TracedNumber", Any], Any]:
+    def method(self: "TracedNumber", other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             operand = _operand(self, other)
             return function(other, operand) if reflected else function(operand, other)
@@ -97,8 +97,8 @@ def _arithmetic(function: Binary, reflected: bool = False) -> Callable[["Traced"
     return method
 
 
-def _comparison(function: Binary) -> Callable[["Traced", Any], Any]:
-    def method(self: "Traced", other: Any) -> Any:
+def _comparison(function: Binary) -> Callable[["TracedNumber", Any], Any]:
+    def method(self: "TracedNumber", other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return function(float(self), other)
         return self.tape.pin(self.tape.apply(function, self, other))
@@ -106,7 +106,7 @@ def _comparison(function: Binary) -> Callable[["Traced", Any], Any]:
     return method
 
 
-class Traced:
+class TracedNumber:
     """A number on a tape. It is no float, so nothing can read it without the tape's knowledge."""
 
     def __init__(self, tape: ScalarTape, slot: int, value: Any) -> None:
@@ -121,7 +121,7 @@ class Traced:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
 
-    def __neg__(self) -> "Traced":
+    def __neg__(self) -> "TracedNumber":
         return self.tape.apply(operator.mul, self, -1)
 
     def __bool__(self) -> bool:
@@ -140,34 +140,34 @@ class Traced:
         kwargs, args = dict(kwargs or {}), list(args)
         if function.__name__.strip("_") in _ARITHMETIC and isinstance(args[0], torch.Tensor):
             for factor in ("alpha", "value"):
-                if isinstance(kwargs.get(factor), Traced):
+                if isinstance(kwargs.get(factor), TracedNumber):
                     args[1] = kwargs.pop(factor) * args[1]
-            args = [_operand(x, args[0]) if isinstance(x, Traced) else x for x in args]
+            args = [_operand(x, args[0]) if isinstance(x, TracedNumber) else x for x in args]
         return function(*map(_pinned, args), **{name: _pinned(x) for name, x in kwargs.items()})
 
 
 def _pinned(x: Any) -> Any:
-    return float(x) if isinstance(x, Traced) else x
+    return float(x) if isinstance(x, TracedNumber) else x
 
 
-def _operand(number: Traced, other: torch.Tensor) -> Any:
+def _operand(number: TracedNumber, other: torch.Tensor) -> Any:
     if other.is_cpu or not other.is_floating_point():
         return float(number)
     return number.tape.tensor(number, other.dtype)
 
 
-class TracedCounter(torch.Tensor):
+class TracedCounter(torch.Tensor):  # type: ignore[misc]
     """Stands in for one of an optimizer's numbers that is a tensor on the CPU, such as `step`."""
 
     plain: torch.Tensor
-    number: Traced
+    number: TracedNumber
     # The plain tensor's memory, and a spare cell that rounds as that does.
     cell: Any
     spare: Any
 
     @classmethod
     def of(cls, tape: ScalarTape, plain: torch.Tensor) -> "TracedCounter":
-        counter = plain.clone().as_subclass(cls)
+        counter: TracedCounter = plain.clone().as_subclass(cls)
         counter.plain = plain
         counter.cell, counter.spare = (x.numpy().reshape(1).data for x in (plain, plain.clone()))
         counter.number = tape.apply(operator.getitem, counter.cell, 0)
@@ -182,7 +182,7 @@ class TracedCounter(torch.Tensor):
     def __imul__(self, other: Any) -> "TracedCounter":
         return self._update(self.number * other)
 
-    def _update(self, number: Traced) -> "TracedCounter":
+    def _update(self, number: TracedNumber) -> "TracedCounter":
         self.number = number.tape.apply(_rounded, self.spare, number)
         number.tape.write(self.cell, self.number)
         return self

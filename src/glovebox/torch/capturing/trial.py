@@ -15,7 +15,7 @@ from glovebox.torch.capturing.optimizers import OptimizerTracer
 from glovebox.torch.capturing.queues import drain_all
 from glovebox.torch.capturing.reach import Reach
 from glovebox.torch.capturing.recorder import StepRecorder
-from glovebox.torch.capturing.replay import GradSlot, Replay
+from glovebox.torch.capturing.replay import GradSlot, RecordedCall
 from glovebox.torch.capturing.scalars import ScalarTape
 from glovebox.torch.capturing.watch import PLAIN, Watch
 from glovebox.torch.geometry import dense
@@ -32,7 +32,7 @@ class Trial:
         self._function, self._arguments = function, arguments
         self._reach = Reach(function, [("an argument", thing) for thing in arguments.objects])
         self._tensors = [x for x in self._reach.tensors if isinstance(x, SecretTensor)]
-        self.replay: Replay | None = None
+        self.replay: RecordedCall | None = None
         self.obstacle: str | None = None
 
     def run(self) -> Any:
@@ -96,7 +96,7 @@ class Trial:
         ]
         new_grads = [x.after for x in slots if x.after is not x.before and x.after is not None]
         queue = recorder.queue(outputs, [grad.store for grad in new_grads])
-        self.replay = Replay(
+        self.replay = RecordedCall(
             queue,
             _watching_grads(self._reach.watch, slots),
             tape,

@@ -1,8 +1,9 @@
 """Tells, in a few microseconds, whether some Python state is still as it was."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -25,34 +26,39 @@ class Watch:
     """Each thing that is added has a label, by which the user knows it. Then call `remember`."""
 
     def __init__(self) -> None:
-        self._sized: list[Collection[Any]] = []
+        # Containers. Most are a module's dicts of hooks, and empty.
+        self._empty: list[Collection[Any]] = []
         self._filled: list[Collection[Any]] = []
+        # Single entries of dicts, and attributes of objects.
         self._mappings: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._holders: list[object] = []
         self._names: list[str] = []
         self._arrays: list[Any] = []
-        self._labels: dict[str, list[str]] = {
-            kind: [] for kind in ("sizes", "contents", "entries", "attributes", "arrays")
-        }
+        # The same things again, each with its label and a slower way to read it.
+        self._readers: list[tuple[str, Callable[[], object]]] = []
+        self._suspect = 0
 
-    def add_contents(self, label: str, contents: Collection[Any], labels: list[str]) -> None:
-        """`contents` is a container, or a live view of one."""
-        self._sized.append(contents)
-        self._labels["sizes"].append(label)
+    def add_container(self, label: str, container: Collection[Any], labels: list[str]) -> None:
+        """`labels` has one for each item."""
         if labels:
-            self._filled.append(contents)
-            self._labels["contents"] += labels
+            self._filled.append(container.values() if isinstance(container, dict) else container)
+        else:
+            self._empty.append(container)
+        if isinstance(container, dict):
+            for own, key in zip(labels, container, strict=True):
+                self._readers.append((own, functools.partial(container.get, key)))
+        self._readers.append((label, functools.partial(tuple, container)))
 
     def add_entry(self, label: str, mapping: dict[str, Any], key: str) -> None:
         self._mappings.append(mapping)
         self._keys.append(key)
-        self._labels["entries"].append(label)
+        self._readers.append((label, functools.partial(mapping.get, key)))
 
     def add_attribute(self, label: str, holder: object, name: str) -> None:
         self._holders.append(holder)
         self._names.append(name)
-        self._labels["attributes"].append(label)
+        self._readers.append((label, functools.partial(getattr, holder, name, None)))
 
     def add_tensor(self, label: str, tensor: torch.Tensor) -> None:
         """Of one on a device, only which memory it is counts. Its values are the step's input."""
@@ -63,40 +69,38 @@ class Watch:
 
     def add_array(self, label: str, array: Array | torch.Tensor) -> None:
         self._arrays.append(array)
-        self._labels["arrays"].append(label)
+        self._readers.append((label, functools.partial(_digest, array)))
 
     def remember(self) -> None:
-        self._sizes, self._objects = list(map(len, self._sized)), self._look()
-        self._digests = list(map(_digest, self._arrays))
+        self._values = [read() for _, read in self._readers]
+        self._objects, self._summary = self._glance()
 
     def holds(self) -> bool:
-        unchanged = (
-            list(map(len, self._sized)) == self._sizes
-            and all(map(operator.is_, self._look(), self._objects))
-            and list(map(_digest, self._arrays)) == self._digests
-        )
-        if not unchanged and self.changed() is None:
-            self.remember()  # Some values were replaced by equal ones.
+        objects, summary = self._glance()
+        if summary == self._summary and all(map(operator.is_, objects, self._objects)):
             return True
-        return unchanged
+        # What has changed once is likely to be changed still.
+        if self._differs(self._suspect) or self.changed() is not None:
+            return False
+        self._objects, self._summary = objects, summary  # Values were replaced by equal ones.
+        return True
 
     def changed(self) -> str | None:
         """The label of something that differs from what was remembered."""
-        labels = self._labels
-        objects = labels["contents"] + labels["entries"] + labels["attributes"]
-        comparisons = itertools.chain(
-            zip(labels["sizes"], map(len, self._sized), self._sizes, strict=True),
-            zip(objects, self._look(), self._objects, strict=True),
-            zip(labels["arrays"], map(_digest, self._arrays), self._digests, strict=True),
-        )
-        return next((label for label, now, then in comparisons if not _same(now, then)), None)
+        place = next(filter(self._differs, range(len(self._readers))), None)
+        self._suspect = place or 0
+        return None if place is None else self._readers[place][0]
 
-    def _look(self) -> list[object]:
-        return [
-            *itertools.chain.from_iterable(self._filled),
-            *map(dict.get, self._mappings, self._keys),
-            *map(getattr, self._holders, self._names, itertools.repeat(None)),
-        ]
+    def _differs(self, place: int) -> bool:
+        return not _same(self._readers[place][1](), self._values[place])
+
+    def _glance(self) -> tuple[list[object], list[object]]:
+        """Objects that must be the same ones, and facts that must be equal."""
+        objects: list[object] = functools.reduce(operator.iadd, self._filled, [])
+        objects += map(dict.get, self._mappings, self._keys)
+        objects += map(getattr, self._holders, self._names, itertools.repeat(None))
+        sizes = map(len, self._filled)
+        return objects, [any(self._empty), len(objects), *sizes, *map(_digest, self._arrays)]
 
 
 def _same(a: Any, b: Any) -> bool:
