@@ -52,6 +52,7 @@ def machine(target=_native.targets[0], threads=2, poison=0xFF):
         mock.patch.object(native, "kernels", return_value=target),
         mock.patch.object(compiled, "kernels", target or uncompiled),
         mock.patch.object(planner, "thread_count", return_value=threads),
+        mock.patch.object(planner, "_SHORT_PROGRAM", -1),
         mock.patch.object(executor, "allocate", lambda size: fenced(size, poison)),
     ):
         yield
