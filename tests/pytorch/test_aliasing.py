@@ -195,3 +195,10 @@ def test_an_op_on_one_tensor_twice_is_not_mistaken_for_one_on_two(device):
         return x * x, x * y, torch.cat([x, x]), torch.cat([x, y]), y.add_(y), y.add_(x)
 
     on_both(device, combine)
+
+
+def test_an_op_cannot_write_to_two_views_of_one_tensor(device):
+    statistics, x = torch.ones(2, 3, device=device), torch.zeros(4, 3, device=device)
+    with pytest.raises(gb.UnsupportedError, match="two views"):
+        torch.nn.functional.batch_norm(x, *statistics, training=True)
+    assert statistics.tolist() == [[1] * 3] * 2

@@ -61,11 +61,11 @@ def test_secrets_become_tensors_and_come_back(device, box):
 
 def test_a_wrong_argument_is_named(box, owner):
     table = owner.lend({"x": np.arange(4.0)}, box)
-    with pytest.raises(gb.ShapeError, match="takes a gb.Enclave, not str"):
+    with pytest.raises(gb.ShapeError, match=r"takes a gb\.Enclave, not str"):
         gb.torch.device("cpu")
     with pytest.raises(gb.ShapeError, match=r"table\.features.*not Table"):
         gb.torch.tensor(table)
-    with pytest.raises(gb.ShapeError, match="box.encrypt"):
+    with pytest.raises(gb.ShapeError, match=r"box\.encrypt"):
         gb.torch.secret(torch.ones(2))
     with pytest.raises(gb.UnsupportedError, match="DataLoader"):
         gb.torch.tensor(table[table["x"] > 1]["x"])
@@ -128,7 +128,7 @@ def test_an_op_that_cannot_run_is_named_with_the_users_line(device):
     line = inspect.currentframe().f_lineno - 1
     assert str(refusal.value).startswith("aten.special_airy_ai.default: ")
     assert f'"{__file__}", line {line}: torch.special.airy_ai(x)' in str(refusal.value)
-    with pytest.raises(gb.UnsupportedError, match="size of its result.*torch.where"):
+    with pytest.raises(gb.UnsupportedError, match=r"size of its result.*torch\.where"):
         x.nonzero()
 
 
@@ -169,3 +169,18 @@ def test_pytorchs_own_data_loader_works_on_device_tensors(device):
     rows = torch.utils.data.TensorDataset(x.to(device))
     batches = [batch for (batch,) in torch.utils.data.DataLoader(rows, batch_size=2)]
     torch.testing.assert_close(torch.cat(batches).cpu(), x)
+
+
+def test_a_lazy_layer_must_be_built_first(device):
+    with pytest.raises(gb.UnsupportedError, match="once on the CPU"):
+        nn.LazyLinear(2).to(device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_an_op_that_repeats_with_other_numbers_uses_them(device, dtype):
+    x = torch.tensor([1, -2, 3], dtype=dtype)
+    for number in 2, 2.0, 0.1, 0.0, -0.0, 1e30, float("nan"):
+        for op in torch.mul, torch.div, torch.rsub, torch.pow:
+            torch.testing.assert_close(
+                op(x.to(device), number).cpu(), op(x, number), equal_nan=True
+            )

@@ -1,5 +1,6 @@
 """Records an op that has a rule. This is the hot path: a repeated op costs one lookup."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,35 +8,55 @@ import torch
 
 from glovebox.core import tree
 from glovebox.core.secret import constant, placeholder
-from glovebox.core.types import INT64, TensorType
+from glovebox.core.types import TensorType
 from glovebox.errors import EnclaveError, UnsupportedError
 from glovebox.torch.graph import SecretStorage, graph_of
 from glovebox.torch.recording import current, draw
-from glovebox.torch.rules.registry import AtenRule
+from glovebox.torch.rules.registry import AtenRule, aten
 from glovebox.torch.tensors import SecretTensor, tensor_of, view_of
 from glovebox.torch.translation import Effects, OpCall, plain_array, translate
-from glovebox.torch.values import LazyCall, LazyValue, PlainInput, Traced, trace
+from glovebox.torch.values import LazyCall, LazyValue, PlainInput, TracedOp, plain_input, trace
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 
-_CACHED_TRANSLATIONS = 16384
+# The bytes that cached translations may take, and roughly what one takes beside its constants.
+_CACHE_BYTES, _ENTRY_BYTES = 64 << 20, 4096
 # An op with a larger CPU tensor among its arguments is translated anew each time.
-_CACHED_BYTES = 4096
-_SEED = TensorType((2,), INT64)
-_translations: dict[tuple[Any, ...], tuple[Traced, Effects]] = {}
+_KEYED_BYTES = 4096
+_FLOATS = {torch.float32, torch.float64}
+# An optimizer gives these new floats in every step. So one translation takes them as inputs.
+_ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div, aten.addcmul, aten.addcdiv}
+
+
+class _Translations(dict[tuple[Any, ...], tuple[TracedOp, Effects]]):
+    """Starts afresh when it is full, which keeps a hit as cheap as a dict's."""
+
+    size = 0
+
+    def add(self, key: tuple[Any, ...], translation: tuple[TracedOp, Effects], size: int) -> None:
+        if self.size > _CACHE_BYTES:
+            self.clear()
+            self.size = 0
+        self[key] = translation
+        self.size += size + _ENTRY_BYTES
+
+
+_translations = _Translations()
 
 
 def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
     """The function that records `op`. With `in_place`, it writes into its first argument."""
     random = rule.random or (rule.on_tensors and torch.Tag.nondeterministic_seeded in op.tags)
+    is_arithmetic = op.overloadpacket in _ARITHMETIC and not rule.on_tensors
 
     def apply(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         key: list[Any] = [apply, torch.get_default_dtype()]
         tensors: list[SecretTensor] = []
-        cacheable = _describe(args, key, tensors)
+        floats: list[float] = []
+        cacheable = _describe(args, key, tensors, floats)
         if kwargs:
             key += kwargs
-            cacheable &= _describe(kwargs.values(), key, tensors)
+            cacheable &= _describe(kwargs.values(), key, tensors, floats)
         graph = tensors[0].store.graph if tensors else graph_of(kwargs["device"])
         if in_place and type(args[0]) is not SecretTensor:
             raise UnsupportedError(
@@ -54,25 +75,28 @@ def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
             inputs.append(store.value)
         drawn = draw(_generator(args, kwargs)) if random else None
         if direct:
-            graph.before_op(op, inputs)
+            if current.recorder is None:
+                graph.before_op(op, inputs)
             return _apply_now(OpCall(op, rule, in_place, graph, args, kwargs, tensors), drawn)
 
+        given = [] if drawn is None else [PlainInput(object(), drawn)]
+        if floats and is_arithmetic and (dtype := _common_float(args)) is not None:
+            given += [_float_input(number.hex(), dtype) for number in floats]
+        elif floats:
+            key += map(float.hex, floats)
         if (found := _translations.get(name := tuple(key))) is None:
-            found = _trace(OpCall(op, rule, in_place, graph, args, kwargs, tensors), random)
-            if len(_translations) >= _CACHED_TRANSLATIONS:
-                _translations.clear()
+            found = _trace(OpCall(op, rule, in_place, graph, args, kwargs, tensors), random, given)
+            size = sum(plain.source.nbytes for plain in found[0].constants)
+            graph.before_input(size)
             if cacheable:
-                _translations[name] = found
-            else:
-                graph.before_input(sum(plain.source.nbytes for plain in found[0].constants))
+                _translations.add(name, found, size)
         (fragment, constants, outputs), (geometries, written, structure) = found
         graph.before_op(fragment, inputs)
-        if drawn is not None:
-            constants = [PlainInput(object(), drawn), *constants]
-        call = LazyCall(fragment, inputs, constants)
+        call = LazyCall(fragment, inputs, given + constants if given else constants)
         if structure is True and not written:
             store = SecretStorage(graph, geometries[0], LazyValue(call, 0, *outputs[0]))
             return view_of(store, geometries[0])
+        _require_apart(tensors, written)
         for index, place in enumerate(written, len(geometries)):
             tensors[place].store.replace(LazyValue(call, index, *outputs[index]))
         if in_place:
@@ -86,8 +110,10 @@ def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
     return apply
 
 
-def _describe(values: Iterable[Any], key: list[Any], tensors: list[SecretTensor]) -> bool:
-    """Add to `key` all that a translation depends on. False if it is not worth keeping."""
+def _describe(
+    values: Iterable[Any], key: list[Any], tensors: list[SecretTensor], floats: list[float]
+) -> bool:
+    """Add to `key` all that a translation depends on but `floats`. False if it is too large."""
     cacheable = True
     for value in values:
         kind = type(value)
@@ -103,18 +129,30 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[SecretTensor]
         elif kind is int or value is None:
             key.append(value)
         elif kind is float:
-            key.append(value.hex())
+            key.append(float)
+            floats.append(value)
         elif kind is list or kind is tuple:
             key += list, len(value)
-            cacheable &= _describe(value, key, tensors)
+            cacheable &= _describe(value, key, tensors, floats)
         elif isinstance(value, torch.Tensor):
             array = plain_array(_checked(value))
-            small = array.nbytes <= _CACHED_BYTES
+            small = array.nbytes <= _KEYED_BYTES
             key += value.dtype, array.shape, array.tobytes() if small else object()
             cacheable &= small
         elif kind is not torch.Generator:
             key += kind, value
     return cacheable
+
+
+def _common_float(args: Sequence[Any]) -> torch.dtype | None:
+    """The dtype that Python's floats take in this op, if all of its tensors have that one."""
+    dtypes = {arg.dtype for arg in args if isinstance(arg, torch.Tensor)}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes <= _FLOATS else None
+
+
+@functools.lru_cache(256)
+def _float_input(number: str, dtype: torch.dtype) -> PlainInput:
+    return plain_input(torch.tensor(float.fromhex(number), dtype=dtype, device="cpu").numpy())
 
 
 def _is_movable(tensor: SecretTensor) -> bool:
@@ -136,21 +174,29 @@ def _generator(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
 
 
-def _trace(call: OpCall, random: bool) -> tuple[Traced, Effects]:
-    movable = list(map(_is_movable, call.tensors))
-    # The translation of x * x serves x * y too, so each operand gets an object of its own.
-    separate = [view_of(tensor.store, tensor.geometry) for tensor in call.tensors]
-    remaining = iter(separate)
-    args, kwargs = tree.map_leaves(
-        lambda x: next(remaining) if isinstance(x, SecretTensor) else x, (call.args, call.kwargs)
-    )
-    call = call._replace(args=args, kwargs=kwargs, tensors=separate)
+def _trace(call: OpCall, random: bool, given: list[PlainInput]) -> tuple[TracedOp, Effects]:
+    """`given` is the seed of a `random` op, or else the op's floats if those are to be inputs."""
     stores = [tensor.store for tensor in call.tensors]
     inputs = [store.value.form.placeholder(store.type) for store in stores]
     stored = [store.value.form.applied(x) for store, x in zip(stores, inputs, strict=True)]
-    seed = placeholder(_SEED) if random else None
-    outputs, effects = translate(call, stored, seed, movable)
-    return trace(outputs, inputs if seed is None else [*inputs, seed]), effects
+    extra = [placeholder(TensorType(array.shape, array.dtype)) for _, array in given]
+    # The translation of x * x serves x * y too, so each operand gets an object of its own.
+    separate = [view_of(tensor.store, tensor.geometry) for tensor in call.tensors]
+    tensors, floats = iter(separate), iter([] if random else extra)
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, SecretTensor):
+            return next(tensors)
+        return next(floats, value) if type(value) is float else value
+
+    args, kwargs = tree.map_leaves(stand_in, (call.args, call.kwargs))
+    outputs, effects = translate(
+        call._replace(args=args, kwargs=kwargs, tensors=separate),
+        stored,
+        seed=extra[0] if random else None,
+        movable=list(map(_is_movable, call.tensors)),
+    )
+    return trace(outputs, inputs + extra), effects
 
 
 def _apply_now(call: OpCall, drawn: Any) -> Any:
@@ -160,10 +206,17 @@ def _apply_now(call: OpCall, drawn: Any) -> Any:
         seed = constant(drawn) if current.recorder is None else current.recorder.seed(drawn)
     stored = [tensor.store.secret for tensor in call.tensors]
     outputs, (geometries, written, structure) = translate(call, stored, seed, [False] * len(stored))
+    _require_apart(call.tensors, written)
     for place, secret in zip(written, outputs[len(geometries) :], strict=True):
         call.tensors[place].store.secret = secret
     new = [tensor_of(call.graph, *pair) for pair in zip(outputs, geometries, strict=False)]
     return call.args[0] if call.in_place else _structured(structure, new)
+
+
+def _require_apart(tensors: list[SecretTensor], written: list[int]) -> None:
+    """Each write replaces a whole storage, so a second would undo the first."""
+    if len(written) > 1 and len({tensors[place].store for place in written}) < len(written):
+        raise UnsupportedError("it writes to two views of one tensor. Clone one of them")
 
 
 def _structured(structure: Any, tensors: list[SecretTensor]) -> Any:

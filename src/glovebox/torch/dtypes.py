@@ -1,6 +1,5 @@
 """PyTorch's dtypes and the enclave's."""
 
-import numpy as np
 import torch
 
 from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -15,7 +14,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 }
 _ENCLAVE_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 # Held as int32. They can be moved, viewed and converted, but have no arithmetic.
-NARROW = {torch.uint8: np.iinfo("u1"), torch.int8: np.iinfo("i1"), torch.int16: np.iinfo("i2")}
+NARROW = {dtype: torch.iinfo(dtype) for dtype in (torch.uint8, torch.int8, torch.int16)}
 
 
 def enclave_dtype(dtype: torch.dtype) -> DType:

@@ -33,7 +33,7 @@ class LazyGraph:
         self.runner = ProgramRunner(runtime)
         # The storages that were made or written since the last cut.
         self.changed: list[weakref.ref[SecretStorage]] = []
-        self._ops = self._pinned = 0
+        self._recorded = self._pinned = 0
         # Each op with the first stored value that it read, and the first pair to recur.
         self._reads: set[tuple[object, LazyValue]] = set()
         self._loop_start: tuple[object, LazyValue] | None = None
@@ -47,7 +47,7 @@ class LazyGraph:
 
     def before_op(self, op: object, inputs: list[LazyValue]) -> None:
         """Count an op that is about to be recorded, and cut if a loop starts again with it."""
-        self._ops += 1
+        self._recorded += 1
         for value in inputs:
             if value.handle is None:
                 continue
@@ -55,22 +55,22 @@ class LazyGraph:
                 self._reads.add(read)
             elif self._loop_start is None or read == self._loop_start:
                 self._loop_start = read
-                if self._ops > _EVALUATION_OPS and self._is_long():
+                if self._recorded > _EVALUATION_OPS and self._is_long():
                     self.cut()
                     self._reads.add(read)
             break
-        if self._ops > _MOST_OPS:
+        if self._recorded > _MOST_OPS:
             self.cut()
 
     def _is_long(self) -> bool:
         training = torch.is_grad_enabled() or internals.backward_node()
-        return not training or self._ops > _TRAINING_OPS
+        return not training or self._recorded > _TRAINING_OPS
 
     def before_input(self, size: int) -> None:
         """Count a new value of so many bytes, which the graph may outlive."""
-        if self._ops and self._pinned > _PINNED_BYTES:
+        if self._recorded and self._pinned > _PINNED_BYTES:
             self.cut()
-        self._pinned += size if self._ops else 0
+        self._pinned += size if self._recorded else 0
 
     def upload(self, array: Array) -> LazyValue:
         """Sends it now. The host keeps no copy."""
@@ -89,7 +89,7 @@ class LazyGraph:
             self._cut()
 
     def _cut(self) -> None:
-        self._ops, self._pinned, self._loop_start = 0, 0, None
+        self._recorded, self._pinned, self._loop_start = 0, 0, None
         self._reads.clear()
         count = len(self.changed)
         alive = dict.fromkeys([storage for ref in self.changed if (storage := ref()) is not None])

@@ -15,6 +15,7 @@ from glovebox.core.types import Array
 from glovebox.errors import PolicyError
 from glovebox.torch import views
 from glovebox.torch.geometry import like
+from glovebox.torch.graph import LazyGraph
 from glovebox.torch.recording import current
 
 _REMEDY = (
@@ -81,7 +82,8 @@ def is_free(tensor: Any) -> bool:
 
 
 def _arrays(tensors: Sequence[Any]) -> list[Array]:
-    graph = tensors[0].store.graph
+    graph: LazyGraph = tensors[0].store.graph
+    runtime = graph.runtime
     if current.recorder is not None:
         if (known := _from_constants(list(map(secret_of, tensors)))) is not None:
             return known
@@ -92,11 +94,7 @@ def _arrays(tensors: Sequence[Any]) -> list[Array]:
     secrets = list(map(secret_of, tensors))
     handles = [node_of(secret).handle() for secret in secrets]
     try:
-        return (
-            graph.runtime.session.download(handles)
-            if all(handles)
-            else graph.runtime.values(secrets)
-        )
+        return runtime.session.download(handles) if all(handles) else runtime.values(secrets)
     except PolicyError as error:
         raise PolicyError(f"{_REMEDY}: {error}") from None
 

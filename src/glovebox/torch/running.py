@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import TensorType
 from glovebox.ops.meaning import with_meaning
 from glovebox.torch.values import LazyCall, LazyValue, calls_behind
+from glovebox.training.loop import with_layer_products
 
 _CACHED_PROGRAMS = 128
 # The bytes that one program may overwrite. Old and new values both exist while it runs.
@@ -106,7 +107,7 @@ def _joined(wiring: list[Any], input_count: int) -> Program:
             known.append(instructions.setdefault(instruction, input_count + len(instructions)))
         results += [known[output] for output in item.program.outputs]
     inputs = tuple(types[number] for number in range(input_count))
-    return Program(inputs, tuple(instructions), tuple(outputs))
+    return with_layer_products(Program(inputs, tuple(instructions), tuple(outputs)))
 
 
 def in_parts(values: list[LazyValue], overwritten: set[LazyValue]) -> list[list[LazyValue]]:

@@ -90,7 +90,7 @@ class SecretTensor(torch.Tensor):  # type: ignore[misc]
         return self._with_attributes(result, copy.deepcopy(others, memo))
 
     def _with_attributes(self, other: "SecretTensor", attributes: Any) -> "SecretTensor":
-        vars(other).update(attributes)
+        other.__dict__.update(attributes)
         other.requires_grad_(self.requires_grad)
         return other
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from glovebox.core.secret import constant
-from glovebox.errors import EnclaveError
+from glovebox.errors import EnclaveError, UnsupportedError
 from glovebox.torch.applying import Handler, rule_handler
 from glovebox.torch.geometry import dense
 from glovebox.torch.graph import LazyGraph, SecretStorage, graph_of
@@ -33,6 +33,11 @@ def _copy(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     target, source = args[:2]
     if not isinstance(target, SecretTensor):
         return target.copy_(to_host(source))
+    if torch.nn.parameter.is_lazy(source):
+        raise UnsupportedError(
+            "a lazy layer has no weights yet. Call the model once on the CPU, with made-up rows, "
+            "before it goes to the device"
+        )
     store = target.store
     if isinstance(source, torch.Tensor) and not isinstance(source, SecretTensor):
         source = _upload(store.graph, source.to(target.dtype))

@@ -67,7 +67,8 @@ def translate(
     else:
         result, written = _apply_to_secrets(call, arguments, operands, seed)
     if call.in_place:
-        result, written = None, {0: _fitted(result, call.tensors[0]), **written}
+        written = {0: _fitted(result, call.tensors[0]), **written}
+        result = None
 
     new = [leaf for leaf in tree.leaves(result) if leaf is not None]
     layouts = [_geometry(call, arguments, secret) for secret in new]
@@ -203,7 +204,8 @@ def _wrapped(secret: Secret, dtype: torch.dtype) -> Secret:
     """Integers wrap around into the range of a narrow dtype."""
     if (limits := NARROW.get(dtype)) is None:
         return secret
-    return (secret - limits.min) % 2**limits.bits + limits.min
+    wrapped: Secret = (secret - limits.min) % 2**limits.bits + limits.min
+    return wrapped
 
 
 def _geometry(call: OpCall, arguments: dict[str, Any], result: Secret) -> Geometry:

@@ -57,7 +57,7 @@ class PlainInput(NamedTuple):
     source: Array
 
 
-class Traced(NamedTuple):
+class TracedOp(NamedTuple):
     """A fragment's inputs are the op's operands, and then these constants."""
 
     fragment: Fragment
@@ -66,7 +66,7 @@ class Traced(NamedTuple):
     outputs: list[tuple[Form, TensorType]]
 
 
-def trace(outputs: Sequence[Secret], inputs: Sequence[Secret]) -> Traced:
+def trace(outputs: Sequence[Secret], inputs: Sequence[Secret]) -> TracedOp:
     """The computation from the placeholders `inputs` to `outputs`."""
     forms, kept = [], []
     for output in outputs:
@@ -78,7 +78,7 @@ def trace(outputs: Sequence[Secret], inputs: Sequence[Secret]) -> Traced:
     fragment = _fragments.get(program) or _fragments.setdefault(program, Fragment(program))
     types = [node_of(secret).type for secret in kept]
     constants = list(map(plain_input, sources[len(inputs) :]))
-    return Traced(fragment, constants, list(zip(forms, types, strict=True)))
+    return TracedOp(fragment, constants, list(zip(forms, types, strict=True)))
 
 
 def plain_input(array: Array) -> PlainInput:

@@ -12,8 +12,9 @@ import numpy as np
 
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import Array, Shape
+from glovebox.ops.reduce import cumsum
 from glovebox.ops.shape import concatenate
-from glovebox.primitives.index import Slice, gather
+from glovebox.primitives.index import Slice, gather, scatter_add
 from glovebox.primitives.shape import along, broadcast_to
 from glovebox.torch.geometry import Geometry
 
@@ -75,7 +76,7 @@ def write(
         part = part.transpose([sorted(window.axes).index(axis) for axis in window.axes])
         grid, part = memory.reshape(window.grid), part.reshape(window.counts)
         if movable and window.is_rows:
-            result = _replaced(grid, window.rows, part)
+            result = _with_rows(grid, window.rows, part)
         else:
             result = _inserted(grid, window.starts, part)
     return result.reshape(memory.shape).transpose(np.argsort(_memory_order(base)).tolist())
@@ -99,6 +100,13 @@ def _replaced(old: Secret, rows: Array, new: Secret) -> Secret:
     sources = np.arange(len(old))
     sources[rows] = len(old) + np.arange(len(new))
     return gather(concatenate([old, new]), constant(sources))
+
+
+def _with_rows(old: Secret, rows: Array, new: Secret) -> Secret:
+    """As `_replaced`, for distinct rows. Nothing as long as `old` is sent."""
+    sources = cumsum(broadcast_to(constant(1), old.shape[:1])) - 1
+    shifts = len(old) + np.arange(len(new)) - rows
+    return gather(concatenate([old, new]), scatter_add(sources, constant(rows), constant(shifts)))
 
 
 def _inserted(old: Secret, starts: Shape, new: Secret, axis: int = 0) -> Secret:

@@ -45,7 +45,7 @@ def _footprint(program: Program, types: list[TensorType]) -> int:
     return peak + 2 * outputs + _BYTES_PER_VALUE * (len(types) + len(program.outputs) + 1)
 
 
-def _with_layer_products(program: Program) -> Program:
+def with_layer_products(program: Program) -> Program:
     """Shared, the negligible results that weight decay leaves would be NaN, and ruin a model."""
     plain = Matmul()
     instructions = [
@@ -75,7 +75,7 @@ class Loop:
         self._carried, self._scanned = len(carried), len(scanned)
         first = [*(old for old, _ in carried), *scanned, *fixed]
         program, sources = lower([*(new for _, new in carried), *collected], first)
-        self.program = _with_layer_products(program)
+        self.program = with_layer_products(program)
         self._constants = [
             source
             if isinstance(source, Handle | Streamed) or source.nbytes < _RESIDENT_BYTES

@@ -2,25 +2,21 @@
 
 from typing import Any
 
-import torch
-
-from glovebox.core.autodiff import full
 from glovebox.core.secret import Secret
-from glovebox.core.types import DType, TensorType
+from glovebox.core.types import DType
 from glovebox.ops.shape import broadcast_to
-from glovebox.torch.dtypes import enclave_dtype
+from glovebox.torch.rules.operands import chosen_dtype, default_float, full
 from glovebox.torch.rules.registry import aten, overload, rule
 
 
 @rule(aten.empty.memory_format, aten.empty_strided.default)
 def empty(size: list[int], *strides: Any, dtype: DType | None) -> Secret:
-    dtype = enclave_dtype(torch.get_default_dtype()) if dtype is None else dtype
-    return full(TensorType(tuple(size), dtype), 0)
+    return full(size, 0, chosen_dtype(dtype, default_float()))
 
 
 @rule(aten.new_empty.default, aten.new_empty_strided.default)
 def new_empty(x: Secret, size: list[int], *strides: Any, dtype: DType | None) -> Secret:
-    return empty(size, dtype=x.dtype if dtype is None else dtype)
+    return empty(size, dtype=chosen_dtype(dtype, x.dtype))
 
 
 @rule(aten.empty_like.default)
@@ -36,5 +32,5 @@ def convert(x: Secret, *, dtype: DType | None = None) -> Secret:
 @rule(aten.copy.default, aten.copy_.default)
 def copy(x: Secret, source: Secret | float) -> Secret:
     if not isinstance(source, Secret):
-        return full(TensorType(x.shape, x.dtype), source)
+        return full(x.shape, source, x.dtype)
     return broadcast_to(source.astype(x.dtype), x.shape)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import BOOL, FLOAT64, INT64, DType, broadcast_shapes, require
 from glovebox.ops import elementwise
@@ -12,32 +10,28 @@ from glovebox.ops.order import argmax, argsort
 from glovebox.ops.shape import broadcast_to
 from glovebox.primitives.random import Normal, Uniform
 from glovebox.primitives.select import mask
-from glovebox.torch.dtypes import enclave_dtype
+from glovebox.torch.rules.operands import chosen_dtype, default_float, floating
 from glovebox.torch.rules.registry import aten, rule
-
-
-def _or_default(dtype: DType | None) -> DType:
-    return enclave_dtype(torch.get_default_dtype()) if dtype is None else dtype
 
 
 @rule(aten.rand.default, aten.rand.generator, random=True)
 def rand(size: Sequence[int], *, dtype: DType | None, seed: Secret) -> Secret:
-    return Uniform(tuple(size), _or_default(dtype).name)(seed)
+    return Uniform(tuple(size), chosen_dtype(dtype, default_float()).name)(seed)
 
 
 @rule(aten.randn.default, aten.randn.generator, random=True)
 def randn(size: Sequence[int], *, dtype: DType | None, seed: Secret) -> Secret:
-    return Normal(tuple(size), _or_default(dtype).name)(seed)
+    return Normal(tuple(size), chosen_dtype(dtype, default_float()).name)(seed)
 
 
 @rule(aten.rand_like.default, aten.rand_like.generator, random=True)
 def rand_like(x: Secret, *, dtype: DType | None = None, seed: Secret) -> Secret:
-    return rand(x.shape, dtype=x.dtype if dtype is None else dtype, seed=seed)
+    return rand(x.shape, dtype=chosen_dtype(dtype, x.dtype), seed=seed)
 
 
 @rule(aten.randn_like.default, aten.randn_like.generator, random=True)
 def randn_like(x: Secret, *, dtype: DType | None = None, seed: Secret) -> Secret:
-    return randn(x.shape, dtype=x.dtype if dtype is None else dtype, seed=seed)
+    return randn(x.shape, dtype=chosen_dtype(dtype, x.dtype), seed=seed)
 
 
 @rule(aten.uniform_.default, random=True)
@@ -90,7 +84,7 @@ def randint(
 ) -> Secret:
     require(0 < high - low <= 2**52, f"the range must hold 1 to 2**52 integers, not {high - low}")
     steps = (rand(size, dtype=FLOAT64, seed=seed) * (high - low)).astype(INT64)
-    return (steps + low).astype(INT64 if dtype is None else dtype)
+    return (steps + low).astype(chosen_dtype(dtype, INT64))
 
 
 @rule(aten.randint.default, aten.randint.generator, random=True)
@@ -103,7 +97,7 @@ def randint_like(
     x: Secret, low: int, high: int | None, *, dtype: DType | None = None, seed: Secret
 ) -> Secret:
     require(high is not None, "give the end of the range too")
-    return randint(low, high or 0, x.shape, dtype=x.dtype if dtype is None else dtype, seed=seed)
+    return randint(low, high or 0, x.shape, dtype=chosen_dtype(dtype, x.dtype), seed=seed)
 
 
 @rule(aten.randint_like.default, aten.random_.to, random=True)
@@ -114,7 +108,7 @@ def randint_like_below(x: Secret, high: int, **options: Any) -> Secret:
 @rule(aten.randperm.default, aten.randperm.generator, random=True)
 def randperm(count: int, *, dtype: DType | None, seed: Secret) -> Secret:
     order = argsort(rand([count], dtype=FLOAT64, seed=seed))
-    return order.astype(INT64 if dtype is None else dtype)
+    return order.astype(chosen_dtype(dtype, INT64))
 
 
 @rule(aten.multinomial.default, random=True)
@@ -140,4 +134,4 @@ def dropout(x: Secret, p: float, train: bool | None, *, seed: Secret) -> tuple[S
 
 @rule(aten.native_dropout_backward.default)
 def dropout_backward(gradient: Secret, keep: Secret, scale: float) -> Secret:
-    return mask(gradient * scale, keep)
+    return mask(elementwise.multiply(*floating(gradient, scale)), keep)
