@@ -151,14 +151,19 @@ def test_an_error_in_backward_reaches_the_caller(device):
 def test_ctrl_c_leaves_a_loop_that_can_go_on(device, ctrl_c):
     weight = torch.zeros(2, device=device, requires_grad=True)
 
-    def loop():
-        while True:
+    def loop(steps=500):
+        for _ in range(steps):
             (weight + 1).exp().log().sum().backward()
 
-    for delay in np.linspace(0.002, 0.02, 10):
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+    loop(1)  # An interrupted import would harm other tests.
+    stops = 0
+    for delay in np.linspace(0.001, 0.004, 40):
+        try:
             ctrl_c(delay)
             loop()
+        except KeyboardInterrupt:
+            stops += 1
+    assert stops > 35  # Python drops one that arrives in a finalizer.
     weight.grad = None
     (2 * weight).sum().backward()
     assert weight.grad.tolist() == [2, 2]
