@@ -68,7 +68,7 @@ def test_no_module_uses_the_underscored_names_of_another(modules):
     found = {path: borrowed_names(module) for path, module in modules.items()}
     for path in ADAPTERS:
         # These are the frameworks', though classes of ours use the same names.
-        found[path] &= ours - {"_id", "_apply", "_version"}
+        found[path] &= ours - {"_id", "_apply", "_version", "_schema"}
     assert {path: names for path, names in found.items() if names} == {}
 
 
