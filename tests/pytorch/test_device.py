@@ -61,11 +61,11 @@ def test_secrets_become_tensors_and_come_back(device, box):
 
 def test_a_wrong_argument_is_named(box, owner):
     table = owner.lend({"x": np.arange(4.0)}, box)
-    with pytest.raises(gb.ShapeError, match="takes a gb.Enclave, not str"):
+    with pytest.raises(gb.ShapeError, match=r"takes a gb\.Enclave, not str"):
         gb.torch.device("cpu")
     with pytest.raises(gb.ShapeError, match=r"table\.features.*not Table"):
         gb.torch.tensor(table)
-    with pytest.raises(gb.ShapeError, match="box.encrypt"):
+    with pytest.raises(gb.ShapeError, match=r"box\.encrypt"):
         gb.torch.secret(torch.ones(2))
     with pytest.raises(gb.UnsupportedError, match="DataLoader"):
         gb.torch.tensor(table[table["x"] > 1]["x"])
@@ -128,7 +128,7 @@ def test_an_op_that_cannot_run_is_named_with_the_users_line(device):
     line = inspect.currentframe().f_lineno - 1
     assert str(refusal.value).startswith("aten.special_airy_ai.default: ")
     assert f'"{__file__}", line {line}: torch.special.airy_ai(x)' in str(refusal.value)
-    with pytest.raises(gb.UnsupportedError, match="size of its result.*torch.where"):
+    with pytest.raises(gb.UnsupportedError, match=r"size of its result.*torch\.where"):
         x.nonzero()
 
 
@@ -151,14 +151,19 @@ def test_an_error_in_backward_reaches_the_caller(device):
 def test_ctrl_c_leaves_a_loop_that_can_go_on(device, ctrl_c):
     weight = torch.zeros(2, device=device, requires_grad=True)
 
-    def loop():
-        while True:
+    def loop(steps=500):
+        for _ in range(steps):
             (weight + 1).exp().log().sum().backward()
 
-    for delay in np.linspace(0.002, 0.02, 10):
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+    loop(1)  # An interrupted import would harm other tests.
+    stops = 0
+    for delay in np.linspace(0.001, 0.004, 40):
+        try:
             ctrl_c(delay)
             loop()
+        except KeyboardInterrupt:
+            stops += 1
+    assert stops > 35  # Python drops one that arrives in a finalizer.
     weight.grad = None
     (2 * weight).sum().backward()
     assert weight.grad.tolist() == [2, 2]
@@ -169,3 +174,18 @@ def test_pytorchs_own_data_loader_works_on_device_tensors(device):
     rows = torch.utils.data.TensorDataset(x.to(device))
     batches = [batch for (batch,) in torch.utils.data.DataLoader(rows, batch_size=2)]
     torch.testing.assert_close(torch.cat(batches).cpu(), x)
+
+
+def test_a_lazy_layer_must_be_built_first(device):
+    with pytest.raises(gb.UnsupportedError, match="once on the CPU"):
+        nn.LazyLinear(2).to(device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_an_op_that_repeats_with_other_numbers_uses_them(device, dtype):
+    x = torch.tensor([1, -2, 3], dtype=dtype)
+    for number in 2, 2.0, 0.1, 0.0, -0.0, 1e30, float("nan"):
+        for op in torch.mul, torch.div, torch.rsub, torch.pow:
+            torch.testing.assert_close(
+                op(x.to(device), number).cpu(), op(x, number), equal_nan=True
+            )
