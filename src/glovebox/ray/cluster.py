@@ -20,6 +20,7 @@ import ray
 from glovebox.client.interrupts import deferred
 from glovebox.errors import EnclaveError
 from glovebox.ray.internals import allow_other_machines, forget_token
+from glovebox.ray.janitor import watched
 
 # Ray puts sockets in its folder, and a socket's whole path may have about 100 bytes.
 _LONGEST_TEMP = 24
@@ -88,10 +89,12 @@ def local_ray(**options: Any) -> Iterator[Path]:
         cleanup.callback(allow_other_machines, allow_other_machines(False))
         cleanup.callback(forget_token)
         forget_token()
+        afterwards = cleanup.enter_context(ExitStack())
         with _environment(variables):
             cleanup.enter_context(
                 _connected("local", include_dashboard=False, _temp_dir=str(home), **options)
             )
+            afterwards.enter_context(watched(home))
         yield home
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -138,6 +137,4 @@ def test_a_local_cluster_ends_with_its_driver(drive, pool, code, number):
     driver.wait()
     assert eventually(lambda: not running(report)), running(report)
     assert all(member.alive for member in pool.members)
-    if number == signal.SIGKILL:
-        shutil.rmtree(report["environment"]["HOME"])
     assert not os.path.exists(report["environment"]["HOME"])
