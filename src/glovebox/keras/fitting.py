@@ -19,6 +19,7 @@ from glovebox.rows.one_row import OneRow
 from glovebox.training.batches import Batches
 from glovebox.training.dp_sgd import PrivateTraining
 from glovebox.training.history import SecretHistory
+from glovebox.training.parallel.loops import split_loops
 from glovebox.training.private import Privacy
 from glovebox.wire.codec import NoRoomError
 
@@ -67,6 +68,7 @@ class Fit:
             self.history.history = slips.HiddenHistory(self.history.history)
         self._figures, self._finalized = SecretHistory(runner.runtime), False
         self._private = self._prepare_private() if privacy and epochs else None
+        self._loops = split_loops(runner.runtime)
 
     def begin(self) -> None:
         """A private run spends its budget here, or is refused."""
@@ -89,6 +91,9 @@ class Fit:
         except BaseException as error:
             self._abandon(epoch, error)
             raise
+        finally:
+            if self._loops is not None:
+                self._loops.replicas.clear()
 
     def sealed_history(self) -> dict[str, Secret]:
         """Of the epochs so far."""
@@ -108,7 +113,7 @@ class Fit:
         if self._private:
             self._private.run_epoch(runner.batch_hooks("train", hooks))
         else:
-            runner.run("train", self._passes["train"], runner.batch_hooks("train", hooks))
+            runner.train(self._passes["train"], runner.batch_hooks("train", hooks), self._loops)
         self._choices.end_steps()
         secrets = self._passes["train"].data.unless_empty(runner.secret_logs("train"))
         logs = runner.revealed(secrets) if hooks.visibility.totals else {}

@@ -13,7 +13,7 @@ from glovebox.errors import UnsupportedError
 from glovebox.keras.state import as_variables
 from glovebox.tensorflow.source_lines import depth_of_user
 from glovebox.training.state import State
-from glovebox.training.steps import Step
+from glovebox.training.steps import RunLoop, Step
 from glovebox.training.variables import ArrayVariable, VariableTape
 
 
@@ -68,7 +68,7 @@ class LoggingStep(Step):
         super().__init__(state, tape, batch)
         self._ran = ran
 
-    def run(self, batches: Sequence[Handle] = ()) -> list[Handle]:
-        outputs = super().run(batches)
+    def run_with(self, run_loop: RunLoop) -> list[Handle]:
+        outputs = super().run_with(run_loop)
         self._ran()
         return outputs

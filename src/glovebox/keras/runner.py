@@ -19,6 +19,8 @@ from glovebox.tensorflow.derived import require_adapted
 from glovebox.training.batches import Batches
 from glovebox.training.checkpoint import Checkpoint
 from glovebox.training.epochs import reserve_memory, run_epoch
+from glovebox.training.parallel.loops import SplitLoops
+from glovebox.training.parallel.windows import SplitWindowSteps
 from glovebox.training.steps import Step
 
 
@@ -101,6 +103,13 @@ class Runner:
 
     def run(self, kind: str, batches: Batches, hooks: BatchHooks) -> None:
         run_epoch(batches, functools.partial(self.steps.batch_step, kind, batches.data), hooks)
+
+    def train(self, batches: Batches, hooks: BatchHooks, loops: SplitLoops | None) -> None:
+        """One epoch. A pool shares out its steps through `loops`."""
+        if loops is None:
+            return self.run("train", batches, hooks)
+        step_for = functools.partial(self.steps.batch_step, "train", batches.data)
+        return run_epoch(batches, step_for, hooks, functools.partial(SplitWindowSteps, loops))
 
     def batch_hooks(self, kind: str, hooks: Callbacks) -> BatchHooks:
         return BatchHooks(hooks, kind, lambda: self.revealed(self.secret_logs(kind, batch=True)))

@@ -1,5 +1,6 @@
 """Runs a step over every batch of an epoch, many steps to a round trip."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from glovebox.client.runtime import Runtime
@@ -9,7 +10,7 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import Array, TensorType
 from glovebox.ops.masks import masked
 from glovebox.rows.collect import Collector
-from glovebox.rows.feed import Feed
+from glovebox.rows.feed import Feed, Window
 from glovebox.rows.one_row import whole_column_bytes
 from glovebox.training.batches import Batches
 from glovebox.training.steps import Step
@@ -54,20 +55,24 @@ class WindowSteps:
     """Runs the round trips of one window, which is in the enclave while this object lives."""
 
     def __init__(self, batches: Batches, positions: Array) -> None:
-        self._feed, self._window = batches.feed, batches.feed.open(positions)
+        self._feed, self.positions = batches.feed, positions
+
+    @functools.cached_property
+    def window(self) -> Window:
+        return self._feed.open(self.positions)
 
     def stride(self, step: Step, size: int) -> int:
         return steps_that_fit(step, self._feed, size, step.loop.steps_per_round_trip)
 
     def run(self, step: Step, start: int, steps: int, size: int) -> list[Handle]:
-        return step.run(self._window.take(start, (steps, size)))
+        return step.run(self.window.take(start, (steps, size)))
 
 
 def run_epoch(
     batches: Batches,
     step_for: Callable[[int], Step],
     observer: Observer | None = None,
-    open_window: type[WindowSteps] = WindowSteps,
+    open_window: Callable[[Batches, Array], WindowSteps] = WindowSteps,
 ) -> None:
     """`step_for` gives the step for a batch size."""
     observer = observer or Observer()

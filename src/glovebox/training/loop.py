@@ -87,6 +87,15 @@ class Loop:
         self.steps_per_round_trip = _steps_per_round_trip(self.program, types, 1)
         self.footprint = _footprint(self.program, types)
 
+    @property
+    def carried(self) -> int:
+        return self._carried
+
+    @property
+    def constants(self) -> Sequence[Handle | Array | Streamed]:
+        """The program's last inputs."""
+        return self._constants
+
     def run(
         self, steps: int, inputs: Sequence[Handle | Array]
     ) -> tuple[list[Handle], list[Handle]]:

@@ -1,7 +1,7 @@
 """A recorded step of a model, compiled to a loop over its variables in the enclave."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from glovebox.client.session import Handle
 from glovebox.core import tree
@@ -12,6 +12,9 @@ from glovebox.training.batches import Dataset
 from glovebox.training.loop import Loop
 from glovebox.training.state import State
 from glovebox.training.variables import Variable, VariableTape
+
+# Given the carried and then the fixed inputs of a step's loop, it gives what `Loop.run` does.
+RunLoop: TypeAlias = Callable[[list[Handle]], tuple[list[Handle], list[Handle]]]
 
 
 class Trainable(Protocol):
@@ -67,9 +70,13 @@ class Step:
 
         Each output comes back with a first axis for the steps.
         """
-        held = self._state.handles(self.written + self.read)
-        inputs = [*held[: len(self.written)], *batches, *held[len(self.written) :]]
-        new, collected = self.loop.run(batches[0].type.shape[0] if batches else 1, inputs)
+        steps, count = batches[0].type.shape[0] if batches else 1, len(self.written)
+        return self.run_with(
+            lambda held: self.loop.run(steps, [*held[:count], *batches, *held[count:]])
+        )
+
+    def run_with(self, run_loop: RunLoop) -> list[Handle]:
+        new, collected = run_loop(self._state.handles(self.written + self.read))
         self._state.advance(self.written, new)
         return collected
 

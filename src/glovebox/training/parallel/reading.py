@@ -1,0 +1,152 @@
+"""Members read their own rows of a pool's tables, and keep them if they fit."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glovebox.client.seat import Seat
+from glovebox.client.session import Handle
+from glovebox.client.team import Team
+from glovebox.core.graph import Constant, Stored, Streamed
+from glovebox.core.lower import Lowered, lower
+from glovebox.core.secret import constant, node_of, placeholder, type_of
+from glovebox.core.types import Array, TensorType
+from glovebox.primitives.index import gather
+from glovebox.rows.member_tables import source_at
+from glovebox.rows.rowwise import RowWise, Selection
+from glovebox.training.batches import Dataset
+
+
+class TableRead(NamedTuple):
+    """Stored `rows` of some columns, ascending, and each step's `places` among them."""
+
+    digest: bytes
+    columns: list[int]
+    leaves: list[int]
+    rows: Array
+    places: Array
+
+
+class ShardRows(NamedTuple):
+    """How a member makes one shard's batches for a round trip.
+
+    The program takes each leaf's rows and then the shared values. `plain` has the rows of the
+    leaves that are arrays, for each step.
+    """
+
+    batch: Lowered
+    types: list[TensorType]
+    reads: list[TableRead]
+    plain: dict[int, Array]
+
+
+def is_readable(team: Team, plan: RowWise) -> bool:
+    """Whether the rows come from the pool's tables and plain arrays, and not from the lead."""
+    ops = [node_of(leaf.value).op for leaf in plan.leaves]
+    return all(isinstance(op, Constant) or _is_column_of(team, op) for op in ops)
+
+
+def _is_column_of(team: Team, op: Any) -> bool:
+    if not isinstance(op, Stored | Streamed) or op.source is None or op.column is None:
+        return False
+    return team.has_table(op.source.header)
+
+
+class RowPlanner:
+    """On the driver: works out which rows each shard reads. The data must be readable."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._plan = plan = data.plan
+        self.shared = data.runtime.handles(plan.shared)
+        self._ops = [node_of(leaf.value).op for leaf in plan.leaves]
+        self._groups: dict[tuple[bytes, Selection], list[int]] = {}
+        size = 0
+        for index, (op, (value, selection)) in enumerate(zip(self._ops, plan.leaves, strict=True)):
+            if not isinstance(op, Constant):
+                self._groups.setdefault((op.source.header.digest, selection), []).append(index)
+                rows = selection.count if selection.lookups else plan.rows
+                size += type_of(value).nbytes // len(value) * rows
+        self._fits = size <= data.runtime.session.sizes.resident
+        self._all_rows: dict[Selection, Array] = {}
+        self._programs: dict[int, tuple[Lowered, list[TensorType]]] = {}
+
+    def rows(self, positions: Array) -> ShardRows:
+        """`positions` is [steps, rows of the shard].
+
+        A shuffled shard meets every row in time, so its member takes them all at once if they fit.
+        """
+        steps, size = positions.shape
+        flat, reads = positions.ravel(), []
+        takes_all = self._fits and bool((np.ptp(positions, axis=1) >= 2 * size).any())
+        for (digest, selection), leaves in self._groups.items():
+            wanted = selection.at(flat)
+            rows = self._every_row(selection) if takes_all else np.unique(wanted)
+            places = rows.searchsorted(wanted).reshape(steps, -1)
+            columns = [self._ops[leaf].column for leaf in leaves]
+            reads.append(TableRead(digest, columns, leaves, rows, places))
+        plain = {
+            index: op.value[self._plan.leaves[index].selection.at(flat).reshape(steps, -1)]
+            for index, op in enumerate(self._ops)
+            if isinstance(op, Constant)
+        }
+        return ShardRows(*self._program(size), reads, plain)
+
+    def _every_row(self, selection: Selection) -> Array:
+        if selection not in self._all_rows:
+            rows = np.arange(selection.count) if selection.lookups else np.unique(selection.rows)
+            self._all_rows[selection] = rows
+        return self._all_rows[selection]
+
+    def _program(self, size: int) -> tuple[Lowered, list[TensorType]]:
+        if size not in self._programs:
+            leaves = [
+                placeholder(TensorType((size * selection.span, *value.shape[1:]), value.dtype))
+                for value, selection in self._plan.leaves
+            ]
+            shared = [placeholder(handle.type) for handle in self.shared]
+            batch = self._plan.record(size, leaves, shared)
+            program, sources = lower(batch, [*leaves, *shared])
+            constants = sources[len(leaves) + len(shared) :]
+            self._programs[size] = Lowered(program, constants), list(map(type_of, batch))
+        return self._programs[size]
+
+
+class RowCache:
+    """On a member: the rows that it has read, up to the size of a resident table."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat, self._room = seat, seat.session.sizes.resident
+        self._kept: dict[object, list[Handle]] = {}
+
+    def columns(self, read: TableRead) -> list[Handle]:
+        key = read.digest, *read.columns, hashlib.sha256(read.rows.tobytes()).digest()
+        if key in self._kept:
+            return self._kept[key]
+        columns = source_at(self._seat, read.digest).fetch(read.columns, read.rows)
+        if (size := sum(column.type.nbytes for column in columns)) <= self._room:
+            self._kept[key], self._room = columns, self._room - size
+        return columns
+
+
+class ShardReader:
+    """On a member: holds one shard's rows for a round trip, and makes each step's batch."""
+
+    def __init__(
+        self, seat: Seat, cache: RowCache, rows: ShardRows, shared: Sequence[Handle]
+    ) -> None:
+        self._runtime, self._rows, self._shared = seat.runtime, rows, shared
+        self._columns = list(map(cache.columns, rows.reads))
+
+    def batch(self, step: int) -> list[Handle]:
+        runtime, rows = self._runtime, self._rows
+        chosen = {
+            leaf: gather(runtime.stored(column), constant(read.places[step]))
+            for read, columns in zip(rows.reads, self._columns, strict=True)
+            for leaf, column in zip(read.leaves, columns, strict=True)
+        }
+        leaves: dict[int, Handle | Array] = {leaf: own[step] for leaf, own in rows.plain.items()}
+        leaves.update(zip(chosen, runtime.handles(list(chosen.values())), strict=True))
+        inputs = [*(leaves[leaf] for leaf in sorted(leaves)), *self._shared, *rows.batch.sources]
+        return runtime.session.run(rows.batch.program, inputs, rows.types)
