@@ -11,6 +11,7 @@ import numpy as np
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
+from glovebox.client.team import note_unsharded
 from glovebox.core.types import Array
 from glovebox.ops.shape import concatenate
 from glovebox.rows.feed import Feed, Window
@@ -18,26 +19,35 @@ from glovebox.rows.rowwise import RowWise
 from glovebox.training.batches import Dataset
 from glovebox.training.refill import refill_in_order, refill_in_place
 
+# A capture takes only its first few batches one by one. A loop that takes so many in a row has none.
+_MANY_TAKEN = 10
+
 
 class LazyBatch:
     """So many rows of a window, which stays in the enclave for as long as this object lives.
 
-    `holds_memory` says whether the window has rows of its own there, beside the Dataset's.
+    They are at `positions` in `data`, unless that is filtered. `holds_memory` says whether the window
+    has rows of its own there, beside the Dataset's.
     """
 
-    __slots__ = ("_columns", "feed", "holds_memory", "size", "start", "window")
+    __slots__ = ("_columns", "data", "feed", "holds_memory", "positions", "size", "start", "window")
 
     def __init__(
-        self, feed: Feed, window: Window, start: int, size: int, holds_memory: bool
+        self, data: Dataset, feed: Feed, window: Window, start: int, positions: Array
     ) -> None:
-        self.feed, self.window, self.start, self.size = feed, window, start, size
-        self.holds_memory = holds_memory
+        self.data, self.feed, self.window = data, feed, window
+        self.start, self.positions, self.size = start, positions, len(positions)
+        self.holds_memory = feed.streams or data.mask is not None
         self._columns: list[Handle] | None = None
 
     def columns(self) -> list[Handle]:
         if self._columns is None:
             self._columns = self.window.take(self.start, (self.size,))
         return self._columns
+
+    @property
+    def is_taken(self) -> bool:
+        return self._columns is not None
 
     def follows(self, other: "LazyBatch") -> bool:
         return self.window is other.window and self.start == other.start + other.size
@@ -62,6 +72,7 @@ class LazyEpochs:
     def __init__(self, data: Dataset, size: int, drop_last: bool) -> None:
         self.data, self._size, self._drop_last = data, size, drop_last
         self.steps = data.rows // size if drop_last else -(-data.rows // size)
+        self._taken = 0
 
     def windows(self, random: np.random.RandomState | None) -> Iterator[Iterator[LazyBatch]]:
         """The batches of each window of one pass. `random` shuffles them."""
@@ -88,8 +99,10 @@ class LazyEpochs:
 
     def _batches(self, feed: Feed, positions: Array) -> Iterator[LazyBatch]:
         window, size = feed.open(positions), self._size
-        rest, holds_memory = len(positions) % size, feed.streams or self.data.mask is not None
+        rest = len(positions) % size if self._drop_last else 0
         for start in range(0, len(positions) - rest, size):
-            yield LazyBatch(feed, window, start, size, holds_memory)
-        if rest and not self._drop_last:
-            yield LazyBatch(feed, window, len(positions) - rest, rest, holds_memory)
+            batch = LazyBatch(self.data, feed, window, start, positions[start : start + size])
+            yield batch
+            self._taken = self._taken + 1 if batch.is_taken else 0
+            if self._taken == _MANY_TAKEN:
+                note_unsharded(self.data.runtime, "a PyTorch loop outside gb.torch.capture")

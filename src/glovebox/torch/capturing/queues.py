@@ -17,6 +17,7 @@ from glovebox.core.types import Array
 from glovebox.ops.shape import stack
 from glovebox.primitives.index import gather
 from glovebox.torch.capturing.arguments import BatchValue
+from glovebox.torch.capturing.pooled import PooledCalls, pooled_calls
 from glovebox.torch.columns import BatchColumn
 from glovebox.torch.graph import LazyGraph, SecretStorage
 from glovebox.torch.values import Form, LazyValue
@@ -71,6 +72,10 @@ class CallQueue:
     def _loop(self) -> Loop:
         return self.step.loop(self.graph.runtime.session)
 
+    @functools.cached_property
+    def _pooled(self) -> PooledCalls | None:
+        return pooled_calls(self.graph.runtime, self.step, self._loop)
+
     def make_room(self, batch: list[BatchValue]) -> None:
         """Do all that could fail, before a call with this batch is added."""
         origins: list[object] = [
@@ -122,6 +127,10 @@ class CallQueue:
     def _send(self, trip: _RoundTrip) -> None:
         assert self._state is not None
         trip.limit = 0
+        if trip.finish is None and trip.batches and self._pooled:
+            settings = self._settings(trip.settings)
+            if found := self._pooled.run(self._state, trip.batches, self._stacked, settings):
+                trip.finish = lambda: found
         if trip.finish is None and trip.batches:
             count = len(self._carried)
             scanned = [*self._stacked(trip.batches), *self._settings(trip.settings)]
@@ -140,6 +149,8 @@ class CallQueue:
     def _limit(self, batch: list[BatchValue]) -> int:
         """The batches and the outputs of a round trip must fit in a chunk."""
         size = sum(type_of(x).nbytes for x in (*self.step.batch, *self.step.outputs))
+        if self._pooled and (limit := self._pooled.limit(batch, _MOST_CALLS)):
+            return limit
         limits = [_MOST_CALLS, self._loop.steps_per_round_trip]
         limits.append(self.graph.runtime.session.sizes.chunk // max(size, 1))
         columns = [value for value in batch if isinstance(value, BatchColumn)]

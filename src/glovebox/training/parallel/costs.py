@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from glovebox.core.program import Program, check
+from glovebox.core.program import Program, check, total_cost
 from glovebox.training.parallel.exchanges import BYTE_TIME, ROUND_TIME, exchange_time
 from glovebox.training.parallel.partition import Partition, Split
 from glovebox.training.parallel.stages import levels, needed_nodes
@@ -33,10 +33,7 @@ class SplitCosts:
 
     def __init__(self, program: Program, carried: int, split: Split, threads: int) -> None:
         self._program, self._split, self._unit = program, split, _UNIT_TIME / threads
-        types = check(program)
-        steps = enumerate(program.instructions, len(program.inputs))
-        work = sum(op.cost(types[at], *[types[x] for x in args]) for at, (op, args) in steps)
-        self._whole = work * self._unit
+        self._whole = total_cost(program, check(program)) * self._unit
         self._state_bytes = sum(type.nbytes for type in program.inputs[:carried])
         self._step: float | None = None
 

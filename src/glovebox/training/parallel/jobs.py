@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glovebox.client.parcels import Parcel
+from glovebox.client.programs import unpacked
 from glovebox.client.seat import Seat
 from glovebox.client.session import Handle
 from glovebox.core.collector import paused_collector
-from glovebox.core.program import Program
 from glovebox.core.secret import constant
 from glovebox.core.types import Array
 from glovebox.ops.shape import stack
@@ -94,9 +94,9 @@ def begin(seat: Seat, trip: Trip, keys: TripKeys, sent: Parcel | None) -> None:
 
 
 @paused_collector()
-def learn(seat: Seat, trip: Trip, program: Program, split: Split, shard: int) -> list[list[int]]:
+def learn(seat: Seat, trip: Trip, program: bytes, split: Split, shard: int) -> list[list[int]]:
     """Prepare a shard's stages. Gives the shards whose messages each stage begins with."""
-    step = shard_step(Partition(program, split, shard))
+    step = shard_step(Partition(unpacked(program), split, shard))
     seat.state[trip.replica].steps[trip.program, shard] = step
     return [[], *(list(stage.received) for stage in step.stages[:-1])]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glovebox.client import caveats
+from glovebox.client.programs import packed
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle, made_resident
 from glovebox.client.team import Team, team_of
@@ -72,6 +73,9 @@ class SplitLoop:
         self._costs = SplitCosts(loop.program, loop.carried, self._split, replicas.team.threads)
         self._longest, self._fits = 0, True
 
+    def is_by_row(self, scanned: int) -> bool:
+        return self._carried + scanned in self._split.batch
+
     def stride(self, most: int) -> int | None:
         """The steps for a round trip, up to `most`. None if it would not be split."""
         if not self._fits or not self._costs.pays(most):
@@ -104,7 +108,7 @@ class SplitLoop:
         try:
             fixed = [*state[self._carried :], *self._constants]
             supply = functools.partial(self._supply, scanned, table)
-            step = self._number, self._program, self._split, steps
+            step = self._number, self._packed, self._split, steps
             results = self._replicas.run(TripWork(*step, carried, fixed, shared, supply))
         except NoRoomError:
             self._fits = False
@@ -119,6 +123,10 @@ class SplitLoop:
         for handle, own in zip(results, inherited, strict=True):
             handle.caveats = own
         return results[: self._carried], results[self._carried :]
+
+    @functools.cached_property
+    def _packed(self) -> bytes:
+        return packed(self._program)
 
     @functools.cached_property
     def _constants(self) -> list[Handle]:
@@ -136,10 +144,10 @@ class SplitLoop:
     ) -> Supply:
         runtime, span = self._runtime, self._split.span(shard)
         own, dealt = slice(span.start, span.stop), []
-        for place, x in enumerate(scanned, self._carried):
+        for place, x in enumerate(scanned):
             if not isinstance(x, int):
                 whole = runtime.stored(x) if isinstance(x, Handle) else constant(x)
-                dealt.append(whole[:, own] if place in self._split.batch else whole)
+                dealt.append(whole[:, own] if self.is_by_row(place) else whole)
         values = addressed(trip.purpose(f"rows of shard {shard}"), runtime.handles(dealt))
         return Supply(
             columns=[x if isinstance(x, int) else None for x in scanned],

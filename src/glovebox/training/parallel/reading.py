@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from glovebox.client.programs import packed, unpacked
 from glovebox.client.seat import Seat
 from glovebox.client.session import Handle
 from glovebox.client.team import Team
 from glovebox.core.graph import Constant, Stored, Streamed
-from glovebox.core.lower import Lowered, lower
+from glovebox.core.lower import lower
 from glovebox.core.secret import constant, node_of, placeholder, type_of
 from glovebox.core.types import Array, TensorType
 from glovebox.primitives.index import gather
@@ -29,15 +30,21 @@ class TableRead(NamedTuple):
     places: Array
 
 
+class BatchProgram(NamedTuple):
+    """It takes each leaf's rows, the shared values and its `constants`, and gives a batch."""
+
+    program: bytes
+    constants: list[Array]
+    types: list[TensorType]
+
+
 class ShardRows(NamedTuple):
     """How a member makes one shard's batches for a round trip.
 
-    The program takes each leaf's rows and then the shared values. `plain` has the rows of the
-    leaves that are arrays, for each step.
+    `plain` has the rows of the leaves that are arrays, for each step.
     """
 
-    batch: Lowered
-    types: list[TensorType]
+    batch: BatchProgram
     reads: list[TableRead]
     plain: dict[int, Array]
 
@@ -70,7 +77,7 @@ class RowPlanner:
                 size += type_of(value).nbytes // len(value) * rows
         self._fits = size <= data.runtime.session.sizes.resident
         self._all_rows: dict[Selection, Array] = {}
-        self._programs: dict[int, tuple[Lowered, list[TensorType]]] = {}
+        self._programs: dict[int, BatchProgram] = {}
 
     def rows(self, positions: Array) -> ShardRows:
         """`positions` is [steps, rows of the shard].
@@ -91,7 +98,7 @@ class RowPlanner:
             for index, op in enumerate(self._ops)
             if isinstance(op, Constant)
         }
-        return ShardRows(*self._program(size), reads, plain)
+        return ShardRows(self._program(size), reads, plain)
 
     def _every_row(self, selection: Selection) -> Array:
         if selection not in self._all_rows:
@@ -99,7 +106,7 @@ class RowPlanner:
             self._all_rows[selection] = rows
         return self._all_rows[selection]
 
-    def _program(self, size: int) -> tuple[Lowered, list[TensorType]]:
+    def _program(self, size: int) -> BatchProgram:
         if size not in self._programs:
             leaves = [
                 placeholder(TensorType((size * selection.span, *value.shape[1:]), value.dtype))
@@ -109,7 +116,7 @@ class RowPlanner:
             batch = self._plan.record(size, leaves, shared)
             program, sources = lower(batch, [*leaves, *shared])
             constants = sources[len(leaves) + len(shared) :]
-            self._programs[size] = Lowered(program, constants), list(map(type_of, batch))
+            self._programs[size] = BatchProgram(packed(program), constants, [*map(type_of, batch)])
         return self._programs[size]
 
 
@@ -137,6 +144,7 @@ class ShardReader:
         self, seat: Seat, cache: RowCache, rows: ShardRows, shared: Sequence[Handle]
     ) -> None:
         self._runtime, self._rows, self._shared = seat.runtime, rows, shared
+        self._program = unpacked(rows.batch.program)
         self._columns = list(map(cache.columns, rows.reads))
 
     def batch(self, step: int) -> list[Handle]:
@@ -148,5 +156,5 @@ class ShardReader:
         }
         leaves: dict[int, Handle | Array] = {leaf: own[step] for leaf, own in rows.plain.items()}
         leaves.update(zip(chosen, runtime.handles(list(chosen.values())), strict=True))
-        inputs = [*(leaves[leaf] for leaf in sorted(leaves)), *self._shared, *rows.batch.sources]
-        return runtime.session.run(rows.batch.program, inputs, rows.types)
+        inputs = [*(leaves[leaf] for leaf in sorted(leaves)), *self._shared, *rows.batch.constants]
+        return runtime.session.run(self._program, inputs, rows.batch.types)

@@ -15,7 +15,6 @@ from glovebox.client.seat import MemberLostError
 from glovebox.client.session import Handle
 from glovebox.client.team import Team, Ticket
 from glovebox.client.workspace import give_back_reserved
-from glovebox.core.program import Program
 from glovebox.errors import EnclaveError
 from glovebox.training.parallel import jobs
 from glovebox.training.parallel.jobs import Supply, Trip, TripKeys
@@ -24,10 +23,10 @@ from glovebox.training.parallel.partition import Split
 
 
 class TripWork(NamedTuple):
-    """`steps` of a program, which is known by `number`. `supply` gives a shard's batches."""
+    """`steps` of a packed program, which is known by `number`. `supply` gives a shard's batches."""
 
     number: int
-    program: Program
+    program: bytes
     split: Split
     steps: int
     carried: Sequence[Handle]
