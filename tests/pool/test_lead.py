@@ -125,3 +125,8 @@ def test_the_journal_forgets_what_is_dropped(threads):
     for _ in range(10):
         work()
     assert held() == before
+
+
+def test_the_leads_connection_has_its_own_form_of_all_that_needs_a_socket():
+    inherited = vars(Connection).keys() - vars(lead.LeadConnection).keys()
+    assert {name for name in inherited if not name.startswith("_")} == {"call"}

@@ -67,6 +67,13 @@ class LeadConnection(Connection):
                     if not self._lose_failed(ranks):
                         raise
 
+    def post(self, message: Message) -> list[Message]:
+        """Nothing is sent ahead. Without a reply, the caller makes an ordinary request."""
+        return []
+
+    def settle(self) -> None:
+        pass
+
     def notify(self, message: Message, at_once: bool = False) -> bool:
         """Only `free` has no reply."""
         if os.getpid() != self._process or not self._lock.acquire(blocking=False):
