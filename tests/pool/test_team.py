@@ -16,6 +16,7 @@ import glovebox as gb
 from glovebox.client.parcels import unseal
 from glovebox.client.seat import MemberLostError
 from glovebox.host import runtime_of
+from glovebox.owner.roster import read_roster
 from glovebox.pooling.tables import SealedFile, find_file
 from glovebox.sealed.files import read_header
 from glovebox.sealed.offsets import block_span
@@ -120,6 +121,13 @@ def test_shards_go_to_the_others_as_members_die_and_stall(owner, caplog):
                 gb.EnclaveError, match=r"every member .* silent for 1.5 s.* new Pool"
             ):
                 use()
+
+
+def test_a_roster_leaves_out_a_member_that_stalled_while_it_was_idle(owner):
+    with ThreadPool(2, timeout=1) as pool:
+        pool.pause(1)
+        pool.write_roster(roster := owner.path())
+        assert [entry.key for entry in read_roster(roster)] == [pool.members[0].fingerprint]
 
 
 def test_an_error_in_a_scope_cancels_its_own_jobs_that_have_not_started(threads, monkeypatch):

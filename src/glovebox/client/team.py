@@ -206,9 +206,10 @@ class Team:
 
     def call_roll(self) -> None:
         """Wait until every member has answered, or is lost."""
-        self._pings.clear()
-        self._look_at_health()
-        asked = {rank: answer for rank, (_, answer) in self._pings.items()}
+        with self._lock:
+            self._pings = {rank: own for rank, own in self._pings.items() if not own[1].done()}
+            self._look_at_health()
+            asked = {rank: answer for rank, (_, answer) in self._pings.items()}
         while late := [a for rank, a in asked.items() if not a.done() and rank not in self.lost]:
             wait(late, _BEAT)
             self._look_at_health()

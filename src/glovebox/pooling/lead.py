@@ -16,7 +16,7 @@ from glovebox.pooling.journal import Journal, ids_read
 from glovebox.pooling.mirror import Mirror
 from glovebox.pooling.saving import save
 from glovebox.wire.codec import Message
-from glovebox.wire.requests import ReadReply
+from glovebox.wire.requests import MemoryRequest, ReadReply
 
 # Computed values are saved once the journal has kept so many more bytes, or so many more requests,
 # or the lead has worked for so many more seconds. That bounds the driver's memory, and a replay.
@@ -66,6 +66,25 @@ class LeadConnection(Connection):
                 except EnclaveError:
                     if not self._lose_failed(ranks):
                         raise
+
+    def connect_all(self) -> None:
+        """Now, so that a member which the driver cannot reach is an error and not a loss."""
+        for rank in range(len(self._contacts)):
+            self._connect(rank)
+
+    def call_roll(self) -> None:
+        """Give up the members whose actors or enclaves do not answer."""
+        self._team.call_roll()
+        # A thread that holds the lock is watching the lead already.
+        if not self._team.closed and self._lock.acquire(blocking=False):
+            try:
+                self._close_lost()
+                for rank in list(self._mirrors):
+                    with suppress(EnclaveError):
+                        self._mirror(rank).call(MemoryRequest())
+                self._lose_failed([])
+            finally:
+                self._lock.release()
 
     def post(self, message: Message) -> list[Message]:
         """Nothing is sent ahead. Without a reply, the caller makes an ordinary request."""
@@ -154,15 +173,18 @@ class LeadConnection(Connection):
 
     def _mirror(self, rank: int) -> Mirror:
         """A connection that Ctrl-C broke is made again. The enclave still has its budget."""
-        if rank not in self._mirrors or self._mirrors[rank].connection.failure:
-            address, fingerprint, token, _, _ = self._contacts[rank]
+        if self._mirrors[rank].connection.failure:
             try:
-                connection = Connection(address, fingerprint, token, self._timeout)
-                self._mirrors[rank] = Mirror(rank, connection, self.journal)
+                self._connect(rank)
             except Error as error:
                 self._team.lose(rank, enclave_loss(str(error)))
                 raise EnclaveError(str(error)) from None
         return self._mirrors[rank]
+
+    def _connect(self, rank: int) -> None:
+        address, fingerprint, token, _, _ = self._contacts[rank]
+        connection = Connection(address, fingerprint, token, self._timeout)
+        self._mirrors[rank] = Mirror(rank, connection, self.journal)
 
     def _lose_failed(self, ranks: list[int]) -> bool:
         """Give up the members whose connections have failed. Says whether any of these is lost."""

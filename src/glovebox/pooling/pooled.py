@@ -50,6 +50,7 @@ class PooledEnclave(Enclave):
         self._team = Team(placement, len(self._contacts), timeout)
         self._lead = LeadConnection(self._team, self._contacts, timeout, placement.close)
         try:
+            self._lead.connect_all()
             attach(self, self._lead)
         except BaseException:
             self._lead.close()
@@ -64,7 +65,7 @@ class PooledEnclave(Enclave):
     @property
     def members(self) -> list[Member]:
         """Every member, lost or not, by rank. The first that is alive is the lead."""
-        self._team.call_roll()
+        self._lead.call_roll()
         pairs = enumerate(zip(self._contacts, self._placement.actor_pids, strict=True))
         return [
             Member(rank, own.address, own.fingerprint, own.pid, actor, self._is_alive(rank))
@@ -76,7 +77,7 @@ class PooledEnclave(Enclave):
 
         The file holds the access tokens of the enclaves that the pool started, and of no others.
         """
-        self._team.call_roll()
+        self._lead.call_roll()
         contacts = [self._contacts[rank] for rank in self._team.alive()]
         entries = [
             RosterEntry(own.address, own.fingerprint, None if own.pid is None else own.token)
