@@ -23,6 +23,10 @@ class MemberLostError(EnclaveError):
         self.rank = rank
 
 
+class LostWithMemberError(EnclaveError):
+    """A value or a stream cannot be made again."""
+
+
 class SeatTable(NamedTuple):
     """A table that the member may fetch blocks of. See `rows/member_tables.py`."""
 

@@ -8,7 +8,6 @@ from glovebox.core.secret import Secret, node_of, record, type_of
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.ops.mask_rules import RowMask, narrowest
 from glovebox.rows.row_rules import input_axes, operands
-from glovebox.rows.source import Spool
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +60,7 @@ def _orders(root: Node) -> set[Hashable]:
         if isinstance(op := node.op, InOrder):
             found.add(op.order)
         elif isinstance(op, Stored | Streamed):
-            if op.source is not None and op.column is not None and not isinstance(op.source, Spool):
+            if op.source is not None and op.column is not None and not op.source.is_spool:
                 found.add(op.source.header.tables)
         elif axes := input_axes(node, axis, root.type.shape[0]):
             stack += [(x, at) for x, at in zip(operands(node), axes, strict=True) if at is not None]

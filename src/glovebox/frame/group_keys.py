@@ -26,7 +26,6 @@ from glovebox.primitives.index import Gather, Slice, gather
 from glovebox.rows.runs import Runs
 from glovebox.rows.slots import Slots
 from glovebox.rows.sorting import sort_rows
-from glovebox.rows.source import Spool
 from glovebox.sealed.description import NO_CODE, sealed_like
 from glovebox.sealed.header import Column, Header
 from glovebox.sealed.table import UNSEEN
@@ -193,7 +192,7 @@ def _sealed_column(values: Secret) -> tuple[Header, Column] | None:
         node = node.inputs[0]
     if not isinstance(op := node.op, Stored | Streamed) or op.column is None:
         return None
-    if op.source is None or isinstance(op.source, Spool):
+    if op.source is None or op.source.is_spool:
         return None
     return op.source.header, op.source.header.columns[op.column]
 

@@ -21,7 +21,10 @@ from glovebox.training.checkpoint import Checkpoint
 from glovebox.training.epochs import reserve_memory, run_epoch
 from glovebox.training.parallel.loops import SplitLoops
 from glovebox.training.parallel.windows import SplitWindowSteps
+from glovebox.training.sharded_epochs import run_scoring_epoch
 from glovebox.training.steps import Step
+
+_PASS_NAMES = {"test": "an evaluation", "predict": "a prediction"}
 
 
 class Runner:
@@ -102,13 +105,15 @@ class Runner:
         self.rates.mark()
 
     def run(self, kind: str, batches: Batches, hooks: BatchHooks) -> None:
-        run_epoch(batches, functools.partial(self.steps.batch_step, kind, batches.data), hooks)
+        """One pass of the kind "test" or "predict"."""
+        step_for = functools.partial(self.steps.batch_step, kind, batches.data)
+        run_scoring_epoch(batches, step_for, hooks, _PASS_NAMES[kind])
 
     def train(self, batches: Batches, hooks: BatchHooks, loops: SplitLoops | None) -> None:
         """One epoch. A pool shares out its steps through `loops`."""
-        if loops is None:
-            return self.run("train", batches, hooks)
         step_for = functools.partial(self.steps.batch_step, "train", batches.data)
+        if loops is None:
+            return run_epoch(batches, step_for, hooks)
         return run_epoch(batches, step_for, hooks, functools.partial(SplitWindowSteps, loops))
 
     def batch_hooks(self, kind: str, hooks: Callbacks) -> BatchHooks:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.errors import EnclaveError
 from glovebox.pooling.tables import SharedTable
 from glovebox.sealed.header import parse_header
 from glovebox.sealed.offsets import block_span
@@ -44,10 +43,6 @@ _UNREPEATABLE = {
     "private_steps": "a private run, whose budget is spent",
 }
 _serials = itertools.count()
-
-
-class LostWithMemberError(EnclaveError):
-    """A value or a stream cannot be made again."""
 
 
 @dataclass(eq=False)

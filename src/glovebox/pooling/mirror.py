@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from glovebox.client.connection import Connection
+from glovebox.client.seat import LostWithMemberError
 from glovebox.client.session import Sizes
-from glovebox.pooling.journal import UPLOAD, Journal, LostWithMemberError, ValueLineage, ids_read
+from glovebox.pooling.journal import UPLOAD, Journal, ValueLineage, ids_read
 from glovebox.pooling.tables import SharedTable
 from glovebox.wire import requests as wire
 from glovebox.wire.codec import Message

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from glovebox.client.seat import MemberLostError, ReadSpans
+from glovebox.client.seat import LostWithMemberError, MemberLostError, ReadSpans
 from glovebox.client.team import Team, Transport
 from glovebox.core.secret import Secret
 from glovebox.errors import IntegrityError, PolicyError, TableError
@@ -13,7 +13,6 @@ from glovebox.frame.loading import load_granted, open_grants
 from glovebox.frame.table import Table
 from glovebox.host import Enclave, attach, runtime_of
 from glovebox.owner.roster import RosterEntry, write_roster
-from glovebox.pooling.journal import LostWithMemberError
 from glovebox.pooling.lead import Contact, LeadConnection
 from glovebox.pooling.tables import SealedFile, SharedTable, open_table
 from glovebox.sealed.files import StrPath

@@ -1,7 +1,7 @@
 """Map over rows, then combine: the one way to make a small result from any number of rows."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +11,7 @@ from glovebox.core import tree
 from glovebox.core.secret import Secret, node_of
 from glovebox.rows.feed import Feed
 from glovebox.rows.rowwise import RowWise
+from glovebox.rows.sharding.reducing import sharded_partials
 from glovebox.wire.codec import NoRoomError
 
 # A partial result: a Secret, or nested lists, tuples and dicts of them.
@@ -27,6 +28,8 @@ class Aggregate(Generic[Partial]):
     partial result into the answer: a Secret, or a nest of them. It has the labels of the inputs.
 
     A chunk may have lost its Meaning, so ask about names, ids and their gaps in the `inputs`.
+    For a pool, `partial` and `combine` are recorded on placeholders and run by its members, so they
+    may only record ops.
     """
 
     inputs: Sequence[Secret]
@@ -46,20 +49,35 @@ def aggregate(
     """
     inputs = [list(one.inputs) for one in aggregates]
     plan = RowWise(tree.leaves(inputs))
-    if scratch is not None and _fits_at_once(runtime, plan, scratch):
-        with suppress(NoRoomError):
-            return _computed(runtime, [one.finish(one.partial(*one.inputs)) for one in aggregates])
-    totals: list[Any] = []
-    with working(runtime.session):
-        feed = Feed(runtime, plan, scratch or 0)
-        for handles in feed.chunks(feed.in_any_order()):
-            chunks = tree.rebuild(inputs, map(runtime.stored, handles))
-            parts = [one.partial(*chunk) for one, chunk in zip(aggregates, chunks, strict=True)]
-            for place, total in enumerate(totals):
-                parts[place] = aggregates[place].combine(total, parts[place])
-            totals = _computed(runtime, parts)
+
+    def partial(chunk: Iterable[Secret]) -> list[Any]:
+        pairs = zip(aggregates, tree.rebuild(inputs, chunk), strict=True)
+        return [one.partial(*own) for one, own in pairs]
+
+    def combine(totals: list[Any], parts: list[Any]) -> list[Any]:
+        return [one.combine(*own) for one, *own in zip(aggregates, totals, parts, strict=True)]
+
+    def finish(totals: list[Any]) -> list[Any]:
         pairs = zip(aggregates, totals, strict=True)
         return _computed(runtime, [one.finish(total) for one, total in pairs])
+
+    def reduced(partials: Iterable[list[Any]]) -> list[Any]:
+        totals: list[Any] = []
+        for parts in partials:
+            totals = _computed(runtime, combine(totals, parts) if totals else parts)
+        return finish(totals)
+
+    with working(runtime.session):
+        if from_members := sharded_partials(runtime, plan, partial, combine, scratch or 0):
+            with closing(from_members):
+                return reduced(from_members)
+    if scratch is not None and _fits_at_once(runtime, plan, scratch):
+        with suppress(NoRoomError):
+            return finish(partial(plan.secrets))
+    with working(runtime.session):
+        feed = Feed(runtime, plan, scratch or 0)
+        chunks = feed.chunks(feed.in_any_order())
+        return reduced(partial(map(runtime.stored, handles)) for handles in chunks)
 
 
 def _computed(runtime: Runtime, values: list[Any]) -> list[Any]:

@@ -11,7 +11,11 @@ from glovebox.ops.codes import categories
 from glovebox.ops.meaning import meaning_of
 from glovebox.ops.shape import concatenate
 from glovebox.rows.feed import Feed
+from glovebox.rows.parcel_spool import ParcelSpool
 from glovebox.rows.records import plain
+from glovebox.rows.sharding.jobs import joined
+from glovebox.rows.sharding.mapping import sharded_chunks
+from glovebox.rows.sharding.passes import sharding_team
 from glovebox.rows.source import Spool
 from glovebox.sealed.table import BLOCK_SIZE
 
@@ -24,10 +28,13 @@ class Collector:
 
     def __init__(self, runtime: Runtime, most: TensorType, room: int) -> None:
         self._runtime, self._parts = runtime, list[Secret]()
-        self._spool: Spool | None = None
+        self._spool: Spool | ParcelSpool | None = None
         if most.nbytes > room:
             row = TensorType(most.shape[1:], most.dtype)
-            self._spool = Spool(runtime.session, [row], most.shape[0])
+            if team := sharding_team(runtime):
+                self._spool = ParcelSpool(runtime, team, row, most.shape[0])
+            else:
+                self._spool = Spool(runtime.session, [row], most.shape[0])
 
     def add(self, rows: Secret) -> None:
         if self._spool is None:
@@ -38,18 +45,19 @@ class Collector:
     def finish(self) -> Secret:
         """A Secret without history."""
         if self._spool is None:
-            (joined,) = self._runtime.materialize([concatenate(self._parts)])
+            (whole,) = self._runtime.materialize([concatenate(self._parts)])
             self._parts.clear()
-            return joined
+            return whole
         self._spool.finish()
         return Secret(Node(Streamed(self._spool, 0), (), self._spool.type(0), self._runtime))
 
 
 def collect(feed: Feed) -> list[Secret]:
     """A feed's Secrets, whole in the enclave. What they are made from is never whole there."""
-    columns = zip(*feed.chunks(feed.in_order()), strict=True)
-    joined = [concatenate(list(map(feed.runtime.stored, parts))) for parts in columns]
-    return feed.runtime.materialize(joined)
+    chunks = sharded_chunks(feed.runtime, feed.plan, "a pass over rows", feed)
+    return list(
+        map(feed.runtime.stored, joined(feed.runtime, chunks or feed.chunks(feed.in_order())))
+    )
 
 
 def collect_columns(

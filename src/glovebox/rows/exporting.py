@@ -1,7 +1,9 @@
 """Writes a sealed result. The enclave seals it in parts, and the host writes each at its offset."""
 
-from collections.abc import Mapping, Sequence
-from typing import BinaryIO
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,10 +20,21 @@ from glovebox.rows.feed import Feed
 from glovebox.rows.kept import with_stored_masks
 from glovebox.rows.legends import Legends
 from glovebox.rows.rowwise import RowWise
+from glovebox.rows.sharding.mapping import members_can_read, note_unsharded_rows, sharded_chunks
 from glovebox.sealed.description import DUPLICATES, LEGEND, NO_CODE, Content, describe_result
 from glovebox.sealed.header import ArraySpec, parse_header
 from glovebox.sealed.offsets import array_offsets
 from glovebox.wire.requests import ExportStartRequest
+
+_FROM_LEAD = "an export of rows that the lead holds, such as predictions,"
+
+
+class _ExportPass(NamedTuple):
+    """The values at these `places`, in chunks. The `labels` have all their tables and caveats."""
+
+    places: list[int]
+    labels: list[Handle]
+    chunks: Iterator[list[Handle]]
 
 
 class ResultFile:
@@ -66,35 +79,31 @@ def words_for(name: str, data: bytes) -> ArraySpec:
 def export(runtime: Runtime, values: Mapping[str, Secret], file: BinaryIO) -> None:
     values = with_stored_masks(values)
     legends = Legends(runtime, len(values))
-    result = _write_values(runtime, values, legends, file)
+    with ExitStack() as cleanup:
+        result = _write_values(runtime, values, legends, file, cleanup)
     legends.write(result.write, only_used=True, joint=len(result.header.tables) > 1)
 
 
 def _write_values(
-    runtime: Runtime, values: Mapping[str, Secret], legends: Legends, file: BinaryIO
+    runtime: Runtime,
+    values: Mapping[str, Secret],
+    legends: Legends,
+    file: BinaryIO,
+    cleanup: ExitStack,
 ) -> ResultFile:
     """Start the file, and write all but its legends."""
     session = runtime.session
     contents = [_content(secret, legends) for secret in values.values()]
     secrets = list(map(_with_gaps_marked, values.values()))
-    # Large values with one number of rows are computed together, in one pass.
-    groups: dict[int, list[int]] = {}
-    for place, secret in enumerate(secrets):
-        if secret.ndim and secret.size and node_of(secret).handle() is None:
-            groups.setdefault(len(secret), []).append(place)
-    feeds = [
-        (places, Feed(runtime, RowWise([secrets[place] for place in places])))
-        for places in groups.values()
-        if sum(type_of(secrets[place]).nbytes for place in places) > session.sizes.chunk
-    ]
-    rest = sorted(set(range(len(secrets))).difference(*[places for places, _ in feeds]))
+    passes = _passes(runtime, secrets, cleanup)
+    rest = sorted(set(range(len(secrets))).difference(*[own.places for own in passes]))
     whole = runtime.handles([secrets[place] for place in rest])
 
     specs = [ArraySpec(n, x.dtype.name, x.shape) for n, x in zip(values, secrets, strict=True)]
     for size in legends.sizes:
         specs.append(ArraySpec(_unused_name(f"{LEGEND} {len(specs)}", values), "int32", (size,)))
         contents.append(LEGEND)
-    under = [*whole, *legends.labels, *(handle for _, feed in feeds for handle in feed.handles)]
+    under = [*whole, *legends.labels, *(handle for own in passes for handle in own.labels)]
     counts = dict(enumerate(caveats.union(handle.caveats for handle in under), len(specs)))
     for place, caveat in counts.items():
         name = _unused_name(f"{DUPLICATES} {place}: {caveat.subject}", values)
@@ -105,11 +114,39 @@ def _write_values(
         result.write(place, caveat.count)
     for place, handle in zip(rest, whole, strict=True):
         result.write(place, handle)
-    for places, feed in feeds:
-        for chunk in feed.chunks(feed.in_order()):
-            for place, handle in zip(places, chunk, strict=True):
+    for own in passes:
+        for chunk in own.chunks:
+            for place, handle in zip(own.places, chunk, strict=True):
                 result.write(place, handle)
     return result
+
+
+def _passes(runtime: Runtime, secrets: list[Secret], cleanup: ExitStack) -> list[_ExportPass]:
+    """Large values with one number of rows are computed together, in one pass.
+
+    On a pool, those that need rows of the lead's go apart, so that the others can be sharded.
+    """
+    groups: dict[tuple[int, bool], list[int]] = {}
+    for place, secret in enumerate(secrets):
+        if secret.ndim and secret.size and node_of(secret).handle() is None:
+            groups.setdefault((len(secret), members_can_read(runtime, secret)), []).append(place)
+    passes = []
+    for (_, readable), places in groups.items():
+        own = [secrets[place] for place in places]
+        if readable and (chunks := sharded_chunks(runtime, RowWise(own), "an export")):
+            first = next(cleanup.enter_context(closing(chunks)))
+            passes.append(_ExportPass(places, first, itertools.chain([first], chunks)))
+        elif sum(type_of(secret).nbytes for secret in own) > runtime.session.sizes.chunk:
+            if not readable:
+                note_unsharded_rows(runtime, _FROM_LEAD, len(own[0]))
+            feed = Feed(runtime, RowWise(own))
+            passes.append(_ExportPass(places, feed.handles, _in_order(feed)))
+    return passes
+
+
+def _in_order(feed: Feed) -> Iterator[list[Handle]]:
+    """A generator, so that scattered rows are regrouped only when their turn comes."""
+    yield from feed.chunks(feed.in_order())
 
 
 def _content(secret: Secret, legends: Legends) -> Content:

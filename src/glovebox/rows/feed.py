@@ -89,7 +89,7 @@ class Feed:
                 reader.columns.append(node.op.column)
         self._readers = list(readers.values())
 
-        plain = {index: node.op.value for index, node in enumerate(nodes) if _is_plain(node)}
+        plain = {index: node.op.value for index, node in enumerate(nodes) if is_plain(node)}
         room = sizes.window if self._readers else sizes.resident
         # Arrays too large to keep in the enclave stay here, and their rows go with each chunk.
         self._plain = plain if sum(array.nbytes for array in plain.values()) > room else {}
@@ -97,17 +97,18 @@ class Feed:
         shared = [
             value
             for value in plan.shared
-            if not _is_plain(node_of(value)) or type_of(value).nbytes > _INLINE_BYTES
+            if not is_plain(node_of(value)) or type_of(value).nbytes > _INLINE_BYTES
         ]
         handles = runtime.handles([*(plan.leaves[index].value for index in held), *shared])
         self._held = dict(zip(held, handles, strict=False))
         stored = dict(zip(map(id, shared), map(runtime.stored, handles[len(held) :]), strict=True))
-        self._shared = [stored.get(id(value), value) for value in plan.shared]
+        # The plan's shared values, which are now in the enclave unless they are small and plain.
+        self.shared = [stored.get(id(value), value) for value in plan.shared]
         # The union of their labels is the label of the Secrets.
         self.handles: list[Handle] = [*handles, *(r.source.handle for r in self._readers)]
 
         self._window_rows = self._size_windows()
-        self.chunk_rows = max(1, sizes.chunk // (plan.row_bytes + _index_bytes(plan) + scratch))
+        self.chunk_rows = chunk_rows(plan, sizes, scratch)
         self._programs: dict[object, tuple[Lowered, list[TensorType]]] = {}
         self._shuffles: dict[int, Shuffle] = {}
 
@@ -248,7 +249,7 @@ class Feed:
             direct = {id(leaf): x for leaf, x in zip(leaves, chosen, strict=True)}
             outputs = [
                 direct.get(id(secret), secret).reshape(*shape, *secret.shape[1:])
-                for secret in self.plan.record(rows, leaves, self._shared)
+                for secret in self.plan.record(rows, leaves, self.shared)
             ]
             self._programs[key] = lower(outputs, [*values, *ids]), [type_of(y) for y in outputs]
         return self._programs[key]
@@ -303,13 +304,17 @@ def _layout(shape: Shape, span: int) -> Shape:
     return shape if span == 1 else (math.prod(shape) * span,)
 
 
+def chunk_rows(plan: RowWise, sizes: Sizes, scratch: int = 0) -> int:
+    return max(1, sizes.chunk // (plan.row_bytes + _index_bytes(plan) + scratch))
+
+
 def working_bytes(plan: RowWise, sizes: Sizes, scratch: int = 0) -> int:
     """About the most that a Feed of `plan` takes in the enclave, beside what is resident."""
     streamed = sum(
         size * (selection.count if selection.lookups else plan.rows)
         for size, selection in _streamed_leaves(plan)
     )
-    plain = sum(type_of(x).nbytes for x, _ in plan.leaves if _is_plain(node_of(x)))
+    plain = sum(type_of(x).nbytes for x, _ in plan.leaves if is_plain(node_of(x)))
     uploaded = plain if plain <= (sizes.window if streamed else sizes.resident) else 0
     # The last chunk may still be held, and a run counts its outputs twice.
     chunks = 3 * min(sizes.chunk, plan.rows * (plan.row_bytes + _index_bytes(plan) + scratch))
@@ -327,5 +332,5 @@ def _index_bytes(plan: RowWise) -> int:
     return _INDEX_BYTES * max((leaf.selection.span for leaf in plan.leaves), default=1)
 
 
-def _is_plain(node: Node) -> bool:
+def is_plain(node: Node) -> bool:
     return isinstance(node.op, Constant) and node.handle() is None

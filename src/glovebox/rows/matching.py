@@ -19,6 +19,7 @@ from glovebox.rows.collect import carried, collect_columns, to_carry
 from glovebox.rows.column_sort import Records, sort_records
 from glovebox.rows.records import LARGEST, MAX_ROWS, count_words, pack, unpack
 from glovebox.rows.segments import starts_of
+from glovebox.rows.sharding.mapping import note_unsharded_rows
 
 # A right row's tag is its number less this, or LARGEST if it may not match. A left row's tag is
 # its number, plus this if it may not match.
@@ -53,6 +54,7 @@ def match(
     """`columns` are the right table's. It is computed now."""
     n, m, values = len(left.usable), len(right.usable), to_carry(columns)
     require(max(n, m) < MAX_ROWS, f"a join takes fewer than {MAX_ROWS:,} rows on each side")
+    note_unsharded_rows(runtime, "a join", n + m)
     with job(runtime, 4 * (n + m) * (count_words([*left.keys, *values]) + 1)) as own:
         *moved, found, on_right, on_left = _Join(own, left, right, values, count_left).run()
     return Matches(found, carried(columns, moved), on_right, on_left if count_left else None)

@@ -12,7 +12,6 @@ from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.primitives.index import gather
 from glovebox.rows.row_rules import as_array, operands
 from glovebox.rows.rowwise import RowWise
-from glovebox.rows.source import Spool
 from glovebox.wire.codec import NoRoomError
 
 
@@ -63,7 +62,7 @@ def _require_stored_rows(plan: RowWise) -> None:
     """Sorts, joins and predictions give values that no longer say which rows they came from."""
     for node in ancestors([node_of(leaf.value) for leaf in plan.leaves], operands):
         op = node.op
-        if (isinstance(op, Streamed) and isinstance(op.source, Spool)) or (
+        if (isinstance(op, Streamed) and op.source.is_spool) or (
             isinstance(op, Stored) and op.source is None and not op.handle.free
         ):
             raise UnsupportedError(

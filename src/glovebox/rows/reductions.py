@@ -3,7 +3,7 @@
 There are two kinds: reductions (sums, maxima, minima and products such as x.T @ y, over rows), and
 narrowings (row-wise parts that keep few rows or few columns). A streamed column that is needed in
 any other way has to come into the enclave whole. Where memory is short, reductions over resident
-rows take passes too.
+rows take passes too. A pool takes passes over a large table even for columns that would fit.
 """
 
 import operator
@@ -23,6 +23,7 @@ from glovebox.rows.collect import collect
 from glovebox.rows.feed import Feed
 from glovebox.rows.row_rules import operands
 from glovebox.rows.rowwise import RowWise
+from glovebox.rows.sharding.mapping import are_for_members
 
 # Reductions that need each other's results take a pass each. The limits on passes: 4 if the
 # columns would fit in memory, and otherwise 32.
@@ -37,7 +38,8 @@ def reduce_streams(runtime: Runtime, secrets: Sequence[Secret], low_memory: bool
     roots = [node_of(secret) for secret in secrets if low_memory or node_of(secret).streamed]
     sizes = runtime.session.sizes
     needed = _missing_bytes(everything := _reached(roots, lambda node: False, low_memory))
-    if needed <= sizes.resident and not low_memory:
+    fits = needed <= sizes.resident and not low_memory
+    if fits and not are_for_members(runtime, _missing(everything)):
         return []
     would_fit = needed <= sizes.limit // 4 and not low_memory
     if _passes(everything) > (_FEW_PASSES if would_fit else _MAX_PASSES):
@@ -83,9 +85,12 @@ def _reached(roots: list[Node], cut: Callable[[Node], bool], resident_too: bool)
     return ancestors(roots, follow)
 
 
+def _missing(nodes: list[Node]) -> Iterable[Node]:
+    return (n for n in filter(is_streamed, nodes) if n.op.column not in n.op.source.whole)
+
+
 def _missing_bytes(nodes: list[Node]) -> int:
-    absent = (n for n in filter(is_streamed, nodes) if n.op.column not in n.op.source.whole)
-    return sum(node.type.nbytes for node in absent)
+    return sum(node.type.nbytes for node in _missing(nodes))
 
 
 def _is_reduction(node: Node) -> bool:

@@ -11,6 +11,7 @@ from glovebox.rows.blocks import Job, job, numbered_blocks
 from glovebox.rows.collect import carried, collect_columns, to_carry
 from glovebox.rows.column_sort import Records, sort_records
 from glovebox.rows.records import MAX_ROWS, count_words, key_parts, ordinal, pack, unpack
+from glovebox.rows.sharding.mapping import note_unsharded_rows
 
 
 def sort_rows(
@@ -28,6 +29,7 @@ def sort_rows(
     pairs = zip(keys, np.broadcast_to(descending, len(keys)), strict=True)
     ranks = [ordinal(part, down) for key, down in pairs for part in key_parts(key)]
     values = to_carry(columns)
+    note_unsharded_rows(runtime, "a sort", rows)
     with job(runtime, 4 * rows * (count_words([*ranks, *values]) + 1)) as own:
         return carried(columns, _sort(own, ranks, values))
 

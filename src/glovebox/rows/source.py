@@ -29,6 +29,9 @@ from glovebox.wire.requests import FetchDataRequest, FetchRequest, SpoolDataRequ
 class Source:
     """The columns of one table. Without a `file`, they are all in the enclave from the start."""
 
+    # Whether these are rows that the enclave computed, and not an owner's table.
+    is_spool = False
+
     def __init__(
         self, session: Session, header: Header, name: str, file: IO[bytes] | None = None
     ) -> None:
@@ -101,13 +104,7 @@ class Source:
 
     def _read(self, blocks: list[int]) -> Array:
         assert self._file is not None
-        spans = [block_span(self.header, block) for block in blocks]
-        data, done = np.empty(sum(size for _, size in spans), np.uint8), 0
-        for offset, size in spans:
-            if os.preadv(self._file.fileno(), [data[done : done + size].data], offset) < size:
-                raise IntegrityError("The file is cut short. Copy it again, and load it.")
-            done += size
-        return data
+        return read_spans(self._file, [block_span(self.header, block) for block in blocks])
 
 
 class Spool(Source):
@@ -116,24 +113,24 @@ class Spool(Source):
     Only the connection that wrote them can read them back, and the file has no name.
     """
 
+    is_spool = True
+
     def __init__(
         self, session: Session, types: Sequence[TensorType], rows: int, block_size: int = BLOCK_SIZE
     ) -> None:
         handle = Handle(session)
         named = [(type.dtype.name, type.shape) for type in types]
         data = session.call(SpoolRequest(handle.id, rows, named, block_size)).data
-        with _in_temporary_folder():
-            # Without a buffer, so that a full disk is met in `_write` and never on closing.
-            self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (Source closes it)
+        self._output = temporary_file()
         super().__init__(
             session, read_header(io.BytesIO(data.data)), "a temporary file", self._output
         )
         self.handle, self.rows = handle, 0
-        self._write(data)
+        write_all(self._output, data.data)
 
     def append(self, columns: Sequence[Handle]) -> None:
         reply = self.session.call(SpoolDataRequest(self.handle.id, [h.id for h in columns]))
-        self._write(reply.data)
+        write_all(self._output, reply.data.data)
         self.handle.free = reply.free
         self.handle.caveats = caveats.union(h.caveats for h in (self.handle, *columns))
         self.rows += columns[0].type.shape[0]
@@ -155,11 +152,29 @@ class Spool(Source):
         """Remove the file now, though a traceback may still refer to this object."""
         self._output.close()
 
-    def _write(self, data: Array) -> None:
-        rest = data.data
-        with _in_temporary_folder():
-            while rest:
-                rest = rest[self._output.write(rest) :]
+
+def temporary_file() -> IO[bytes]:
+    with _in_temporary_folder():
+        # Without a buffer, so that a full disk is met in `write_all` and never on closing.
+        return tempfile.TemporaryFile(buffering=0)
+
+
+def write_all(file: IO[bytes], data: bytes | memoryview) -> None:
+    """To a temporary file."""
+    rest = memoryview(data)
+    with _in_temporary_folder():
+        while rest:
+            rest = rest[file.write(rest) :]
+
+
+def read_spans(file: IO[bytes], spans: Sequence[tuple[int, int]]) -> Array:
+    """The bytes at these offsets and sizes, one after another."""
+    data, done = np.empty(sum(size for _, size in spans), np.uint8), 0
+    for offset, size in spans:
+        if os.preadv(file.fileno(), [data[done : done + size].data], offset) < size:
+            raise IntegrityError("The file is cut short. Copy it again, and load it.")
+        done += size
+    return data
 
 
 @contextmanager

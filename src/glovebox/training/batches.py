@@ -145,7 +145,7 @@ class Batches:
         shuffle: bool | str = False,
         in_place: bool = False,
     ) -> None:
-        self._compacts = data.mask is not None and not in_place
+        self.compacts = data.mask is not None and not in_place
         self._compacted: Feed | None = None
         self.data, self._shuffle, self._limited = data, shuffle, steps is not None
         self.size = min(data.rows, size)
@@ -158,6 +158,11 @@ class Batches:
     def feed(self) -> Feed:
         """Where the positions of the current epoch are."""
         return self._compacted or self.data.feed
+
+    def forget_feed(self) -> None:
+        """Make it again when it is next needed, with all that it has spooled."""
+        self._compacted = None
+        vars(self.data).pop("feed", None)
 
     def restart(self) -> None:
         self._windows: Iterator[Array] = iter(())
@@ -183,7 +188,7 @@ class Batches:
 
     def _order(self) -> Iterator[Array]:
         shuffles = bool(self._shuffle) and self._shuffle != "batch"
-        if self._compacts and (shuffles or self._compacted is None):
+        if self.compacts and (shuffles or self._compacted is None):
             data, self._compacted = self.data, None  # Two copies are never held at once.
             order = np.random.permutation(data.rows) if shuffles else None
             rows = kept_first(data.runtime, data.inputs, order)
@@ -193,4 +198,4 @@ class Batches:
             return (
                 w[np.lexsort((np.random.random(len(w)), w // size))] for w in feed.in_order(size)
             )
-        return feed.shuffled(size) if shuffles and not self._compacts else feed.in_order(size)
+        return feed.shuffled(size) if shuffles and not self.compacts else feed.in_order(size)

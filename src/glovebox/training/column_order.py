@@ -9,7 +9,6 @@ from glovebox.primitives.index import Gather
 from glovebox.primitives.product import Matmul
 from glovebox.primitives.shape import Concatenate, Reshape, Transpose
 from glovebox.rows.row_rules import operands
-from glovebox.rows.source import Spool
 
 # For each part that was joined side by side, the sorted names of the columns that it comes from.
 Order = tuple[tuple[str, ...], ...]
@@ -27,7 +26,7 @@ def _order(node: Node, inputs: dict[Node, Order]) -> Order:
     op = node.op
     if isinstance(op, Stored | Streamed) and op.source and op.column is not None:
         name = op.source.header.columns[op.column].name
-        return () if isinstance(op.source, Spool) else ((name,),)
+        return () if op.source.is_spool else ((name,),)
     if isinstance(op, InOrder) and not inputs:  # A sort or a join has left it no history.
         return ((op.name,),)
     if isinstance(op, Concatenate) and op.axis > 0:

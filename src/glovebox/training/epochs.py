@@ -86,7 +86,7 @@ def run_epoch(
             stride = observer.stride() or window.stride(step, size)
             steps = max(1, min(stride, (rows - start) // size))
             observer.before(done)
-            outputs = [_as_rows(runtime, y) for y in window.run(step, start, steps, size)]
+            outputs = [as_rows(runtime, y) for y in window.run(step, start, steps, size)]
             start, done = start + steps * size, done + steps
             if observer.after(range(done - steps, done), outputs):
                 return
@@ -99,7 +99,7 @@ def steps_that_fit(step: Step, feed: Feed, size: int, wanted: int) -> int:
     return min(wanted, feed.chunk_rows // size, outputs)
 
 
-def _as_rows(runtime: Runtime, collected: Handle) -> Secret:
+def as_rows(runtime: Runtime, collected: Handle) -> Secret:
     """[steps, batch, ...] as [rows, ...]."""
     steps, *shape = collected.type.shape
     return runtime.stored(collected).reshape(steps * (shape or [1])[0], *shape[1:])

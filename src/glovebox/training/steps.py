@@ -80,6 +80,10 @@ class Step:
         self._state.advance(self.written, new)
         return collected
 
+    def fixed(self) -> list[Handle]:
+        """The values of the variables that it only reads."""
+        return self._state.handles(self.read)
+
     def pack(self, values: Sequence[Any]) -> Any:
         """One value for each output, in the structure that the outputs were given in."""
         remaining = iter(values)

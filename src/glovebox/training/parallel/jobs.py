@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from glovebox.client.messages import addressed, opened
 from glovebox.client.parcels import Parcel
 from glovebox.client.programs import unpacked
 from glovebox.client.seat import Seat
@@ -13,7 +14,6 @@ from glovebox.core.secret import constant
 from glovebox.core.types import Array
 from glovebox.ops.shape import stack
 from glovebox.primitives.index import gather
-from glovebox.training.parallel.messages import addressed, opened
 from glovebox.training.parallel.partition import Partition, Split
 from glovebox.training.parallel.reading import RowCache, ShardReader, ShardRows
 from glovebox.training.parallel.stages import ShardStep, shard_step

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glovebox.client import caveats
+from glovebox.client.messages import addressed
 from glovebox.client.programs import packed
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle, made_resident
@@ -19,7 +20,6 @@ from glovebox.training.batches import Dataset
 from glovebox.training.loop import Loop
 from glovebox.training.parallel.costs import SplitCosts
 from glovebox.training.parallel.jobs import Supply, Trip
-from glovebox.training.parallel.messages import addressed
 from glovebox.training.parallel.partition import Split
 from glovebox.training.parallel.reading import RowPlanner, is_readable
 from glovebox.training.parallel.replicas import Replicas, TripWork

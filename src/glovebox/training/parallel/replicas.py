@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from glovebox.client.messages import addressed, opened
 from glovebox.client.runtime import Runtime
 from glovebox.client.seat import MemberLostError
 from glovebox.client.session import Handle
@@ -18,7 +19,6 @@ from glovebox.client.workspace import give_back_reserved
 from glovebox.errors import EnclaveError
 from glovebox.training.parallel import jobs
 from glovebox.training.parallel.jobs import Supply, Trip, TripKeys
-from glovebox.training.parallel.messages import addressed, opened
 from glovebox.training.parallel.partition import Split
 
 

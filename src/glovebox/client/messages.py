@@ -10,13 +10,17 @@ from glovebox.client.parcels import Parcel
 from glovebox.client.session import Handle, Session
 from glovebox.errors import IntegrityError, PolicyError
 
+_STEP_UNDONE = "The model is as it was after an earlier whole step"
+
 
 def addressed(purpose: str, values: Sequence[Handle]) -> dict[str, Handle]:
     """What to seal."""
     return {_name(purpose, place): value for place, value in enumerate(values)}
 
 
-def opened(session: Session, purpose: str, parcel: Parcel) -> list[Handle]:
+def opened(
+    session: Session, purpose: str, parcel: Parcel, outcome: str = _STEP_UNDONE
+) -> list[Handle]:
     """Raises IntegrityError unless the parcel is whole, and was sealed for this purpose."""
     try:
         first = parcel.header.arrays[0].name if parcel.header.kind == "checkpoint" else None
@@ -26,7 +30,7 @@ def opened(session: Session, purpose: str, parcel: Parcel) -> list[Handle]:
     except (IntegrityError, PolicyError) as error:
         raise type(error)(
             f"a message between the pool's members was refused, in place of {purpose}: {error}. "
-            "The model is as it was after an earlier whole step"
+            + outcome
         ) from None
 
 
