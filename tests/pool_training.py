@@ -54,7 +54,9 @@ class Network:
         first, second = map(tape.read, self.variables)
         hidden = x @ first
         loss = gb.mean(gb.square(gb.tanh(hidden - hidden.mean(0) / 2) @ second - y))
-        for weight, gradient in zip(self.variables, tape.gradients(loss, self.variables), strict=True):
+        for weight, gradient in zip(
+            self.variables, tape.gradients(loss, self.variables), strict=True
+        ):
             tape.write(weight, tape.read(weight) - 0.05 * gradient)
         return Step(self.state, tape, batch)
 

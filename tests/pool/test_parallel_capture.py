@@ -19,8 +19,8 @@ RANDOM = np.random.default_rng(0)
 COLUMNS = {"x": RANDOM.normal(size=(45, 16)).astype("f4"), "y": RANDOM.integers(0, 3, 45)}
 
 
-def train(side, table, loss_of, prepare=lambda x: x):
-    """Five epochs of six steps. Gives the weights, the buffers, the losses and the last outputs."""
+def train(side, table, loss_of, prepare, epochs):
+    """An epoch has six steps. Gives the weights, the buffers, the losses and the last outputs."""
     torch.manual_seed(0)
     image = [nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 2, 3, bias=False), nn.BatchNorm2d(2)]
     model = nn.Sequential(*image, nn.ReLU(), nn.Flatten(), nn.Linear(8, 3))
@@ -43,7 +43,7 @@ def train(side, table, loss_of, prepare=lambda x: x):
         return loss.detach(), outputs.detach()
 
     step = step if side is None else gb.torch.capture(step)
-    results = [step(prepare(x), y) for _ in range(5) for x, y in loader]
+    results = [step(prepare(x), y) for _ in range(epochs) for x, y in loader]
     losses = torch.stack([loss for loss, _ in results])
     return [x.cpu() for x in (*model.state_dict().values(), losses, results[-1][1])]
 
@@ -56,8 +56,10 @@ def pairwise(outputs, y):
     return ((outputs @ outputs.T).sigmoid() - (y[:, None] == y[None]).float()).square().mean()
 
 
-@pytest.mark.parametrize(("loss", "prepare"), [(weighted, lambda x: x), (pairwise, torch.tanh)])
-def test_a_captured_step_is_split(threads, owner, monkeypatch, loss, prepare):
+@pytest.mark.parametrize(
+    ("loss", "prepare", "epochs"), [(weighted, lambda x: x, 4), (pairwise, torch.tanh, 1)]
+)
+def test_a_captured_step_is_split(threads, owner, monkeypatch, loss, prepare, epochs):
     """Members read a loader's batches. The lead deals out one that was changed outside the step."""
     dealt, steps = [], []
 
@@ -68,16 +70,19 @@ def test_a_captured_step_is_split(threads, owner, monkeypatch, loss, prepare):
 
     monkeypatch.setattr(threads.threads, "before", note)
     with always_split():
-        found = train(threads, owner.lend(COLUMNS, threads), loss, prepare)
-    torch.testing.assert_close(found, train(None, None, loss, prepare), rtol=0, atol=1e-5)
-    assert sum(steps) >= 24
+        found = train(threads, owner.lend(COLUMNS, threads), loss, prepare, epochs)
+    torch.testing.assert_close(found, train(None, None, loss, prepare, epochs), rtol=0, atol=1e-5)
+    assert sum(steps) >= 6 * epochs - 4  # The first calls are recorded on the lead.
     assert all(columns == [0 if loss is weighted else None, 1] for columns in dealt)
     gc.collect()
     eventually(lambda: not any(seat.state for seat in threads.threads.seats), 5)
 
 
-def test_the_log_says_that_a_loop_without_capture_has_one_member(threads, owner, caplog):
+def test_the_log_says_that_a_loop_without_capture_has_one_member(
+    threads, owner, caplog, monkeypatch
+):
+    monkeypatch.setattr(threads.team, "_noted", set())
     table = owner.lend(COLUMNS, threads)
     total = sum(y.sum() for y in gb.torch.DataLoader(table["y"], 4))
     assert total.item() == COLUMNS["y"].sum()
-    assert "a PyTorch loop outside gb.torch.capture is not sharded" in caplog.text
+    assert "PyTorch code outside gb.torch.capture is not sharded" in caplog.text

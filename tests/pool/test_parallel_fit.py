@@ -23,18 +23,18 @@ COLUMNS = {
 
 
 @pytest.fixture
-def steps(threads):
+def steps(threads, monkeypatch):
     """Grows by one for each step that the second member has ended."""
-    ended, after = [], threads.threads.after
+    ended = []
 
     def note(rank, job, result):
         if rank == 1 and job is jobs.run_stage and result is None:
             ended.append(job)
         return result
 
-    threads.threads.after = note
-    yield ended
-    threads.threads.after = after
+    monkeypatch.setattr(threads.threads, "after", note)
+    monkeypatch.setattr(threads.team, "_noted", set())
+    return ended
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_a_small_step_runs_on_the_lead_and_a_large_one_is_split(threads, owner, 
     roster, grant = owner.path(), owner.path()
     gb.owner.grant(sealed, owner.key, grant, trust_key=threads.write_roster(roster), roster=roster)
     x = threads.load(sealed, grant=grant)["x"]
-    model = compiled(lambda: keras.Sequential([layers.Dense(n, "tanh") for n in (256, 256, 8)]))
+    model = compiled(lambda: keras.Sequential([layers.Dense(n, "tanh") for n in (512, 512, 8)]))
     net = gb.keras.SecretModel(model, threads)
     fit(net, x, x, batch_size=16_384, epochs=1)
     assert len(steps) == 1

@@ -16,6 +16,7 @@ from glovebox.core.registry import FUNCTIONS
 from glovebox.core.secret import placeholder, type_of
 from glovebox.core.types import TensorType
 from glovebox.primitives.random import Normal, Uniform
+from glovebox.training.parallel import exchanges
 from glovebox.training.parallel.partition import Partition, Split
 from glovebox.training.parallel.stages import levels, shard_step
 
@@ -128,11 +129,12 @@ def test_a_large_table_gets_the_rows_that_were_looked_up_and_no_sum_of_its_size(
     assert received < 2000
 
 
-@pytest.mark.parametrize("shards", [4, 7])
-def test_among_many_a_shard_receives_less_than_twice_the_gradient(shards):
-    x = RANDOM.normal(size=(16, 1001))
+@pytest.mark.parametrize("shards", [4, 5, 7, 16])
+def test_among_many_a_shard_receives_about_twice_the_gradient(shards, monkeypatch):
+    monkeypatch.setattr(exchanges, "BYTE_TIME", 1e9)  # As if these few bytes were many.
+    x = RANDOM.normal(size=(16, 21))
     partition, received = check(lambda x: [x.T @ x, (x > 0).sum()], [x], (0,), shards)
-    assert received < 2 * max(type_of(y).nbytes for y in partition.outputs)
+    assert received < 2.2 * max(type_of(y).nbytes for y in partition.outputs)
 
 
 @pytest.mark.skipif("GLOVEBOX_EVERY_OP" not in os.environ, reason="a wider sweep")

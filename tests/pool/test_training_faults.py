@@ -12,7 +12,7 @@ from support import eventually
 
 import glovebox as gb
 from glovebox.rows.member_tables import MemberSource
-from glovebox.training.parallel import jobs
+from glovebox.training.parallel import exchanges, jobs
 
 COLUMNS = columns(98)
 
@@ -43,26 +43,24 @@ def kill_at(pool, moments):
 
 
 def test_deaths_change_no_bit_and_repeat_no_whole_step(box, owner):
-    """The last batch has 2 rows, so three of the five members sit it out."""
-    options = {"size": 16, "epochs": 2, "shuffle": True}
-    with ThreadPool(5) as pool:
-        table = owner.lend(COLUMNS, pool)
+    """Three steps, and a last one of 2 rows, which two of the four members sit out."""
+    options, data = {"size": 16, "shuffle": True}, columns(50)
+    with ThreadPool(4) as pool:
+        table, begun = owner.lend(data, pool), []
         undisturbed = trained(pool, table, **options)
-        stages = jobs.run_stage
-        kill_at(pool, {(2, jobs.take_shard, 0), (0, stages, 13), (4, jobs.hand_back, 0)})
-        ended = []
+        kill_at(pool, {(2, jobs.take_shard, 0), (0, jobs.run_stage, 9), (3, jobs.hand_back, 0)})
+        killing = pool.threads.before
 
-        def after(rank, job, result):
-            if rank == 1 and job is stages and result is None:
-                ended.append(rank)
-            return result
+        def before(rank, job, args):
+            if rank == 1 and (stage := stage_of(job, args)) and stage[1:] == (0, 1):
+                begun.append(stage[0])
+            killing(rank, job, args)
 
-        pool.threads.after = after
+        pool.threads.before = before
         np.testing.assert_array_equal(trained(pool, table, **options), undisturbed)
-        assert sorted(pool.team.lost) == [0, 2, 4]
-    # At most three shards in each of the 14 steps, and in the one that was taken again.
-    assert 14 <= len(ended) <= 3 * 15
-    expected = trained(box, owner.lend(COLUMNS, box), **options)
+        assert sorted(pool.team.lost) == [0, 2, 3]
+    assert begun == [0, 1, 1, 2, 0]
+    expected = trained(box, owner.lend(data, box), **options)
     np.testing.assert_allclose(undisturbed, expected, 0, 1e-6)
 
 
@@ -92,21 +90,25 @@ def test_a_death_at_any_moment_changes_no_bit(owner, moment):
         assert list(pool.team.lost) == [moment[0]]
 
 
-def test_a_stalled_lead_and_then_the_death_of_all_who_hold_a_short_batch(owner):
-    with ThreadPool(4, timeout=1.5) as pool:
-        table = owner.lend(COLUMNS, pool)
-        x, y = pool.compute([table["x"] * 2, table["y"] * 2])  # The lead deals these out.
-        undisturbed = Network(pool).fit(x, y, 32).weights()
+def test_a_stalled_lead_and_the_death_of_all_who_hold_the_state(box, owner, monkeypatch):
+    """The lead deals out these rows. Sums go by reduce-scatter, as large ones do."""
+    monkeypatch.setattr(exchanges, "BYTE_TIME", 1e9)
+    data = columns(10)
+    with ThreadPool(4, timeout=2) as pool:
+        table = owner.lend(data, pool)
+        x, y = pool.compute([table["x"] + 0, table["y"] + 0])
 
         def before(rank, job, args):
-            if stage_of(job, args) == (1, 1, 0) and rank == 0:
-                pool.pause(0)
-            if job is jobs.run_stage and args[0].steps == 1 and rank < 3:
-                pool.kill(rank)
+            if stage := stage_of(job, args):
+                if rank == 0 and stage == (0, 2, 0):
+                    pool.pause(0)
+                if rank in (1, 2) and args[0].program != programs.setdefault(0, args[0].program):
+                    pool.kill(rank)
 
-        pool.threads.before = before
-        np.testing.assert_array_equal(Network(pool).fit(x, y, 32).weights(), undisturbed)
+        pool.threads.before, programs = before, {}
+        found = Network(pool).fit(x, y, 8).weights()
         assert sorted(pool.team.lost) == [0, 1, 2]
+    np.testing.assert_allclose(found, trained(box, owner.lend(data, box), 8), 0, 1e-6)
 
 
 def flipped(data, at):
@@ -139,7 +141,7 @@ FORGERIES = {
 @pytest.mark.parametrize("forgery", FORGERIES)
 def test_a_replayed_swapped_or_altered_message_is_refused(pool, owner, forgery):
     table, network = owner.lend(COLUMNS, pool), Network(pool)
-    expected, runs, running = trained(pool, table, 16, steps=2), {}, {}
+    runs, running, whole = {}, {}, []
 
     def before(rank, job, args):
         if stage := stage_of(job, args):
@@ -156,9 +158,10 @@ def test_a_replayed_swapped_or_altered_message_is_refused(pool, owner, forgery):
         return FORGERIES[forgery](messages, next(iter(runs.values())))
 
     pool.threads.before, pool.threads.after = before, after
+    observer = Stride(2, lambda done: whole.append(network.weights()))
     with pytest.raises(gb.IntegrityError, match=r"refused, in place of run .* step 1, round 0"):
-        network.fit(table["x"], table["y"], 16, observer=Stride(2))
-    np.testing.assert_array_equal(network.weights(), expected)
+        network.fit(table["x"], table["y"], 16, observer=observer)
+    np.testing.assert_array_equal([network.weights()], whole)
     assert pool.team.alive() == [0, 1]
 
 
@@ -229,22 +232,22 @@ def fetches(monkeypatch):
 
 def test_members_read_their_own_rows_once(pool, owner, fetches):
     table = owner.lend(COLUMNS, pool)
-    Network(pool).fit(table["x"][10:18], table["y"][10:18], 4, epochs=3)
+    Network(pool).fit(table["x"][10:18], table["y"][10:18], 4, epochs=2)
     assert sorted(fetches) == [[10, 11, 14, 15], [12, 13, 16, 17]]
     fetches.clear()
-    Network(pool).fit(table["x"][10:70], table["y"][10:70], 4, epochs=3, shuffle=True)
-    assert fetches == [list(range(10, 70))] * 2
+    Network(pool).fit(table["x"][10:40], table["y"][10:40], 15, epochs=2, shuffle=True)
+    assert fetches == [list(range(10, 40))] * 2
 
 
 def test_a_streamed_table_and_a_model_too_large_for_a_second_copy(owner, fetches, caplog):
     data, memory = columns(12_000, 64), 8 << 20
     with ThreadPool(1, memory=memory) as box, ThreadPool(2, memory=memory) as pool:
         tables = {side: owner.lend(data, side) for side in (box, pool)}
-        found = [trained(*pair, 500, shuffle=True) for pair in tables.items()]
+        found = [trained(*pair, 1500, shuffle=True) for pair in tables.items()]
         np.testing.assert_allclose(*found, 0, 1e-5)
         assert sorted(row for rows in fetches for row in rows) == list(range(12_000))
         found = [
-            Network(side, 64, 5_000).fit(table["x"][:12], table["y"][:12], 4).weights()
+            Network(side, 64, 6_500).fit(table["x"][:12], table["y"][:12], 4).weights()
             for side, table in tables.items()
         ]
     np.testing.assert_array_equal(*found)

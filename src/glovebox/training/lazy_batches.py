@@ -19,15 +19,15 @@ from glovebox.rows.rowwise import RowWise
 from glovebox.training.batches import Dataset
 from glovebox.training.refill import refill_in_order, refill_in_place
 
-# A capture takes only its first few batches one by one. A loop that takes so many in a row has none.
+# A capture takes only its first few batches one by one, and never so many in a row.
 _MANY_TAKEN = 10
 
 
 class LazyBatch:
     """So many rows of a window, which stays in the enclave for as long as this object lives.
 
-    They are at `positions` in `data`, unless that is filtered. `holds_memory` says whether the window
-    has rows of its own there, beside the Dataset's.
+    They are at `positions` in `data`, unless that is filtered. `holds_memory` says whether the
+    window has rows of its own there, beside the Dataset's.
     """
 
     __slots__ = ("_columns", "data", "feed", "holds_memory", "positions", "size", "start", "window")
@@ -105,4 +105,4 @@ class LazyEpochs:
             yield batch
             self._taken = self._taken + 1 if batch.is_taken else 0
             if self._taken == _MANY_TAKEN:
-                note_unsharded(self.data.runtime, "a PyTorch loop outside gb.torch.capture")
+                note_unsharded(self.data.runtime, "PyTorch code outside gb.torch.capture")

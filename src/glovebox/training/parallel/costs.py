@@ -14,7 +14,7 @@ _UNIT_TIME = 0.5
 # A split must promise to be this many times as fast, since the estimates are rough.
 _LEAST_GAIN = 1.1
 # A round trip lasts at least this long, and so many times as long as handing back its state.
-_TRIP_TIME, _TRIP_RATIO = 1.5e9, 50
+_TRIP_TIME, _TRIP_RATIO = 1.5e9, 25
 _forced = ContextVar("forced", default=False)
 
 

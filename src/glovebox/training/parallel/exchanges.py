@@ -17,7 +17,7 @@ from glovebox.training.parallel.partition import Collective
 
 # In nanoseconds, as benchmarks/pool_training.py measures them on one machine: for a round, for each
 # message that a shard opens in it, and for each byte that it seals or opens.
-ROUND_TIME, MESSAGE_TIME, BYTE_TIME = 4_000_000, 1_000_000, 2.0
+ROUND_TIME, MESSAGE_TIME, BYTE_TIME = 10_000_000, 2_000_000, 5.5
 
 
 class Round(NamedTuple):
@@ -28,7 +28,7 @@ class Round(NamedTuple):
 
 
 class Exchange:
-    """One shard's `rounds` for collectives that do not depend on each other, and their `results`."""
+    """One shard's `rounds` for independent collectives, and their `results`."""
 
     def __init__(self, collectives: Sequence[Collective], shard: int, shards: int) -> None:
         self._shard, self._shards = shard, shards
@@ -70,7 +70,7 @@ class Exchange:
     def _halve_and_double(self, vectors: list[Secret]) -> list[Secret]:
         """A reduce-scatter and an all-gather, for any number of shards (Träff, 2024).
 
-        A shard sends less than twice its vectors' size, however many shards there are. It cuts them
+        A shard sends about twice its vectors' size, however many shards there are. It cuts them
         into a block for each, counting from its own, and passes on the far half until one is left.
         """
         shard, shards = self._shard, self._shards

@@ -36,7 +36,7 @@ class Trip(NamedTuple):
 
 
 class TripKeys(NamedTuple):
-    """The keys of a round trip's values. Those that are `sent` come with it, and others are held."""
+    """The keys of a round trip's values. Those `sent` come with it, and the others are held."""
 
     carried: list[Hashable]
     fixed: list[Hashable]
@@ -47,7 +47,7 @@ class TripKeys(NamedTuple):
 
 
 class Supply(NamedTuple):
-    """A shard's scanned inputs. Each is that column of its `rows`, or if None the next one dealt."""
+    """A shard's scanned inputs. Each is that column of its `rows`, or else the next one dealt."""
 
     columns: list[int | None]
     rows: ShardRows | None
@@ -86,7 +86,9 @@ def begin(seat: Seat, trip: Trip, keys: TripKeys, sent: Parcel | None) -> None:
     replica = seat.state.setdefault(trip.replica, _MemberReplica(RowCache(seat)))
     values = replica.values = {key: x for key, x in replica.values.items() if key in keys.live}
     if sent is not None:
-        values.update(zip(keys.sent, opened(seat.session, trip.purpose("state"), sent), strict=True))
+        values.update(
+            zip(keys.sent, opened(seat.session, trip.purpose("state"), sent), strict=True)
+        )
     carried, fixed, shared = ([values[key] for key in own] for own in keys[:3])
     seat.state[trip.scope] = _TripState({0: carried}, fixed, shared)
     for key in keys.carried:

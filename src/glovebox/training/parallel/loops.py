@@ -112,7 +112,7 @@ class SplitLoop:
             results = self._replicas.run(TripWork(*step, carried, fixed, shared, supply))
         except NoRoomError:
             self._fits = False
-            self._replicas.clear()
+            self._replicas.clear(wait=True)
             self._replicas.team.note_unsharded("a step whose replicas do not fit in memory")
             return None
         # The table's columns have no caveats of their own.

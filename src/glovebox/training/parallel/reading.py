@@ -84,9 +84,8 @@ class RowPlanner:
 
         A shuffled shard meets every row in time, so its member takes them all at once if they fit.
         """
-        steps, size = positions.shape
-        flat, reads = positions.ravel(), []
-        takes_all = self._fits and bool((np.ptp(positions, axis=1) >= 2 * size).any())
+        (steps, size), flat, reads = positions.shape, positions.ravel(), []
+        takes_all = self._fits and bool((np.diff(flat) < 0).any())
         for (digest, selection), leaves in self._groups.items():
             wanted = selection.at(flat)
             rows = self._every_row(selection) if takes_all else np.unique(wanted)

@@ -51,13 +51,16 @@ class Replicas:
         self._holders: list[int] = []
         self._finalizer: weakref.finalize[..., Replicas] | None = None
 
-    def clear(self) -> None:
+    def clear(self, wait: bool = False) -> None:
         """Let the members drop all that they hold."""
         if self._finalizer is not None:
             self._finalizer.detach()
             self._holders, self._finalizer = [], None
             self.learnt.clear()
-            _forget(self.team, self._name)
+            if wait:
+                self.team.everywhere(jobs.forget_replica, self._name)
+            else:
+                _forget(self.team, self._name)
 
     def run(self, work: TripWork) -> list[Handle]:
         """The last state and then the collected outputs, on the lead."""
@@ -77,7 +80,9 @@ class Replicas:
                 results = attempt.finish()
                 for handle in work.carried:
                     known.pop(handle, None)
-                known.update({x: (trip.run, at) for at, x in enumerate(results[: len(work.carried)])})
+                known.update(
+                    {x: (trip.run, at) for at, x in enumerate(results[: len(work.carried)])}
+                )
                 self._keys, self._holders = known, ranks
                 return results
 

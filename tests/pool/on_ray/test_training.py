@@ -1,0 +1,25 @@
+"""Data-parallel steps, with their messages in Ray's object store."""
+
+import os
+import signal
+
+import numpy as np
+from pool_training import Stride, columns, trained
+
+import glovebox as gb
+
+
+def test_killing_the_lead_changes_no_bit_of_twenty_steps(new_pool, owner):
+    pool, data, options = new_pool(2), columns(19 * 8 + 3), {"size": 8, "shuffle": True}
+    table, lead = pool.load(owner.seal(data), key=owner.key, shared=False), pool.members[0]
+    undisturbed = trained(pool, table, **options)
+
+    def kill(done):
+        if done == 4:
+            os.kill(lead.pid, signal.SIGKILL)
+
+    found = trained(pool, table, **options, observer=Stride(4, kill))
+    np.testing.assert_array_equal(found, undisturbed)
+    assert [member.alive for member in pool.members] == [False, True]
+    with gb.Enclave() as box:
+        np.testing.assert_allclose(found, trained(box, owner.lend(data, box), **options), 0, 1e-5)
