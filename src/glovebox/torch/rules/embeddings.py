@@ -12,6 +12,7 @@ from glovebox.ops import elementwise, reduce
 from glovebox.ops.codes import check_lookup
 from glovebox.ops.select import where
 from glovebox.primitives.index import gather, scatter_add
+from glovebox.torch.rules.indexing import marked
 from glovebox.torch.rules.registry import aten, composite, rule
 
 _SUM, _MEAN, _MAX = range(3)  # The modes of a bag.
@@ -38,15 +39,13 @@ def embedding(table: Secret, ids: Secret, padding: int, by_count: bool, sparse: 
     if ids.dtype.kind != "i":
         raise RuntimeError(f"the indices must be integers, not {ids.dtype}. Convert with .long()")
     check_lookup(ids, len(table))
-    rows = gather(table, ids)
-    if table.dtype.kind != "f":
-        return rows
+    inside = (ids >= 0) & (ids < len(table))
+    rows = marked(gather(table, ids), inside[..., None])
 
     def gradient(g: Secret, table: Secret, ids: Secret) -> list[Any]:
         return [lambda total: _add_gradient(total, g, ids, padding, by_count), None]
 
-    inside = (ids >= 0) & (ids < len(table))
-    return with_gradient(where(inside[..., None], rows, math.nan), gradient, (table, ids))
+    return with_gradient(rows, gradient, (table, ids))
 
 
 @rule(aten.embedding_dense_backward.default)
