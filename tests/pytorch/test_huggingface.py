@@ -222,6 +222,14 @@ def test_a_model_that_was_loaded_from_files_trains(device, tmp_path):
     torch.testing.assert_close(found.cpu(), loss_of(model, batch))
 
 
+def test_an_adapter_on_a_model_from_files_changes_its_mode(device, tmp_path):
+    bert().save_pretrained(tmp_path)
+    base = hf.BertForSequenceClassification.from_pretrained(tmp_path)
+    peft.get_peft_model(base, peft.LoraConfig("SEQ_CLS")).to(device)
+    assert base.train().training
+    assert not base.use_kernels
+
+
 def test_an_adapter_is_saved_only_if_the_grant_allows(owner, remote, served, tmp_path):
     model = gpt2_with_lora()
     expected = copy.deepcopy(peft.get_peft_model_state_dict(model))

@@ -77,7 +77,7 @@ def _explaining_refusals(generate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # What has yet to be wrapped: a module, a class in it or None, a function of that, and the wrapper.
-_waiting = [
+_waiting: list[tuple[str, str | None, str, Callable[[Any], Any]]] = [
     ("transformers.utils.import_utils", None, "is_fake_tensor", _also_for_secrets),
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_a_copy),
     ("transformers.modeling_utils", None, "caching_allocator_warmup", _refusing_device_map),
