@@ -12,7 +12,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/glovebox demo
 
 test: $(VENV)/dev.installed
-	$(PYTEST) --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: $(VENV)/dev.installed
 	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint quick-tests quick-ops quick-leaks

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -19,6 +20,27 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Each file goes whole to one process. These take longest, so they go first, and both end together.
+LONGEST = (
+    "native/test_sanitizers.py",
+    "leaks/test_two_worlds.py",
+    "ops/test_registry.py",
+    "timing/test_ops.py",
+    "leaks/test_canary.py",
+    "pytorch/test_opinfo.py",
+    "gpu/test_values.py",
+    "timing/test_matrices_and_fusion.py",
+    "test_docs.py",
+    "test_tutorial.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.path.as_posix().endswith(LONGEST))
+    # Otherwise every full collection would walk all the objects of TensorFlow and PyTorch.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

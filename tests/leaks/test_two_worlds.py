@@ -87,7 +87,22 @@ def test_the_sessions_void_grants_wherever_the_enclave_can(tally):
     assert any(tally["broke", "at once", kind] for kind in REQUESTS)
 
 
-@pytest.mark.parametrize("fault", LEAKS.values(), ids=LEAKS)
-def test_a_leak_tells_the_worlds_apart(workers, fault):
+# A session that shows each of the rarer leaks. It is played first, which only saves time.
+SHOWN_IN = {
+    "a checkpoint that forgets a table": 42,
+    "a share that is the value itself": 18,
+    "a share without its mask": 9,
+    "a spool that is not encrypted": 35,
+    "memory that follows the names": 7,
+    "names without a label": 7,
+    "rows that are not clipped": 59,
+    "shares for workers that no grant names": 11,
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_leak_tells_the_worlds_apart(workers, leak):
+    seeds = range(20 if "print" in LEAKS[leak] else 200)
+    seeds = sorted(seeds, key=lambda seed: seed != SHOWN_IN.get(leak))
     with pytest.raises(AssertionError, match="the worlds differ"):
-        compare(workers, range(20 if "print" in fault else 200), fault)
+        compare(workers, seeds, LEAKS[leak])
