@@ -91,11 +91,13 @@ An index that is on the CPU is not secret, so one that is out of range raises `I
 | `unique`, `bincount` | The same | `one_hot(ids, n).sum(0)`, or the table's `value_counts` |
 | `repeat_interleave` with secret counts | The same | Give `output_size` |
 | float16, bfloat16 and complex numbers | The enclave has no such dtypes | float32 |
-| `svd`, `eig`, `eigh`, `qr`, `lu`, `lstsq`, FFTs, `ctc_loss`, Bessel functions, sparse tensors | They have no translation | |
+| `svd`, `eig`, `eigh`, `qr`, `lu`, `lstsq`, FFTs, `ctc_loss`, `grid_sample` in 3-D or with reflection, Bessel functions, sparse tensors | They have no translation | |
 
 Some of PyTorch's own code reads a value, which [needs the grant's consent](pytorch.md) as `item()` does: `allclose`, `equal`,
 `cov`, `gaussian_nll_loss`, `one_hot` without `num_classes`, and the checks in `torch.distributions`. Turn those checks off with
 `torch.distributions.Distribution.set_default_validate_args(False)`.
+
+`searchsorted`, `bucketize`, `isin` and `cdist` compare every pair of entries, so their memory grows with both sizes.
 
 ## The ops
 

@@ -228,6 +228,7 @@ def test_mistakes_in_shapes_and_dtypes_are_refused(device):
         "call .float": lambda: ids.mean(),
         "only a whole number": lambda: ids.add(ids, alpha=0.5),
         "does not fit": lambda: x.gather(1, ids),
+        "-inf does not fit": lambda: ids.masked_fill(ids > 0, -INF),
         "out of range": lambda: x.sum(2),
     }
     for message, mistake in mistakes.items():

@@ -1,5 +1,7 @@
 """Activation functions, and the ops that PyTorch's autograd calls for their gradients."""
 
+import numpy as np
+
 from glovebox.core.secret import Secret
 from glovebox.primitives import elementwise as primitives
 from glovebox.primitives.activations import Relu, Sigmoid, Softplus
@@ -63,6 +65,12 @@ def _hardtanh(x: Secret, min_val: float = -1, max_val: float = 1) -> Secret:
 @rule(aten.hardtanh_backward.default)
 def _hardtanh_backward(g: Secret, x: Secret, min_val: float, max_val: float) -> Secret:
     return mask(g, ~((x <= min_val) | (x >= max_val)))
+
+
+@rule(aten.hardsigmoid_backward.default)
+def _hardsigmoid_backward(g: Secret, x: Secret) -> Secret:
+    """PyTorch's slope is a float32, whatever the dtype."""
+    return mask(g * float(np.float32(1 / 6)), abs(x) < 3)
 
 
 @rule(aten.softplus.default)

@@ -20,7 +20,7 @@ _STOCK = {
     """,
     "activations": """
         _prelu_kernel _prelu_kernel_backward celu elu_backward glu glu_backward hardshrink
-        hardsigmoid hardsigmoid_backward hardswish hardswish_backward mish softshrink
+        hardsigmoid hardswish hardswish_backward mish softshrink
         threshold
     """,
     "reductions": """

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from glovebox.core.secret import Secret, constant
-from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape, require
 from glovebox.primitives.select import Cast, Where
 from glovebox.primitives.shape import broadcast_to
 from glovebox.torch.dtypes import enclave_dtype
@@ -48,6 +48,8 @@ def cast(x: Operand, dtype: DType) -> Secret:
         return x if x.dtype == dtype else Cast(dtype.name)(x)
     if dtype.kind == "f" and abs(x) < 1e38:
         return constant(x, dtype)
+    if dtype.kind == "i" and isinstance(x, float):
+        require(abs(x) < 2 ** (8 * dtype.itemsize - 1), f"{x} does not fit a tensor of {dtype}")
     with np.errstate(all="ignore"):  # A number that does not fit overflows, as in PyTorch.
         return constant(np.array(x).astype(dtype))
 
