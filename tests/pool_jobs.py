@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 
 from glovebox.core.secret import node_of
 from glovebox.host import runtime_of
@@ -64,9 +65,10 @@ def sum_and_signal(seat, rows, digest, column, signals):
     """`signals` gives, for some ranks, a process and what to send it in the middle of a shard."""
     if seat.rank in signals:
         pid, number = signals[seat.rank]
-        os.kill(pid, number)
-        while number == signal.SIGSTOP and _state(pid) != "T":
-            pass
+        with suppress(FileNotFoundError, ProcessLookupError):  # An earlier shard has ended it.
+            os.kill(pid, number)
+            while number == signal.SIGSTOP and _state(pid) != "T":
+                pass
     return sum_rows(seat, rows, digest, column)
 
 

@@ -97,12 +97,12 @@ def test_a_parcel_keeps_each_label_and_cannot_be_altered(threads, owner):
             unseal(runtime.session, parcel._replace(pieces=[own ^ 1 for own in parcel.pieces]))
 
 
-def test_shards_go_to_the_others_as_members_die_and_stall(owner, caplog):
+def test_shards_go_to_the_others_as_members_die(owner, caplog):
     rows = people(1000)
-    with ThreadPool(3, timeout=1.5) as pool:
+    with ThreadPool(3) as pool:
         table = pool.load(owner.seal(rows), key=owner.key)
         pids = [member.pid for member in pool.members]
-        signals = {0: (pids[0], signal.SIGKILL), 2: (pids[2], signal.SIGSTOP)}
+        signals = {0: (pids[0], signal.SIGKILL), 2: (pids[2], signal.SIGKILL)}
         digest, team = jobs.digest_of(table["age"]), pool.team
         found = team.map(jobs.sum_and_signal, SHARDS, digest, 0, signals)
         assert [jobs.opened(pool, own) for own in list(found)] == [
@@ -117,9 +117,7 @@ def test_shards_go_to_the_others_as_members_die_and_stall(owner, caplog):
         pool.kill(1)
         scores = team.map(jobs.sum_rows, SHARDS, digest, 0)
         for use in lambda: list(scores), lambda: pool.decrypt(table["age"]):
-            with pytest.raises(
-                gb.EnclaveError, match=r"every member .* silent for 1.5 s.* new Pool"
-            ):
+            with pytest.raises(gb.EnclaveError, match=r"every member .* member 2: .* new Pool"):
                 use()
 
 

@@ -142,7 +142,8 @@ class RayPlacement:
 
     def _end_actors(self) -> None:
         """An enclave would die with its actor, but nobody would then wait for it."""
-        wait([actor.stop.remote().future() for actor in self._actors], _GRACE)
+        started = self._actors[: len(self.contacts)]
+        wait([actor.stop.remote().future() for actor in started], _GRACE)
         actors = [*self._actors, *self._readers]
         for actor in actors:
             ray.kill(actor)

@@ -18,7 +18,10 @@ def cluster():
     assert VARIABLE in os.environ, "run this as: python tests/isolated.py pytest tests/pool/on_ray"
     from glovebox.ray.cluster import local_ray
 
-    with local_ray(num_cpus=2, resources={"sgx": 2}, object_store_memory=STORE_BYTES) as folder:
+    # Ray would wait 5 s for a paused actor to end by itself.
+    impatient = {"kill_worker_timeout_milliseconds": 300}
+    room = {"num_cpus": 2, "resources": {"sgx": 2}, "object_store_memory": STORE_BYTES}
+    with local_ray(_system_config=impatient, **room) as folder:
         yield folder
     if os.environ[VARIABLE] == "yes":
         assert attempts_to_get_out() == 0

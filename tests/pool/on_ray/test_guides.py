@@ -1,7 +1,8 @@
-"""The guides to Ray Tune and to a real cluster. They run only if GLOVEBOX_RAY_GUIDES is set."""
+"""The guides to pools, Ray Tune and a real cluster. They run if GLOVEBOX_RAY_GUIDES is set."""
 
 import json
 import os
+import re
 import runpy
 
 import pytest
@@ -13,6 +14,19 @@ from glovebox.cli.main import main
 pytestmark = pytest.mark.skipif(
     not os.environ.get("GLOVEBOX_RAY_GUIDES"), reason="slow: set GLOVEBOX_RAY_GUIDES=1"
 )
+
+
+def test_the_first_example_of_the_guide_to_pools_runs(cluster, tmp_path, monkeypatch):
+    import keras
+
+    monkeypatch.chdir(tmp_path)
+    gb.owner.keygen("owner.key")
+    gb.owner.seal(people(), "owner.key", "census.sealed")
+    model = keras.Sequential([keras.layers.Dense(1, "sigmoid")])
+    model.compile("adam", "binary_crossentropy")
+    guide = (ROOT / "docs" / "ray.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], {"model": model})
+    assert gb.owner.open("scores.sealed", "owner.key")["score"].shape == (40, 1)
 
 
 def test_trials_spend_the_one_budget_and_the_pool_restores_the_best(cluster):
