@@ -90,7 +90,7 @@ class Team:
             raise EnclaveError(self.closed)
         if ranks := [rank for rank in range(self.size) if rank not in self.lost]:
             return ranks
-        causes = "; ".join(f"member {rank}: {cause}" for rank, cause in self.lost.items())
+        causes = "; ".join(f"member {rank}: {self.lost[rank]}" for rank in range(self.size))
         raise EnclaveError(
             f"every member of this pool is lost ({causes}). Start a new Pool, and ask the owner "
             "for a grant for its roster"
