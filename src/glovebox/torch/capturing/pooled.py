@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from glovebox.torch.columns import BatchColumn
 from glovebox.training.loop import Loop
 from glovebox.training.parallel.loops import SplitLoops, TableBatches, split_loops
 from glovebox.training.recorded import StepGraph
+from glovebox.wire.codec import NoRoomError
 
 Calls: TypeAlias = list[list[BatchValue]]
 # By the id of a runtime. Its captured steps share replicas, for as long as one of them lives.
@@ -31,11 +33,12 @@ class PooledCalls:
         self._split = loops.of(loop, by_row)
 
     def limit(self, batch: list[BatchValue], most: int) -> int | None:
-        """The calls for a round trip, if it is split and the lead need not hold its batches."""
+        """The calls for a round trip, if it is split and members read its batches."""
         if len(self._read_by_members([batch])) < len(batch):
             return None
-        outputs = sum(type_of(y).nbytes for y in self._step.outputs)
-        room = self._loops.replicas.runtime.session.sizes.chunk // max(outputs, 1)
+        # The lead may have to take them after all.
+        size = sum(type_of(x).nbytes for x in (*self._step.batch, *self._step.outputs))
+        room = self._loops.replicas.runtime.session.sizes.resident // size
         return self._split.stride(max(1, min(most, room)))
 
     def run(
@@ -56,7 +59,9 @@ class PooledCalls:
             table = TableBatches(planner, np.stack([batch.positions for batch in batches]))
         dealt = iter(stack([[x for at, x in enumerate(own) if at not in read] for own in calls]))
         scanned = [read[at][0].index if at in read else next(dealt) for at in range(len(calls[0]))]
-        return self._split.run(len(calls), state, [*scanned, *settings], table)
+        with suppress(NoRoomError):
+            return self._split.run(len(calls), state, [*scanned, *settings], table)
+        return None
 
     def _read_by_members(self, calls: Calls) -> dict[int, list[BatchColumn]]:
         """By an argument's place, its value in each call. All are columns of the same batches."""

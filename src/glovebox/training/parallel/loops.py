@@ -99,10 +99,11 @@ class SplitLoop:
         state: Sequence[Handle],
         scanned: Sequence[Handle | Array | int],
         table: TableBatches | None = None,
-    ) -> tuple[list[Handle], list[Handle]] | None:
-        """As `Loop.run`, with the carried and fixed inputs as `state`. None if memory is short.
+    ) -> tuple[list[Handle], list[Handle]]:
+        """As `Loop.run`, with the carried and fixed inputs as `state`.
 
-        A scanned input that is a number is that column of the `table`'s batches.
+        A scanned input that is a number is that column of the `table`'s batches. After a
+        NoRoomError nothing has changed, and the step is not split again.
         """
         carried, shared = state[: self._carried], table.planner.shared if table else []
         try:
@@ -114,7 +115,7 @@ class SplitLoop:
             self._fits = False
             self._replicas.clear(wait=True)
             self._replicas.team.note_unsharded("a step whose replicas do not fit in memory")
-            return None
+            raise
         # The table's columns have no caveats of their own.
         column = Handle(self._runtime.session)
         column.caveats = caveats.union(handle.caveats for handle in shared)

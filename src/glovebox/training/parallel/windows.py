@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 
 from glovebox.client.session import Handle
 from glovebox.core.types import Array
@@ -9,10 +10,11 @@ from glovebox.training.batches import Batches
 from glovebox.training.epochs import WindowSteps, steps_that_fit
 from glovebox.training.parallel.loops import SplitLoop, SplitLoops, TableBatches
 from glovebox.training.steps import Step
+from glovebox.wire.codec import NoRoomError
 
 
 class SplitWindowSteps(WindowSteps):
-    """The lead opens the window only if it has to deal out the rows, or to take a step alone."""
+    """For steps without outputs. The lead opens the window only to deal it out or work alone."""
 
     def __init__(self, loops: SplitLoops, batches: Batches, positions: Array) -> None:
         super().__init__(batches, positions)
@@ -29,25 +31,21 @@ class SplitWindowSteps(WindowSteps):
     def run(self, step: Step, start: int, steps: int, size: int) -> list[Handle]:
         if not self._split(step).pays(steps):
             return super().run(step, start, steps, size)
-        return step.run_with(functools.partial(self._run_split, step, start, steps, size))
+        with suppress(NoRoomError):
+            return step.run_with(functools.partial(self._run_split, step, start, steps, size))
+        # One step at a time, as the round trip's length was chosen for the members.
+        for first in range(start, start + steps * size, size):
+            super().run(step, first, 1, size)
+        return []
 
     def _run_split(
         self, step: Step, start: int, steps: int, size: int, state: Sequence[Handle]
     ) -> tuple[list[Handle], list[Handle]]:
         split, data = self._split(step), self._batches.data
         if (planner := self._loops.planner(data)) is None:
-            found = split.run(steps, state, self.window.take(start, (steps, size)))
-        else:
-            positions = self.positions[start : start + steps * size].reshape(steps, size)
-            columns = range(len(data.inputs))
-            found = split.run(steps, state, columns, TableBatches(planner, positions))
-        if found is not None:
-            return found
-        # One step at a time, as the round trip's length was chosen for the members.
-        carried, fixed = list(state[: step.loop.carried]), state[step.loop.carried :]
-        for first in range(start, start + steps * size, size):
-            carried, _ = step.loop.run(1, [*carried, *self.window.take(first, (1, size)), *fixed])
-        return carried, []
+            return split.run(steps, state, self.window.take(start, (steps, size)))
+        positions = self.positions[start : start + steps * size].reshape(steps, size)
+        return split.run(steps, state, range(len(data.inputs)), TableBatches(planner, positions))
 
     def _split(self, step: Step) -> SplitLoop:
         return self._loops.of(step.loop, range(len(self._batches.data.inputs)))
