@@ -257,7 +257,7 @@ def test_a_streamed_table_and_a_model_too_large_for_a_second_copy(owner, fetches
 def test_weights_keep_the_warning_of_a_joins_duplicate_keys(pool, owner):
     left = owner.lend({**columns(8), "key": np.arange(8)}, pool)
     right = owner.lend({"key": np.array([0, 0, 1]), "extra": np.ones(3)}, pool)
-    with pytest.warns(UserWarning, match="duplicate|same"):
+    with pytest.warns(UserWarning, match="repeats a key"):
         both = left.merge(right, on="key", how="left")
     network = Network(pool).fit(both["x"], both["extra"].astype("f4"), 4)
     assert all(handle.caveats for handle in network.state.handles(network.variables))

@@ -4,9 +4,11 @@ import os
 import signal
 
 import numpy as np
-from pool_training import Stride, columns, trained
+from pool_training import columns, trained
 
 import glovebox as gb
+from glovebox.host import runtime_of
+from glovebox.training.parallel import jobs
 
 
 def test_killing_the_lead_changes_no_bit_of_twenty_steps(new_pool, owner):
@@ -14,11 +16,17 @@ def test_killing_the_lead_changes_no_bit_of_twenty_steps(new_pool, owner):
     table, lead = pool.load(owner.seal(data), key=owner.key, shared=False), pool.members[0]
     undisturbed = trained(pool, table, **options)
 
-    def kill(done):
-        if done == 4:
-            os.kill(lead.pid, signal.SIGKILL)
+    team = runtime_of(pool).team
+    submit = team.submit
 
-    found = trained(pool, table, **options, observer=Stride(4, kill))
+    def submit_and_kill(rank, job, *args):
+        """While the eighth step's jobs are handed out."""
+        if job is jobs.run_stage and (rank, *args[1:3]) == (0, 7, 1):
+            os.kill(lead.pid, signal.SIGKILL)
+        return submit(rank, job, *args)
+
+    team.submit = submit_and_kill
+    found = trained(pool, table, **options)
     np.testing.assert_array_equal(found, undisturbed)
     assert [member.alive for member in pool.members] == [False, True]
     with gb.Enclave() as box:

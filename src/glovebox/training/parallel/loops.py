@@ -80,7 +80,8 @@ class SplitLoop:
         """The steps for a round trip, up to `most`. None if it would not be split."""
         if not self._fits or not self._costs.pays(most):
             return None
-        return min(most, self._costs.steps_per_round_trip())
+        steps = min(most, self._costs.steps_per_round_trip())
+        return steps if self._costs.pays(steps) else None
 
     def pays(self, steps: int) -> bool:
         """Whether to split this round trip. The rest of an epoch goes the way of its start."""
