@@ -56,14 +56,15 @@ def _inputs_of(info, dtype, most):
     """So many evenly spaced samples. Or all, and an elementwise op's extreme values too."""
     torch.manual_seed(0)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    given = list(info.sample_inputs("cpu", dtype, differentiable, set_seed=False))
+    # `info.sample_inputs` gives the same, but inspects the whole stack, which is slow.
+    given = list(info.sample_inputs_func(info, "cpu", dtype, differentiable))
     if differentiable and info.name in _ALSO_WITHOUT_GRADIENTS:
-        given += info.sample_inputs("cpu", dtype, set_seed=False)
+        given += info.sample_inputs_func(info, "cpu", dtype, False)
     if most and len(given) > most:
         return [given[place * (len(given) - 1) // (most - 1)] for place in range(most)]
     is_elementwise = type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
     if not most and is_elementwise and info.name not in _NO_EXTREME_VALUES:
-        for x in info.reference_inputs("cpu", dtype, set_seed=False):
+        for x in (info.reference_inputs_func or info.sample_inputs_func)(info, "cpu", dtype, False):
             if torch.as_tensor(x.input).numel() <= _LARGEST_REFERENCE_INPUT:
                 given.append(x)
     return given
