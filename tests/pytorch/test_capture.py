@@ -6,6 +6,7 @@ import random
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import record_requests
@@ -356,3 +357,57 @@ def test_an_epoch_takes_a_few_requests_and_reveals_nothing(served, remote, owner
     used = ancestors(updates, lambda node: () if node in gradients else node.inputs)
     assert len(gradients) == 4
     assert not {node_of(x) for x in graph.batch} & set(used)
+
+
+@pytest.mark.filterwarnings("ignore:The captured")
+@pytest.mark.parametrize("name", ["ASGD", "Adafactor", "Rprop"])
+def test_the_other_optimizers_give_eager_results(check, name):
+    def script(side):
+        step = side.step_for(getattr(torch.optim, name)(side.model.parameters()))
+        return [step(*batch) for batch in side.batches(3)]
+
+    check(script)
+
+
+def test_a_scheduler_may_be_stepped_by_the_optimizers_hook(check):
+    def script(side):
+        optimizer = torch.optim.SGD(side.model.parameters(), 0.5)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer.register_step_post_hook(lambda *_: scheduler.step())
+        step = side.step_for(optimizer)
+        return [step(*batch) for batch in side.batches(5)], scheduler.get_last_lr()
+
+    assert check(script) <= 2
+
+
+@pytest.mark.parametrize("make", [pd.Series, pd.DataFrame, lambda values: values])
+def test_a_change_inside_pandas_or_behind_a_view_is_noticed(device, make):
+    held = make({0: np.ones(1)[0] if make is pd.Series else [1.0]})
+    seen = types.MappingProxyType(held) if isinstance(held, dict) else held
+    scaled, x = gb.torch.capture(lambda x: x * np.sum(seen[0])), torch.ones((), device=device)
+    assert [scaled(x).item() for _ in range(3)] == [1] * 3
+    held[0] = 2.0
+    assert scaled(x).item() == 2
+
+
+def test_the_sign_of_a_zero_counts(device):
+    divided, x = gb.torch.capture(lambda x, by: x / by), torch.ones((), device=device)
+    assert [divided(x, by).item() for by in (0.0, 0.0, -0.0)] == [np.inf, np.inf, -np.inf]
+
+
+def test_arguments_that_share_memory_see_each_others_writes(check):
+    def script(side):
+        writes = side.capture(lambda a, b: a.mul_(2).sum() + b.sum())
+        reads = side.capture(lambda a, b: (a - 2 * b).sum())
+        return [(writes(x, x[0]), reads(x, x), reads(x, x + 1)) for x, _ in side.batches(4)]
+
+    assert check(script) == 1
+
+
+def test_class_weights_on_the_cpu_work_with_label_smoothing(check):
+    def script(side):
+        loss = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]), label_smoothing=0.1)
+        step = side.capture(lambda x, y: loss(side.model(x), y).backward())
+        return [step(*batch) for batch in side.batches(3)]
+
+    check(script)

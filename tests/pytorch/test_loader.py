@@ -3,6 +3,7 @@ import gc
 import numpy as np
 import pytest
 import torch
+from streamed import COLUMNS as STREAMED
 from streamed import LABEL, ROWS, X
 from support import record_requests
 
@@ -163,3 +164,20 @@ def test_loops_over_a_streamed_table_nest_and_follow_pytorchs_seed(cramped, smal
     found = cramped.exported(small, total=gb.torch.secret(total), firsts=gb.stack(firsts))
     np.testing.assert_allclose(found["total"], X[:, 0].sum(), rtol=1e-4)
     assert list(found["firsts"][0]) == list(found["firsts"][1]) != list(found["firsts"][2])
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_streamed_table_that_is_filtered_gives_each_kept_row_equally_often(
+    cramped, small, shuffle
+):
+    table = cramped.load(small)
+    kept, flag = table[table["flag"]], STREAMED["flag"]
+    loader = gb.torch.DataLoader([kept["x"][:, 0], kept["row"]], 2000, shuffle)
+    parts = zip(*[(2 * xb, rows) for xb, rows in loader], strict=True)
+    doubled, rows = (gb.torch.secret(torch.cat(part)) for part in parts)
+    found = cramped.exported(small, doubled=doubled, row=rows)
+    times = np.bincount(found["row"], minlength=ROWS)
+    assert set(times[flag]) == {ROWS // flag.sum(), ROWS // flag.sum() + 1}
+    assert not times[~flag].any()
+    np.testing.assert_array_equal(found["doubled"], 2 * X[found["row"], 0])
+    assert np.array_equal(found["row"][flag], np.flatnonzero(flag)) != shuffle

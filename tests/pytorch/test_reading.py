@@ -115,3 +115,45 @@ def test_an_optimizer_that_reads_values_is_refused(remote, served, owner, kind):
         kind(model.parameters()).step(closure)
     with pytest.raises(gb.PolicyError, match="ReduceLROnPlateau"):
         torch.optim.lr_scheduler.ReduceLROnPlateau(kind(model.parameters())).step(x.sum())
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_refused_torch_save_keeps_the_file_and_the_budget(remote, served, owner, whole_model):
+    table = owner.lend(COLUMNS, remote, served, reveal_bytes=32)
+    model = nn.Linear(3, 2).to(gb.torch.device(remote))
+    model.weight.data += gb.torch.tensor(table["x"])[:2]
+    model.register_buffer("row", gb.torch.tensor(table["x"])[0])
+    torch.save({"epoch": 1}, old := owner.path())
+    for path in old, (new := owner.path()):
+        with pytest.raises(gb.PolicyError, match="Nothing was spent"):
+            torch.save(model if whole_model else [model.state_dict()], path)
+    assert torch.load(old) == {"epoch": 1}
+    assert not new.exists()
+    assert table.budget.reveal_bytes == 32
+    torch.save(model.row, old)
+    assert torch.load(old).tolist() == X[0].tolist()
+
+
+def test_a_tensor_in_a_secrets_place_is_refused_and_not_read(remote, served, owner):
+    table = owner.lend(COLUMNS, remote, served, reveal_bytes=1000)
+    y = gb.torch.tensor(table["y"])
+    for mistake in [
+        lambda: remote.export({"y": table["y"], "score": y}, owner.path()),
+        lambda: table.assign(score=y),
+        lambda: table["y"] + y,
+        lambda: gb.mean(y),
+    ]:
+        with pytest.raises(gb.UnsupportedError, match=r"Pass gb\.torch\.secret"):
+            mistake()
+    assert table.budget.reveal_bytes == 1000
+    with pytest.raises(gb.ShapeError, match="Pass the Secrets themselves"):
+        gb.torch.export_scorer(nn.Identity(), y, owner.path())
+
+
+def test_a_secret_in_a_tensors_place_is_refused(box, device):
+    x = box.encrypt(X)
+    with pytest.raises(gb.UnsupportedError, match=r"gb\.torch\.DataLoader"):
+        nn.Linear(3, 1).to(device)(x)
+    with pytest.raises(AttributeError, match=r"gb\.torch\.tensor"):
+        x.to(device)
+    np.testing.assert_array_equal(box.decrypt(torch.ones(3) + x), X + 1)

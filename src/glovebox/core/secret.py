@@ -24,6 +24,7 @@ _REMEDIES = by_each_name(
         "idxmax idxmin nlargest nsmallest": "Use the table's sort_values and head",
         "cat str": "Text is sealed as categories or ids. Compare them with == or isin",
         "drop_duplicates duplicated head sort_values": "Call it on the table",
+        "double float long to unsqueeze view": "For PyTorch, make it a tensor with gb.torch.tensor",
         "diff iloc loc shift": "Slice the column, or filter its table",
         "item to_list to_numpy tolist values": "Ask for its value with box.decrypt",
         "unique": "Use value_counts, or the table's drop_duplicates",
@@ -261,6 +262,13 @@ class Secret(Expr):
             message = f"NumPy's {name} cannot run on Secrets; compose it from gb.*"
             raise NotPlainError(message) from None
         return ours(*args, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, *call: object, **options: object) -> NoReturn:
+        raise NotPlainError(
+            "PyTorch takes tensors, not Secrets. Take batches of it with gb.torch.DataLoader, or "
+            "make it one tensor with gb.torch.tensor"
+        )
 
     def _require_known(self, sizes: Shape) -> None:
         if None in sizes:

@@ -101,13 +101,13 @@ def _fault(first: Encoding, second: Encoding) -> str:
 
 def warn(message: str) -> None:
     """A UserWarning at the user's own line."""
-    warnings.warn(message, stacklevel=len(calling_modules()) + 1)
+    warnings.warn(message, stacklevel=len(calling_modules(("glovebox.", "torch."))) + 1)
 
 
-def calling_modules() -> list[str]:
-    """For each of Glovebox's frames from the caller out to the user's code, its module."""
+def calling_modules(packages: tuple[str, ...] = ("glovebox.",)) -> list[str]:
+    """For each frame in those packages from the caller out to the user's code, its module."""
     modules, frame = [], sys._getframe(1)
-    while frame.f_back and (name := frame.f_globals.get("__name__", "")).startswith("glovebox."):
+    while frame.f_back and (name := frame.f_globals.get("__name__", "")).startswith(packages):
         modules.append(name)
         frame = frame.f_back
     return modules

@@ -10,7 +10,7 @@ from typing import Any
 from glovebox.client.runtime import Runtime, is_streamed
 from glovebox.client.session import Sizes
 from glovebox.client.workspace import reserve, spare_room, working
-from glovebox.core.secret import Secret, node_of
+from glovebox.core.secret import Secret, node_of, type_of
 from glovebox.ops.shape import concatenate
 from glovebox.rows.feed import Feed
 from glovebox.rows.records import row_numbers
@@ -74,13 +74,20 @@ def read_blocks(runtime: Runtime, columns: Sequence[Secret], size: int) -> Itera
         return
     if _is_stored_in_order(plan := RowWise(columns)):
         step = max(1, min(size, runtime.session.sizes.window // plan.row_bytes))
+        # Until a block is computed it keeps its stored rows, and a caller may hold many blocks.
+        narrows = step < size and row_bytes(leaf.value for leaf in plan.leaves) > row_bytes(columns)
+        finish = runtime.materialize if narrows else list
         for start in range(0, rows, step):
-            yield _stretch(runtime, plan, slice(start, start + step))
+            yield finish(_stretch(runtime, plan, slice(start, start + step)))
         return
     feed = Feed(runtime, plan)
     feed.chunk_rows = min(feed.chunk_rows, size)
     for handles in feed.chunks(feed.in_order()):
         yield list(map(runtime.stored, handles))
+
+
+def row_bytes(columns: Iterable[Secret]) -> int:
+    return sum(type_of(column).nbytes // len(column) for column in columns)
 
 
 def _is_stored_in_order(plan: RowWise) -> bool:

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from glovebox.client.runtime import Runtime
-from glovebox.core.secret import Secret, constant, type_of
+from glovebox.core.secret import Secret, constant
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.ops.shape import broadcast_to, concatenate
 from glovebox.primitives.reduce import SegmentScan
-from glovebox.rows.blocks import job, read_blocks
+from glovebox.rows.blocks import job, read_blocks, row_bytes
 from glovebox.rows.collect import carried, collect_columns, to_carry
 from glovebox.rows.records import key_parts, ordinal
 from glovebox.rows.sorting import sort_rows
@@ -47,7 +47,7 @@ def segment_starts(runtime: Runtime, keys: Sequence[Secret], reverse: bool = Fal
             starts, *last = runtime.materialize([starts, *(part[-1:] for part in block)])
             yield [starts]
 
-    rows, each = len(parts[0]), _row_bytes(parts)
+    rows, each = len(parts[0]), row_bytes(parts)
     with job(runtime, rows * each) as own:
         (starts,) = collect_columns(runtime, [constant([True])], rows, blocks(own.block_rows(each)))
     return starts[::-1] if reverse else starts
@@ -79,7 +79,7 @@ def segment_scans(
             last = both[len(found) :]
             yield both[: len(found)]
 
-    rows, each = len(starts), _row_bytes([starts, *terms])
+    rows, each = len(starts), row_bytes([starts, *terms])
     with job(runtime, rows * each) as own:
         moved = collect_columns(runtime, values, rows, blocks(own.block_rows(each)))
     like = [x if kind == "sum" else old for (kind, old), x in zip(scans, moved, strict=False)]
@@ -89,7 +89,3 @@ def segment_scans(
 def compact(runtime: Runtime, keep: Secret, columns: Sequence[Secret]) -> list[Secret]:
     """`columns`, with the rows to `keep` first. Both parts keep their order."""
     return sort_rows(runtime, [keep], columns, descending=True)
-
-
-def _row_bytes(columns: Sequence[Secret]) -> int:
-    return sum(type_of(column).nbytes // len(column) for column in columns)

@@ -11,6 +11,7 @@ from glovebox.core.secret import constant, placeholder
 from glovebox.core.types import TensorType
 from glovebox.errors import EnclaveError, UnsupportedError
 from glovebox.torch.graph import SecretStorage, graph_of
+from glovebox.torch.provenance import DataOrigin
 from glovebox.torch.recording import current, draw
 from glovebox.torch.rules.registry import AtenRule, aten
 from glovebox.torch.tensors import SecretTensor, tensor_of, view_of
@@ -63,7 +64,7 @@ def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
                 "a tensor on the CPU cannot take in one on the enclave, as in `total += loss`. "
                 "Write `total = total + loss`, or make it with device=device"
             )
-        direct, inputs = current.recorder is not None, []
+        direct, inputs, source = current.recorder is not None, [], None
         for tensor in tensors:
             store = tensor.store
             if store.graph is not graph:
@@ -73,11 +74,15 @@ def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
                 )
             direct |= store.streamed
             inputs.append(store.value)
+            source = source or store.source
+        if source is not None:
+            source.meet(tensors)
         drawn = draw(_generator(args, kwargs)) if random else None
         if direct:
             if current.recorder is None:
                 graph.before_op(op, inputs)
-            return _apply_now(OpCall(op, rule, in_place, graph, args, kwargs, tensors), drawn)
+            op_call = OpCall(op, rule, in_place, graph, args, kwargs, tensors)
+            return _apply_now(op_call, drawn, source)
 
         given = [] if drawn is None else [PlainInput(object(), drawn)]
         if floats and is_arithmetic and (dtype := _common_float(args)) is not None:
@@ -94,18 +99,18 @@ def rule_handler(op: Any, rule: AtenRule, in_place: bool) -> Handler:
         graph.before_op(fragment, inputs)
         call = LazyCall(fragment, inputs, given + constants if given else constants)
         if structure is True and not written:
-            store = SecretStorage(graph, geometries[0], LazyValue(call, 0, *outputs[0]))
-            return view_of(store, geometries[0])
+            value = LazyValue(call, 0, *outputs[0])
+            return view_of(SecretStorage(graph, geometries[0], value, None, source), geometries[0])
         _require_apart(tensors, written)
         for index, place in enumerate(written, len(geometries)):
             tensors[place].store.replace(LazyValue(call, index, *outputs[index]))
         if in_place:
             return args[0]
         new = [
-            view_of(SecretStorage(graph, geometry, LazyValue(call, i, *outputs[i])), geometry)
+            SecretStorage(graph, geometry, LazyValue(call, i, *outputs[i]), None, source)
             for i, geometry in enumerate(geometries)
         ]
-        return _structured(structure, new)
+        return _structured(structure, [view_of(store, store.geometry) for store in new])
 
     return apply
 
@@ -199,7 +204,7 @@ def _trace(call: OpCall, random: bool, given: list[PlainInput]) -> tuple[TracedO
     return trace(outputs, inputs + extra), effects
 
 
-def _apply_now(call: OpCall, drawn: Any) -> Any:
+def _apply_now(call: OpCall, drawn: Any, source: DataOrigin | None) -> Any:
     """Apply the rule to the tensors' own Secrets, which a recorder or a pass over rows needs."""
     seed = None
     if drawn is not None:
@@ -209,7 +214,7 @@ def _apply_now(call: OpCall, drawn: Any) -> Any:
     _require_apart(call.tensors, written)
     for place, secret in zip(written, outputs[len(geometries) :], strict=True):
         call.tensors[place].store.secret = secret
-    new = [tensor_of(call.graph, *pair) for pair in zip(outputs, geometries, strict=False)]
+    new = [tensor_of(call.graph, *pair, source) for pair in zip(outputs, geometries, strict=False)]
     return call.args[0] if call.in_place else _structured(structure, new)
 
 

@@ -15,9 +15,11 @@ from glovebox.torch import internals
 from glovebox.torch.autograd_internals import PythonGuard, wrap_engine
 from glovebox.torch.dispatch import dispatch, register_kernels
 from glovebox.torch.fast_paths import avoid_fast_paths
-from glovebox.torch.graph import GRAPHS, LazyGraph, graph_of
+from glovebox.torch.graph import GRAPHS, LazyGraph
 from glovebox.torch.huggingface import adapt_libraries
 from glovebox.torch.moving import convert_module
+from glovebox.torch.plain_files import guard_torch_save
+from glovebox.torch.provenance import source_of
 from glovebox.torch.reading import secret_of
 from glovebox.torch.tensors import SecretTensor, tensor_of
 
@@ -52,7 +54,7 @@ def tensor(secret: Secret) -> torch.Tensor:
         )
     graph = graph_for(node.runtime)
     graph.before_input(0 if node.streamed else node.type.nbytes)
-    return tensor_of(graph, secret)
+    return tensor_of(graph, secret, source=source_of([secret]))
 
 
 def secret(tensor: torch.Tensor) -> Secret:
@@ -64,11 +66,6 @@ def secret(tensor: torch.Tensor) -> Secret:
     tensor.store.fill()
     tensor.store.graph.cut()
     return secret_of(tensor)
-
-
-def cut(device: torch.device) -> None:
-    """Compute all that has been recorded on a device and is still in use."""
-    graph_of(device).cut()
 
 
 def graph_for(runtime: Runtime) -> LazyGraph:
@@ -101,6 +98,7 @@ def _register() -> Any:
     internals.wrap_module_conversion(convert_module)
     register_optimizer_step_post_hook(_after_step)
     avoid_fast_paths()
+    guard_torch_save()
     adapt_libraries()
     # Without this, torch.load(map_location=device) would ask for memory that the device lacks.
     torch.serialization.register_package(0, lambda storage: None, _loaded_on_cpu)
@@ -112,7 +110,11 @@ def _loaded_on_cpu(storage: Any, location: str) -> Any:
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    _cut_graphs_of(weight for group in optimizer.param_groups for weight in group["params"])
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for weight in weights:
+        if isinstance(grad := weight.grad, SecretTensor) and grad.store.source is not None:
+            grad.store.source.teach(weight)
+    _cut_graphs_of(weights)
 
 
 def _cut_graphs_of(tensors: Iterable[Any]) -> None:

@@ -17,14 +17,17 @@ from glovebox.errors import EnclaveError
 from glovebox.torch import internals
 from glovebox.torch.dtypes import stored_dtype
 from glovebox.torch.geometry import Geometry
+from glovebox.torch.provenance import DataOrigin
 from glovebox.torch.recording import current
 from glovebox.torch.running import ProgramRunner, in_parts
 from glovebox.torch.values import Form, LazyValue, expand
+from glovebox.training.encodings import TrainedOn
 
 # The ops after which a loop is cut: without gradients, with them, and even if it never comes round.
 _EVALUATION_OPS, _TRAINING_OPS, _MOST_OPS = 128, 8192, 32768
 # The bytes of new inputs that a graph may keep alive.
 _PINNED_BYTES = 64 << 20
+_UNTRAINED = frozenset[TrainedOn]()
 
 
 class LazyGraph:
@@ -115,10 +118,13 @@ class SecretStorage:
     """The memory that a tensor shares with its views. `geometry` is dense, and is its value's.
 
     If `pending` is set, it is called before the storage is used. It must clear itself, and give
-    the storage a value.
+    the storage a value. For `source` and `learnt`, see `provenance`.
     """
 
-    __slots__ = ("__weakref__", "geometry", "graph", "overwritten", "pending", "streamed", "value")
+    __slots__ = (
+        *("__weakref__", "geometry", "graph", "learnt", "overwritten", "pending", "source"),
+        *("streamed", "value"),
+    )
 
     def __init__(
         self,
@@ -126,10 +132,12 @@ class SecretStorage:
         geometry: Geometry,
         value: LazyValue | None = None,
         pending: Callable[["SecretStorage"], None] | None = None,
+        source: DataOrigin | None = None,
     ) -> None:
         self.graph, self.geometry, self.pending = graph, geometry, pending
         self.value: LazyValue = value  # type: ignore[assignment]
         self.overwritten = self.streamed = False
+        self.source, self.learnt = source, _UNTRAINED
         if value is not None and value.handle is None:
             graph.changed.append(weakref.ref(self))
         if current.recorder is not None:

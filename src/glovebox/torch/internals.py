@@ -105,6 +105,13 @@ def wrap_module_conversion(wrapper: Callable[..., Any]) -> None:
     torch.nn.Module._apply = convert_module
 
 
+def wrap_saving(opener: Callable[..., Any], saver: Callable[..., None]) -> None:
+    """Route `torch.save` through `opener(original, file)` and `saver(original, state, ...)`."""
+    module = torch.serialization
+    module._open_zipfile_writer = functools.partial(opener, module._open_zipfile_writer)
+    module._save = functools.partial(saver, module._save)
+
+
 class BackendModule:
     """What PyTorch expects of `torch.glovebox`. Seeds come from the CPU's generator."""
 

@@ -19,6 +19,7 @@ from glovebox.torch.devices import graph_for
 from glovebox.torch.dtypes import TORCH_DTYPES
 from glovebox.torch.geometry import Geometry, dense
 from glovebox.torch.graph import SecretStorage
+from glovebox.torch.provenance import source_of
 from glovebox.torch.recording import current
 from glovebox.torch.tensors import view_of
 from glovebox.training.alignment import check_alignment
@@ -69,6 +70,7 @@ class DataLoader:
         self._data = data = Dataset(runtime, self._columns, reused=True)
         check_alignment(data, data.secrets[:1], data.secrets[1:])
         self._graph, self._shuffle = graph_for(runtime), bool(shuffle)
+        self._source = source_of(data.secrets)
         self._epochs = LazyEpochs(data, size, drop_last)
         self._size, self._drop_last, self.generator = size, drop_last, generator
         self._is_flat = isinstance(self._columns, list) and all(
@@ -121,9 +123,8 @@ class DataLoader:
     ) -> Any:
         graph, tensors = self._graph, []
         for index, categories in enumerate(self._data.categories):
-            store = SecretStorage(
-                graph, layouts[index], None, BatchColumn(batch, index, categories)
-            )
+            column = BatchColumn(batch, index, categories)
+            store = SecretStorage(graph, layouts[index], None, column, self._source)
             tensors.append(view_of(store, store.geometry))
             if batch.holds_memory:
                 unread.append(weakref.ref(store))

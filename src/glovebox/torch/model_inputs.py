@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from glovebox.core import tree
 from glovebox.core.secret import Secret
 from glovebox.core.types import require
 from glovebox.torch.columns import as_columns
 from glovebox.torch.graph import LazyGraph
-from glovebox.torch.tensors import tensor_of
+from glovebox.torch.provenance import source_of
+from glovebox.torch.tensors import SecretTensor, tensor_of
 from glovebox.training.batches import Dataset
 
 
@@ -22,11 +24,17 @@ def require_module(model: object, usage: str) -> None:
 
 def dataset_of(data: Any) -> Dataset:
     """A list of columns and dicts of them, in the dtypes that a DataLoader would give."""
+    require(
+        not any(isinstance(column, SecretTensor) for column in tree.leaves(data)),
+        "this needs to know how each row is made of a table's cells, which a tensor does not "
+        "show. Pass the Secrets themselves, such as table.features([...])",
+    )
     return Dataset(*as_columns(data if isinstance(data, list | tuple) else [data]))
 
 
 def batch_of(graph: LazyGraph, data: Dataset, batch: Sequence[Secret]) -> list[Any]:
-    tensors: list[Any] = data.pack([tensor_of(graph, secret) for secret in batch])
+    source = source_of(data.secrets)
+    tensors: list[Any] = data.pack([tensor_of(graph, secret, source=source) for secret in batch])
     return tensors
 
 

@@ -17,6 +17,7 @@ from glovebox.torch.devices import graph_for
 from glovebox.torch.model_inputs import dataset_of, require_module
 from glovebox.torch.private_model import MIXING_REMEDY, PrivateModel
 from glovebox.torch.private_updates import update_for
+from glovebox.torch.provenance import source_of
 from glovebox.torch.taping import DeviceValues
 from glovebox.training.batches import Batches
 from glovebox.training.dp_sgd import start_run, table_label
@@ -68,12 +69,16 @@ class _PrivateFit:
         trainable = PrivateModel(model, loss_fn, self._update, graph)
         self._step = step = PerExampleStep(trainable, batches.data, MIXING_REMEDY)
         self._carried = [variable for variable in step.variables if variable in step.written]
+        self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         self._done = 0
 
     def run(self, privacy: Privacy, epochs: int) -> Secret:
         label = table_label(self._runtime, self._row)
         run = self._start(privacy, epochs)
         self._runtime.session.private_label = label
+        if source := source_of(self._batches.data.secrets):
+            for weight in filter(lambda weight: weight.requires_grad, self._weights):
+                source.teach(weight)
         try:
             return stack([self._epoch(run) for _ in range(epochs)])
         except BaseException as error:

@@ -20,8 +20,9 @@ from glovebox.torch.recording import current
 
 _REMEDY = (
     "PyTorch asked for the value of a tensor on the enclave, as item(), print, `if`, tolist(), "
-    "cpu() and torch.save do, and so do LBFGS, Adafactor and ReduceLROnPlateau. To choose by a "
-    "value, use torch.where. To keep a model, use gb.torch.save. To give the owner a loss or "
+    "cpu() and torch.save do. So do LBFGS, Adafactor, ReduceLROnPlateau, torch.distributions "
+    'without validate_args=False, and more: see "Reading a value" in docs/pytorch.md. To choose by '
+    "a value, use torch.where. To keep a model, use gb.torch.save. To give the owner a loss or "
     'predictions, use box.export({"name": gb.torch.secret(tensor)}, path). The refusal'
 )
 

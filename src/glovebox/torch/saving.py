@@ -23,6 +23,7 @@ from glovebox.torch.reading import secret_of
 from glovebox.torch.tensors import SecretTensor, tensor_of
 from glovebox.training import nested
 from glovebox.training.checkpoint import read_checkpoint, write_checkpoint
+from glovebox.training.encodings import TrainedOn
 
 # The first line of the structure.
 _VERSION = b"torch 1"
@@ -65,11 +66,15 @@ def load(path: StrPath, device: torch.device | str) -> Any:
     The device's enclave must have loaded the tables that they depend on, under any live grants.
     """
     _require_path(path)
+    if not isinstance(device, torch.device | str):
+        raise ShapeError(
+            f"load takes a device, such as gb.torch.device(box), not {type(device).__name__}"
+        )
     graph = graph_of(device)
     graph.require_open()
     session = graph.runtime.session
     try:
-        _, handles = read_checkpoint(session, path)
+        header, handles = read_checkpoint(session, path)
     except IntegrityError as error:
         if zipfile.is_zipfile(path):
             error.args = (
@@ -85,7 +90,8 @@ def load(path: StrPath, device: torch.device | str) -> Any:
     if version != _VERSION:
         raise UnsupportedError(f"a later Glovebox wrote {os.fspath(path)}. Upgrade glovebox-ml")
     session.private_label = session.private_label or handles.get(_LABEL)
-    return nested.loads(text, _Restorer(graph, handles).restore)
+    tables = [session.tables[id] for id in header.tables if id in session.tables]
+    return nested.loads(text, _Restorer(graph, handles, TrainedOn.tables(tables)).restore)
 
 
 def _require_path(path: object) -> None:
@@ -183,8 +189,8 @@ def _widened(tensor: torch.Tensor, at: nested.Location) -> Array:
 
 
 class _Restorer:
-    def __init__(self, graph: LazyGraph, handles: dict[str, Handle]) -> None:
-        self._graph, self._handles = graph, handles
+    def __init__(self, graph: LazyGraph, handles: dict[str, Handle], learnt: TrainedOn) -> None:
+        self._graph, self._handles, self._learnt = graph, handles, frozenset([learnt])
         self._tensors: dict[tuple[str, bool], torch.Tensor] = {}
 
     def restore(self, leaf: dict[str, Any]) -> Any:
@@ -215,6 +221,7 @@ class _Restorer:
         else:
             secret = self._graph.runtime.stored(self._handles[leaf["name"]])
             tensor = tensor_of(self._graph, secret, dense(secret.shape, dtype))
+            tensor.store.learnt = self._learnt
         if leaf["parameter"]:
             return torch.nn.Parameter(tensor, leaf["requires_grad"])
         return tensor.requires_grad_(leaf["requires_grad"])

@@ -7,10 +7,12 @@ import torch
 
 from glovebox.core.secret import Secret
 from glovebox.errors import Error, UnsupportedError
+from glovebox.ops.encodings import calling_modules
 from glovebox.torch import internals
 from glovebox.torch.dtypes import TORCH_DTYPES
 from glovebox.torch.geometry import Geometry, dense
 from glovebox.torch.graph import LazyGraph, SecretStorage
+from glovebox.torch.provenance import DataOrigin
 from glovebox.torch.reading import is_free, to_host
 from glovebox.torch.values import LazyValue
 
@@ -44,6 +46,15 @@ class SecretTensor(torch.Tensor):  # type: ignore[misc]
     def numpy(self, *, force: bool = False) -> Any:
         """A copy of the values, if the grants allow it."""
         return to_host(self).numpy()
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+        """Glovebox's own functions would take it for a plain array, and spend budget to read it."""
+        if len(calling_modules()) > 1:
+            raise UnsupportedError(
+                "tables, box.export and the functions in gb take Secrets, and this is a PyTorch "
+                "tensor on the enclave. Pass gb.torch.secret(tensor)"
+            )
+        return super().__array__(dtype)
 
     def __repr__(self) -> str:
         """Shows the values only where that spends no budget, as debuggers call this unasked."""
@@ -84,6 +95,7 @@ class SecretTensor(torch.Tensor):  # type: ignore[misc]
             self.store.prepare()
             memo[id(self.store)] = store = SecretStorage(self.store.graph, self.store.geometry)
             store.replace(self.store.value)
+            store.source, store.learnt = self.store.source, self.store.learnt
         result = view_of(memo[id(self.store)], self.geometry)
         others = {name: x for name, x in vars(self).items() if name not in OWN_ATTRIBUTES}
         result.grad = copy.deepcopy(self.grad, memo)
@@ -120,8 +132,14 @@ def rebind(tensor: SecretTensor, store: SecretStorage, geometry: Geometry) -> Se
     return tensor
 
 
-def tensor_of(graph: LazyGraph, secret: Secret, geometry: Geometry | None = None) -> SecretTensor:
+def tensor_of(
+    graph: LazyGraph,
+    secret: Secret,
+    geometry: Geometry | None = None,
+    source: DataOrigin | None = None,
+) -> SecretTensor:
     """A tensor with a storage of its own. The Secret may be a placeholder, in a `Rehearsal`."""
-    store = SecretStorage(graph, geometry or dense(secret.shape, TORCH_DTYPES[secret.dtype]))
+    geometry = geometry or dense(secret.shape, TORCH_DTYPES[secret.dtype])
+    store = SecretStorage(graph, geometry, source=source)
     store.replace(LazyValue.of(secret))
     return view_of(store, store.geometry)

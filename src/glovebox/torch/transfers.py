@@ -41,6 +41,9 @@ def _copy(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     store = target.store
     if isinstance(source, torch.Tensor) and not isinstance(source, SecretTensor):
         source = _upload(store.graph, source.to(target.dtype))
+    if isinstance(source, SecretTensor):
+        store.source = source.store.source or store.source
+        store.learnt = source.store.learnt or store.learnt
     whole = target.geometry == store.geometry
     if whole and isinstance(source, SecretTensor) and source.store.graph is store.graph:
         own = source.store.geometry

@@ -1,6 +1,7 @@
 """Warns when a model meets rows that are encoded otherwise than those that it was trained on."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from glovebox.core.graph import Node, ancestors
 from glovebox.core.secret import Secret, node_of
@@ -9,6 +10,19 @@ from glovebox.ops.meaning import has_kind
 from glovebox.rows.row_rules import operands
 from glovebox.sealed.header import Header
 from glovebox.training.column_order import Order, column_orders
+
+
+class Preparation(NamedTuple):
+    """How a model's data was made of tables' columns. It keeps no value alive."""
+
+    encodings: tuple[Encoding, ...]
+    # For each input: the order of its columns, and whether `Table.features` scaled its numbers.
+    inputs: tuple[tuple[Order, bool], ...]
+
+
+def preparation_of(data: Sequence[Secret]) -> Preparation:
+    inputs = zip(column_orders(data), map(_is_scaled, data), strict=True)
+    return Preparation(tuple(_encodings_in(data)), tuple(inputs))
 
 
 class TrainedOn:
@@ -43,21 +57,26 @@ class TrainedOn:
         return TrainedOn.union([self])
 
     def add(self, data: Sequence[Secret]) -> None:
-        self._encodings.update(dict.fromkeys(_encodings_in(data)))
-        self._orders.update(dict.fromkeys(orders := column_orders(data)))
-        self._scalings.update(zip(orders, map(_is_scaled, data), strict=True))
+        self.add_prepared(preparation_of(data))
+
+    def add_prepared(self, data: Preparation) -> None:
+        self._encodings.update(dict.fromkeys(data.encodings))
+        self._orders.update(dict.fromkeys(order for order, _ in data.inputs))
+        self._scalings.update(data.inputs)
 
     def check(self, data: Sequence[Secret]) -> None:
-        self._check_encodings(data)
-        self._check_orders(data)
+        if self._encodings or self._orders:
+            self.check_prepared(preparation_of(data))
 
-    def _check_orders(self, data: Sequence[Secret]) -> None:
-        if not self._orders:
-            return
+    def check_prepared(self, data: Preparation) -> None:
+        self._check_encodings(data.encodings)
+        self._check_orders(data.inputs)
+
+    def _check_orders(self, inputs: Iterable[tuple[Order, bool]]) -> None:
         by_columns = {tuple(sorted(order)): order for order in self._orders}
-        for order, secret in zip(column_orders(data), data, strict=True):
+        for order, is_scaled in inputs:
             if order and order in self._orders:
-                self._check_scaling(order, _is_scaled(secret))
+                self._check_scaling(order, is_scaled)
             if order not in self._orders and (known := by_columns.get(tuple(sorted(order)))):
                 found, wanted = next(p for p in zip(order, known, strict=True) if p[0] != p[1])
                 warn(
@@ -74,14 +93,12 @@ class TrainedOn:
                 f"{ways[is_scaled]}, so its outputs may be wrong. Prepare them alike each time."
             )
 
-    def _check_encodings(self, data: Sequence[Secret]) -> None:
-        if not self._encodings:
-            return
+    def _check_encodings(self, encodings: Iterable[Encoding]) -> None:
         by_name: dict[str, list[Encoding]] = {}
         for known in self._encodings:
             by_name.setdefault(known.column, []).append(known)
         pairs = []
-        for encoding in _encodings_in(data):
+        for encoding in encodings:
             known_ways = by_name.get(encoding.column, [])
             if encoding.kind in ("range", "derived"):
                 known_ways = [known for known in known_ways if known not in self._assumed]

@@ -8,7 +8,7 @@ import torch
 from glovebox.core.secret import Secret
 from glovebox.core.types import Array
 from glovebox.ops.codes import categories
-from glovebox.torch.capturing.watch import PLAIN
+from glovebox.torch.capturing.watch import PLAIN, exactly
 from glovebox.torch.columns import BatchColumn
 from glovebox.torch.reading import secret_of
 from glovebox.torch.tensors import SecretTensor
@@ -28,13 +28,20 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        self.key: list[object] = [torch.is_grad_enabled(), *kwargs]
+        self.key: list[object] = [torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
         self.tensors: list[torch.Tensor] = []
         self.values: list[BatchValue] = []
         self.objects: list[object] = []
         self._add(args)
         if kwargs:
             self._add(kwargs.values())
+
+    def shared(self) -> list[torch.Tensor]:
+        """The tensors whose memory is also another's, as in `step(x, x)`."""
+        places = [
+            x.store if isinstance(x, SecretTensor) else x.untyped_storage() for x in self.tensors
+        ]
+        return [x for x, place in zip(self.tensors, places, strict=True) if places.count(place) > 1]
 
     def _add(self, items: Iterable[Any]) -> None:
         key = self.key
@@ -47,6 +54,7 @@ class Arguments:
                 else:
                     value = secret_of(item)
                     key += item.store.graph, geometry.shape, geometry.dtype, categories(value)
+                key.append(item.store.source)
                 self.tensors.append(item)
                 self.values.append(value)
             elif _is_batch(item):
@@ -54,7 +62,7 @@ class Arguments:
                 self.tensors.append(item)
                 self.values.append(plain_array(item).copy())
             elif isinstance(item, PLAIN):
-                key += kind, item
+                key += kind, exactly(item)
             elif _is_container(item):
                 key += kind, len(item), *(item if kind is dict else ())
                 self._add(item.values() if kind is dict else item)

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar, cast
 
+import torch
+
 from glovebox.core.types import require
 from glovebox.ops.encodings import warn
+from glovebox.torch.capturing import internals
 from glovebox.torch.capturing.arguments import Arguments
 from glovebox.torch.capturing.replay import STALE, RecordedCall
 from glovebox.torch.capturing.trial import Trial
 from glovebox.torch.recording import current
+from glovebox.torch.tensors import SecretTensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,6 +42,8 @@ class CapturedStep:
         # Each with the key of its arguments. The one that was used last is first.
         self.recordings: list[tuple[list[object], RecordedCall]] = []
         self._misses = 0
+        # Whether it has been seen to leave arguments alone that share their memory.
+        self._spares_shared = False
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -58,6 +64,8 @@ class CapturedStep:
         return self._record(arguments)
 
     def _record(self, arguments: Arguments) -> Any:
+        if not self._spares_shared and (shared := arguments.shared()):
+            return self._call_on_shared(arguments, shared)
         reason = self._why_stale(arguments) if self._misses == _PATIENCE else None
         trial = Trial(self._function, arguments)
         result = trial.run()
@@ -72,9 +80,24 @@ class CapturedStep:
             )
         return result
 
+    def _call_on_shared(self, arguments: Arguments, shared: list[torch.Tensor]) -> Any:
+        """A recording has a copy of each argument, so a write to one would not show in another."""
+        before = list(map(_contents, shared))
+        result = self._function(*arguments.args, **arguments.kwargs)
+        self._spares_shared = before == list(map(_contents, shared))
+        return result
+
     def _why_stale(self, arguments: Arguments) -> str:
         replay = next((replay for key, replay in self.recordings if key == arguments.key), None)
         if replay is None:
             return "its shapes or its Python arguments keep changing. Pass a number as a tensor"
         changed = replay.watch.changed()
         return f"`{changed or 'a gradient or a hyperparameter'}` keeps changing between calls"
+
+
+def _contents(tensor: torch.Tensor) -> object:
+    """Something that any write to the tensor changes."""
+    if not isinstance(tensor, SecretTensor):
+        return internals.version_of(tensor)
+    tensor.store.fill()
+    return tensor.store.value

@@ -1,6 +1,8 @@
 """What capturing needs of PyTorch's private API."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils import _pytree
@@ -18,6 +20,13 @@ def global_hooks() -> list[object]:
     modules = sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]
     found = [x for module in modules for name, x in vars(module).items() if "_global_" in name]
     return [hooks for hooks in found if isinstance(hooks, dict)]
+
+
+def first_after_step(optimizer: Any, hook: Callable[..., None]) -> Any:
+    """As `register_step_post_hook`, but the hook runs before the others."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
 
 
 def gradient_hooks(leaf: torch.Tensor) -> list[object]:

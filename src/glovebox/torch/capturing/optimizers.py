@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from glovebox.torch.capturing import internals
 from glovebox.torch.capturing.reach import Reach
 from glovebox.torch.capturing.scalars import ScalarTape, TracedCounter, TracedNumber
 
@@ -36,7 +37,7 @@ class OptimizerTracer:
             stack.callback(self._restore)
             for optimizer in self._reach.optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(self._before_step))
-                stack.enter_context(optimizer.register_step_post_hook(self._restore))
+                stack.enter_context(internals.first_after_step(optimizer, self._restore))
             for scheduler in self._reach.schedulers:
                 vars(scheduler)["step"] = functools.partial(self._schedule, scheduler)
                 stack.callback(vars(scheduler).pop, "step")
@@ -79,7 +80,7 @@ class OptimizerTracer:
         while self._swapped:
             holder, key, plain = self._swapped.pop()
             stand_in = isinstance(holder[key], TracedNumber | TracedCounter | tuple | bool)
-            if stand_in:  # Otherwise a hook has assigned to it.
+            if stand_in:  # Otherwise the step's closure has assigned to it.
                 holder[key] = plain
 
     def _schedule(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:

@@ -6,14 +6,15 @@ attributes, and in the user's own code also the global names that it mentions.
 
 import dis
 import functools
+import gc
 import io
 import logging
 import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection, Iterable, Iterator, MappingView
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ from glovebox.torch.capturing.watch import PLAIN, Watch
 
 _LIBRARIES = {*sys.stdlib_module_names, "glovebox", "numpy", "peft", "torch", "transformers"}
 _GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+_VIEWS = MappingProxyType, MappingView
+# These read tensors' values in each step, and mix those with their hyperparameters.
+_READING = torch.optim.ASGD, torch.optim.Adafactor, torch.optim.LBFGS
 
 
 class Reach:
@@ -44,7 +48,8 @@ class Reach:
 
     @staticmethod
     def is_stock(optimizer: Optimizer) -> bool:
-        return str(type(optimizer).step.__module__).startswith("torch.optim.")
+        is_pytorchs = str(type(optimizer).step.__module__).startswith("torch.optim.")
+        return is_pytorchs and not isinstance(optimizer, _READING)
 
     def hyperparameters(self, optimizer: Optimizer, group: dict[str, Any]) -> list[str]:
         """The keys of those that only the optimizer reads, which may change between replays."""
@@ -124,6 +129,9 @@ class Reach:
             if isinstance(thing, Optimizer):
                 self._optimizer(label, thing)
             self._attributes(label, thing)
+            if self._may_hide_state(kind):
+                parts = _Referents(thing)
+                self._contents(label, parts, [label] * len(parts))
             self._waiting += [(label, kind), (label, _built_in_owner(thing))]
 
     def _attributes(self, label: str, thing: Any) -> None:
@@ -192,6 +200,11 @@ class Reach:
         self._waiting.append((label, getattr(holder, name)))
         self.watch.add_attribute(label, holder, name)
 
+    def _may_hide_state(self, kind: type) -> bool:
+        """Other packages may keep it in compiled classes, as pandas does. A view has no other."""
+        foreign = _package_of(kind.__module__) not in _LIBRARIES
+        return issubclass(kind, _VIEWS) or (foreign and not self._is_users(kind.__module__))
+
     def _is_plain_class(self, kind: type) -> bool:
         return kind is not object and all(self._is_users(x.__module__) for x in kind.__mro__[:-1])
 
@@ -202,6 +215,22 @@ class Reach:
             return False
         path = getattr(sys.modules.get(package), "__file__", None) or ""
         return package == self._package or "-packages/" not in path
+
+
+class _Referents(Collection[object]):
+    """What an object refers to now, by the garbage collector's account."""
+
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(gc.get_referents(self._holder))
+
+    def __len__(self) -> int:
+        return len(gc.get_referents(self._holder))
+
+    def __contains__(self, item: object) -> bool:
+        return any(item is own for own in self)
 
 
 def _package_of(module: str | None) -> str:

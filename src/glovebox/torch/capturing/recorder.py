@@ -81,6 +81,8 @@ class StepRecorder(Recorder):
         value = secret_of(given) if isinstance(given, SecretTensor) else plain_array(given)
         self._batch.append(self._stand_in(value))
         tensor = tensor_of(self._graph, self._batch[-1], dense(given.shape, given.dtype))
+        if isinstance(given, SecretTensor):
+            tensor.store.source = given.store.source
         self.made(tensor.store)
         return tensor
 

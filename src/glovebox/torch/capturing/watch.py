@@ -108,7 +108,12 @@ def _same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
-    return isinstance(a, PLAIN) and bool(a == b)
+    return isinstance(a, PLAIN) and bool(exactly(a) == exactly(b))
+
+
+def exactly(plain: object) -> object:
+    """Equal only for values that act alike, which 0.0 and -0.0 do not."""
+    return float(plain).hex() if isinstance(plain, float | np.floating) else plain
 
 
 def _digest(array: Any) -> tuple[object, ...]:
