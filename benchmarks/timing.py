@@ -12,13 +12,19 @@ TURN_SECONDS = 0.04
 
 
 def in_turn(
-    sides: dict[str, Callable[[], object]], rounds: int, pause: float = 0.2
+    sides: dict[str, Callable[[], object]], rounds: int, pause: float = 0.2, warm: bool = False
 ) -> dict[str, float]:
-    """Each side's median seconds. The first turn, which traces and compiles, is not counted."""
+    """Each side's median seconds. The first turn, which traces and compiles, is not counted.
+
+    With `warm`, every turn begins with a call that is not counted either. A virtual machine may
+    give up memory that was free for some seconds, and whichever side comes next pays to regain it.
+    """
     times: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds + 1):
+    for turn in range(rounds + 1):
         for name, run in sides.items():
             time.sleep(pause)  # The other side's threads spin for a while before they sleep.
+            if warm and turn:
+                run()
             start, calls = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - start) < TURN_SECONDS:
                 run()

@@ -117,7 +117,8 @@ def measure(box: gb.Enclave, case: Case, rounds: int) -> dict[str, float]:
     }
     if case.optimizer and case.batch == 512 and case.model == "DeepCrossing":
         runs["floor"] = products_alone(case)
-    return {name: 1000 * time / case.steps for name, time in in_turn(runs, rounds).items()}
+    seconds = in_turn(runs, rounds, warm=case.batch == 512)
+    return {name: 1000 * time / case.steps for name, time in seconds.items()}
 
 
 def _against(ratio: float, target: float | None) -> str:
