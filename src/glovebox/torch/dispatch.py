@@ -40,8 +40,7 @@ _REMEDIES = {
     "to GradScaler",
     "_fused_ada": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
     "_fused_sgd": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
-    "linalg_qr": "the enclave has no QR decomposition. Call nn.init.orthogonal_ before "
-    "model.to(device)",
+    "linalg_qr": f"{_NO_RULE}. For nn.init.orthogonal_, call it before model.to(device)",
     "_sparse_": "the enclave has no sparse tensors. Use dense ones",
 }
 
