@@ -40,6 +40,7 @@ _REMEDIES = {
     "to GradScaler",
     "_fused_ada": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
     "_fused_sgd": "the enclave fuses an optimizer's update by itself. Leave out fused=True",
+    "linalg_qr": f"{_NO_RULE}. For nn.init.orthogonal_, call it before model.to(device)",
     "_sparse_": "the enclave has no sparse tensors. Use dense ones",
 }
 
