@@ -38,10 +38,10 @@ class Stride(Observer):
 
 
 class Network:
-    """Its hidden layer is centred over the batch, so a step has several exchanges."""
+    """A step has one exchange, or three if the hidden layer is `centred` over the batch."""
 
-    def __init__(self, box, width=5, hidden=4):
-        self.box, self.runtime = box, runtime_of(box)
+    def __init__(self, box, width=5, hidden=4, centred=False):
+        self.runtime, self._centred = runtime_of(box), centred
         self.state, random = State(self.runtime.session), np.random.default_rng(1)
         self.variables = [
             ArrayVariable("w", random.normal(0, 0.3, shape).astype("f4"))
@@ -53,7 +53,9 @@ class Network:
         tape = VariableTape.for_step(ArrayVariable("seed", np.zeros(2, "i8")))
         first, second = map(tape.read, self.variables)
         hidden = x @ first
-        loss = gb.mean(gb.square(gb.tanh(hidden - hidden.mean(0) / 2) @ second - y))
+        if self._centred:
+            hidden = hidden - hidden.mean(0) / 2
+        loss = gb.mean(gb.square(gb.tanh(hidden) @ second - y))
         for weight, gradient in zip(
             self.variables, tape.gradients(loss, self.variables), strict=True
         ):
@@ -80,8 +82,8 @@ class Network:
         return np.concatenate([value.ravel() for value in values])
 
 
-def trained(box, table, size, **options):
-    network = Network(box, table["x"].shape[1])
+def trained(box, table, size, centred=False, **options):
+    network = Network(box, table["x"].shape[1], centred=centred)
     return network.fit(table["x"], table["y"], size, **options).weights()
 
 

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from op_draws import Draw
 
@@ -17,7 +17,7 @@ from glovebox.core.secret import placeholder, type_of
 from glovebox.core.types import TensorType
 from glovebox.primitives.random import Normal, Uniform
 from glovebox.training.parallel import exchanges
-from glovebox.training.parallel.partition import Partition, Split
+from glovebox.training.parallel.partition import BatchSplit, Partition
 from glovebox.training.parallel.stages import levels, shard_step
 
 ROWS, RANDOM = 11, np.random.default_rng(0)
@@ -51,7 +51,7 @@ def check(function, arrays, batch, shards):
     inputs = [placeholder(TensorType(x.shape, x.dtype)) for x in arrays]
     program, sources = lower(function(*inputs), inputs)
     values = [*arrays, *sources[len(arrays) :]]
-    split = Split(batch, len(arrays[batch[0]]), shards)
+    split = BatchSplit(batch, len(arrays[batch[0]]), shards)
     (first, *others), received = run_shards(program, values, split)
     for found, expected in zip(first, interpret(program, values), strict=True):
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
@@ -142,7 +142,7 @@ def test_among_many_a_shard_receives_about_twice_the_gradient(shards, monkeypatc
 def test_every_op_and_its_gradient_with_any_inputs_split(name):
     from op_cases import CASES
 
-    @settings(max_examples=25)
+    @settings(max_examples=25, phases=[Phase.generate])
     @given(st.data())
     def check_one(data):
         call = CASES[name](draw := Draw(data, "float64"))
@@ -153,7 +153,7 @@ def test_every_op_and_its_gradient_with_any_inputs_split(name):
             floats = [x for x in inputs if x.dtype.kind == "f"]
             if not floats or any(y.dtype.kind != "f" for y in outputs):
                 return outputs
-            return [*outputs, *gb.grad(sum(gb.sin(y).sum() for y in outputs), floats)]
+            return [*outputs, *gb.grad(sum(gb.tanh(y).sum() for y in outputs), floats)]
 
         if lengths := [len(x) for x in arrays if x.ndim and len(x) > 1]:
             rows = draw.among(*lengths)

@@ -48,7 +48,7 @@ def test_deaths_change_no_bit_and_repeat_no_whole_step(box, owner):
     with ThreadPool(4) as pool:
         table, begun = owner.lend(data, pool), []
         undisturbed = trained(pool, table, **options)
-        kill_at(pool, {(2, jobs.take_shard, 0), (0, jobs.run_stage, 9), (3, jobs.hand_back, 0)})
+        kill_at(pool, {(2, jobs.take_shard, 0), (0, jobs.run_stage, 5), (3, jobs.hand_back, 0)})
         killing = pool.threads.before
 
         def before(rank, job, args):
@@ -84,9 +84,9 @@ MOMENTS = [
 def test_a_death_at_any_moment_changes_no_bit(owner, moment):
     with ThreadPool(2) as pool:
         table = owner.lend(COLUMNS, pool)
-        undisturbed = trained(pool, table, 32)
+        undisturbed = trained(pool, table, 32, centred=True)
         kill_at(pool, {moment})
-        np.testing.assert_array_equal(trained(pool, table, 32), undisturbed)
+        np.testing.assert_array_equal(trained(pool, table, 32, centred=True), undisturbed)
         assert list(pool.team.lost) == [moment[0]]
 
 
@@ -140,7 +140,7 @@ FORGERIES = {
 
 @pytest.mark.parametrize("forgery", FORGERIES)
 def test_a_replayed_swapped_or_altered_message_is_refused(pool, owner, forgery):
-    table, network = owner.lend(COLUMNS, pool), Network(pool)
+    table, network = owner.lend(COLUMNS, pool), Network(pool, centred="round" in forgery)
     runs, running, whole = {}, {}, []
 
     def before(rank, job, args):

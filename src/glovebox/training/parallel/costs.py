@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from glovebox.core.program import Program, check, total_cost
 from glovebox.training.parallel.exchanges import BYTE_TIME, ROUND_TIME, exchange_time
-from glovebox.training.parallel.partition import Partition, Split
+from glovebox.training.parallel.partition import BatchSplit, Partition
 from glovebox.training.parallel.stages import levels, needed_nodes
 
 # What a unit of `Op.cost` takes on one thread.
@@ -31,7 +31,7 @@ def always_split() -> Iterator[None]:
 class SplitCosts:
     """`threads` are each member's."""
 
-    def __init__(self, program: Program, carried: int, split: Split, threads: int) -> None:
+    def __init__(self, program: Program, carried: int, split: BatchSplit, threads: int) -> None:
         self._program, self._split, self._unit = program, split, _UNIT_TIME / threads
         self._whole = total_cost(program, check(program)) * self._unit
         self._state_bytes = sum(type.nbytes for type in program.inputs[:carried])

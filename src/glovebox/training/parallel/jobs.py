@@ -14,7 +14,7 @@ from glovebox.core.secret import constant
 from glovebox.core.types import Array
 from glovebox.ops.shape import stack
 from glovebox.primitives.index import gather
-from glovebox.training.parallel.partition import Partition, Split
+from glovebox.training.parallel.partition import BatchSplit, Partition
 from glovebox.training.parallel.reading import RowCache, ShardReader, ShardRows
 from glovebox.training.parallel.stages import ShardStep, shard_step
 
@@ -96,7 +96,7 @@ def begin(seat: Seat, trip: Trip, keys: TripKeys, sent: Parcel | None) -> None:
 
 
 @paused_collector()
-def learn(seat: Seat, trip: Trip, program: bytes, split: Split, shard: int) -> list[list[int]]:
+def learn(seat: Seat, trip: Trip, program: bytes, split: BatchSplit, shard: int) -> list[list[int]]:
     """Prepare a shard's stages. Gives the shards whose messages each stage begins with."""
     step = shard_step(Partition(unpacked(program), split, shard))
     seat.state[trip.replica].steps[trip.program, shard] = step

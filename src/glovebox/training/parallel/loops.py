@@ -20,7 +20,7 @@ from glovebox.training.batches import Dataset
 from glovebox.training.loop import Loop
 from glovebox.training.parallel.costs import SplitCosts
 from glovebox.training.parallel.jobs import Supply, Trip
-from glovebox.training.parallel.partition import Split
+from glovebox.training.parallel.partition import BatchSplit
 from glovebox.training.parallel.reading import RowPlanner, is_readable
 from glovebox.training.parallel.replicas import Replicas, TripWork
 from glovebox.wire.codec import NoRoomError
@@ -69,7 +69,7 @@ class SplitLoop:
         self._program, self._carried, self._given = loop.program, loop.carried, loop.constants
         inputs = tuple(loop.carried + place for place in batch)
         rows = loop.program.inputs[inputs[0]].shape[0]
-        self._split = Split(inputs, rows, min(rows, replicas.shards))
+        self._split = BatchSplit(inputs, rows, min(rows, replicas.shards))
         self._costs = SplitCosts(loop.program, loop.carried, self._split, replicas.team.threads)
         self._longest, self._fits = 0, True
 

@@ -27,7 +27,7 @@ from glovebox.primitives.shape import Concatenate, Reshape, Transpose
 from glovebox.training.parallel.layouts import RowLayout, operand_layouts, possible_layouts
 
 
-class Split(NamedTuple):
+class BatchSplit(NamedTuple):
     """The `rows` on the first axis of these inputs of a program, cut into so many `shards`."""
 
     batch: tuple[int, ...]
@@ -52,7 +52,7 @@ class Collective(NamedTuple):
 class Partition:
     """One shard's `outputs`, all whole, from its `inputs` and the results of its `collectives`."""
 
-    def __init__(self, program: Program, split: Split, shard: int) -> None:
+    def __init__(self, program: Program, split: BatchSplit, shard: int) -> None:
         self.split, self.shard = split, shard
         self.collectives: list[Collective] = []
         self._types, self._span = check(program), split.span(shard)

@@ -67,10 +67,12 @@ class RowPlanner:
     def __init__(self, data: Dataset) -> None:
         self._plan = plan = data.plan
         self.shared = data.runtime.handles(plan.shared)
-        self._ops = [node_of(leaf.value).op for leaf in plan.leaves]
+        self._leaf_ops = [node_of(leaf.value).op for leaf in plan.leaves]
         self._groups: dict[tuple[bytes, Selection], list[int]] = {}
         size = 0
-        for index, (op, (value, selection)) in enumerate(zip(self._ops, plan.leaves, strict=True)):
+        for index, (op, (value, selection)) in enumerate(
+            zip(self._leaf_ops, plan.leaves, strict=True)
+        ):
             if not isinstance(op, Constant):
                 self._groups.setdefault((op.source.header.digest, selection), []).append(index)
                 rows = selection.count if selection.lookups else plan.rows
@@ -90,11 +92,11 @@ class RowPlanner:
             wanted = selection.at(flat)
             rows = self._every_row(selection) if takes_all else np.unique(wanted)
             places = rows.searchsorted(wanted).reshape(steps, -1)
-            columns = [self._ops[leaf].column for leaf in leaves]
+            columns = [self._leaf_ops[leaf].column for leaf in leaves]
             reads.append(TableRead(digest, columns, leaves, rows, places))
         plain = {
             index: op.value[self._plan.leaves[index].selection.at(flat).reshape(steps, -1)]
-            for index, op in enumerate(self._ops)
+            for index, op in enumerate(self._leaf_ops)
             if isinstance(op, Constant)
         }
         return ShardRows(self._program(size), reads, plain)

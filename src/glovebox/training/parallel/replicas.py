@@ -19,7 +19,7 @@ from glovebox.client.workspace import give_back_reserved
 from glovebox.errors import EnclaveError
 from glovebox.training.parallel import jobs
 from glovebox.training.parallel.jobs import Supply, Trip, TripKeys
-from glovebox.training.parallel.partition import Split
+from glovebox.training.parallel.partition import BatchSplit
 
 
 class TripWork(NamedTuple):
@@ -27,7 +27,7 @@ class TripWork(NamedTuple):
 
     number: int
     program: bytes
-    split: Split
+    split: BatchSplit
     steps: int
     carried: Sequence[Handle]
     fixed: Sequence[Handle]
