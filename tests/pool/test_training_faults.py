@@ -11,6 +11,7 @@ from pool_training import Network, Stride, columns, replica_bytes, trained
 from support import eventually
 
 import glovebox as gb
+from glovebox.host import runtime_of
 from glovebox.rows.member_tables import MemberSource
 from glovebox.training.parallel import exchanges, jobs
 
@@ -62,6 +63,24 @@ def test_deaths_change_no_bit_and_repeat_no_whole_step(box, owner):
     assert begun == [0, 1, 1, 2, 0]
     expected = trained(box, owner.lend(data, box), **options)
     np.testing.assert_allclose(undisturbed, expected, 0, 1e-6)
+
+
+def test_the_lead_may_die_while_it_sends_the_state_or_gets_it_back(owner, monkeypatch):
+    with ThreadPool(3) as pool:
+        table, deadly = owner.lend(columns(8), pool), ["export_data", "load_data"]
+        undisturbed = trained(pool, table, 4)
+        connection = runtime_of(pool).session.connection
+        send = connection.request
+
+        def request(message):
+            if deadly[:1] == [message["type"]]:
+                del deadly[0]
+                pool.kill(pool.team.alive()[0])
+            return send(message)
+
+        monkeypatch.setattr(connection, "request", request)
+        np.testing.assert_array_equal(trained(pool, table, 4), undisturbed)
+        assert pool.team.alive() == [2]
 
 
 MOMENTS = [

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 from glovebox.client import parcels
 from glovebox.client.parcels import Parcel
 from glovebox.client.runtime import Runtime
-from glovebox.client.seat import MemberLostError, Seat
+from glovebox.client.seat import LostWithMemberError, MemberLostError, Seat
 from glovebox.client.session import Handle
 from glovebox.errors import EnclaveError
 from glovebox.sealed.header import Header
@@ -103,7 +103,13 @@ class Team:
     def seal(self, runtime: Runtime, values: Mapping[str, Handle]) -> Parcel:
         """Values of the driver's, for members. `parcels.unseal` brings a member's to the driver."""
         assert self.anchor is not None
-        return parcels.seal(runtime.session, values, self.anchor)
+        while True:
+            lost = len(self.lost)
+            try:
+                return parcels.seal(runtime.session, values, self.anchor)
+            except LostWithMemberError:  # A parcel has one writer, so the next lead begins again.
+                if len(self.lost) == lost:
+                    raise
 
     def submit(self, rank: int, job: Callable[..., Any], *args: Any) -> Ticket:
         """Queue a job, and return at once. Even a lost member gives a ticket, which then fails."""
