@@ -28,19 +28,16 @@ def customers(rows: int) -> dict[str, Any]:
     }
     regions = np.array([f"region {place}" for place in range(REGIONS)])
     columns["region"] = regions[random.integers(0, REGIONS, rows)]
-    return {**columns, "customer": np.arange(rows), "left": random.integers(0, 2, rows)}
+    return {**columns, "customer": np.arange(rows)}
 
 
-def network() -> Any:
+def network(widths: list[int]) -> Any:
     import keras
 
     keras.utils.set_random_seed(0)
-    hidden = [keras.layers.Dense(width, "relu") for width in (512, 256, 128)]
-    model = keras.Sequential(
-        [keras.Input((NUMBERS + REGIONS,)), *hidden, keras.layers.Dense(1, "sigmoid")]
-    )
-    model.compile(loss="binary_crossentropy", metrics=["accuracy"])
-    return model
+    hidden = [keras.layers.Dense(width, "relu") for width in widths]
+    last = keras.layers.Dense(1, "sigmoid")
+    return keras.Sequential([keras.Input((NUMBERS + REGIONS,)), *hidden, last])
 
 
 class Analyst:
@@ -54,10 +51,6 @@ class Analyst:
         scores = self.net.predict(self.x, BATCH, verbose=0)
         self.box.export({"customer": self.table["customer"], "score": scores}, self.path)
 
-    def evaluate(self) -> None:
-        options = {"verbose": 0, "return_dict": True, "decrypt": False}
-        self.box.export(self.net.evaluate(self.x, self.table["left"], BATCH, **options), self.path)
-
     def group(self) -> None:
         kept = self.table[self.table["x0"] > 0]
         self.box.export(kept.groupby("region")[FEATURES[:8]].agg(["mean", "std"]), self.path)
@@ -65,10 +58,10 @@ class Analyst:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, default=800_000)
     parser.add_argument("--members", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["score", "evaluate", "group"], action="append")
+    parser.add_argument("--widths", type=int, nargs="+", default=[1024, 512, 256])
     options = parser.parse_args()
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"):
         box = gb.Enclave()
@@ -83,14 +76,14 @@ def main() -> None:
         gb.owner.keygen(key)
         gb.owner.seal(customers(options.rows), key, sealed)
         gb.owner.grant(sealed, key, granted, roster=roster, trust_key=pool.write_roster(roster))
-        model, grants = network(), {box: grant(box, sealed, key), pool: granted}
+        model, grants = network(options.widths), {box: grant(box, sealed, key), pool: granted}
         sides = {
             side: Analyst(own, own.load(sealed, grant=grants[own]), model, Path(name, side))
             for side, own in {"one": box, "pool": pool}.items()
         }
         print(f"{machine()}. {options.rows:,} rows, {sealed.stat().st_size / 1e6:.0f} MB\n")
         print(f"| Task | One enclave | {options.members} members | Speed-up |\n|---|---|---|---|")
-        for task in options.only or ["score", "evaluate", "group"]:
+        for task in ("score", "group"):
             runs = {
                 side: functools.partial(getattr(Analyst, task), own) for side, own in sides.items()
             }

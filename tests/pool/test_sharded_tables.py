@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from pool_scoring import LARGE, are_read_by_members, customers, exported, frame_of, sharding
 from pool_stand_in import grant_to
-from support import eventually
+from support import eventually, fill, source_of
 from texts import like_bert, saved
 
 import glovebox as gb
+from glovebox.host import runtime_of
 from glovebox.rows.member_tables import MemberSource
 from glovebox.rows.source import Source
 
@@ -62,6 +63,25 @@ def test_chosen_rows_keep_their_order(loaded, customers_owner, rows):
         found = exported(pool, customers_owner, {"y": (table["x"][:, 1] * weights)[rows]})
     assert are_read_by_members(begun)
     np.testing.assert_array_equal(found["y"], (columns["x"][:, 1] * weights)[rows])
+
+
+def test_sliding_windows_reach_across_the_cuts(loaded, customers_owner):
+    pool, table, columns = loaded
+    with sharding(pool) as begun:
+        found = exported(pool, customers_owner, {"w": gb.sliding_window_view(table["age"], 5)[::2]})
+    assert are_read_by_members(begun)
+    expected = np.lib.stride_tricks.sliding_window_view(columns["age"], 5)[::2]
+    np.testing.assert_array_equal(found["w"], expected)
+
+
+def test_the_leads_cache_gives_way_to_its_shards(cramped_threads, customers_owner, large):
+    cache = runtime_of(cramped_threads).session.column_cache
+    cache[source_of(large)] = fill(cramped_threads)
+    with sharding(cramped_threads) as begun:
+        found = exported(cramped_threads, customers_owner, {"age": large["age"]})
+    assert are_read_by_members(begun)
+    assert not cache
+    np.testing.assert_array_equal(found["age"], customers(LARGE)["age"])
 
 
 def test_text_opens_as_it_was_sealed(threads, owner, tmp_path):

@@ -25,7 +25,7 @@ _OUTCOME = "A temporary file has changed, so compute those rows again"
 _BLOCK_BYTES = 1 << 20
 
 
-class _Block(NamedTuple):
+class _ParcelPlace(NamedTuple):
     """A parcel's first row, and the offset and size of its header and of its values."""
 
     start: int
@@ -40,14 +40,18 @@ class ParcelSpool(Source):
 
     def __init__(self, runtime: Runtime, team: Team, row: TensorType, rows: int) -> None:
         self._runtime, self._team, self._id = runtime, team, os.urandom(16)
-        self._output, self._blocks, self._waiting = temporary_file(), list[_Block](), list[Secret]()
+        self._output, self._blocks, self._waiting = (
+            temporary_file(),
+            list[_ParcelPlace](),
+            list[Secret](),
+        )
         self._caveats: tuple[caveats.Caveat, ...] = ()
         self._label: Parcel | None = None
         size = max(1, min(_BLOCK_BYTES, runtime.session.sizes.piece // 2) // row.nbytes)
         column = Column("0", "number", row.dtype.name, row.shape)
         header = Header(self._id + bytes(64), "table", (self._id,), rows, (column,), size)
         super().__init__(runtime.session, header, "a temporary file", self._output)
-        self.rows = 0
+        self.rows = self._appended = 0
 
     @property
     def handle(self) -> Handle:
@@ -63,7 +67,8 @@ class ParcelSpool(Source):
         (column,) = columns
         self._caveats = caveats.union([self._caveats, column.caveats])
         self._waiting.append(self._runtime.stored(column))
-        if sum(map(len, self._waiting)) >= self.header.block_rows:
+        self._appended += column.type.shape[0]
+        if self._appended - self.rows >= self.header.block_rows:
             self.finish()
 
     def finish(self) -> None:
@@ -79,7 +84,7 @@ class ParcelSpool(Source):
             for data in (parcel.raw_header, *(piece.data for piece in parcel.pieces)):
                 write_all(self._output, data)
             header = start, len(parcel.raw_header)
-            self._blocks.append(_Block(self.rows, header, (sum(header), parcel.nbytes)))
+            self._blocks.append(_ParcelPlace(self.rows, header, (sum(header), parcel.nbytes)))
             self.rows += block.type.shape[0]
 
     def fetch(self, columns: Sequence[int], rows: Rows) -> list[Handle]:

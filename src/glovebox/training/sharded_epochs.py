@@ -24,7 +24,7 @@ from glovebox.training.steps import Step
 _CALL_COST = 1000
 
 
-class _Steps(NamedTuple):
+class _RunSteps(NamedTuple):
     """A Fold. It gives the state after a shard's steps from zeros, and then their outputs."""
 
     loop: BoundProgram
@@ -34,7 +34,7 @@ class _Steps(NamedTuple):
         self, runtime: Runtime, chunks: Iterator[list[Handle]], shared: list[Handle]
     ) -> list[Handle]:
         types, carried, outputs = self.loop.types, self.carried, []
-        state = runtime.session.upload([np.zeros(*type) for type in types[:carried]])
+        state = runtime.session.upload([np.zeros(*t) for t in types[:carried]]) if carried else []
         for batches in chunks:
             steps = batches[0].type.shape[0]
             stacked = [TensorType((steps, *type.shape), type.dtype) for type in types[carried:]]
@@ -84,7 +84,6 @@ def _workload(what: str, batches: Batches, step: Step, steps: int) -> Workload:
         output_bytes=step.output_bytes,
         result_bytes=sum(variable.type.nbytes for variable in step.written),
         shared_bytes=step.variable_bytes,
-        stride=loop.steps_per_round_trip,
         reordered=batches.compacts,
     )
 
@@ -119,7 +118,7 @@ def _run_shards(
         state = [old + new if is_added else new for is_added, old, new in pairs]
         return runtime.handles(state), results[carried:]
 
-    with closing(shards.results(_Steps(loop, carried))) as results:
+    with closing(shards.results(_RunSteps(loop, carried))) as results:
         for steps, values in results:
             observer.before(steps.start)
             collected = step.run_with(functools.partial(combine, values))

@@ -18,7 +18,7 @@ READ_TIME, PARCEL_TIME = 0.7, 1.5
 # What the driver spends on a whole pass, and on each shard.
 _PASS_TIME, _JOB_TIME = 20e6, 2e6
 # A shard should take about this long: it is what a lost member wastes, and how Ctrl-C may lag.
-_SHARD_TIME = 250e6
+_SHARD_TIME = 400e6
 # With several shards each, a fast member can take some of a slow one's.
 _LEAST_SHARDS = 2
 # Sharding must promise to be this many times as fast, since the estimates are rough.

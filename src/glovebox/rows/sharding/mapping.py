@@ -13,7 +13,7 @@ from glovebox.rows.rowwise import RowWise
 from glovebox.rows.sharding.costs import READ_TIME, PassTimes
 from glovebox.rows.sharding.jobs import joined
 from glovebox.rows.sharding.passes import ShardedPass, Workload, sharded_pass, sharding_team
-from glovebox.rows.sharding.reading import Reading
+from glovebox.rows.sharding.reading import LeafReads
 
 Chunks = Generator[list[Handle], None, None]
 _MANY_ROWS = 1 << 14
@@ -35,7 +35,7 @@ def sharded_chunks(
 def members_can_read(runtime: Runtime, secret: Secret) -> bool:
     """Whether this is a pool whose members could compute the Secret's rows without the lead's."""
     team = sharding_team(runtime)
-    return team is not None and not Reading(team, RowWise([secret])).needs_lead
+    return team is not None and not LeafReads(team, RowWise([secret])).needs_lead
 
 
 def are_for_members(runtime: Runtime, columns: Iterable[Node]) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from glovebox.client.runtime import Runtime
 from glovebox.client.seat import LostWithMemberError
 from glovebox.client.session import Handle, Sizes
-from glovebox.client.team import Team, team_of
+from glovebox.client.team import Team, Ticket, team_of
 from glovebox.client.workspace import give_back_reserved, reserve
 from glovebox.core.secret import type_of
 from glovebox.core.types import Shape
@@ -19,8 +19,9 @@ from glovebox.rows.rowwise import RowWise
 from glovebox.rows.sharding import costs
 from glovebox.rows.sharding.costs import PARCEL_TIME, READ_TIME, UNIT_TIME, PassTimes
 from glovebox.rows.sharding.jobs import ChunkRecipe, Fold, PassOrder, RowShard, purpose, run_shard
-from glovebox.rows.sharding.reading import Reading
+from glovebox.rows.sharding.reading import LeafReads
 from glovebox.rows.sharding.shipping import Shipment, Shipper
+from glovebox.wire.codec import NoRoomError
 
 T = TypeVar("T")
 # The lead holds the shared values twice, so they may take only this part of its memory.
@@ -44,8 +45,6 @@ class Workload(NamedTuple):
     shared_bytes: int = 0
     # As for a Feed.
     scratch: int = 0
-    # The most units in a chunk, apart from what memory allows.
-    stride: int | None = None
     any_order: bool = False
     # Whether the rows are those of a Feed that the lead has yet to compute from the plan's.
     reordered: bool = False
@@ -89,7 +88,7 @@ class ShardedPass:
         self._open_feed = open_feed
         self._feed: Feed | None = None
         self._run, self._size = uuid.uuid4().hex, work.batch or 1
-        self._reading = Reading(team, plan)
+        self._reading = LeafReads(team, plan)
         self._deals = work.reordered or self._reading.needs_lead
         self._shards: list[list[range]] = []
         self.shipper = Shipper(runtime, team)
@@ -103,7 +102,7 @@ class ShardedPass:
 
     def results(self, fold: Fold) -> Generator[tuple[range, list[Handle]], None, None]:
         """Each shard's units and its result, on the lead, in order. Close it if you stop early."""
-        team, session, programs = self._team, self._runtime.session, {}
+        team, programs = self._team, {}
         if not self._deals:
             whole = self._with_feed(lambda feed: feed.shared)
             programs = {s: self._reading.program(self.shipper, s, whole) for s in self.shapes}
@@ -111,12 +110,12 @@ class ShardedPass:
         shared = self.shipper.send(purpose(self._run, "shared values"), values) if values else None
         with team.scope() as scope:
             order = team.put(PassOrder(self._run, scope, shared, programs, fold))
-            shipments = team.map(run_shard, self._jobs(), order)
-            for number, chunks in enumerate(self._shards):
-                give_back_reserved(session)
-                wanted = purpose(self._run, "result of shard", number)
-                units = range(chunks[0].start, chunks[-1].stop)
-                yield units, self.shipper.receive(wanted, next(shipments))
+            for number, shipment in enumerate(self._shipments(order)):
+                wanted, chunks = purpose(self._run, "result of shard", number), self._shards[number]
+                yield (
+                    range(chunks[0].start, chunks[-1].stop),
+                    self.shipper.receive(wanted, shipment),
+                )
 
     def rows_on_lead(self, start: int, shape: Shape) -> list[Handle]:
         """Rows that are in no shard. They come through a parcel, so they need no spool later."""
@@ -147,12 +146,11 @@ class ShardedPass:
     def _is_worthwhile(self, sizes: Sizes) -> bool:
         """This cuts the rows into shards and chunks, to find out."""
         work, members = self._work, self._team.size
-        in_chunk = chunk_rows(self._plan, sizes, work.scratch) // self._size
+        in_chunk = max(1, chunk_rows(self._plan, sizes, work.scratch) // self._size)
         # A shard's output, and the job that describes it, are each held whole.
         in_shard = sizes.chunk // (2 * work.output_bytes or 1)
         sent = self._dealt_bytes() if self._deals else self._size * self._reading.sent_bytes
         in_shard = max(1, min(in_shard, sizes.chunk // sent if sent else work.units))
-        in_chunk = max(1, min(in_chunk, work.stride or in_chunk))
         bounds = costs.shard_bounds(work.units, in_shard, self._times(0).members, members)
         self._shards = [costs.cut(range(*ends), in_chunk) for ends in itertools.pairwise(bounds)]
         shards = len(self._shards)
@@ -180,8 +178,23 @@ class ShardedPass:
     def _dealt_bytes(self) -> int:
         return self._size * sum(type_of(x).nbytes for x in self._plan.secrets) // self._plan.rows
 
-    def _jobs(self) -> Iterator[RowShard]:
-        for number, chunks in enumerate(self._shards):
+    def _shipments(self, order: Ticket) -> Iterator[Shipment]:
+        """The lead's jobs share its memory with the driver, which reserves and caches there."""
+        session, done = self._runtime.session, 0
+        while done < len(self._shards):
+            try:
+                for shipment in self._team.map(run_shard, self._jobs(done), order):
+                    yield shipment
+                    done += 1
+                    give_back_reserved(session)
+            except NoRoomError:
+                if not session.column_cache:
+                    raise
+                session.column_cache.clear()
+                session.flush(at_once=True)
+
+    def _jobs(self, first: int) -> Iterator[RowShard]:
+        for number, chunks in enumerate(self._shards[first:], first):
             shard = RowShard(number, [self._chunk(number, *own) for own in enumerate(chunks)])
             give_back_reserved(self._runtime.session)
             yield shard

@@ -23,7 +23,7 @@ from glovebox.rows.source import Source
 _MAX_PASSES = 3
 
 
-class Reading:
+class LeafReads:
     """Sorts a plan's leaves into columns of a pool's tables, plain arrays, and the lead's own."""
 
     def __init__(self, team: Team, plan: RowWise) -> None:

@@ -82,7 +82,11 @@ class Shipper:
     def send(self, purpose: str, values: Sequence[Handle]) -> Shipment:
         self._counts.update((own.count.id, own.count) for x in values for own in x.caveats)
         numbered = [tuple(Caveat(subject, n.id) for subject, n in x.caveats) for x in values]
-        return Shipment(self._team.seal(self._runtime, addressed(purpose, values)), numbered)
+        parcel = self._team.seal(self._runtime, addressed(purpose, values))
+        if 0 < parcel.nbytes <= self._runtime.session.sizes.piece:
+            # Each piece would take a request to open.
+            parcel = parcel._replace(pieces=[np.concatenate(parcel.pieces)])
+        return Shipment(parcel, numbered)
 
     def receive(self, purpose: str, shipment: Shipment) -> list[Handle]:
         values = shipment.open(self._runtime.session, purpose)
