@@ -7,8 +7,11 @@ from pool_scoring import LARGE, MEMORY, are_read_by_members, customers, exported
 from pool_stand_in import ThreadPool
 
 import glovebox as gb
+from glovebox.core.graph import ancestors
 from glovebox.core.secret import node_of
+from glovebox.host import runtime_of
 from glovebox.rows.parcel_spool import ParcelSpool
+from glovebox.training.epochs import Predictions
 
 ops, metrics = keras.ops, keras.metrics
 # Enough that a filter's kept rows are spooled.
@@ -128,6 +131,24 @@ def test_large_predictions_are_sealed_in_blocks_and_read_in_any_order(
     spool._blocks[0] = second._replace(start=first.start)
     with pytest.raises(gb.IntegrityError, match="temporary file has changed"):
         spool.fetch([0], range(1))
+
+
+def test_the_driver_does_not_keep_a_large_output_for_the_sake_of_a_small_one(
+    cramped_threads, customers_owner, nets, monkeypatch
+):
+    journal, peaks = runtime_of(cramped_threads).session.connection.journal, []
+    table, add = load(cramped_threads, customers_owner, LARGE), Predictions.add
+
+    def measured(*args):
+        add(*args)
+        lineages = ancestors(journal.lineages.values(), lambda own: own.inputs.values())
+        peaks.append(sum(len(own.get("data", "")) for x in lineages for own in x.messages))
+
+    monkeypatch.setattr(Predictions, "add", measured)
+    with sharding(cramped_threads):
+        hidden = nets[1].predict(table["x"][:, :FEATURES], 352, 0)["hidden"]
+    assert len(peaks) > 6
+    assert peaks[-1] - peaks[0] < hidden.size * 4 // 3
 
 
 def evaluated(box, owner, model, **options):

@@ -1,7 +1,6 @@
 """Rows in a temporary file that any member of a pool can open, so that they outlast the lead."""
 
 import bisect
-import itertools
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -81,8 +80,9 @@ class ParcelSpool(Source):
         self._label, self._waiting = self._seal("label", label), []
         for block in blocks:
             parcel, start = self._seal(f"row {self.rows}", block), self._output.tell()
-            for data in (parcel.raw_header, *(piece.data for piece in parcel.pieces)):
-                write_all(self._output, data)
+            write_all(self._output, parcel.raw_header)
+            for piece in parcel.pieces:
+                write_all(self._output, piece.data)
             header = start, len(parcel.raw_header)
             self._blocks.append(_ParcelPlace(self.rows, header, (sum(header), parcel.nbytes)))
             self.rows += block.type.shape[0]
@@ -102,7 +102,7 @@ class ParcelSpool(Source):
                 part = gather(stored, constant(own - block.start))
             parts += runtime.materialize([part])
             done += len(own)
-        return list(itertools.repeat(*runtime.handles([concatenate(parts)]), len(columns)))
+        return runtime.handles([concatenate(parts)]) * len(columns)
 
     def _seal(self, what: str, value: Handle) -> Parcel:
         return self._team.seal(self._runtime, addressed(self._purpose(what), [value]))

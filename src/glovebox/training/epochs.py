@@ -12,6 +12,7 @@ from glovebox.ops.masks import masked
 from glovebox.rows.collect import Collector
 from glovebox.rows.feed import Feed, Window
 from glovebox.rows.one_row import whole_column_bytes
+from glovebox.rows.sharding.passes import sharding_team
 from glovebox.training.batches import Batches
 from glovebox.training.steps import Step
 
@@ -113,12 +114,18 @@ class Predictions:
         self._steps = min(batches.steps, -(-batches.data.rows // batches.size))
 
     def add(self, steps: int, outputs: list[Secret]) -> None:
-        room = self._data.feed.sizes.resident // (2 * len(outputs) or 1)
-        for y in outputs[len(self._collectors) :]:
-            most = TensorType((len(y) // steps * self._steps, *y.shape[1:]), y.dtype)
-            self._collectors.append(Collector(self._data.runtime, most, room))
+        self._collectors = self._collectors or self._collectors_for(steps, outputs)
         for collector, y in zip(self._collectors, outputs, strict=True):
             collector.add(y)
 
     def finish(self) -> list[Secret]:
         return [masked(collector.finish(), self._data.mask) for collector in self._collectors]
+
+    def _collectors_for(self, steps: int, outputs: list[Secret]) -> list[Collector]:
+        runtime = self._data.runtime
+        room = self._data.feed.sizes.resident // (2 * len(outputs) or 1)
+        most = [TensorType((len(y) // steps * self._steps, *y.shape[1:]), y.dtype) for y in outputs]
+        # A pool's driver keeps a shard's whole parcel for as long as the lead keeps any part of it.
+        if sharding_team(runtime) and any(own.nbytes > room for own in most):
+            room = 0
+        return [Collector(runtime, own, room) for own in most]
