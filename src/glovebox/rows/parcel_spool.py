@@ -39,18 +39,14 @@ class ParcelSpool(Source):
 
     def __init__(self, runtime: Runtime, team: Team, row: TensorType, rows: int) -> None:
         self._runtime, self._team, self._id = runtime, team, os.urandom(16)
-        self._output, self._blocks, self._waiting = (
-            temporary_file(),
-            list[_ParcelPlace](),
-            list[Secret](),
-        )
+        self._output, self._blocks = temporary_file(), list[_ParcelPlace]()
         self._caveats: tuple[caveats.Caveat, ...] = ()
         self._label: Parcel | None = None
         size = max(1, min(_BLOCK_BYTES, runtime.session.sizes.piece // 2) // row.nbytes)
         column = Column("0", "number", row.dtype.name, row.shape)
         header = Header(self._id + bytes(64), "table", (self._id,), rows, (column,), size)
         super().__init__(runtime.session, header, "a temporary file", self._output)
-        self.rows = self._appended = 0
+        self.rows = 0
 
     @property
     def handle(self) -> Handle:
@@ -65,19 +61,10 @@ class ParcelSpool(Source):
     def append(self, columns: Sequence[Handle]) -> None:
         (column,) = columns
         self._caveats = caveats.union([self._caveats, column.caveats])
-        self._waiting.append(self._runtime.stored(column))
-        self._appended += column.type.shape[0]
-        if self._appended - self.rows >= self.header.block_rows:
-            self.finish()
-
-    def finish(self) -> None:
-        """Make the rows so far readable."""
-        if not self._waiting:
-            return
-        rows, size = concatenate(self._waiting), self.header.block_rows
+        rows, size = self._runtime.stored(column), self.header.block_rows
         parts = [rows[start : start + size] for start in range(0, len(rows), size)]
         label, *blocks = self._runtime.handles([rows[:0], *parts])
-        self._label, self._waiting = self._seal("label", label), []
+        self._label = self._seal("label", label)
         for block in blocks:
             parcel, start = self._seal(f"row {self.rows}", block), self._output.tell()
             write_all(self._output, parcel.raw_header)
@@ -86,6 +73,9 @@ class ParcelSpool(Source):
             header = start, len(parcel.raw_header)
             self._blocks.append(_ParcelPlace(self.rows, header, (sum(header), parcel.nbytes)))
             self.rows += block.type.shape[0]
+
+    def finish(self) -> None:
+        """Rows can be read as soon as they are appended."""
 
     def fetch(self, columns: Sequence[int], rows: Rows) -> list[Handle]:
         runtime, parts, done = self._runtime, list[Secret](), 0
