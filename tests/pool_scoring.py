@@ -14,6 +14,8 @@ from glovebox.rows.sharding.jobs import run_shard
 # From about 30,000 rows, those of a split are regrouped in a spool too.
 MEMORY, WIDTH = 4 << 20, 40
 LARGE = int(os.environ.get("GLOVEBOX_POOL_ROWS", "5700"))
+# Setting the rows also adds cases.
+SWEEP = "GLOVEBOX_POOL_ROWS" in os.environ
 
 
 def customers(rows, seed=0):

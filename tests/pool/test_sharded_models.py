@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from pool_scoring import LARGE, MEMORY, are_read_by_members, customers, exported, sharding
+from pool_scoring import LARGE, MEMORY, SWEEP, are_read_by_members, customers, exported, sharding
 from pool_stand_in import ThreadPool
 
 import glovebox as gb
@@ -100,7 +100,8 @@ def assert_alike(found, expected):
 
 @pytest.mark.parametrize(
     ("rows", "part", "size"),
-    [(50, "whole", 1), (50, "filtered", 25), *((LARGE, part, 352) for part in PARTS)],
+    [(50, "whole", 1), (LARGE, "split", 352), (LARGE, "filtered", 352)]
+    + [(50, "split", 7), (50, "filtered", 7), (LARGE, "whole", 352)] * SWEEP,
 )
 def test_a_model_that_mixes_rows_gets_the_same_batches(
     box, cramped_threads, customers_owner, nets, rows, part, size
