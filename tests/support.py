@@ -1,6 +1,7 @@
 """The other parties of a test: an owner with a key, and an enclave run from the command line."""
 
 import itertools
+import runpy
 import subprocess
 import sys
 import time
@@ -14,6 +15,11 @@ from glovebox.core.secret import node_of
 from glovebox.wire.codec import NoRoomError
 
 ROOT = Path(__file__).parents[1]
+
+
+def run_script(path):
+    """Its global names. A Path as its `__file__` would break `inspect`, and so `import torch`."""
+    return runpy.run_path(str(path))
 
 
 class Served:

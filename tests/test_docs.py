@@ -1,7 +1,6 @@
 """The README's example runs, as do those of the other pages and of examples/."""
 
 import re
-import runpy
 
 import keras
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import tensorflow as tf
 from sklearn import datasets
 from sklearn.mixture import GaussianMixture
-from support import ROOT
+from support import ROOT, run_script
 
 import glovebox as gb
 
@@ -27,12 +26,12 @@ def test_the_readme_example_learns(tmp_path, monkeypatch):
 
 
 def test_generated_pages_are_current():
-    for name, page in runpy.run_path(ROOT / "docs" / "generate.py")["PAGES"].items():
+    for name, page in run_script(ROOT / "docs" / "generate.py")["PAGES"].items():
         assert (ROOT / "docs" / name).read_text() == page(), "run python docs/generate.py"
 
 
 def test_the_digits_example_learns():
-    assert runpy.run_path(ROOT / "examples" / "digits_cnn.py")["main"]() > 0.95
+    assert run_script(ROOT / "examples" / "digits_cnn.py")["main"]() > 0.95
 
 
 def test_the_examples_of_the_tensorflow_page_run(box):
@@ -98,7 +97,7 @@ def test_the_examples_of_the_linear_algebra_page_run():
 def test_the_mixture_example_reaches_scikit_learns_likelihood():
     flowers = datasets.load_iris().data
     expected = GaussianMixture(3, tol=1e-8, random_state=0).fit(flowers).score(flowers)
-    found = runpy.run_path(ROOT / "examples" / "gaussian_mixture.py")["main"]()
+    found = run_script(ROOT / "examples" / "gaussian_mixture.py")["main"]()
     assert found == pytest.approx(expected, abs=1e-3)
 
 
@@ -106,5 +105,5 @@ def test_the_regression_example_equals_least_squares():
     x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
     solver = np.linalg.pinv(x := np.column_stack([np.ones(len(x)), x[:, :4]]))
     variance = np.sum((y - x @ solver @ y) ** 2) / (len(x) - 5)
-    found = runpy.run_path(ROOT / "examples" / "regression.py")["main"]()
+    found = run_script(ROOT / "examples" / "regression.py")["main"]()
     np.testing.assert_allclose(found, [solver @ y, np.sqrt(variance * (solver**2).sum(1))], 1e-8)

@@ -1,14 +1,13 @@
 """The guide to two owners and its example run, on made-up people."""
 
 import re
-import runpy
 from pathlib import Path
 
 import keras
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import ROOT
+from support import ROOT, run_script
 
 import glovebox as gb
 from glovebox.cli.main import main
@@ -20,7 +19,7 @@ def example(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     keras.utils.set_random_seed(0)
-    names = runpy.run_path(ROOT / "examples" / "two_owners.py")
+    names = run_script(ROOT / "examples" / "two_owners.py")
     names["write_tables"](tmp_path)
     return names
 

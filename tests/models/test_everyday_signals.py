@@ -1,17 +1,15 @@
 """Everyday models of images and series: under the default grant, they learn what Keras learns."""
 
-import runpy
-
 import keras
 import numpy as np
 from keras import layers
 from numpy.lib.stride_tricks import sliding_window_view
-from support import ROOT
+from support import ROOT, run_script
 from twins import classes
 
 import glovebox as gb
 
-EXAMPLE = runpy.run_path(ROOT / "examples" / "series_autoencoder.py")
+EXAMPLE = run_script(ROOT / "examples" / "series_autoencoder.py")
 
 
 def seeded(make):

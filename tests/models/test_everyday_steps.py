@@ -1,7 +1,5 @@
 """Models with their own train_step train as they do in plain Keras."""
 
-import runpy
-
 import keras
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 from own_steps import Adversarial, Distiller, Penalised, Variational, stack
 from sklearn.datasets import load_digits
-from support import ROOT, record_requests
+from support import ROOT, record_requests, run_script
 from twins import assert_close, classes, rows
 
 import glovebox as gb
@@ -236,7 +234,7 @@ def test_what_an_own_step_cannot_do_is_refused_before_any_request(box, monkeypat
 
 
 def test_the_example_of_a_variational_autoencoder_learns():
-    losses = runpy.run_path(ROOT / "examples" / "digits_vae.py")["main"]()
+    losses = run_script(ROOT / "examples" / "digits_vae.py")["main"]()
     mean = (load_digits().data.mean(0) / 16).clip(1e-9)
     without_a_code = -np.sum(mean * np.log(mean) + (1 - mean) * np.log1p(-mean))
     assert losses[-1] < without_a_code - 1

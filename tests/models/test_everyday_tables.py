@@ -4,14 +4,13 @@ Each trains under the default grant, and its owner opens the checkpoint.
 """
 
 import re
-import runpy
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 from keras import layers
-from support import ROOT, people
+from support import ROOT, people, run_script
 from twins import compiled
 
 import glovebox as gb
@@ -174,4 +173,4 @@ def test_the_examples_of_the_guide_run(remote, lend):
 
 def test_the_example_learns_from_raw_columns():
     keras.utils.set_random_seed(0)
-    assert runpy.run_path(ROOT / "examples" / "raw_columns.py")["main"]() > 0.85
+    assert run_script(ROOT / "examples" / "raw_columns.py")["main"]() > 0.85

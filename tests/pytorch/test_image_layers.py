@@ -2,11 +2,10 @@
 
 import copy
 import math
-import runpy
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, run_script
 from torch import nn
 from torch_layers import check_layer
 from torch_twins import train_both
@@ -131,7 +130,7 @@ def test_batch_norm_is_accurate_far_from_zero(device):
 
 
 def test_the_example_learns():
-    assert runpy.run_path(ROOT / "examples" / "torch_images.py")["main"]() > 0.95
+    assert run_script(ROOT / "examples" / "torch_images.py")["main"]() > 0.95
 
 
 class Residual(nn.Sequential):

@@ -1,16 +1,15 @@
 import re
-import runpy
 
 import numpy as np
 import torch
-from support import ROOT, people
+from support import ROOT, people, run_script
 
 import glovebox as gb
 
 
 def test_the_table_example_learns(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    assert runpy.run_path(ROOT / "examples" / "torch_table.py")["main"]() > 0.9
+    assert run_script(ROOT / "examples" / "torch_table.py")["main"]() > 0.9
     assert "does not let the analyst" in capsys.readouterr().out
 
 

@@ -82,6 +82,8 @@ def local_ray(**options: Any) -> Iterator[Path]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # At Ray's usual low priority, members on a busy machine would miss their timeouts.
+            "RAY_worker_niceness": "0",
             # Ray's processes must find the packages that this one does, despite their home.
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -3,10 +3,9 @@
 import json
 import os
 import re
-import runpy
 
 import pytest
-from support import ROOT, Served, people
+from support import ROOT, Served, people, run_script
 
 import glovebox as gb
 from glovebox.cli.main import main
@@ -30,7 +29,7 @@ def test_the_first_example_of_the_guide_to_pools_runs(cluster, tmp_path, monkeyp
 
 
 def test_trials_spend_the_one_budget_and_the_pool_restores_the_best(cluster):
-    losses, best, left = runpy.run_path(ROOT / "examples" / "ray_tune.py")["main"]()
+    losses, best, left = run_script(ROOT / "examples" / "ray_tune.py")["main"]()
     assert len(losses) == 4
     assert best == pytest.approx(min(losses), rel=1e-5)
     assert best < 0.5
