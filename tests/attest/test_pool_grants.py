@@ -231,3 +231,8 @@ def test_the_command_takes_the_pool_s_fingerprint_or_each_member_s(guests, capsy
     assert main(f"{command} {each} --enclave {guests[0].address} -o grant".split()) == 2
     with pytest.raises(TypeError, match="either enclave"):
         gb.owner.grant("table", "key", "grant", trust_key=fingerprint)
+
+
+def test_the_owner_hears_of_parts_that_are_too_small_for_a_number(guests):
+    assert "grant at least 16 bytes" in grant(entries(guests), reveal_bytes=15)
+    assert "grant at least" not in grant(entries(guests), reveal_bytes=16, again=True)

@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import pytest
 import torch
+from pool_stand_in import grant_to
 from support import eventually
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -86,3 +87,13 @@ def test_the_log_says_that_a_loop_without_capture_has_one_member(
     total = sum(y.sum() for y in gb.torch.DataLoader(table["y"], 4))
     assert total.item() == COLUMNS["y"].sum()
     assert "PyTorch code outside gb.torch.capture is not sharded" in caplog.text
+
+
+def test_a_table_keeps_its_grant_when_it_is_loaded_again(threads, owner):
+    """The later grant lets nothing back, so the results could not be read under it."""
+    table = threads.load(sealed := owner.seal(COLUMNS), key=owner.key)
+    threads.load(sealed, grant=grant_to(threads, owner, sealed))
+    with always_split():
+        found = train(threads, table, weighted, torch.as_tensor, 1)
+    expected = train(None, None, weighted, torch.as_tensor, 1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

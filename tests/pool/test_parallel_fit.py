@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from pool_stand_in import grant_to
 from twins import assert_close, compiled, mlp
 
 import glovebox as gb
@@ -119,3 +120,17 @@ def test_a_small_step_runs_on_the_lead_and_a_large_one_is_split(threads, owner, 
     assert "a step on 5 rows, which would gain nothing from a split, is not sharded" in caplog.text
     with pytest.raises(gb.PolicyError):
         net.to_keras()
+
+
+def test_training_is_charged_to_the_grant_of_its_own_table(threads, owner, steps, caplog):
+    sealed = owner.seal(COLUMNS)
+    grants = (grant_to(threads, owner, sealed, reveal_bytes=80, again=True) for _ in range(2))
+    table, later = (threads.load(sealed, grant=grant) for grant in grants)
+    model = keras.Sequential([layers.Dense(1)])
+    model.compile("sgd", "mse")
+    net = gb.keras.SecretModel(model, threads)
+    with always_split():
+        fit(net, table["x"], table["weight"], batch_size=25, epochs=1)
+    threads.decrypt(net.get_weights()[0])
+    assert (table.budget.reveal_bytes, later.budget.reveal_bytes) == (80 - 4 * 4, 80)
+    assert "training on a table that has since been loaded again" in caplog.text

@@ -47,6 +47,8 @@ def test_each_member_opens_its_own_grant_and_no_other():
 def test_a_pool_refuses_a_grant_that_is_not_its_own(tmp_path):
     with pytest.raises(gb.IntegrityError, match="lacks 1 of this pool's 3 members"):
         read_member_grants(GRANT, [*KEYS, "c" * 64])
+    with pytest.raises(gb.IntegrityError, match="This grant is for another pool"):
+        read_member_grants(GRANT, ["c" * 64])
     (single := tmp_path / "single").write_bytes(read_member_grants(GRANT, KEYS)[0])
     with pytest.raises(gb.IntegrityError, match=r"for one enclave, not for a pool.*--roster"):
         read_member_grants(single, KEYS)

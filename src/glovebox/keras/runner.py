@@ -112,7 +112,7 @@ class Runner:
     def train(self, batches: Batches, hooks: BatchHooks, loops: SplitLoops | None) -> None:
         """One epoch. A pool shares out its steps through `loops`."""
         step_for = functools.partial(self.steps.batch_step, "train", batches.data)
-        if loops is None:
+        if loops is None or not loops.may_share(batches.data):
             return run_epoch(batches, step_for, hooks)
         return run_epoch(batches, step_for, hooks, functools.partial(SplitWindowSteps, loops))
 

@@ -3,6 +3,7 @@
 from glovebox.owner.grant_totals import format_dp_parameter
 from glovebox.sealed.grant import Policy
 
+_WIDEST_NUMBER = 8
 _TRUST_BY_KEY = (
     "You are trusting {} enclaves by their keys alone: whoever controls the machine of any one of "
     "them can read the whole table."
@@ -32,6 +33,11 @@ def summarize_split(whole: Policy, part: Policy, members: int) -> list[str]:
             remarks.append(
                 f"That makes {size * members:,} bytes, and the ledger counts all "
                 f"{whole.reveal_bytes:,}."
+            )
+        if size < _WIDEST_NUMBER:
+            remarks.append(
+                "An enclave cannot release part of a number, so no count or float64 could come "
+                f"back. For that, grant at least {_WIDEST_NUMBER * members:,} bytes."
             )
     if part.epsilon:
         epsilon, delta = map(format_dp_parameter, (part.epsilon, part.delta))

@@ -71,6 +71,11 @@ def read_member_grants(path: StrPath, fingerprints: Sequence[str]) -> list[bytes
         raise IntegrityError(f"This grant is for one enclave, not for a pool. {remedy}")
     grants = parse_pool_grant(data)
     if missing := [key for key in fingerprints if key not in grants]:
+        if len(missing) == len(fingerprints):
+            raise IntegrityError(
+                "This grant is for another pool. Enclaves make new keys at each start, so a grant "
+                f"does not outlast those that it names. {remedy}"
+            )
         raise IntegrityError(
             f"This grant lacks {len(missing)} of this pool's {len(fingerprints)} members. It is "
             f"for another pool, or they were started after it was made. {remedy}"

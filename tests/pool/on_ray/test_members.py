@@ -109,6 +109,10 @@ def test_everything_listens_on_loopback_and_members_need_their_token(pool, owner
             gb.Enclave.connect(member.address, trust_key=member.fingerprint)
 
 
+def test_members_of_a_local_cluster_have_the_drivers_priority(pool):
+    assert {psutil.Process(own.pid).nice() for own in pool.members} == {psutil.Process().nice()}
+
+
 def test_served_enclaves_make_a_pool_and_outlive_it(new_pool, owner, served, tmp_path):
     (token_file := tmp_path / "token").write_text(token := "t" * 32)
     with Served("--token-file", token_file) as guarded:

@@ -14,6 +14,7 @@ from glovebox.client.workspace import give_back_reserved, reserve
 from glovebox.core.secret import type_of
 from glovebox.core.types import Shape
 from glovebox.rows.feed import Feed, chunk_rows, working_bytes
+from glovebox.rows.member_tables import has_old_grant
 from glovebox.rows.row_rules import as_array
 from glovebox.rows.rowwise import RowWise
 from glovebox.rows.sharding import costs
@@ -124,7 +125,7 @@ class ShardedPass:
 
     def _lay_out(self) -> str | None:
         work, reading, session = self._work, self._reading, self._runtime.session
-        if reading.has_old_grant(session):
+        if has_old_grant(self._team, session, self._plan):
             return "of a table that has since been loaded again"
         if self._shared_bytes() > session.sizes.limit // _SHARED_PART:
             return "that needs over a quarter of a member's memory for weights or other values"

@@ -3,16 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from glovebox.client.session import Session
 from glovebox.client.team import Team
-from glovebox.core.graph import Node, Stored, Streamed
+from glovebox.core.graph import Streamed
 from glovebox.core.secret import Secret, node_of, placeholder, type_of
 from glovebox.core.types import Array, Shape, TensorType
 from glovebox.rows.feed import is_plain
+from glovebox.rows.member_tables import pooled_leaves
 from glovebox.rows.row_rules import Rows, as_array, pick
 from glovebox.rows.rowwise import RowWise, Selection
 from glovebox.rows.sharding.jobs import ChunkRecipe, ColumnRead
@@ -29,12 +28,7 @@ class LeafReads:
     def __init__(self, team: Team, plan: RowWise) -> None:
         self._plan = plan
         self._nodes = [node_of(leaf.value) for leaf in plan.leaves]
-        # The leaves that take the same rows of one table.
-        self._groups: dict[tuple[Source, Selection], list[int]] = {}
-        for index, node in enumerate(self._nodes):
-            if is_pooled_column(team, node):
-                key = node.op.source, plan.leaves[index].selection
-                self._groups.setdefault(key, []).append(index)
+        self._groups = pooled_leaves(team, plan)
         self._plain = [index for index, node in enumerate(self._nodes) if is_plain(node)]
         self._leaves = [*(index for own in self._groups.values() for index in own), *self._plain]
         # The positions in the order in which they are taken, unless that is their own.
@@ -44,11 +38,6 @@ class LeafReads:
     def needs_lead(self) -> bool:
         """Whether some rows are only there: a spool's, or those that it has computed and kept."""
         return len(self._leaves) < len(self._nodes)
-
-    def has_old_grant(self, session: Session) -> bool:
-        """Whether one of the tables has been loaded again. Members have only its latest grant."""
-        headers = (source.header for source, _ in self._groups)
-        return any(session.tables[header.tables[0]] is not header for header in headers)
 
     @property
     def sent_bytes(self) -> int:
@@ -109,14 +98,6 @@ class LeafReads:
 
     def _positions(self, chunk: range) -> Rows:
         return chunk if self._order is None else pick(self._order, chunk)
-
-
-def is_pooled_column(team: Team, node: Node) -> bool:
-    """Whether this is a column that every member can read."""
-    op: Any = node.op
-    if not isinstance(op, Stored | Streamed) or op.source is None or op.column is None:
-        return False
-    return team.has_table(op.source.header)
 
 
 def _is_range(selection: Selection) -> bool:

@@ -49,7 +49,8 @@ class PooledCalls:
         settings: Sequence[Array],
     ) -> tuple[list[Handle], list[Handle]] | None:
         """What `Loop.run` gives. None if the lead is to take these calls alone."""
-        if not self._split.pays(len(calls)):
+        tables = {x.batch.data for own in calls for x in own if isinstance(x, BatchColumn)}
+        if not all(map(self._loops.may_share, tables)) or not self._split.pays(len(calls)):
             return None
         read, table = self._read_by_members(calls), None
         if read:

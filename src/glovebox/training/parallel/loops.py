@@ -16,6 +16,7 @@ from glovebox.client.session import Handle, made_resident
 from glovebox.client.team import Team, team_of
 from glovebox.core.secret import constant
 from glovebox.core.types import Array
+from glovebox.rows.member_tables import has_old_grant
 from glovebox.training.batches import Dataset
 from glovebox.training.loop import Loop
 from glovebox.training.parallel.costs import SplitCosts
@@ -49,11 +50,19 @@ class SplitLoops:
             self._loops[loop] = SplitLoop(self.replicas, loop, batch)
         return self._loops[loop]
 
+    def may_share(self, data: Dataset) -> bool:
+        """Not if members would work on it under another grant than its own."""
+        team = self.replicas.team
+        if not has_old_grant(team, self.replicas.runtime.session, data.plan):
+            return True
+        team.note_unsharded("training on a table that has since been loaded again")
+        return False
+
     def planner(self, data: Dataset) -> RowPlanner | None:
         """None if the rows are on the lead alone, which must then deal them out."""
         if data not in self._planners:
             readable = data.mask is None and is_readable(self.replicas.team, data.plan)
-            self._planners[data] = RowPlanner(data) if readable else None
+            self._planners[data] = RowPlanner(self.replicas.team, data) if readable else None
         return self._planners[data]
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,12 +10,12 @@ from glovebox.client.programs import packed, unpacked
 from glovebox.client.seat import Seat
 from glovebox.client.session import Handle
 from glovebox.client.team import Team
-from glovebox.core.graph import Constant, Stored, Streamed
+from glovebox.core.graph import Constant
 from glovebox.core.lower import lower
 from glovebox.core.secret import constant, node_of, placeholder, type_of
 from glovebox.core.types import Array, TensorType
 from glovebox.primitives.index import gather
-from glovebox.rows.member_tables import source_at
+from glovebox.rows.member_tables import pooled_leaves, source_at
 from glovebox.rows.rowwise import RowWise, Selection
 from glovebox.training.batches import Dataset
 
@@ -51,32 +51,22 @@ class ShardRows(NamedTuple):
 
 def is_readable(team: Team, plan: RowWise) -> bool:
     """Whether the rows come from the pool's tables and plain arrays, and not from the lead."""
-    ops = [node_of(leaf.value).op for leaf in plan.leaves]
-    return all(isinstance(op, Constant) or _is_column_of(team, op) for op in ops)
-
-
-def _is_column_of(team: Team, op: Any) -> bool:
-    if not isinstance(op, Stored | Streamed) or op.source is None or op.column is None:
-        return False
-    return team.has_table(op.source.header)
+    columns = sum(map(len, pooled_leaves(team, plan).values()))
+    arrays = sum(isinstance(node_of(leaf.value).op, Constant) for leaf in plan.leaves)
+    return columns + arrays == len(plan.leaves)
 
 
 class RowPlanner:
     """On the driver: works out which rows each shard reads. The data must be readable."""
 
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, team: Team, data: Dataset) -> None:
         self._plan = plan = data.plan
         self.shared = data.runtime.handles(plan.shared)
         self._leaf_ops = [node_of(leaf.value).op for leaf in plan.leaves]
-        self._groups: dict[tuple[bytes, Selection], list[int]] = {}
-        size = 0
-        for index, (op, (value, selection)) in enumerate(
-            zip(self._leaf_ops, plan.leaves, strict=True)
-        ):
-            if not isinstance(op, Constant):
-                self._groups.setdefault((op.source.header.digest, selection), []).append(index)
-                rows = selection.count if selection.lookups else plan.rows
-                size += type_of(value).nbytes // len(value) * rows
+        self._groups, size = pooled_leaves(team, plan), 0
+        for value, selection in (plan.leaves[at] for own in self._groups.values() for at in own):
+            rows = selection.count if selection.lookups else plan.rows
+            size += type_of(value).nbytes // len(value) * rows
         self._fits = size <= data.runtime.session.sizes.resident
         self._all_rows: dict[Selection, Array] = {}
         self._programs: dict[int, BatchProgram] = {}
@@ -88,12 +78,12 @@ class RowPlanner:
         """
         (steps, size), flat, reads = positions.shape, positions.ravel(), []
         takes_all = self._fits and bool((np.diff(flat) < 0).any())
-        for (digest, selection), leaves in self._groups.items():
+        for (source, selection), leaves in self._groups.items():
             wanted = selection.at(flat)
             rows = self._every_row(selection) if takes_all else np.unique(wanted)
             places = rows.searchsorted(wanted).reshape(steps, -1)
             columns = [self._leaf_ops[leaf].column for leaf in leaves]
-            reads.append(TableRead(digest, columns, leaves, rows, places))
+            reads.append(TableRead(source.header.digest, columns, leaves, rows, places))
         plain = {
             index: op.value[self._plan.leaves[index].selection.at(flat).reshape(steps, -1)]
             for index, op in enumerate(self._leaf_ops)
