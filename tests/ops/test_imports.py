@@ -24,7 +24,8 @@ assert "tensorflow" not in sys.modules
 """,
     "dir": """
 import glovebox as gb
-assert set(dir(gb)) == {*gb.__all__, "keras", "owner", "tensorflow"} > {"nn", "sum", "Error"}
+packages = "keras", "owner", "ray", "tensorflow", "torch"
+assert set(dir(gb)) == {*gb.__all__, *packages} > {"nn", "sum", "Error"}
 """,
     "unknown names": """
 import glovebox as gb

@@ -8,11 +8,10 @@ import pandas as pd
 import pytest
 from streamed import COLUMNS
 
-from glovebox.rows import blocks, column_sort
+from glovebox.rows import blocks, column_sort, source
 from glovebox.rows.matching import Side, match
 from glovebox.rows.segments import compact, segment_scans, segment_starts
 from glovebox.rows.sorting import sort_rows
-from glovebox.rows.source import Spool
 from glovebox.wire.requests import ReserveRequest
 
 # Rows, and the rows of a block: one block, three passes, and runs that take three passes each.
@@ -124,12 +123,12 @@ def test_a_table_larger_than_the_enclave_is_sorted(cramped, small):
     "error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space")], ids=repr
 )
 def test_a_sort_that_fails_frees_its_files_and_memory(cramped, small, monkeypatch, error):
-    loaded, write, calls = cramped.load(small), Spool._write, iter(range(12))
+    loaded, write, calls = cramped.load(small), source.write_all, iter(range(12))
 
-    def failing(spool, data):
+    def failing(file, data):
         if next(calls, None) is None:
             raise error
-        write(spool, data)
+        write(file, data)
 
     def state():
         small._session._free_leftovers()  # The cached programs.
@@ -140,7 +139,7 @@ def test_a_sort_that_fails_frees_its_files_and_memory(cramped, small, monkeypatc
         return held, len(os.listdir("/dev/fd"))
 
     before = state()
-    monkeypatch.setattr(Spool, "_write", failing)
+    monkeypatch.setattr(source, "write_all", failing)
     with pytest.raises(type(error)) as caught:  # This keeps the traceback, as a notebook does.
         sort_rows(small._runtime, [loaded["row"]], [loaded["x"]])
     assert state() == before
