@@ -23,8 +23,7 @@ from glovebox.training.parallel import jobs
 from glovebox.training.parallel.costs import always_split
 
 FEATURES, WIDTHS = 64, (1024, 1024, 896)
-# A timed call takes so many steps, at each of these batch sizes.
-STEPS, BATCHES = 6, (16_384, 4096, 2048, 512)
+BATCHES = 16_384, 4096, 2048, 512
 TARGET = 1.5
 # What the estimate assumes of the network: 10 Gbit/s.
 NETWORK_SECONDS_PER_MB = 0.0008
@@ -71,14 +70,14 @@ def job_seconds(pool: gb.Enclave, count: int = 500) -> float:
     return (time.perf_counter() - start) / count
 
 
-def run(sides: list[Side], rounds: int) -> None:
+def run(sides: list[Side], steps: int, rounds: int) -> None:
     nets = [network(side, WIDTHS) for side in sides]
     size = 4e-6 * sum((a + 1) * b for a, b in zip((FEATURES, *WIDTHS), (*WIDTHS, 1), strict=True))
     print(f"\n{size:.1f} MB of weights, Adam, the default grant\n")
     print("| Batch | One enclave, ms a step | Pool of two, ms | Speed-up |\n|---|---|---|---|")
     times = {}
     for batch in BATCHES:
-        one, two = (whole / STEPS for whole in fit_seconds(sides, nets, batch, STEPS, rounds))
+        one, two = (whole / steps for whole in fit_seconds(sides, nets, batch, steps, rounds))
         print(f"| {batch:,} | {1e3 * one:.0f} | {1e3 * two:.0f} | {one / two:.2f} |", flush=True)
         times[batch] = one, two
     one, two = times[BATCHES[0]]
@@ -105,12 +104,17 @@ def run(sides: list[Side], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--steps", type=int, default=6, help="in each timed call of fit")
+    options = parser.parse_args()
     print(machine())
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         key, sealed, roster, shared = (folder / name for name in ("key", "t", "roster", "grant"))
-        x = np.random.default_rng(0).normal(size=(STEPS * BATCHES[0], FEATURES)).astype("f4")
+        x = (
+            np.random.default_rng(0)
+            .normal(size=(options.steps * BATCHES[0], FEATURES))
+            .astype("f4")
+        )
         gb.owner.keygen(key)
         gb.owner.seal({"x": x, "y": np.sin(x[:, 0])}, key, sealed)
         os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -118,7 +122,7 @@ def main() -> None:
         pool = stack.enter_context(gb.ray.Pool(2, num_cpus=1))
         gb.owner.grant(sealed, key, shared, trust_key=pool.write_roster(roster), roster=roster)
         alone = Side(box, box.load(sealed, grant=grant(box, sealed, key)))
-        run([alone, Side(pool, pool.load(sealed, grant=shared))], rounds)
+        run([alone, Side(pool, pool.load(sealed, grant=shared))], options.steps, options.rounds)
 
 
 if __name__ == "__main__":
