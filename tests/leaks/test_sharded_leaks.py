@@ -14,12 +14,30 @@ from pool_scoring import sharding
 from pool_stand_in import ThreadPool, grant_to
 
 import glovebox as gb
+from glovebox.wire.requests import MemoryRequest
 
 
 def without_ciphertext(message):
     """Headers, grants and sealed bytes differ by their keys, so only their sizes are kept."""
     sealed = {"header", "data", "grant"} & message.keys()
     return message | {name: len(message[name]) for name in sealed}
+
+
+def take_turns(pool, seat):
+    """The driver and the member each see how much memory the other holds, so neither runs ahead.
+
+    The enclave frees memory after it replies, or with no reply. One more request waits for that.
+    """
+    submit = pool.threads.submit
+
+    def submit_and_wait(*job):
+        pool._session.connection.call(MemoryRequest())
+        ticket = submit(*job)
+        ticket.status.result()
+        seat._session.connection.call(MemoryRequest())
+        return ticket
+
+    pool.threads.submit = submit_and_wait
 
 
 def world(owner, name, model):
@@ -36,6 +54,7 @@ def world(owner, name, model):
         kept, net = table[table["age"] > 10], gb.keras.SecretModel(model, pool)
         x, y = kept["pay"].astype(np.float32)[:, None], kept["age"].astype(np.float32)
         seat = types.SimpleNamespace(_session=pool.threads.seats[0].session)
+        take_turns(pool, seat)
         views = without_ciphertext, without_ciphertext
         with (
             sharding(pool, after=measure),
@@ -45,12 +64,7 @@ def world(owner, name, model):
             pool.export(kept.groupby("job")["pay"].agg(["count", "min", "std"]), owner.path())
             pool.export({"who": kept["who"], "score": net.predict(x, 10, 0)}, owner.path())
             pool.export(net.evaluate(x, y, 10, 0, return_dict=True, decrypt=False), owner.path())
-            pool.team.everywhere(nothing)
             return [*ours, *its, *sizes]
-
-
-def nothing(seat):
-    """A job, which comes after all the others."""
 
 
 def test_tables_with_different_cells_have_one_transcript(owner, monkeypatch):

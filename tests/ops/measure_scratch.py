@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import json
 import sys
 from unittest import mock
@@ -49,10 +50,14 @@ def values(kind, type, name):
 
 def allocated(kernel, inputs, out):
     """The most bytes held at once, and the sum of the requests."""
-    REQUESTED.value, start = 0, HELD.value
-    PEAK.value = start
-    kernel(*inputs, out=out)
-    return PEAK.value - start, REQUESTED.value
+    gc.disable()  # A collection would free what earlier code left, and lower the peak by chance.
+    try:
+        REQUESTED.value, start = 0, HELD.value
+        PEAK.value = start
+        kernel(*inputs, out=out)
+        return PEAK.value - start, REQUESTED.value
+    finally:
+        gc.enable()
 
 
 def measure(name, matrices, layouts, guarded=False):
