@@ -22,6 +22,11 @@ def find_function(name: str) -> Callable[..., Any]:
     return FUNCTIONS[name]
 
 
+def stats_module(name: str) -> Any:
+    """A module of `glovebox.stats`, to which a Table hands the calls that have `privacy=`."""
+    return import_module(f"glovebox.stats.{name}")
+
+
 def opaque(thing: T) -> T:
     """Mark a function, or a class's methods, so that TensorFlow's AutoGraph does not rewrite it."""
     for member in vars(thing).values() if isinstance(thing, type) else [thing]:

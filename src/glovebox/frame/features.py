@@ -95,7 +95,7 @@ def public_ranges(
         raise TableError(f"categorical names {others[0]!r}, which is not among the columns")
     numbers = {column.name: column for column in columns if column.kind == "number"}
     given = ranges if isinstance(ranges, Mapping) else {}
-    found = {name: _given(name, pair, numbers) for name, pair in given.items()}
+    found = {name: given_range(name, pair, numbers) for name, pair in given.items()}
     wanted = [c for name, c in numbers.items() if all_declared or name in categorical]
     for column in wanted:
         if bounds := column.range or ((0, 1) if column.dtype == "bool" else None):
@@ -116,7 +116,7 @@ def public_ranges(
     return found
 
 
-def _given(name: str, pair: Any, numbers: Mapping[str, Column]) -> tuple[float, float]:
+def given_range(name: str, pair: Any, numbers: Mapping[str, Column]) -> tuple[float, float]:
     if name not in numbers:
         raise TableError(f"ranges names {name!r}, which is not a number among the columns")
     try:

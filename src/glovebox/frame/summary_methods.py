@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from glovebox.core.registry import opaque
+from glovebox.core.registry import opaque, stats_module
 from glovebox.core.secret import Secret
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame import correlation, summaries
@@ -163,6 +163,10 @@ class SummaryMethods(ABC):
         """The covariance of each pair of columns, over the rows in which both are finite."""
         found = correlation.covariance(self._relation, min_periods, ddof, numeric_only)
         return self._of_new_rows(found)
+
+    def synthesize(self, *, privacy: Any, label: str | None = None, **options: Any) -> Any:
+        """A DataFrame of made-up rows that resemble the kept ones. See docs/synthetic.md."""
+        return stats_module("synthesis").synthesize(self, privacy=privacy, label=label, **options)
 
     def _summary(
         self,

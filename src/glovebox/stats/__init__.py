@@ -1,0 +1,1 @@
+"""Differentially private statistics and synthetic rows, from the enclave's noisy sums."""
