@@ -6,11 +6,11 @@ import socket
 from typing import NamedTuple
 
 import numpy as np
+from whole_files import CheckpointReader
 
 from glovebox.attest.evidence import report_data
 from glovebox.enclave.shares.arithmetic import Shares
 from glovebox.errors import IntegrityError
-from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.header import MAC_SIZE, MAGIC, header_size, parse_header
 from glovebox.sealed.keys import share_of, tag_of
 from glovebox.sealed.owner_result import ResultReader

@@ -4,10 +4,9 @@ from dataclasses import replace
 import msgpack
 import numpy as np
 import pytest
-from whole_files import seal_arrays, seal_checkpoint
+from whole_files import CheckpointReader, seal_arrays, seal_checkpoint
 
 from glovebox.errors import IntegrityError, UnsupportedError
-from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import make_header
 from glovebox.sealed.keys import TableKey, combine

@@ -6,9 +6,9 @@ Their key is public, and protects nothing.
 from pathlib import Path
 
 import numpy as np
+from whole_files import CheckpointReader
 
 from glovebox import owner
-from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.ledger import Entry, parse_ledger

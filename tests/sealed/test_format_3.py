@@ -8,9 +8,9 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
+from whole_files import CheckpointReader
 
 from glovebox import IntegrityError, UnsupportedError, owner
-from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.header import make_header
 from glovebox.sealed.keys import combine

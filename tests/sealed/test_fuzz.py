@@ -15,10 +15,10 @@ import msgpack
 import pytest
 from cryptography.hazmat.primitives import hashes, hmac, hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from whole_files import CheckpointReader
 
 from glovebox.errors import Error
 from glovebox.owner.opening import convert
-from glovebox.sealed.checkpoint import CheckpointReader
 from glovebox.sealed.files import read_header, read_owner_key
 from glovebox.sealed.grant import open_grant
 from glovebox.sealed.header import DTYPES, MAGIC, make_header, parse_header

@@ -12,11 +12,10 @@ from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.files import read_header
 from glovebox.sealed.header import PREAMBLE_SIZE, Column, header_size, make_header, parse_header
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.offsets import block_span
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import OwnerTableReader, OwnerTableWriter
 from glovebox.sealed.records import RecordCipher
-from glovebox.sealed.table import TableReader, TableWriter
+from glovebox.sealed.table import TableWriter
 
 OWNER = OwnerKey.generate()
 COLUMNS = (
@@ -266,7 +265,7 @@ def test_mutated_headers_parse_or_are_refused(key):
     assert refused > 2000
 
 
-def test_the_enclaves_writer_and_reader_agree_with_the_owners():
+def test_the_enclaves_writer_agrees_with_the_owners():
     key, columns = TableKey.generate(), [Column("x", "number", "float32", (2,))]
     x, statistics = np.arange(20, dtype=np.float32).reshape(10, 2), np.array([[9.5, 2.0]])
     owners_writer = OwnerTableWriter(key, columns, 10, (None,), 32)
@@ -274,14 +273,13 @@ def test_the_enclaves_writer_and_reader_agree_with_the_owners():
     writers = TableWriter(key, columns, 10, 32, bytes(4096), description=description), owners_writer
     enclaves, owners = (b"".join([*w.start(), *w.write([x])]) for w in writers)
     assert enclaves == owners
-    owners += b"".join(writers[1].finish(statistics))
-    reader, blocks = TableReader(header := writers[0].header, key), []
-    reader.visit(owners[block_span(header, 0)[0] :], blocks.extend)
+    last = b"".join(writers[1].finish(statistics))
+    reader, blocks = OwnerTableReader(header := writers[0].header, key), []
+    reader.visit(enclaves[len(header.raw) :] + last, blocks.extend)
     reader.finish()
     assert [len(block) for block in blocks] == [4, 4, 2]
     np.testing.assert_array_equal(np.concatenate(blocks), x)
     np.testing.assert_array_equal(reader.statistics, statistics)
-    assert not hasattr(reader, "category_names")
 
 
 def test_generated_table_keys_have_nothing_in_common():

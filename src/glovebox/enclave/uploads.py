@@ -10,12 +10,13 @@ from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Value
 from glovebox.enclave.streams import BlockSource, checked_types
 from glovebox.errors import EnclaveError, PolicyError
-from glovebox.sealed.checkpoint import CheckpointReader
+from glovebox.sealed.arrays import file_key
+from glovebox.sealed.checkpoint import tables_of_arrays
 from glovebox.sealed.grant import open_grant
 from glovebox.sealed.header import Header, byte_size, parse_header
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.records import CHUNK_SIZE, RecordCipher
-from glovebox.sealed.table import TableReader, check_key
+from glovebox.sealed.records import CHUNK_SIZE, RecordCipher, RecordReader, decode_array
+from glovebox.sealed.table import check_key, decode_statistics, view_block
 from glovebox.wire import codec
 from glovebox.wire import requests as wire
 
@@ -30,7 +31,7 @@ class TableUpload:
     def __init__(
         self, header: Header, account: Account, ids: Sequence[int], store: Store, streamed: bool
     ) -> None:
-        self._reader = TableReader(header, account.grant.table)
+        self._header, self._reader = header, RecordReader(header, account.grant.table.key, first=1)
         types = checked_types([(c.dtype, (header.rows, *c.shape)) for c in header.columns])
         types.append(TensorType((len(header.columns), 2), FLOAT64))
         if len(ids) != (wanted := 2 if streamed else len(types)):
@@ -47,7 +48,14 @@ class TableUpload:
             store.put_stream(ids[0], BlockSource(header, account.grant.table, label, store))
 
     def feed(self, data: memoryview) -> None:
-        self._reader.visit(data, self._take)
+        self._reader.feed(data, self._accept)
+
+    def _accept(self, index: int, plain: bytes) -> None:
+        """A host can seal a table of its own, so authentic plaintext is still checked."""
+        if index < self._header.records - 1:
+            self._take(view_block(plain, self._header, range(len(self._header.columns))))
+        else:
+            self._values[-1].array[...] = decode_statistics(plain)
 
     def _take(self, block: list[Array]) -> None:
         for value, part in zip(self._values[:-1], block, strict=False):
@@ -56,7 +64,6 @@ class TableUpload:
 
     def finish(self) -> list[Label]:
         self._reader.finish()
-        self._values[-1].array[...] = self._reader.statistics
         for id, value in zip(self._ids[-len(self._values) :], self._values, strict=True):
             self._store.put(id, value._replace(is_column=value is not self._values[-1]))
         return [self._values[-1].label] * len(self._ids)
@@ -68,33 +75,36 @@ class CheckpointUpload:
     def __init__(
         self, header: Header, loaded: Mapping[TableKey, Account], ids: Sequence[int], store: Store
     ) -> None:
-        self._accounts = {
-            key: account for key, account in loaded.items() if key.id in header.tables
-        }
-        if {key.id for key in self._accounts} != set(header.tables):
+        accounts = {key: account for key, account in loaded.items() if key.id in header.tables}
+        if {key.id for key in accounts} != set(header.tables):
             raise PolicyError(
                 "a checkpoint needs a live grant for each table that it was trained on; "
                 "load those tables in this Enclave first"
             )
-        require_live(frozenset(self._accounts.values()))
-        self._reader = CheckpointReader(header, list(self._accounts))
+        require_live(frozenset(accounts.values()))
+        self._reader = RecordReader(header, file_key("checkpoint", header, list(accounts)))
+        sources = tables_of_arrays(header, list(accounts))
+        self._labels = [frozenset(accounts[table] for table in own) for own in sources]
         if len(ids) != len(header.arrays):
             raise EnclaveError(f"malformed message: this checkpoint needs {len(header.arrays)} ids")
         sizes = list(map(byte_size, header.arrays))
         self._leases = list(map(store.lease, sizes))
         self._scratch = store.lease(max(sizes))
-        self._ids, self._store, self._names = ids, store, [array.name for array in header.arrays]
+        self._ids, self._store, self._specs = ids, store, header.arrays
+        self._values: list[Value] = []
 
     def feed(self, data: memoryview) -> None:
-        self._reader.feed(data)
+        self._reader.feed(data, self._accept)
+
+    def _accept(self, index: int, plain: bytes) -> None:
+        array = decode_array(plain, self._specs[index].dtype, self._specs[index].shape)
+        self._values.append(Value(array, self._labels[index], self._leases[index]))
 
     def finish(self) -> list[Label]:
-        found, labels = self._reader.finish(), []
-        for id, name, lease in zip(self._ids, self._names, self._leases, strict=True):
-            array, tables = found[name]
-            labels.append(frozenset(self._accounts[table] for table in tables))
-            self._store.put(id, Value(np.require(array, None, ["C", "A"]), labels[-1], lease))
-        return labels
+        self._reader.finish()
+        for id, value in zip(self._ids, self._values, strict=True):
+            self._store.put(id, value)
+        return self._labels
 
 
 def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
@@ -107,10 +117,8 @@ def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
 
 def names(state: SessionState, request: wire.NamesRequest) -> wire.ValuesReply:
     """The chunk is not parsed, as the time for that would depend on the names. Programs read it."""
-    (header, account), data = (
-        _granted(state, request.header, request.grant),
-        codec.raw(request.data),
-    )
+    header, account = _granted(state, request.header, request.grant)
+    data = codec.raw(request.data)
     require(0 <= request.chunk * CHUNK_SIZE < header.names_size, "the names have no such chunk")
     label, lease = frozenset([account]), state.store.lease(len(data))
     plain = RecordCipher(header, account.grant.table.key).open_chunk(0, request.chunk, data)

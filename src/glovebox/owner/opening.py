@@ -12,11 +12,11 @@ from glovebox.owner.decoding import decode_result, decode_table
 from glovebox.owner.keyring import Keyring, Paths
 from glovebox.owner.paths import read_pieces, refuse_overwriting, sealed_file
 from glovebox.owner.writing import BATCH_BYTES, writer_for
-from glovebox.sealed.arrays import ArrayReader
 from glovebox.sealed.description import DUPLICATES, describe_duplicates, result_contents
 from glovebox.sealed.files import StrPath, atomic_write
 from glovebox.sealed.header import Header
 from glovebox.sealed.keys import TableKey
+from glovebox.sealed.owner_result import ArrayReader
 from glovebox.sealed.owner_table import CategoryNames, OwnerTableReader
 
 

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
-import numpy as np
-
 from glovebox.errors import IntegrityError, ShapeError, UnsupportedError
 from glovebox.sealed import keys
 from glovebox.sealed.header import DTYPES, MAX_RANK, ArraySpec, Header, make_header
 from glovebox.sealed.keys import KEY_SIZE, SALT_SIZE, TableKey, distinct, share_of, tag_of
-from glovebox.sealed.records import RecordCipher, RecordReader, decode_array
+from glovebox.sealed.records import RecordCipher
 
 Kind = Literal["result", "checkpoint"]
 _NO_TABLE = {
@@ -60,24 +58,3 @@ def file_key(kind: Kind, header: Header, tables: Sequence[TableKey]) -> bytes:
     if header.tags:
         return keys.combine_shares([share_of(t, header.digest) for t in set(tables)], header.salt)
     return keys.combine(tables, header.salt)
-
-
-class ArrayReader:
-    """Decrypts the bytes after the header. Raises IntegrityError, and then stays failed."""
-
-    def __init__(self, header: Header, key: bytes) -> None:
-        self.header, self._records = header, RecordReader(header, key)
-        self._arrays: dict[str, np.ndarray] = {}
-
-    def feed(self, data: bytes | memoryview) -> None:
-        """Take the next bytes, in pieces of any size."""
-        self._records.feed(data, self._accept)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays by name. Raises IntegrityError unless the whole file has been fed."""
-        self._records.finish()
-        return self._arrays
-
-    def _accept(self, index: int, plain: bytes) -> None:
-        spec = self.header.arrays[index]
-        self._arrays[spec.name] = decode_array(plain, spec.dtype, spec.shape)

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from glovebox.sealed.arrays import ArrayReader, begin_arrays, file_key
+from glovebox.sealed.arrays import begin_arrays
 from glovebox.sealed.header import ArraySpec, Header
 from glovebox.sealed.keys import TableKey, distinct
 from glovebox.sealed.records import RecordCipher
@@ -24,16 +22,7 @@ def begin_checkpoint(
     return begin_arrays("checkpoint", specs, all_tables, labels=labels)
 
 
-class CheckpointReader(ArrayReader):
-    """Decrypts the bytes after a checkpoint's header, given the keys of exactly its tables."""
-
-    def __init__(self, header: Header, tables: Sequence[TableKey]) -> None:
-        super().__init__(header, file_key("checkpoint", header, tables))
-        self._tables = distinct(tables)
-
-    def finish(self) -> dict[str, tuple[np.ndarray, tuple[TableKey, ...]]]:
-        """Each array with the tables that it depends on, if the whole file has been fed."""
-        return {
-            name: (array, tuple(self._tables[position] for position in label))
-            for (name, array), label in zip(self.arrays().items(), self.header.labels, strict=True)
-        }
+def tables_of_arrays(header: Header, tables: Sequence[TableKey]) -> list[tuple[TableKey, ...]]:
+    """For each array, those of the checkpoint's `tables` that it depends on."""
+    ordered = distinct(tables)
+    return [tuple(ordered[position] for position in label) for label in header.labels]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -15,8 +16,8 @@ from glovebox.sealed.header import BYTES_PER_NAME, MAX_NAMES_SIZE, Column, Heade
 from glovebox.sealed.keys import TableKey
 from glovebox.sealed.names import KEY_SIZE, NAMES_BASE_SIZE, NUMBER, ORDERED, keys_start
 from glovebox.sealed.reading import DEFAULT_READING, Reading
-from glovebox.sealed.records import encode_array
-from glovebox.sealed.table import BLOCK_SIZE, TableReader, TableWriter, check_key
+from glovebox.sealed.records import RecordReader, encode_array
+from glovebox.sealed.table import BLOCK_SIZE, TableWriter, check_key, decode_statistics, view_block
 from glovebox.sealed.text import TEXT_VERSION
 
 # For each column: its category names in the order of their codes, or None if it has none.
@@ -27,28 +28,44 @@ _KEY = np.dtype([("hash", "S16"), ("rank", "<u4")])
 _BATCH_NAMES = 1 << 15
 
 
-class OwnerTableReader(TableReader):
-    """Starts right after the header. Sets `category_names` and `reading` before the first block."""
+class OwnerTableReader:
+    """Decrypts the bytes after a table's header. Raises IntegrityError, and then stays failed.
 
+    A block is authentic as soon as it is delivered, but only `finish` shows that none is missing.
+    """
+
+    # Set before the first block.
     category_names: CategoryNames
     reading: Reading
+    # Set by the last record: see `decode_statistics`.
+    statistics: np.ndarray
 
     def __init__(self, header: Header, table_key: TableKey) -> None:
         check_key(header, table_key)
-        super().__init__(header, table_key, first_record=0)
+        self.header, self._records = header, RecordReader(header, table_key.key)
+
+    def visit(self, data: bytes | memoryview, take: Callable[[list[np.ndarray]], None]) -> None:
+        """Take the next bytes. `take` gets each finished block, as read-only, unaligned columns."""
+        self._records.feed(data, partial(self._accept, take))
 
     def _accept(self, take: Callable[[list[np.ndarray]], None], index: int, plain: bytes) -> None:
-        if index:
-            super()._accept(take, index, plain)
-        else:
+        if index == 0:
             self.category_names = decode_names(plain, self.header)
             self.reading = decode_reading(plain, self.header)
+        elif index < self.header.records - 1:
+            take(view_block(plain, self.header, range(len(self.header.columns))))
+        else:
+            self.statistics = decode_statistics(plain)
 
     def feed(self, data: bytes | memoryview) -> list[list[np.ndarray]]:
         """Take the next bytes. Return the row blocks that they complete: one array per column."""
         blocks: list[list[np.ndarray]] = []
         self.visit(data, lambda block: blocks.append([a.astype(a.dtype.name) for a in block]))
         return blocks
+
+    def finish(self) -> None:
+        """Raise IntegrityError unless the whole file has been fed."""
+        self._records.finish()
 
 
 class OwnerTableWriter(TableWriter):

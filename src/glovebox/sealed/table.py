@@ -1,7 +1,6 @@
 """Sealed tables. The records are the category names, then blocks of rows, then the statistics."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +16,7 @@ from glovebox.sealed.header import (
     make_header,
 )
 from glovebox.sealed.keys import TableKey
-from glovebox.sealed.records import RecordCipher, RecordReader, encode_array, view_array
+from glovebox.sealed.records import RecordCipher, encode_array, view_array
 
 # The code of a category that the table given to `--like` does not have.
 UNSEEN = -1
@@ -37,35 +36,6 @@ def check_key(header: Header, table_key: TableKey) -> None:
             "The key or grant is for another table, or this file's header was altered. "
             "Each sealing of a table needs a grant of its own."
         )
-
-
-class TableReader:
-    """Decrypts the bytes after a table's names. Raises IntegrityError, and then stays failed.
-
-    A block is authentic as soon as it is delivered, but only `finish` shows that none is missing.
-    """
-
-    # Set by the last record: float64 [columns, 2], the mean and population standard deviation of
-    # each column's finite values. Zeros for a category column, or if no value is finite.
-    statistics: np.ndarray
-
-    def __init__(self, header: Header, table_key: TableKey, first_record: int = 1) -> None:
-        self.header, self._records = header, RecordReader(header, table_key.key, first_record)
-
-    def visit(self, data: bytes | memoryview, take: Callable[[list[np.ndarray]], None]) -> None:
-        """Take the next bytes. `take` gets each finished block, as read-only, unaligned columns."""
-        self._records.feed(data, partial(self._accept, take))
-
-    def _accept(self, take: Callable[[list[np.ndarray]], None], index: int, plain: bytes) -> None:
-        """A host can seal a table of its own, so authentic plaintext is still checked."""
-        if index < self.header.records - 1:
-            take(view_block(plain, self.header, range(len(self.header.columns))))
-        else:
-            self.statistics = decode_statistics(plain)
-
-    def finish(self) -> None:
-        """Raise IntegrityError unless the whole file has been fed."""
-        self._records.finish()
 
 
 class TableWriter:
@@ -149,6 +119,10 @@ def view_block(plain: bytes, header: Header, indices: Iterable[int]) -> list[np.
 
 
 def decode_statistics(plain: bytes) -> np.ndarray:
+    """float64 [columns, 2]: the mean and population standard deviation of each one's finite values.
+
+    Zeros for a category column, or if no value is finite.
+    """
     statistics = view_array(plain, "float64", (-1, 2)).astype(np.float64)
     bits = statistics.view(np.uint64)  # NumPy's work on floats is not constant-time.
     if (bits & _EXPONENT == _EXPONENT).any() or (bits[:, 1] > _MINUS_ZERO).any():
