@@ -38,6 +38,8 @@ HANDLERS: dict[type, Callable[[SessionState, Any], Record | None]] = {
     wire.ExportDataRequest: streams.export_data,
     wire.PrivateRequest: dp.private,
     wire.PrivateStepsRequest: dp.private_steps,
+    wire.MeasureRequest: dp.measure,
+    wire.MeasureRowsRequest: dp.measure_rows,
 }
 
 

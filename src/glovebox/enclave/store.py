@@ -19,6 +19,8 @@ class Value(NamedTuple):
     lease: Lease | None = None
     # Whether this is a whole column of its label's one table, just as it was sealed.
     is_column: bool = False
+    # If it is consecutive rows of such a column: the first one's index in the table.
+    first_row: int | None = None
 
 
 class Stream:
@@ -36,7 +38,7 @@ class Store:
 
     def __init__(self, pool: MemoryPool) -> None:
         self.pool, self.stop = pool, Stop()
-        self._scratch: list[Lease] = []
+        self._scratch: list[object] = []
         self._values: dict[int, Value] = {}
         self._streams: dict[int, Stream] = {}
 
@@ -48,8 +50,8 @@ class Store:
         self.hold(self.lease(size))
         probe(size)
 
-    def hold(self, lease: Lease) -> None:
-        """Keep a lease until the reply to this request has been sent."""
+    def hold(self, lease: object) -> None:
+        """Keep a lease, or what has some, until the reply to this request has been sent."""
         self._scratch.append(lease)
 
     def end_request(self) -> None:

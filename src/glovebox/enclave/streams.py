@@ -65,8 +65,8 @@ class Fetch(Stream):
         self.leases = [store.lease(type.nbytes) for type in types]
         self.arrays = [np.empty(*type) for type in types]
         self.done, self.rows = 0, rows
-        # Whether these are a table's rows, all of them and in their stored order.
-        self.as_sealed = rows == source.header.rows and not isinstance(source, SpoolWriter)
+        # Whether these are a table's rows from `first` on, in their stored order and with no gap.
+        self.as_sealed, self.first = not isinstance(source, SpoolWriter), 0
 
     def take(self, block: int, pick: Array | None, data: memoryview) -> memoryview:
         """Add the rows `pick`, or all, of the block that `data` starts with. Returns the rest."""
@@ -78,7 +78,8 @@ class Fetch(Stream):
             require(pick.min() >= 0 and pick.max() < count, "the block has no such row")
             count = len(pick)
         require(self.done + count <= self.rows, "these are more rows than were announced")
-        self.as_sealed &= pick is None and self.done == block * header.block_rows
+        self.first = self.first if self.done else block * header.block_rows
+        self.as_sealed &= pick is None and self.first + self.done == block * header.block_rows
         size = cipher.sealed_size(1 + block)
         parts = view_block(cipher.open(1 + block, data[:size]), header, self.wanted)
         self.label = self.source.label  # A spool's may have grown since this fetch began.
@@ -126,8 +127,10 @@ def fetch_data(state: SessionState, request: wire.FetchDataRequest) -> wire.Valu
     if fetch.done < fetch.rows:
         state.store.put_stream(request.id, fetch)
     else:
+        whole = fetch.as_sealed and fetch.rows == fetch.source.header.rows
+        first = fetch.first if fetch.as_sealed else None
         for id, array, lease in zip(request.ids, fetch.arrays, fetch.leases, strict=True):
-            state.store.put(id, Value(array, fetch.label, lease, fetch.as_sealed))
+            state.store.put(id, Value(array, fetch.label, lease, whole, first))
     return wire.ValuesReply([policy.is_free(fetch.label)])
 
 

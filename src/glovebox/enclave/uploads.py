@@ -65,7 +65,8 @@ class TableUpload:
     def finish(self) -> list[Label]:
         self._reader.finish()
         for id, value in zip(self._ids[-len(self._values) :], self._values, strict=True):
-            self._store.put(id, value._replace(is_column=value is not self._values[-1]))
+            as_column = value._replace(is_column=True, first_row=0)
+            self._store.put(id, value if value is self._values[-1] else as_column)
         return [self._values[-1].label] * len(self._ids)
 
 

@@ -26,7 +26,7 @@ from glovebox.ops.axes import as_int
 from glovebox.training import checkpoint
 from glovebox.training.batches import Batches, Dataset
 from glovebox.training.epochs import Predictions
-from glovebox.training.private import Privacy
+from glovebox.training.private import Privacy, require_clip_norm
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -117,6 +117,8 @@ class SecretModel:
             privacy is None or isinstance(privacy, Privacy),
             "privacy must be gb.Privacy(epsilon, delta, clip_norm)",
         )
+        if privacy is not None:
+            require_clip_norm(privacy)
         epochs, initial_epoch = as_int(epochs, "epochs"), as_int(initial_epoch, "initial_epoch")
         training, held_out = as_secrets(self._model, x, y, sample_weight, class_weight), None
         if validation_data is not None:

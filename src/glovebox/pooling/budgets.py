@@ -80,12 +80,12 @@ class Budgets:
         found.update(zip(free, self._lead.call(wire.ReadRequest(free)).values, strict=True))
         return [found[id] for id in ids]
 
-    def payer_of_private(self, message: Message) -> Mirror:
-        """The first member that can pay for a private run. Its parts cannot be put together."""
-        own = self._lead.call(wire.BudgetRequest(message["columns"]))
+    def payer_of_private(self, ids: Sequence[int], asked: Sequence[float]) -> Mirror:
+        """The first member that has this epsilon and delta. Parts cannot be put together."""
+        own = self._lead.call(wire.BudgetRequest(ids))
         if own.kind in ("open", "void"):
             return self._lead
-        parts, asked = self._parts(message["columns"]), (message["epsilon"], message["delta"])
+        parts = self._parts(ids)
         for mirror, part in zip(self._mirrors, parts, strict=True):
             if all(have >= need * _NEARLY for have, need in zip(part.privacy, asked, strict=True)):
                 return mirror
@@ -93,10 +93,10 @@ class Budgets:
             return self._lead  # For the enclave's refusal.
         each = ", ".join(f"({part.privacy[0]:g}, {part.privacy[1]:g})" for part in parts)
         raise PolicyError(
-            f"this run asks for epsilon {asked[0]} and delta {asked[1]}. A pool's budget is split "
-            f"among its members, one of which must pay for a whole private run, and they have "
-            f"{each} left. Nothing was spent. Ask for less, or use one Enclave with a grant of "
-            "its own"
+            f"this asks for epsilon {asked[0]} and delta {asked[1]}. A pool's budget is split "
+            f"among its members, one of which must pay for a whole private run or statistic, and "
+            f"they have {each} left. Nothing was spent. Ask for less, or use one Enclave with a "
+            "grant of its own"
         )
 
     def _parts(self, ids: Sequence[int]) -> list[wire.BudgetReply]:

@@ -33,6 +33,8 @@ _READS = {
     "export_data": ["id", "value"],
     "private": ["columns", "state", "constants"],
     "private_steps": ["id", "state"],
+    "measure": ["id", "table", "constants"],
+    "measure_rows": ["id", "columns"],
 }
 # What cannot be made again, since it has a key or noise of its own. By the request that makes it.
 _UNREPEATABLE = {
@@ -41,6 +43,7 @@ _UNREPEATABLE = {
     "export_start": "a file that it was writing",
     "private": "a private run, whose budget is spent",
     "private_steps": "a private run, whose budget is spent",
+    "measure": "a call with privacy=, whose budget is spent",
 }
 _serials = itertools.count()
 
@@ -203,5 +206,7 @@ def _ids_made(message: Message) -> list[int]:
         case "load" | "restore":
             return [UPLOAD]
         case "names" | "fetch" | "spool" | "export" | "export_start" | "private":
+            return [message["id"]]
+        case "measure" if message["privacy"]:
             return [message["id"]]
     return []

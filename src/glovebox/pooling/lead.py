@@ -125,15 +125,9 @@ class LeadConnection(Connection):
         kind, lead = message["type"], self._mirror(ranks[0])
         if kind == "budget" and len(ranks) > 1:
             return self._budgets(ranks).total(message["ids"]).to_message()
-        target = lead
-        if kind == "private" and len(ranks) > 1:
-            self._team.note_unsharded("a private run")
-            target = self._budgets(ranks).payer_of_private(message)
-            if target is not lead:
-                save(self.journal, lead, self.journal.computed(ids_read(message)))
-        elif kind == "private_steps":
-            homes = (self._mirrors.get(rank) for rank in ranks)
-            target = next((m for m in homes if m and message["id"] in m.present), lead)
+        target = self._target(message, ranks, lead)
+        if target is not lead and kind in ("private", "measure"):
+            save(self.journal, lead, self.journal.computed(ids_read(message)))
         started, kept = time.monotonic(), self.journal.kept
         try:
             reply = target.request(message)
@@ -149,6 +143,21 @@ class LeadConnection(Connection):
         if self._wear >= 1 and kind == "run":
             self._save_computed(lead)
         return reply
+
+    def _target(self, message: Message, ranks: list[int], lead: Mirror) -> Mirror:
+        """Private work starts on a member that can pay for it, and stays there."""
+        match message["type"]:
+            case "private" if len(ranks) > 1:
+                self._team.note_unsharded("a private run")
+                asked = message["epsilon"], message["delta"]
+                return self._budgets(ranks).payer_of_private(message["columns"], asked)
+            case "measure" if message["privacy"] and len(ranks) > 1:
+                self._team.note_unsharded("a private statistic")
+                return self._budgets(ranks).payer_of_private([message["table"]], message["privacy"])
+            case "private_steps" | "measure" | "measure_rows":
+                homes = (self._mirrors.get(rank) for rank in ranks)
+                return next((m for m in homes if m and message["id"] in m.present), lead)
+        return lead
 
     def _release_together(self, message: Message, ranks: list[int]) -> Message | None:
         """The reply to a request that the lead has refused, if more members could pay for it."""

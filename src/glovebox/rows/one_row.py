@@ -11,7 +11,7 @@ from glovebox.core.types import INT64, TensorType
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.primitives.index import gather
 from glovebox.rows.row_rules import as_array, operands
-from glovebox.rows.rowwise import RowWise
+from glovebox.rows.rowwise import RowWise, TableRows
 from glovebox.wire.codec import NoRoomError
 
 
@@ -24,23 +24,19 @@ class OneRow:
 
     def __init__(self, runtime: Runtime, secrets: Sequence[Secret]) -> None:
         plan = RowWise(secrets, through_computed=True)
-        try:
-            _require_stored_rows(plan)
-            self.table = plan.of_one_table()
-        except UnsupportedError as error:
-            raise PolicyError(f"a private run takes one row at a time, but {error}") from None
+        self.table = stored_rows_of(plan, "a private run")
         self.rows, place = plan.rows, placeholder(TensorType((1,), INT64))
         self.inputs, leaves = [place], []
         for (value, selection), column in zip(plan.leaves, self.table.columns, strict=True):
             if column is None:
                 own = gather(constant(as_array(selection.rows)), place)
-                leaves.append(gather(_without_foreign(runtime, value), own))
+                leaves.append(gather(without_foreign(runtime, value), own))
             else:
                 type = self.table.source.type(column, 1)
                 leaves.append(placeholder(type, node_of(value).op.categories))
                 self.inputs.append(leaves[-1])
         self.values = plan.record(
-            1, leaves, [_without_foreign(runtime, value) for value in plan.shared]
+            1, leaves, [without_foreign(runtime, value) for value in plan.shared]
         )
 
     @functools.cached_property
@@ -58,6 +54,15 @@ class OneRow:
         return found
 
 
+def stored_rows_of(plan: RowWise, work: str) -> TableRows:
+    """Raises a PolicyError about `work` unless each row comes from one stored row of one table."""
+    try:
+        _require_stored_rows(plan)
+        return plan.of_one_table()
+    except UnsupportedError as error:
+        raise PolicyError(f"{work} takes one row at a time, but {error}") from None
+
+
 def _require_stored_rows(plan: RowWise) -> None:
     """Sorts, joins and predictions give values that no longer say which rows they came from."""
     for node in ancestors([node_of(leaf.value) for leaf in plan.leaves], operands):
@@ -67,7 +72,7 @@ def _require_stored_rows(plan: RowWise) -> None:
         ):
             raise UnsupportedError(
                 "these rows or their filter were computed ahead, by an op that mixes the rows, "
-                "such as a join, a sort, a split with stratify or groups, or by predict. Train on "
+                "such as a join, a sort, a split with stratify or groups, or by predict. Use "
                 "one sealed table, filtered by conditions on each row and cut by a plain split. "
                 "For a join, ask the owner to seal the joined table"
             )
@@ -84,6 +89,6 @@ def whole_column_bytes(plan: RowWise, sizes: Sizes) -> int:
     )
 
 
-def _without_foreign(runtime: Runtime, value: Secret) -> Secret:
+def without_foreign(runtime: Runtime, value: Secret) -> Secret:
     """A framework's tensor cannot be an input of the per-example program, so it is sent first."""
     return runtime.materialize([value])[0] if node_of(value).foreign else value

@@ -22,7 +22,7 @@ from glovebox.torch.taping import DeviceValues
 from glovebox.training.batches import Batches
 from glovebox.training.dp_sgd import start_run, table_label
 from glovebox.training.per_example import PerExampleStep
-from glovebox.training.private import Privacy, PrivateRun
+from glovebox.training.private import Privacy, PrivateRun, require_clip_norm
 
 # The enclave's memory for adding up the losses: at all, and for each epoch.
 _LOSS_BYTES, _BYTES_PER_EPOCH = 1 << 16, 1 << 13
@@ -51,6 +51,7 @@ def fit_private(
     require(callable(loss_fn), "loss_fn must be a function, such as nn.CrossEntropyLoss()")
     require(isinstance(optimizer, torch.optim.Optimizer), "optimizer must be a PyTorch optimizer")
     require(isinstance(privacy, Privacy), "privacy must be a gb.Privacy(epsilon, delta, clip_norm)")
+    require_clip_norm(privacy)
     for name, count in ("batch_size", batch_size), ("epochs", epochs):
         is_count = isinstance(count, Integral) and not isinstance(count, bool) and count > 0
         require(is_count, f"{name} must be a whole number above 0, not {count!r}")

@@ -20,18 +20,28 @@ from glovebox.wire.requests import PrivateRequest, PrivateStepsRequest
 
 @dataclass(frozen=True)
 class Privacy:
-    """What one call of `fit` may spend. Each row's gradient is clipped to `clip_norm`."""
+    """What one call may spend. Only training needs `clip_norm`, for each row's gradient."""
 
     epsilon: float
     delta: float
-    clip_norm: float
+    clip_norm: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            if name == "clip_norm" and value is None:
+                continue
             is_number = isinstance(value, Real) and not isinstance(value, bool)
             require(is_number, f"{name} must be a plain number, not {type(value).__name__}")
             require(0 < value < math.inf, f"{name} must be above 0 and finite, not {value}")
         require(self.delta < 1, "delta must be below 1, and should be far below 1 / the row count")
+
+
+def require_clip_norm(privacy: Privacy) -> None:
+    require(
+        privacy.clip_norm is not None,
+        "private training clips each row's gradient, so it needs a clip_norm, as in "
+        f"gb.Privacy({privacy.epsilon:g}, {privacy.delta:g}, clip_norm=1.0). Nothing was spent",
+    )
 
 
 class PrivateRun:
@@ -56,6 +66,7 @@ class PrivateRun:
         steps: int,
         spare: int = 0,
     ) -> None:
+        require_clip_norm(privacy)
         pairs = [*states, *gradients]
         first = [*(old for old, _ in pairs), *row.inputs]
         program, sources = lower([*(new for _, new in pairs), *metrics], first)
@@ -71,9 +82,9 @@ class PrivateRun:
             rows=np.ascontiguousarray(as_array(row.table.rows)),
             state=[handle.id for handle in initial],
             constants=[s.id if isinstance(s, Handle) else s for s in sources[len(first) :]],
-            epsilon=_shortest_decimal(privacy.epsilon),
-            delta=_shortest_decimal(privacy.delta),
-            clip_norm=_shortest_decimal(privacy.clip_norm),
+            epsilon=shortest_decimal(privacy.epsilon),
+            delta=shortest_decimal(privacy.delta),
+            clip_norm=shortest_decimal(privacy.clip_norm),
             rate=float(rate),
             steps=int(steps),
             spare=spare,
@@ -95,6 +106,6 @@ class PrivateRun:
         del self._handle
 
 
-def _shortest_decimal(number: Any) -> float:
+def shortest_decimal(number: Any) -> float:
     """Widened as it is, a float32's 0.1 would be a little more than a budget of 0.1."""
     return float(str(number)) if isinstance(number, np.floating) else float(number)

@@ -18,7 +18,7 @@ from glovebox.errors import EnclaveError, ShapeError
 Message: TypeAlias = dict[str, Any]
 
 # Raise it to lock out enclaves that must not be trusted, even if no message has changed.
-PROTOCOL = 7
+PROTOCOL = 8
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
 

@@ -260,3 +260,31 @@ class PrivateStepsRequest(Request[ValuesReply], kind="private_steps"):
     steps: int
     state: Operands
     keep: Sequence[int]
+
+
+class MeasureRequest(Request[EmptyReply], kind="measure"):
+    """Start a measurement for the call `id`. With `privacy` this starts the call, and pays."""
+
+    id: int
+    table: int  # A value or a stream with the table's label.
+    privacy: tuple[float, float] | None  # Epsilon and delta.
+    define: Sequence[Any]
+    columns: int
+    constants: Operands
+    rows: int  # In a microbatch.
+    share: float
+    norm: float
+    spare: int = 0  # Bytes to reserve for the chunks of rows.
+
+
+class MeasureReply(Record):
+    sums: np.ndarray
+    deviation: float
+
+
+class MeasureRowsRequest(Request[MeasureReply], kind="measure_rows"):
+    """Add a chunk of rows to a call's measurement. Only the `last` one's reply holds anything."""
+
+    id: int
+    columns: Operands
+    last: bool

@@ -10,16 +10,13 @@ import math
 
 import numpy as np
 
+from glovebox.core.gaussian_dp import MAX_NOISE, MIN_NOISE, TRUNCATION
 from glovebox.core.types import Array
 from glovebox.errors import PolicyError
 
 # Renyi orders. Each band has one integration grid, which must be wide enough for its top order.
 _BANDS = (1 + np.arange(1, 100) / 10, np.arange(11.0, 64), 2.0 ** np.arange(7, 11))
 _ORDERS = np.concatenate(_BANDS)
-# Noise multipliers: deviation over clipping norm. A run that could do with less gets the minimum.
-_MIN_NOISE, _MAX_NOISE = 0.2, 2.0**24
-# Sampled noise ends at this many deviations. An output past that reveals a row: delta pays for it.
-_TRUNCATION = 9.4
 # The part of delta that pays for batches that are cut to their capacity.
 _OVERFLOW = 0.01
 
@@ -61,7 +58,7 @@ def _log_moments(orders: Array, noise: float, rate: float) -> Array:
 def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
     """What `steps` noisy sums spend, when each takes each row with probability `rate`."""
     delta *= 1 - _OVERFLOW
-    delta -= steps * rate * math.exp(-(max(0, _TRUNCATION - 1 / noise) ** 2) / 2)
+    delta -= steps * rate * math.exp(-(max(0, TRUNCATION - 1 / noise) ** 2) / 2)
     if delta <= 0:
         return math.inf
     moments = np.concatenate([_log_moments(band, noise, rate) for band in _BANDS])
@@ -73,7 +70,7 @@ def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
 @functools.lru_cache(256)
 def calibrate(target: float, rate: float, steps: int, delta: float) -> float:
     """The least noise multiplier, within 0.1%, for which `epsilon` is at most `target`."""
-    low, high = _MIN_NOISE, _MAX_NOISE
+    low, high = MIN_NOISE, MAX_NOISE
     if (least := epsilon(high, rate, steps, delta)) > target:
         raise PolicyError(
             f"no amount of noise is known to give epsilon {target:g} at delta {delta:g}. "

@@ -126,13 +126,14 @@ class _LookupRows:
             firsts = offset_ids(firsts, terms)
             empty = zeros(TensorType((rows * terms, width), updates.dtype), updates)
             updates = scatter_add(empty, firsts, updates).reshape(updates.shape)
-        self._updates = mask(updates.astype(FLOAT32), ((ids >= 0) & (ids < size))[:, :, None])
-        self.squared_norms = Squares()(_flat(self._updates))
+        self._updates = x = mask(updates, ((ids >= 0) & (ids < size))[:, :, None])
+        # With no second factor, a float64 square that underflows is far too small to matter.
+        self.squared_norms = (x * x).sum((1, 2)) if x.dtype == FLOAT64 else Squares()(_flat(x))
 
     def scaled_sum(self, scales: Expr, keep: Expr) -> Expr:
         empty = zeros(TensorType((self._size, self._updates.shape[2]), FLOAT64), scales)
         updates = _masked(self._updates.astype(FLOAT64), keep) * scales[:, None, None]
-        return scatter_add(empty, self._ids, updates)
+        return updates.sum((0, 1)) if self._size == 1 else scatter_add(empty, self._ids, updates)
 
 
 def _summands(batch: Batch, value: int) -> tuple[list[int], list[int]] | None:
@@ -211,12 +212,14 @@ class Clipped:
                 part = op(part)
             parts.append(part.reshape(part.size))
         self.total = concatenate(parts)
-        self._growth = max(form.growth for form in forms)
+        self._rows, self._growth = batch.rows, max(form.growth for form in forms)
+        self._grouped = any(isinstance(form, _WholeGradient | _OuterProduct) for form in forms)
 
-    def error(self, rows: int) -> float:
-        """By what fraction of the norm rounding could add to one row's effect on a sum of `rows`.
+    def error(self, batches: int) -> float:
+        """By what fraction of the norm rounding could add to one row's effect on so many `total`s.
 
         The first term is for the norms. Each addition may round by a part in 2^24, or in 2^53, of
-        the total so far, both with and without the row: first within its group, then in float64.
+        the sum so far, with and without the row: in its group, in its batch, and over the batches.
         """
-        return 2.0**-15 + 2.0**-23 * (_GROUP + 2) * _GROUP + 2.0**-52 * rows * rows * self._growth
+        wide = self._rows**2 * self._growth + (batches + 2) * batches * self._rows
+        return 2.0**-15 + 2.0**-23 * (_GROUP + 2) * _GROUP * self._grouped + 2.0**-52 * wide

@@ -1,10 +1,10 @@
-"""The one mechanism: sample rows, clip each row's vector, sum, and add Gaussian noise.
+"""The one mechanism: clip each row's vector, sum, and add Gaussian noise. Here, over sampled rows.
 
 Its user plans it, leases its `scratch`, calibrates it and pays for it, in that order, so that
 whatever can refuse comes before the debit. No row is read until then.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from glovebox.enclave.dp.noise import NoiseSource
 from glovebox.enclave.dp.per_example import PerExampleProgram
 from glovebox.enclave.dp.programs import ClippedSum
 from glovebox.enclave.dp.rows import RowSource
+from glovebox.enclave.executor import Frame
 from glovebox.enclave.memory import probe
 from glovebox.enclave.store import Store, Value
 from glovebox.errors import PolicyError
@@ -27,6 +28,32 @@ from glovebox.primitives.random import Normal
 _MAX_WORKING_BYTES = 64 << 20
 # The temporary arrays behind one random number.
 _BYTES_PER_DRAW = 48
+
+
+def scratch_for(step: ClippedSum, noise: NoiseSource) -> int:
+    """The most bytes that random numbers take at once, for a microbatch or for the noise."""
+    return max(noise.bytes, _BYTES_PER_DRAW * step.largest_draw)
+
+
+def add_microbatch(
+    step: ClippedSum,
+    frame: Frame,
+    noise: NoiseSource,
+    rows: Sequence[Array],
+    parameters: Sequence[Array] = (),
+) -> None:
+    """Add to the frame's sums. `rows` are the indices and the values, which padding may lack."""
+    slots = iter(frame.slots[len(frame.outputs) :])
+    for x, slot in zip(rows, slots, strict=False):
+        slot[: len(x)], slot[len(x) :] = x.reshape(len(x), slot.shape[1]), 0
+    for op, slot in zip(step.draws, slots, strict=False):
+        size = slot.size
+        drawn = noise.normal(size) if isinstance(op, Normal) else noise.words(size, slot.itemsize)
+        slot[...] = drawn.reshape(slot.shape)
+    for read, slot in zip(step.reads, slots, strict=True):
+        slot[...] = parameters[read]
+    frame.step()
+    frame.carry()
 
 
 class DPParams(NamedTuple):
@@ -73,7 +100,7 @@ class Mechanism:
         self._slots = -(-capacity // self._sum.rows) * self._sum.rows
         self._source.reserve(params.rate, params.steps, self._slots, self._sum.rows, store)
         self._noise = NoiseSource(self._sum.clipped.total.size)
-        brief = self._source.scratch, self._noise.bytes, _BYTES_PER_DRAW * self._sum.largest_draw
+        brief = self._source.scratch, scratch_for(self._sum, self._noise)
         exact = sum(example.types[value].nbytes for value in example.exact)
         self.scratch = self._sum.bytes + max(brief) + exact
 
@@ -81,7 +108,7 @@ class Mechanism:
         """Set the noise, and return its multiplier. Raises PolicyError if none is enough."""
         epsilon, delta, clip_norm, rate, steps = self.params
         multiplier = accountant.calibrate(epsilon, rate, steps, delta)
-        sensitivity = clip_norm * (1 + self._sum.clipped.error(self._slots))
+        sensitivity = clip_norm * (1 + self._sum.clipped.error(self._slots // self._sum.rows))
         self._deviation = multiplier * sensitivity
         return multiplier
 
@@ -116,21 +143,7 @@ class Mechanism:
         for _ in range(steps):
             total.fill(0)
             for microbatch in self._source.batch():
-                self._fill(iter(frame.slots[len(sums) :]), microbatch, parameters)
-                frame.step()
-                frame.carry()
+                add_microbatch(self._sum, frame, self._noise, microbatch, parameters)
             with np.errstate(all="ignore"):
                 release(self._noise.add_noise(total, self._deviation))
         return [x.copy() for x in exact]
-
-    def _fill(self, slots: Iterator[Array], rows: list[Array], parameters: Sequence[Array]) -> None:
-        for values, slot in zip(rows, slots, strict=False):
-            slot[...] = values.reshape(slot.shape)
-        for op, slot in zip(self._sum.draws, slots, strict=False):
-            noise, size = self._noise, slot.size
-            drawn = (
-                noise.normal(size) if isinstance(op, Normal) else noise.words(size, slot.itemsize)
-            )
-            slot[...] = drawn.reshape(slot.shape)
-        for read, slot in zip(self._sum.reads, slots, strict=True):
-            slot[...] = parameters[read]
