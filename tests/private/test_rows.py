@@ -9,6 +9,7 @@ from private_runs import advance, paid, table
 import glovebox as gb
 from glovebox.enclave.dp import rows as row_source
 from glovebox.enclave.dp import sampling
+from glovebox.enclave.executor import Frame
 from glovebox.enclave.stopping import Stopped
 
 ROWS = np.arange(3000)[:100:-1].copy()
@@ -71,11 +72,9 @@ def test_a_step_that_is_stopped_leaves_no_rows_to_the_next(drawn, monkeypatch):
     columns = table(3000, 60)
     mechanism = paid(wide, columns, ROWS, 0.6, 9, 1 << 21)
     assert mechanism._slots > 2 * mechanism._sum.rows
-    fill = mechanism._fill
-    monkeypatch.setattr(mechanism, "_fill", lambda *args: fill(*args) or mechanism.stop.set())
-    with pytest.raises(Stopped):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Frame, "carry", lambda frame: mechanism.stop.set())
         advance(mechanism, 1)
-    monkeypatch.setattr(mechanism, "_fill", fill)
     mechanism.stop.clear()
     assert advance(mechanism, 1)[0] == pytest.approx(expected(columns, drawn[1:2]), rel=1e-12)
 
