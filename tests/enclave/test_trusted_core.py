@@ -45,6 +45,7 @@ ABSENT = {
         "sealed.owner_result sealed.owner_table"
     ),
     "the kernels that stand in for the core": "primitives.numpy_kernels",
+    "a pool of Python threads": "core.thread_pool",
     "the GPU": "linalg.gpu",
     "the worker": "worker",
     "the verifier": "attest.intel attest.snp attest.verify",

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from glovebox.core.registry import opaque
 from glovebox.core.secret import Secret
-from glovebox.core.types import Array, Shape
+from glovebox.core.thread_pool import shard
+from glovebox.core.types import Array, Shape, require
 from glovebox.errors import UnsupportedError
 from glovebox.linalg import dispatch
 from glovebox.primitives.matrix import MatrixPrimitive
@@ -65,18 +66,34 @@ class _UserPrimitive(MatrixPrimitive):
     def name(self) -> str:  # type: ignore[override]
         return type(self._op).__name__
 
-    @property
-    def takes_batches(self) -> bool:  # type: ignore[override]
-        return self._op.takes_batches
-
     def output_shapes(self, *shapes: Shape) -> Sequence[Shape]:
-        return self._op.output_shapes(*shapes)
+        found = self._op.output_shapes(*shapes)
+        require(
+            all(isinstance(shape, tuple | list) for shape in found),
+            "output_shapes must give a list of shapes, even for one output",
+        )
+        return found
 
     def flops(self, *shapes: Shape) -> int:
         return self._op.cost(*shapes)
 
-    def compute(self, *inputs: Array, out: Sequence[Array]) -> None:
-        return self._op.compute(*inputs, out=out)
+    def compute(self, *inputs: Array, out: Sequence[Array], threads: int) -> None:
+        count = len(inputs[0])
+
+        def work(part: slice) -> None:
+            for place in [part] if self._op.takes_batches else range(count)[part]:
+                self._compute([x[place] for x in inputs], tuple(y[place, ...] for y in out))
+
+        shard(work, count, self.flops(*[x.shape[-2:] for x in inputs]))
+
+    def _compute(self, inputs: list[Array], out: tuple[Array, ...]) -> None:
+        for view in inputs:
+            view.flags.writeable = False
+        returned = self._op.compute(*inputs, out=out)  # type: ignore[func-returns-value]
+        require(returned is None, "compute must fill the arrays of `out`, and return nothing")
 
     def partials(self, cotangents: Any, outputs: Any, inputs: Any) -> Sequence[Secret | None]:
-        return self._op.gradient(cotangents, outputs, inputs)
+        found = self._op.gradient(cotangents, outputs, inputs)
+        fits = isinstance(found, list | tuple) and len(found) == len(inputs)
+        require(fits, "gradient must give a list, with one entry for each input")
+        return found

@@ -53,7 +53,6 @@ def _triangle(x: Expr, lower: bool) -> Expr:
 class _Square(MatrixPrimitive):
     """An op on a square matrix, which takes `cubic` times n^3 operations."""
 
-    takes_batches = takes_threads = True
     cubic = 2.0
     guarded = False  # Whether it is the twin that runs the kernels of native/guarded/.
 

@@ -3,36 +3,32 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from glovebox.core.expr import Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
-from glovebox.core.threads import shard, thread_count, threads_for
+from glovebox.core.threads import threads_for
 from glovebox.core.types import FLOAT64, Array, Shape, TensorType, broadcast_shapes, require
 from glovebox.errors import ShapeError
 from glovebox.primitives.families import broadcast_axes, unbroadcast
 from glovebox.primitives.shape import concatenate
+from glovebox.primitives.tiles import tiles
 
 # Floating-point operations in one unit of `Op.cost`.
 _FLOPS_PER_UNIT = 16
-# The most elements, and the most matrices, that a thread copies at a time.
-_COPIED_ELEMENTS, _COPIED_MATRICES = 1 << 16, 1 << 12
+# The most elements that are copied at a time for each thread, unless one matrix has more.
+_COPIED_ELEMENTS = 1 << 16
 # Bytes for the Python objects of one thread's work.
 _THREAD_OVERHEAD = 16 << 10
 
 
 class MatrixPrimitive(Op):
-    """A subclass gives the first five methods, of which all but the last see one matrix.
+    """A subclass gives the first five methods, of which the first three see one matrix.
 
     Several outputs lie one after another in one flat tensor.
     """
-
-    # Whether `compute` takes a stack [count, rows, columns] in place of one matrix.
-    takes_batches: ClassVar[bool] = False
-    # Whether it also takes `threads`, and divides the stack among them itself.
-    takes_threads: ClassVar[bool] = False
 
     def output_shapes(self, *shapes: Any, **unused: Any) -> Sequence[Shape]:
         """Each output's shape, from each input's (rows, columns). Raises ShapeError."""
@@ -43,11 +39,11 @@ class MatrixPrimitive(Op):
         raise NotImplementedError
 
     def workspace(self, itemsize: int, *shapes: Any, **unused: Any) -> int:
-        """The most bytes that one call of `compute` allocates."""
+        """The most bytes that `compute` allocates for each of its threads."""
         raise NotImplementedError
 
     def compute(self, *inputs: Any, **out: Any) -> None:
-        """Fill each array of the tuple `out`. All arrays are contiguous, and of one dtype."""
+        """Fill each array of `out`, on `threads`. All are contiguous stacks [count, ...]."""
         raise NotImplementedError
 
     def partials(self, cotangents: Any, outputs: Any, inputs: Any) -> Sequence[Expr | None]:
@@ -62,10 +58,6 @@ class MatrixPrimitive(Op):
                 "it takes matrices, or stacks of them: shape [..., rows, columns]",
             )
             shapes = self.output_shapes(*[x.shape[-2:] for x in inputs])
-            require(
-                all(isinstance(shape, tuple | list) for shape in shapes),
-                "output_shapes must give a list of shapes, even for one output",
-            )
             batch = broadcast_shapes(*[x.shape[:-2] for x in inputs])
         except ShapeError as error:
             given = ", ".join(f"{x.dtype} {tuple(x.shape)}" for x in inputs)
@@ -91,7 +83,14 @@ class MatrixPrimitive(Op):
         return math.prod(batch) * flops // _FLOPS_PER_UNIT
 
     def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        return super().scratch(out) + self._run_scratch(inputs)
+        """Enough for `run` to copy every input."""
+        if not out.size:
+            return super().scratch(out)
+        count, shapes = math.prod(self.output_types(inputs)[0]), [x.shape[-2:] for x in inputs]
+        threads, itemsize = threads_for(count, self.flops(*shapes)), out.dtype.itemsize
+        copies = min(count, _tile_size(shapes, threads)) * sum(map(math.prod, shapes)) * itemsize
+        own = _THREAD_OVERHEAD + self.workspace(itemsize, *shapes)
+        return super().scratch(out) + copies + threads * own
 
     def kernel(self, *inputs: Array, out: Array) -> None:
         batch, types = self.output_types(inputs)
@@ -103,10 +102,7 @@ class MatrixPrimitive(Op):
 
     def input_grads(self, cotangents: Any, outputs: Any, inputs: Sequence[Expr]) -> list[Any]:
         """The `partials`, each in the type of its input."""
-        found = self.partials(cotangents, outputs, inputs)
-        fits = isinstance(found, list | tuple) and len(found) == len(inputs)
-        require(fits, "gradient must give a list, with one entry for each input")
-        pairs = zip(found, inputs, strict=True)
+        pairs = zip(self.partials(cotangents, outputs, inputs), inputs, strict=True)
         return [g if g is None else unbroadcast(g, x.shape).astype(x.dtype) for g, x in pairs]
 
     def batch(self, shape: Shape, *inputs: Batched) -> Expr:
@@ -129,64 +125,29 @@ class MatrixPrimitive(Op):
         """Fill `outputs`, with the stack spread over threads."""
         if not any(y.size for y in outputs):
             return
-        count, dtype = math.prod(batch), outputs[0].dtype
-        results = [y.reshape(count, *y.shape[len(batch) :]) for y in outputs]
-        ready = [
+        count, dtype, shapes = math.prod(batch), outputs[0].dtype, [x.shape[-2:] for x in inputs]
+        threads = threads_for(count, self.flops(*shapes))
+
+        def compute(matrices: Sequence[Array], results: Sequence[Array]) -> None:
+            size = math.prod(matrices[0].shape[:-2])
+            stacks = [x.reshape(size, *x.shape[-2:]) for x in matrices]
+            out = tuple(y.reshape(size, *y.shape[len(batch) :]) for y in results)
+            self.compute(*stacks, out=out, threads=threads)
+
+        if all(
             x.shape[:-2] == batch and x.dtype == dtype and x.flags.c_contiguous and x.flags.aligned
             for x in inputs
-        ]
-        cost = self.flops(*[x.shape[-2:] for x in inputs])
-        if self.takes_threads and all(ready):
-            stacks = [x.reshape(count, *x.shape[-2:]) for x in inputs]
-            return self.compute(*stacks, out=results, threads=threads_for(count, cost))
-        # The others are copied a few matrices at a time: a broadcast one may stand for millions.
-        copied = sum(math.prod(x.shape[-2:]) for x, r in zip(inputs, ready, strict=True) if not r)
-        step = max(1, min(_COPIED_ELEMENTS // copied, _COPIED_MATRICES)) if copied else count
+        ):
+            return compute(inputs, outputs)
+        # Copy a few matrices at a time: a broadcast one may stand for millions.
+        whole = [np.broadcast_to(x, batch + x.shape[-2:]) for x in inputs]
+        for tile in tiles(batch, _tile_size(shapes, threads)):
+            compute([np.require(x[tile], dtype, "CA") for x in whole], [y[tile] for y in outputs])
 
-        def matrices(x: Array, is_ready: bool, start: int, stop: int) -> Array:
-            if is_ready:
-                return x.reshape(count, *x.shape[-2:])[start:stop]
-            whole = np.broadcast_to(x, (1, *batch, *x.shape[-2:]))
-            # One index gives a view, so a large matrix is copied only once.
-            places = np.unravel_index(start if step == 1 else np.arange(start, stop), (1, *batch))
-            return np.require(whole[places], dtype, ["C", "A"]).reshape(stop - start, *x.shape[-2:])
 
-        def compute(start: int, stop: int) -> None:
-            own = [matrices(x, r, start, stop) for x, r in zip(inputs, ready, strict=True)]
-            out = tuple(y[start:stop] for y in results)
-            if self.takes_batches:
-                self._compute(own, out)
-                return
-            for index in range(stop - start):
-                self._compute([x[index] for x in own], tuple(y[index, ...] for y in out))
-
-        def work(part: slice) -> None:
-            for start in range(part.start, min(part.stop, count), step):
-                compute(start, min(start + step, part.stop, count))
-
-        shard(work, count, cost)
-
-    def _compute(self, inputs: list[Array], out: tuple[Array, ...]) -> None:
-        for view in inputs:
-            view.flags.writeable = False
-        returned = self.compute(*inputs, out=out)  # type: ignore[func-returns-value]
-        require(returned is None, "compute must fill the arrays of `out`, and return nothing")
-
-    def _run_scratch(self, inputs: Sequence[TensorType]) -> int:
-        """The most bytes that `run` holds at once, if it has to copy every input."""
-        batch, outputs = self.output_types(inputs)
-        if not any(y.size for y in outputs):
-            return 0
-        count, itemsize = math.prod(batch), outputs[0].dtype.itemsize
-        shapes = [x.shape[-2:] for x in inputs]
-        threads = min(count, thread_count()) if self.flops(*shapes) else 1
-        each = sum(map(math.prod, shapes))
-        # Picking several matrices takes an index for each axis, and may copy them twice.
-        several = min(count * each, threads * _COPIED_ELEMENTS) if count > 1 else 0
-        indices = 8 * (len(batch) + 2) * min(count, threads * _COPIED_MATRICES)
-        copies = max(threads * each, several) + several
-        own = _THREAD_OVERHEAD + self.workspace(itemsize, *shapes)
-        return copies * itemsize + indices + threads * own
+def _tile_size(shapes: Sequence[Shape], threads: int) -> int:
+    """How many matrices of each input are copied at a time."""
+    return threads * max(1, _COPIED_ELEMENTS // max(1, sum(map(math.prod, shapes))))
 
 
 def unpack(packed: Any, types: Sequence[TensorType]) -> list[Any]:

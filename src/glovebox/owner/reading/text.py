@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from glovebox.core.threads import shard
+from glovebox.core.thread_pool import shard
 from glovebox.errors import TableError
 from glovebox.owner import progress
 from glovebox.owner.reading.cell_table import CellTable
