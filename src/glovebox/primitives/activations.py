@@ -9,7 +9,6 @@ class Relu(Elementwise, name="relu"):
     """max(x, 0), with a gradient of 0 at 0."""
 
     kinds = "if"
-    in_place = (0,)
 
     def partials(self, g: Expr, y: Expr, x: Expr) -> list[Expr]:
         return [mask(g, y > 0)]
@@ -18,16 +17,12 @@ class Relu(Elementwise, name="relu"):
 class Sigmoid(Elementwise, name="sigmoid"):
     """1 / (1 + exp(-x)), with a gradient that is finite everywhere."""
 
-    in_place = (0,)
-
     def partials(self, g: Expr, y: Expr, x: Expr) -> list[Expr]:
         return [g * y * (1 - y)]
 
 
 class Softplus(Elementwise, name="softplus"):
     """log(1 + exp(x)), without overflow."""
-
-    temporaries = 3
 
     def partials(self, g: Expr, y: Expr, x: Expr) -> list[Expr]:
         return [g * Sigmoid()(x)]

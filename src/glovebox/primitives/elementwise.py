@@ -23,7 +23,6 @@ def _ufunc(
     partials: Callable[..., list[Expr]] | None = None,
     *,
     name: str | None = None,
-    temporaries: int = 0,
 ) -> Ufunc:
     """Define the op for `ufunc`, and return its instance."""
     name = name or ufunc.__name__
@@ -33,8 +32,7 @@ def _ufunc(
         "arity": ufunc.nin,
         "kinds": kinds,
         "predicate": any(loop.endswith("d->?") for loop in ufunc.types),
-        "temporaries": temporaries,
-        "in_place": () if temporaries else (0, 1),
+        "in_place": (0, 1),
         "kernel": staticmethod(ufunc),
         "partials": staticmethod(partials or (lambda *args: None)),
     }
@@ -68,7 +66,6 @@ power = _ufunc(
     "if",
     "a ** b. A negative integer power of an integer is truncated to 0, 1 or -1.",
     _power_partials,
-    temporaries=3,  # Of its kernel in `numpy_kernels`.
 )
 maximum = _ufunc(
     np.maximum,

@@ -8,7 +8,6 @@ from glovebox.core.expr import E, Expr
 from glovebox.core.op import Batched, InputGrads, Op, RowAxes
 from glovebox.core.types import BOOL, Shape, TensorType, broadcast_shapes, require
 from glovebox.errors import ShapeError
-from glovebox.primitives.tiles import tile_bytes
 
 _KIND_NAMES = {"b": "booleans", "i": "integers", "f": "floats"}
 
@@ -47,8 +46,6 @@ class Elementwise(Broadcasting):
     arity: ClassVar[int] = 1
     kinds: ClassVar[str] = "f"
     predicate: ClassVar[bool] = False
-    # How many arrays a kernel that works in tiles holds at once, each the size of a tile.
-    temporaries: ClassVar[int] = 0
 
     def infer(self, *inputs: TensorType) -> TensorType:
         require(len(inputs) == self.arity, f"it takes {self.arity} inputs")
@@ -61,10 +58,6 @@ class Elementwise(Broadcasting):
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return out.size // 4  # The planner joins most of these into chains.
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        temporaries = tile_bytes(out.size, self.temporaries * inputs[0].dtype.itemsize)
-        return super().scratch(out, *inputs) + temporaries
 
     def partials(self, *args: Any, **unused: Any) -> list[Expr] | None:
         """As `gradient`, but each in the output's shape. None if no input has a gradient."""

@@ -7,8 +7,6 @@ draws the same dropout masks here as in plain Keras. The seed is no key: this is
 from glovebox.core.op import Op
 from glovebox.core.types import TensorType, named_dtype, require
 
-BLOCK = 8192  # The NumPy kernel's counters at a time: the rounds then stay in the cache.
-
 
 class Uniform(Op, name="uniform"):
     """Uniform values in [0, 1), from a seed of two integers."""
@@ -24,9 +22,6 @@ class Uniform(Op, name="uniform"):
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 10 * out.size
-
-    def scratch(self, out: TensorType, *inputs: TensorType) -> int:
-        return super().scratch(out, *inputs) + 160 * min(out.nbytes // 16 + 1, BLOCK)
 
 
 class Normal(Uniform, name="normal"):

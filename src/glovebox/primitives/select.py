@@ -14,8 +14,6 @@ def bits(x: Array) -> Array:
 class Mask(Broadcasting, name="mask"):
     """The input where a condition holds, and zero elsewhere, even in place of NaN."""
 
-    in_place = (0,)
-
     def infer(self, x: TensorType, keep: TensorType) -> TensorType:
         require(keep.dtype == BOOL, "the condition must be boolean")
         return TensorType(broadcast_shapes(x.shape, keep.shape), x.dtype)

@@ -13,8 +13,6 @@ SLOPE = 2 / math.sqrt(math.pi)
 class Erf(Elementwise, name="erf"):
     """The error function."""
 
-    temporaries = 7
-
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
         return 20 * out.size
 

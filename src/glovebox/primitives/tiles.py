@@ -23,8 +23,3 @@ def tiles(shape: Shape, size: int = TILE) -> Iterable[tuple[Any, ...]]:
         for start in range(0, shape[0], step)
         for rest in tiles(shape[1:], size)
     )
-
-
-def tile_bytes(elements: int, each: int) -> int:
-    """The scratch of a kernel that holds `each` bytes for every element of one tile."""
-    return min(elements, TILE) * each

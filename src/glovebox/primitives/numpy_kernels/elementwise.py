@@ -5,17 +5,17 @@ import numpy as np
 from glovebox.core.types import Array
 from glovebox.primitives.activations import Relu, Sigmoid, Softplus
 from glovebox.primitives.elementwise import Ufunc, power
-from glovebox.primitives.numpy_kernels.binding import kernel_of
+from glovebox.primitives.numpy_kernels.binding import kernel_of, temporaries
 from glovebox.primitives.select import Bitcast, Cast, Mask, Where, bits
 from glovebox.primitives.tiles import tiles
 
 
-@kernel_of(Relu)
+@kernel_of(Relu, in_place=(0,))
 def relu(op: Relu, x: Array, out: Array) -> None:
     np.maximum(x, 0, out=out)
 
 
-@kernel_of(Sigmoid)
+@kernel_of(Sigmoid, in_place=(0,))
 def sigmoid(op: Sigmoid, x: Array, out: Array) -> None:
     np.multiply(x, -1, out=out)
     np.exp(out, out=out)
@@ -23,13 +23,13 @@ def sigmoid(op: Sigmoid, x: Array, out: Array) -> None:
     np.reciprocal(out, out=out)
 
 
-@kernel_of(Softplus)
+@kernel_of(Softplus, scratch=temporaries(3))
 def softplus(op: Softplus, x: Array, out: Array) -> None:
     for tile in tiles(out.shape):
         np.add(np.maximum(x[tile], 0), np.log1p(np.exp(-np.abs(x[tile]))), out=out[tile])
 
 
-@kernel_of(type(power))
+@kernel_of(type(power), scratch=temporaries(3))
 def total_power(op: Ufunc, a: Array, b: Array, out: Array) -> None:
     if out.dtype.kind == "f":
         np.power(a, b, out=out)
@@ -42,7 +42,7 @@ def total_power(op: Ufunc, a: Array, b: Array, out: Array) -> None:
         result *= (exponent >= 0) | (base == 1) | (base == -1)
 
 
-@kernel_of(Mask)
+@kernel_of(Mask, in_place=(0,))
 def mask(op: Mask, x: Array, keep: Array, out: Array) -> None:
     np.multiply(bits(x), keep, out=bits(out))
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.core.types import Array
+from glovebox.core.types import Array, TensorType
 from glovebox.primitives.numpy_kernels.binding import kernel_of
-from glovebox.primitives.random import BLOCK, Normal, Uniform
+from glovebox.primitives.random import Normal, Uniform
 
+_BLOCK = 8192  # Counters at a time: the rounds then stay in the cache.
 _WORD = 0xFFFFFFFF
 MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
 KEY_STEPS = np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)
@@ -35,8 +36,8 @@ def _uniform(seed: Array, count: int, dtype: np.dtype[Any]) -> Iterator[Array]:
     wide = seed.astype(np.int64).astype(np.uint64)
     mixed = _philox(np.stack([wide & _WORD, wide >> 32], 1).reshape(4, 1), SEED_KEY)
     total = -(-count * dtype.itemsize // 16)
-    for start in range(0, total, BLOCK):
-        numbers = np.arange(start, min(start + BLOCK, total), dtype=np.uint64)
+    for start in range(0, total, _BLOCK):
+        numbers = np.arange(start, min(start + _BLOCK, total), dtype=np.uint64)
         counters = np.empty((4, len(numbers)), np.uint64)
         counters[0], counters[1], counters[2:] = numbers & _WORD, numbers >> 32, mixed[2:]
         words = _philox(counters, mixed[:2]).T.astype(np.uint32, order="C").reshape(-1)
@@ -61,11 +62,15 @@ def _fill(out: Array, blocks: Iterable[Array]) -> None:
         rest = rest[len(block) :]
 
 
-@kernel_of(Uniform)
+def _scratch(out: TensorType) -> int:
+    return 160 * min(out.nbytes // 16 + 1, _BLOCK)
+
+
+@kernel_of(Uniform, scratch=_scratch)
 def uniform(op: Uniform, seed: Array, out: Array) -> None:
     _fill(out, _uniform(seed, out.size, out.dtype))
 
 
-@kernel_of(Normal)
+@kernel_of(Normal, scratch=_scratch)
 def normal(op: Normal, seed: Array, out: Array) -> None:
     _fill(out, map(_box_muller, _uniform(seed, out.size, out.dtype)))

@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from glovebox.core.types import BOOL, Array, TensorType
-from glovebox.primitives.tiles import TILE, tile_bytes, tiles
+from glovebox.primitives.numpy_kernels.binding import tile_bytes
+from glovebox.primitives.tiles import TILE, tiles
 
 # NumPy's stable sort takes an axis this short by insertion alone, with no buffer.
 _SHORT = 32

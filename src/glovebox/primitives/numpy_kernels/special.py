@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.types import Array
-from glovebox.primitives.numpy_kernels.binding import kernel_of
+from glovebox.primitives.numpy_kernels.binding import kernel_of, temporaries
 from glovebox.primitives.special import SLOPE, Erf, Erfc
 from glovebox.primitives.tiles import tiles
 
@@ -59,13 +59,13 @@ def _erfc(x: Array) -> Any:
     return tail + (x < 0) * (2 - 2 * tail)
 
 
-@kernel_of(Erf)
+@kernel_of(Erf, scratch=temporaries(7))
 def erf(op: Erf, x: Array, out: Array) -> None:
     for tile in tiles(out.shape):
         out[tile] = _erf(x[tile])
 
 
-@kernel_of(Erfc)
+@kernel_of(Erfc, scratch=temporaries(7))
 def erfc(op: Erfc, x: Array, out: Array) -> None:
     for tile in tiles(out.shape):
         out[tile] = _erfc(x[tile])
