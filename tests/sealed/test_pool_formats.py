@@ -34,9 +34,9 @@ def test_each_member_opens_its_own_grant_and_no_other():
     data = GRANT.read_bytes()
     listed = msgpack.unpackb(data.removeprefix(LINE))["members"]
     assert [member["key"].hex() for member in listed] == KEYS
-    grants = read_member_grants(GRANT, KEYS)
+    grants, _ = read_member_grants(GRANT, KEYS)
     assert grants == [member["grant"] for member in listed]
-    assert read_member_grants(GRANT, KEYS[1:]) == grants[1:]
+    assert read_member_grants(GRANT, KEYS[1:]) == (grants[1:], b"")
     secrets = [X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2)]
     for grant, secret in zip(grants, secrets, strict=True):
         assert open_grant(grant, secret).policy == Policy(reveal_bytes=32)
@@ -49,7 +49,7 @@ def test_a_pool_refuses_a_grant_that_is_not_its_own(tmp_path):
         read_member_grants(GRANT, [*KEYS, "c" * 64])
     with pytest.raises(gb.IntegrityError, match="This grant is for another pool"):
         read_member_grants(GRANT, ["c" * 64])
-    (single := tmp_path / "single").write_bytes(read_member_grants(GRANT, KEYS)[0])
+    (single := tmp_path / "single").write_bytes(read_member_grants(GRANT, KEYS)[0][0])
     with pytest.raises(gb.IntegrityError, match=r"for one enclave, not for a pool.*--roster"):
         read_member_grants(single, KEYS)
     with pytest.raises(gb.IntegrityError, match="not a grant"):

@@ -35,10 +35,23 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--epsilon",
         type=float,
         metavar="E",
-        help="models trained with differential privacy, up to E in all; smaller is safer",
+        help="statistics, synthetic rows and models with differential privacy, up to E in all; "
+        "smaller is safer",
     )
     group.add_argument(
         "--delta", type=float, metavar="D", help="goes with --epsilon; far below 1 / the row count"
+    )
+    group.add_argument(
+        "--person",
+        metavar="COLUMN",
+        help="let --epsilon protect persons, not rows: the column that says whose a row is",
+    )
+    group.add_argument(
+        "--max-rows",
+        type=int,
+        metavar="N",
+        help="goes with --person: at most N rows of each count, and statistics get N times the "
+        "noise",
     )
     group.add_argument(
         "--void-guarantee",
@@ -81,6 +94,8 @@ def run(args: argparse.Namespace) -> None:
         reveal_bytes=args.reveal_bytes,
         epsilon=args.epsilon,
         delta=args.delta,
+        person=args.person,
+        max_rows=args.max_rows,
         void_guarantee=args.void_guarantee,
         again=args.again,
         workers=args.worker,

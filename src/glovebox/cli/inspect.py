@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.sealed.grant import GRANT_PREFIX
     from glovebox.sealed.ledger import LEDGER_PREFIX
     from glovebox.sealed.owner_key import APPROVAL_PREFIX, KEY_PREFIX
+    from glovebox.sealed.person_grant import read_grant_file
     from glovebox.sealed.pool_grant import MAX_POOL_GRANT_SIZE, POOL_GRANT_PREFIX, parse_pool_grant
 
     summary: dict[str, Any]
@@ -43,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
         elif start.startswith(GRANT_PREFIX):
             summary, text = {"kind": "grant"}, "A grant. Only its enclave can read what it allows."
         elif start.startswith(POOL_GRANT_PREFIX):
-            summary, text = _pool_grant([*parse_pool_grant(stream.read(MAX_POOL_GRANT_SIZE + 1))])
+            grants, _ = read_grant_file(stream, MAX_POOL_GRANT_SIZE + 1)
+            summary, text = _pool_grant([*parse_pool_grant(grants)])
         elif _is_roster(start):
             summary, text = _roster(args.file)
         elif start.startswith(APPROVAL_PREFIX):

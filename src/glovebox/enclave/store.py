@@ -41,6 +41,7 @@ class Store:
         self._scratch: list[object] = []
         self._values: dict[int, Value] = {}
         self._streams: dict[int, Stream] = {}
+        self.persons: dict[Label, Value] = {}  # See `dp/persons.py`. No id reaches these.
 
     def lease(self, size: int) -> Lease:
         return Lease(self.pool, size + OVERHEAD)
@@ -90,3 +91,4 @@ class Store:
     def clear(self) -> None:
         self._streams.clear()
         self._values.clear()
+        self.persons.clear()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from glovebox.core.types import FLOAT64, INT32, Array, TensorType, require
+from glovebox.enclave.dp import persons
 from glovebox.enclave.policy import Account, Label, is_free, require_live
 from glovebox.enclave.state import SessionState
 from glovebox.enclave.store import Store, Value
@@ -111,6 +112,7 @@ class CheckpointUpload:
 def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
     state.upload = None
     header, account = _granted(state, request.header, request.grant)
+    persons.load(state.store, account, codec.raw(request.persons))
     state.upload = TableUpload(header, account, request.ids, state.store, request.streamed)
     state.tables[account.grant.table] = account
     return wire.EmptyReply()

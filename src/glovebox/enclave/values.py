@@ -22,4 +22,5 @@ def free(state: SessionState, request: wire.FreeRequest) -> None:
 
 def budget(state: SessionState, request: wire.BudgetRequest) -> wire.BudgetReply:
     label = policy.join(map(state.store.label, request.ids))
-    return wire.BudgetReply(*policy.bytes_left(label), policy.privacy_left(label))
+    unit = max([("", 1), *((x.grant.policy.person, x.grant.policy.max_rows) for x in label)])
+    return wire.BudgetReply(*policy.bytes_left(label), policy.privacy_left(label), unit)

@@ -14,12 +14,17 @@ class Budget:
 
     `epsilon` and `delta` are what private runs can still spend. An open grant needs none. A table
     that comes from several sealed ones has the least of their budgets.
+
+    If the grant protects persons, `person` names the column that tells them apart, and at most
+    `max_rows` rows of each count. Otherwise it protects rows, and these are None and 1.
     """
 
     open: bool
     reveal_bytes: int
     epsilon: float = 0.0
     delta: float = 0.0
+    person: str | None = None
+    max_rows: int = 1
 
 
 def budget_of(relation: Relation) -> Budget:
@@ -27,4 +32,5 @@ def budget_of(relation: Relation) -> Budget:
     stored = [op.handle for op in sources if isinstance(op, Stored)]
     streamed = [op.source.handle for op in sources if isinstance(op, Streamed)]
     left = relation.runtime.session.budget(list(dict.fromkeys([*stored, *streamed])))
-    return Budget(left.bytes is None, left.bytes or 0, *left.privacy)
+    person, max_rows = left.unit
+    return Budget(left.bytes is None, left.bytes or 0, *left.privacy, person or None, max_rows)

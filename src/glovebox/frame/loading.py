@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
+import numpy as np
+
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
 from glovebox.client.transfer import send_file
@@ -33,9 +35,9 @@ from glovebox.wire.requests import LoadRequest
 def load_table(
     runtime: Runtime, path: StrPath, grant: StrPath | None, key: StrPath | None
 ) -> Table:
-    def grant_for(header: Header) -> bytes:
+    def grant_for(header: Header) -> tuple[bytes, bytes]:
         if key is not None:
-            return open_grants(header, key, [runtime.session.connection.grant_key])[0]
+            return open_grants(header, key, [runtime.session.connection.grant_key])[0], b""
         assert grant is not None
         return read_grant(grant, runtime.session.connection.fingerprint)
 
@@ -49,9 +51,12 @@ def open_grants(header: Header, key: StrPath, grant_keys: Sequence[bytes]) -> li
 
 
 def load_granted(
-    runtime: Runtime, path: StrPath, grant_for: Callable[[Header], bytes]
+    runtime: Runtime, path: StrPath, grant_for: Callable[[Header], tuple[bytes, bytes]]
 ) -> tuple[Table, Source]:
-    """All rows and names are checked. A table that is too large to keep is read again when used."""
+    """All rows and names are checked. A table that is too large to keep is read again when used.
+
+    `grant_for` gives the grant, and the encrypted persons that come with it, if any.
+    """
     session, name = runtime.session, os.fspath(path)
     try:
         with ExitStack() as cleanup:
@@ -59,7 +64,7 @@ def load_granted(
             header = read_header(stream)
             if header.kind != "table":
                 raise TableError(f"{name} is a sealed {header.kind}, not a table")
-            sealed_grant = grant_for(header)
+            sealed_grant, persons = grant_for(header)
             statistics = Handle(session, TensorType((len(header.columns), 2), FLOAT64))
             legend = _read_legend(header, stream)
             record = NamesRecord(runtime, header, sealed_grant, legend, statistics)
@@ -67,7 +72,9 @@ def load_granted(
 
             def send(handles: list[Handle], streamed: bool) -> None:
                 handles = [*handles, statistics]
-                start = LoadRequest(header.raw, sealed_grant, [h.id for h in handles], streamed)
+                ids = [handle.id for handle in handles]
+                attached = np.frombuffer(persons, np.uint8) if persons else b""
+                start = LoadRequest(header.raw, sealed_grant, ids, streamed, attached)
                 send_file(session, start, stream, handles)
 
             source = Source(session, header, name)

@@ -2,7 +2,7 @@
 
 import math
 
-from glovebox.owner.grant_totals import Exposure, GrantTotal, format_dp_parameter
+from glovebox.owner.grant_totals import Exposure, GrantTotal, UnitTotal, format_dp_parameter
 from glovebox.owner.pool_summary import summarize_trust
 from glovebox.owner.reading.source import format_names
 from glovebox.sealed.grant import Policy
@@ -79,6 +79,12 @@ _CODES_FROM_ORIGIN = (
     "This table's category codes are those of the table that it was sealed --like, so its models "
     "may show which categories that table has. No epsilon bounds that."
 )
+_MIXED_UNITS = (
+    "WARNING: this table's budgets protect different units, so they do not add up to one bound, "
+    "and none of them holds alone. A budget for each row costs a person with k rows about k times "
+    "its epsilon, whatever --max-rows another grant has. A budget for each value of one column "
+    "does the same to whoever has k values in it."
+)
 _CODES_USED_BY_COPY = (
     "A table sealed --like this one has an epsilon too, and its models may show which categories "
     "this table has. No epsilon bounds that."
@@ -102,7 +108,7 @@ def summarize_grant(
         lines.append(f"{trust} The grant ends when that enclave stops.")
     if policy.allow_timing:
         lines.insert(0, _TIMING_ALLOWED)
-        if exposure.total.epsilon and not (policy.epsilon or policy.reveal_bytes):
+        if exposure.total.units and not (policy.epsilon or policy.reveal_bytes):
             lines.append(_TIMING_VOIDS_EARLIER.format(exposure.total.privacy))
         if exposure.borrowed:
             lines.append(_HOLDS_ORIGIN_STATISTICS.format("timing can reveal them too"))
@@ -138,7 +144,7 @@ def _what_the_host_learns(table: Header, policy: Policy, exposure: Exposure) -> 
     total = exposure.total
     if policy.open:
         lines = ["Whoever holds this grant can read everything in the table, every row included."]
-        if total.epsilon:
+        if total.units:
             lines.append(f"This table {_void_notice(total)}")
         return [*lines, *_origin_lines(policy, exposure)]
     public = f"{_what_is_public(table)} A result that you hand back may encode rows."
@@ -160,7 +166,7 @@ def _what_the_host_learns(table: Header, policy: Policy, exposure: Exposure) -> 
         amount = _amount(total.reveal_bytes, table)
         also = ", and those of tables sealed --like it" if total.bytes_via_copies else ""
         lines.append(f"With this table's earlier budgets{also}, that makes {amount}.")
-    if total.epsilon:
+    if total.units:
         lines += _privacy_lines(table, policy, exposure)
     elif total.open:
         lines.append("This table has also had an open grant, whose holder has no such limit.")
@@ -202,7 +208,7 @@ def _origin_lines(policy: Policy, exposure: Exposure) -> list[str]:
         name = f"the one whose id starts with {id.hex()[:8]}" if several else "that table"
         if origin.reveal_bytes > policy.reveal_bytes > 0:
             lines.append(f"That makes {origin.reveal_bytes:,} bytes of {name} in all.")
-        if origin.epsilon:
+        if origin.units:
             lines.append(f"{name.capitalize()} {_void_notice(origin)}")
     if exposure.origin_unknown:
         lines.append(_ORIGIN_UNKNOWN)
@@ -218,13 +224,13 @@ def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[st
     inferred = [column for column in table.columns if not column.declared]
     categories = any(column.categories for column in inferred)
     if policy.epsilon:
+        budget = UnitTotal(policy.person, policy.epsilon, policy.delta).describe()
         lines.append(
-            "Whoever holds this grant can take home models that the enclave trains with "
-            f"differential privacy, up to epsilon {format_dp_parameter(policy.epsilon)} and delta "
-            f"{format_dp_parameter(policy.delta)} over all their runs. All else leaves only sealed "
-            "to you."
+            "Whoever holds this grant can take home statistics, synthetic rows and models that "
+            f"have differential privacy, up to {budget} over all their runs. All else leaves only "
+            "sealed to you."
         )
-        if exposure.before.epsilon:
+        if exposure.before.units:
             lines.append(f"With this table's earlier budgets, that makes {total.privacy}.")
         if categories and exposure.borrowed:
             lines.append(_CODES_FROM_ORIGIN)
@@ -232,15 +238,7 @@ def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[st
         return [*lines, f"{cause}, so the bound is void: this table has no privacy guarantee."]
     if exposure.budgeted_by_0_1:
         return [*lines, "The bound holds only if no host took this table's key, as warned below."]
-    # The guarantee is for adding or removing a row. Replacing one is both, so epsilon counts twice.
-    odds = math.exp(min(total.epsilon, 100))
-    max_accuracy = 1 - (1 - min(total.delta * (1 + odds), 1)) / (1 + odds * odds)
-    lines.append(
-        "Someone who knows all other rows, and guesses from those models which of two things one "
-        f"row holds, is right at most {math.ceil(max_accuracy * 100)} times in 100, where a "
-        "coin is right 50. This protects one row, not one person: whoever has several rows is "
-        "protected less."
-    )
+    lines.append(_MIXED_UNITS if len(total.units) > 1 else _bound(total.units[0]))
     if total.timing:
         lines.append(_TIMING_VOIDS)
     if inferred:
@@ -249,9 +247,9 @@ def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[st
         lines.append(_NOT_DECLARED.format(names))
     elif any(column.categories or column.range for column in table.columns):
         lines.append(_SCHEMA_IS_PUBLIC)
-    if total.delta * table.rows >= 1:
+    if (delta := max(unit.delta for unit in total.units)) * table.rows >= 1:
         lines.append(
-            f"A delta of {format_dp_parameter(total.delta)} is large for {table.rows:,} rows: it "
+            f"A delta of {format_dp_parameter(delta)} is large for {table.rows:,} rows: it "
             "would allow a row to be given away whole. Choose one well below "
             f"{1 / table.rows:.1g}."
         )
@@ -260,6 +258,27 @@ def _privacy_lines(table: Header, policy: Policy, exposure: Exposure) -> list[st
     if exposure.may_have_unknown_copies:
         lines.append(_UNKNOWN_COPIES)
     return lines
+
+
+def _bound(unit: UnitTotal) -> str:
+    # The guarantee is for adding or removing a unit. Replacing is both, so epsilon counts twice.
+    odds = math.exp(min(unit.epsilon, 100))
+    max_accuracy = 1 - (1 - min(unit.delta * (1 + odds), 1)) / (1 + odds * odds)
+    limit = (
+        f"is right at most {math.ceil(max_accuracy * 100)} times in 100, where a coin is right 50"
+    )
+    if not unit.person:
+        return (
+            "Someone who knows all other rows, and guesses from those results which of two things "
+            f"one row holds, {limit}. This protects one row, not one person: whoever has several "
+            "rows is protected less, unless you pass --person and --max-rows."
+        )
+    return (
+        "Someone who knows everyone else's rows, and guesses from those results which of two "
+        f"things one person's rows hold, {limit}. This protects all the rows that have the same "
+        f"{unit.person!r} together, however many they are. The table's row count stays public, so "
+        "someone who knows everyone else's rows can tell how many that person has."
+    )
 
 
 def _why_void(total: GrantTotal) -> str | None:

@@ -10,7 +10,9 @@ its origin, the first table in its chain of `--like`, and nothing else of any ot
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from glovebox.sealed.grant import Policy
 from glovebox.sealed.ledger import Entry
 from glovebox.sealed.lineage import ORIGIN_SIZE, is_other_table, recorded_origin
 from glovebox.sealed.owner_key import OwnerKey
@@ -25,12 +27,35 @@ def _rounded_sum(numbers: Iterable[float]) -> float:
     return float(format_dp_parameter(sum(numbers)))
 
 
+class UnitTotal(NamedTuple):
+    """The sum of the budgets that protect one unit: a row, or a person by the column `person`."""
+
+    person: str
+    epsilon: float
+    delta: float
+
+    def describe(self, name_rows: bool = False) -> str:
+        epsilon, delta = map(format_dp_parameter, (self.epsilon, self.delta))
+        unit = f" for each {self.person!r}" if self.person else " for each row" * name_rows
+        return f"epsilon {epsilon} and delta {delta}{unit}"
+
+
+def _unit_totals(policies: Sequence[Policy]) -> tuple[UnitTotal, ...]:
+    """Budgets for one column add up whatever their `max_rows`, as each covers a whole person."""
+    totals = []
+    for person in dict.fromkeys(policy.person for policy in policies if policy.epsilon):
+        own = [policy for policy in policies if policy.person == person]
+        epsilon, delta = _rounded_sum(x.epsilon for x in own), _rounded_sum(x.delta for x in own)
+        totals.append(UnitTotal(person, epsilon, delta))
+    return tuple(totals)
+
+
 @dataclass(frozen=True)
 class GrantTotal:
     """The sum of several grants. Sums are rounded, so five of 1e-5 / 5 make exactly 1e-5."""
 
-    epsilon: float
-    delta: float
+    # Epsilons for different units are not alike, so they are never added.
+    units: tuple[UnitTotal, ...]
     open: bool
     reveal_bytes: int
     # How many of those bytes were granted on this table's copies, and whether one is open.
@@ -41,14 +66,13 @@ class GrantTotal:
 
     @property
     def privacy(self) -> str:
-        epsilon, delta = map(format_dp_parameter, (self.epsilon, self.delta))
-        return f"epsilon {epsilon} and delta {delta}"
+        return ", and apart from that ".join(x.describe(len(self.units) > 1) for x in self.units)
 
     def __str__(self) -> str:
         size = f"{self.reveal_bytes:,} bytes"
-        if self.epsilon and self.reveal_bytes:
+        if self.units and self.reveal_bytes:
             return f"{size} and {self.privacy}"
-        return self.privacy if self.epsilon else size
+        return self.privacy if self.units else size
 
 
 @dataclass(frozen=True)
@@ -131,8 +155,7 @@ class _Lineage:
         own = [entry.policy for entry in entries if entry.table == table]
         copies = [entry.policy for entry in entries if self.is_copy_of(entry.table, table)]
         return GrantTotal(
-            epsilon=_rounded_sum(policy.epsilon for policy in own),
-            delta=_rounded_sum(policy.delta for policy in own),
+            units=_unit_totals(own),
             open=any(policy.open for policy in own),
             reveal_bytes=sum(policy.reveal_bytes for policy in (*own, *copies)),
             bytes_via_copies=sum(policy.reveal_bytes for policy in copies),

@@ -19,6 +19,8 @@ from glovebox.owner.grant_summary import (
 from glovebox.owner.grant_totals import compute_exposure
 from glovebox.owner.ledger import Ledger
 from glovebox.owner.paths import refuse_overwriting, sealed_file
+from glovebox.owner.person_summary import summarize_choice
+from glovebox.owner.persons import choose_rows
 from glovebox.owner.pool_granting import check_members, split_policy
 from glovebox.owner.pool_summary import summarize_split
 from glovebox.owner.roster import read_roster
@@ -32,6 +34,7 @@ from glovebox.sealed.lineage import is_other_table, recorded_origin
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.sealed.owner_key import OwnerKey
 from glovebox.sealed.owner_table import OwnerTableReader
+from glovebox.sealed.person_grant import MAX_TABLE_ROWS, encode_grant_file, seal_persons
 from glovebox.sealed.pool_grant import encode_pool_grant
 from glovebox.wire.handshake import EnclaveWelcome
 
@@ -49,6 +52,8 @@ def grant(
     reveal_bytes: int = 0,
     epsilon: float | None = None,
     delta: float | None = None,
+    person: str | None = None,
+    max_rows: int | None = None,
     void_guarantee: bool = False,
     again: bool = False,
     workers: Iterable[str] = (),
@@ -67,9 +72,13 @@ def grant(
 
     By default results leave only sealed to the owner. With `reveal_bytes`, the host may also read
     that many bytes of its own choosing; with `open`, anything, the rows included. With `epsilon`
-    and `delta` it may take home models that the enclave trains with differential privacy. Revealed
-    bytes have no such protection, so a table gets both only with `void_guarantee`. Budgets add up,
-    so each is written to a ledger beside the key, and a table's second one needs `again`.
+    and `delta` it may take home statistics, synthetic rows and models that have differential
+    privacy. Revealed bytes have no such protection, so a table gets both only with
+    `void_guarantee`. Budgets add up, so each is written to a ledger beside the key, and a table's
+    second one needs `again`.
+
+    Epsilon protects each row, unless `person` names a column that says whose a row is. It then
+    protects all of a person's rows together, and at most `max_rows` of them count.
 
     The ledger also records an open grant, which voids a table's privacy guarantee. A table sealed
     `like` another holds that one's statistics, so its bytes and open grants count for both.
@@ -80,12 +89,14 @@ def grant(
     `allow_timing` lets the enclave use its fastest kernels. A host that times them can read cells.
 
     Raises, before connecting, IntegrityError if the key does not open the table or a budget meets a
-    damaged ledger, and PolicyError if `again` or `void_guarantee` is needed. Then raises
-    AttestationError if the enclave is not the one named, and EnclaveError if it cannot be reached.
+    damaged ledger, PolicyError if `again` or `void_guarantee` is needed, and TableError if the
+    column `person` cannot tell persons apart. Then raises AttestationError if the enclave is not
+    the one named, and EnclaveError if it cannot be reached.
     """
     if (enclave is None) == (roster is None):
         raise TypeError("grant takes either enclave=, an address, or roster=, a pool's file")
     policy = _with_privacy(_policy(open, reveal_bytes, again), epsilon, delta, void_guarantee)
+    policy = _with_person(policy, person, max_rows)
     if not isinstance(allow_timing, bool):
         raise TypeError("allow_timing must be True or False")
     policy = dataclasses.replace(
@@ -103,6 +114,12 @@ def grant(
         raise FileExistsError(errno.EEXIST, "It is the key's ledger", os.fspath(output))
     if entry.is_budget:
         ledger.check(entry, again, void_guarantee)
+    grant_id, persons, about_persons = b"", b"", []
+    if policy.person:
+        with sealed_file(sealed) as (header, stream):
+            choice = choose_rows(header, stream, table, policy.person, policy.max_rows)
+        grant_id, persons = seal_persons(table, choice.numbers)
+        about_persons = summarize_choice(header, policy, choice)
     warnings = []
     with atomic_write(output, private=True) as stream:
         if enclave is None:
@@ -117,7 +134,10 @@ def grant(
             part = dataclasses.replace(part, allow_timing=True)
             *_, entry = _ledger_entry(sealed, policy, owner, ledger)
             warnings.append(no_constant_time_warning(variable_time, len(offers)))
-        grants = {name: seal_grant(table, part, offer.grant_key) for name, offer in offers.items()}
+        grants = {
+            name: seal_grant(table, part, offer.grant_key, grant_id)
+            for name, offer in offers.items()
+        }
         blob = encode_pool_grant(grants) if enclave is None else grants[enclave]
         exposure = compute_exposure([], entry, owner)
         # Even the temporary file would be a usable grant, so the ledger is written first.
@@ -129,11 +149,12 @@ def grant(
             if entry.is_budget:
                 raise
             warnings.append(unrecorded_warning(error))
-        stream.write(blob)
+        stream.writelines(encode_grant_file(blob, persons))
     summary = summarize_grant(
         header, policy, exposure, attested=measurement is not None, members=len(offers)
     )
-    return "\n".join([summary, *summarize_split(policy, part, len(offers)), *warnings])
+    split = summarize_split(policy, part, len(offers))
+    return "\n".join([summary, *about_persons, *split, *warnings])
 
 
 def _welcome(address: str, trust_key: Any, trust: dict[str, Any]) -> EnclaveWelcome:
@@ -210,3 +231,30 @@ def _with_privacy(policy: Policy, epsilon: Any, delta: Any, void_guarantee: bool
     # Use the decimal as written: float32(0.7) is below 0.7, and would not cover a run at 0.7.
     epsilon, delta = (float(str(x) if isinstance(x, np.floating) else x) for x in (epsilon, delta))
     return dataclasses.replace(policy, epsilon=epsilon, delta=delta)
+
+
+def _with_person(policy: Policy, person: Any, max_rows: Any) -> Policy:
+    if person is None and max_rows is None:
+        return policy
+    if person is None or max_rows is None:
+        raise ShapeError(
+            "--person and --max-rows go together, as in --person patient --max-rows 5: the column "
+            "that says whose a row is, and the most rows of one person that count."
+        )
+    if not isinstance(person, str):
+        raise TypeError("person must be the name of one column")
+    if isinstance(max_rows, bool) or not isinstance(max_rows, Integral):
+        raise TypeError("max_rows must be a whole number")
+    if not person:
+        raise ShapeError("--person takes the name of a column, and this one is empty.")
+    if not 1 <= int(max_rows) <= MAX_TABLE_ROWS:
+        raise ShapeError(f"--max-rows takes a number of rows, from 1 to {MAX_TABLE_ROWS:,}.")
+    if policy.open:
+        raise ShapeError("--open protects nobody, so it cannot go with --person. Choose one.")
+    if not policy.epsilon:
+        instead = " in place of --reveal-bytes, whose bytes may be anyone's raw data"
+        raise ShapeError(
+            "--person says whom a privacy budget protects, so it needs --epsilon and --delta"
+            f"{instead if policy.reveal_bytes else ''}."
+        )
+    return dataclasses.replace(policy, person=person, max_rows=int(max_rows))

@@ -66,18 +66,18 @@ def _require_consent(new: Entry, exposure: Exposure, again: bool, void_guarantee
         raise PolicyError(
             f"Budgets add up, and this table's total is {exposure.before} so far, used or not. "
             f"Pass --again to bring the total to {str(exposure.total).removesuffix(' bytes')}."
-            f"{_copies_note(exposure)}"
+            f"{_copies_note(exposure)}{_units_note(exposure)}"
         )
 
 
 def _require_guarantees(new: Entry, exposure: Exposure) -> None:
-    if exposure.total.epsilon and exposure.total.reveal_bytes:
+    if exposure.total.units and exposure.total.reveal_bytes:
         if new.policy.epsilon and exposure.before.reveal_bytes:
             remedy = (
                 "Earlier bytes cannot be taken back. Pass --void-guarantee to grant an epsilon "
                 "that promises nothing."
             )
-        elif exposure.before.epsilon:
+        elif exposure.before.units:
             remedy = "Leave out --reveal-bytes, or pass --void-guarantee."
         else:
             remedy = "Give it either --epsilon or --reveal-bytes, or pass --void-guarantee."
@@ -88,7 +88,7 @@ def _require_guarantees(new: Entry, exposure: Exposure) -> None:
     if not new.policy.reveal_bytes:
         return
     for id, origin in exposure.origins.items():
-        if origin.epsilon:
+        if origin.units:
             raise PolicyError(
                 "This table was sealed --like another, and holds that table's exact statistics and "
                 "category names, so its bytes count as revealed from that table too. With "
@@ -103,6 +103,15 @@ def _require_guarantees(new: Entry, exposure: Exposure) -> None:
             "--epsilon, whose privacy guarantee revealed bytes would void. Seal this table again, "
             "--like the table that they first came from, or pass --void-guarantee."
         )
+
+
+def _units_note(exposure: Exposure) -> str:
+    if not 0 < len(exposure.before.units) < len(exposure.total.units):
+        return ""
+    return (
+        " This budget protects another unit than the earlier ones, so no one bound would hold for "
+        "a person. Give all of a table's budgets the same --person."
+    )
 
 
 def _copies_note(exposure: Exposure) -> str:

@@ -43,7 +43,8 @@ class Budgets:
             return own
         parts = self._parts(ids)
         epsilon, delta = map(math.fsum, zip(*(part.privacy for part in parts), strict=True))
-        return wire.BudgetReply(sum(part.bytes or 0 for part in parts), own.kind, (epsilon, delta))
+        size = sum(part.bytes or 0 for part in parts)
+        return wire.BudgetReply(size, own.kind, (epsilon, delta), own.unit)
 
     def counts_bytes(self, ids: Sequence[int]) -> bool:
         """Whether a refusal about these values may be for want of bytes that others have."""

@@ -111,18 +111,19 @@ class PooledEnclave(Enclave):
             )
         found: list[SharedTable] = []
 
-        def grant_for(header: Header) -> bytes:
+        def grant_for(header: Header) -> tuple[bytes, bytes]:
             ranks = self._team.alive()
             contacts = [self._contacts[rank] for rank in ranks]
             if key is not None:
                 grants = open_grants(header, key, [own.grant_key for own in contacts])
+                persons = b""
             else:
                 assert grant is not None
-                grants = read_member_grants(grant, [own.fingerprint for own in contacts])
+                grants, persons = read_member_grants(grant, [own.fingerprint for own in contacts])
             by_rank = dict(zip(ranks, grants, strict=True))
             found.append(SharedTable(header, SealedFile(os.fspath(path)), by_rank))
             self._lead.journal.add_table(found[0])
-            return grants[0]
+            return grants[0], persons
 
         table, source = load_granted(runtime_of(self), path, grant_for)
         loaded = self._lead.journal.add_table(found[0])

@@ -35,6 +35,9 @@ class Policy:
     workers: tuple[str, ...] = ()
     # Whether kernels may take a time that depends on cells.
     allow_timing: bool = False
+    # The column whose values epsilon protects, if not rows, and the most rows that count for each.
+    person: str = ""
+    max_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,12 @@ def parse_policy(value: Any) -> Policy:
         delta=typed(encoded.get("delta", 0.0), float, "policy"),
         workers=_parse_workers(encoded.get("workers", [])),
         allow_timing=typed(encoded.get("allow_timing", False), bool, "policy"),
+        person=typed(encoded.get("person", ""), str, "policy"),
+        max_rows=integer(encoded.get("max_rows", 1), 1, 2**31 - 1, "policy"),
     )
     private = 0 < policy.epsilon < math.inf and 0 < policy.delta < 1
     if (policy.open and (policy.reveal_bytes or private)) or (
-        not private and (policy.epsilon or policy.delta)
+        not private and (policy.epsilon or policy.delta or policy.person)
     ):
         raise malformed("policy")
     return policy

@@ -12,10 +12,10 @@ from glovebox.sealed.grant import GRANT_ID_SIZE, HPKE_SUITE, VERSION_LINE, Polic
 from glovebox.sealed.keys import TableKey
 
 
-def seal_grant(table: TableKey, policy: Policy, enclave_key: bytes) -> bytes:
-    """A grant file for the enclave with this raw X25519 public key."""
-    encoded = encode_policy(policy)
-    body = {"id": os.urandom(GRANT_ID_SIZE), "table": table.id, "key": table.key, "policy": encoded}
+def seal_grant(table: TableKey, policy: Policy, enclave_key: bytes, id: bytes = b"") -> bytes:
+    """A grant file for the enclave with this raw X25519 public key. By default its id is new."""
+    id = id or os.urandom(GRANT_ID_SIZE)
+    body = {"id": id, "table": table.id, "key": table.key, "policy": encode_policy(policy)}
     try:
         recipient = X25519PublicKey.from_public_bytes(enclave_key)
         return VERSION_LINE + HPKE_SUITE.encrypt(msgpack.packb(body), recipient, info=VERSION_LINE)

@@ -9,6 +9,7 @@ from glovebox.errors import IntegrityError, UnsupportedError
 from glovebox.sealed.fields import binary, malformed, record, typed, unpack
 from glovebox.sealed.files import StrPath
 from glovebox.sealed.grant import GRANT_PREFIX
+from glovebox.sealed.person_grant import read_grant_file
 
 POOL_GRANT_PREFIX = b"glovebox-pool-grant/"
 MAX_MEMBERS = 256
@@ -46,23 +47,23 @@ def parse_pool_grant(data: bytes) -> dict[str, bytes]:
     return grants
 
 
-def read_grant(path: StrPath, fingerprint: str) -> bytes:
-    """The grant to send to one enclave: an ordinary grant file, or its part of a pool's."""
-    data = _read(path)
+def read_grant(path: StrPath, fingerprint: str) -> tuple[bytes, bytes]:
+    """The grant to send to one enclave, which may be its part of a pool's, and any persons."""
+    data, persons = _read(path)
     if data.startswith(GRANT_PREFIX):
-        return data[:_MAX_GRANT_SIZE]
+        return data[:_MAX_GRANT_SIZE], persons
     grants = parse_pool_grant(data)
     if fingerprint not in grants:
         raise IntegrityError(
             "This grant is for a pool, and this enclave is not one of its members. An enclave "
             "makes a new key at each start: ask the owner for a new grant."
         )
-    return grants[fingerprint]
+    return grants[fingerprint], persons
 
 
-def read_member_grants(path: StrPath, fingerprints: Sequence[str]) -> list[bytes]:
-    """The grant of each of a pool's members, in their order. The file may name others too."""
-    data = _read(path)
+def read_member_grants(path: StrPath, fingerprints: Sequence[str]) -> tuple[list[bytes], bytes]:
+    """Each member's grant, in their order, and any persons. The file may name others too."""
+    data, persons = _read(path)
     remedy = (
         "Send the owner the file from pool.write_roster, and ask them to run `glovebox grant` "
         "with --roster."
@@ -80,13 +81,13 @@ def read_member_grants(path: StrPath, fingerprints: Sequence[str]) -> list[bytes
             f"This grant lacks {len(missing)} of this pool's {len(fingerprints)} members. It is "
             f"for another pool, or they were started after it was made. {remedy}"
         )
-    return [grants[key] for key in fingerprints]
+    return [grants[key] for key in fingerprints], persons
 
 
-def _read(path: StrPath) -> bytes:
+def _read(path: StrPath) -> tuple[bytes, bytes]:
     with open(path, "rb") as stream:
-        data = stream.read(MAX_POOL_GRANT_SIZE + 1)
+        data, persons = read_grant_file(stream, MAX_POOL_GRANT_SIZE + 1)
     # Checked here, so that an owner's key given by mistake never leaves this machine.
     if not data.startswith((GRANT_PREFIX, POOL_GRANT_PREFIX)):
         raise IntegrityError("This is not a grant. The owner makes one with `glovebox grant`.")
-    return data
+    return data, persons

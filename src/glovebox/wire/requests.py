@@ -115,6 +115,7 @@ class BudgetReply(Record):
     bytes: int | None  # None means any number.
     kind: str  # That of the grant which allows least: bytes, private, default, void or open.
     privacy: tuple[float, float]  # Epsilon and delta.
+    unit: tuple[str, int] = ("", 1)  # The grant's `person` and `max_rows`.
 
 
 class BudgetRequest(Request[BudgetReply], kind="budget"):
@@ -128,6 +129,7 @@ class LoadRequest(Request[EmptyReply], kind="load"):
     grant: bytes
     ids: Sequence[int]
     streamed: bool = False
+    persons: bytes | ByteArray = b""  # Whose each row is, if the grant protects persons.
 
 
 class RestoreRequest(Request[EmptyReply], kind="restore"):

@@ -12,7 +12,7 @@ import numpy as np
 from glovebox.core import native
 from glovebox.core.types import Array
 from glovebox.enclave import policy
-from glovebox.enclave.dp import accountant
+from glovebox.enclave.dp import accountant, persons
 from glovebox.enclave.dp.clipping import rounded
 from glovebox.enclave.dp.noise import NoiseSource
 from glovebox.enclave.dp.per_example import PerExampleProgram
@@ -98,7 +98,8 @@ class Mechanism:
         if (parts := min(capacity, -(-self._sum.bytes // limit))) > 1:
             self._sum = plan(-(-capacity // parts))
         self._slots = -(-capacity // self._sum.rows) * self._sum.rows
-        self._source.reserve(params.rate, params.steps, self._slots, self._sum.rows, store)
+        numbers = persons.numbers_of(store, self.label)
+        self._source.reserve(params.rate, params.steps, self._slots, self._sum.rows, store, numbers)
         self._noise = NoiseSource(self._sum.clipped.total.size)
         brief = self._source.scratch, scratch_for(self._sum, self._noise)
         exact = sum(example.types[value].nbytes for value in example.exact)

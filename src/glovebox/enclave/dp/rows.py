@@ -54,7 +54,9 @@ class RowSource:
         self._packs = fits and (guarded or self._features is not None)
         self._lookup = gather.constant_time(guarded, guarded)
 
-    def reserve(self, rate: float, steps: int, slots: int, size: int, store: Store) -> None:
+    def reserve(
+        self, rate: float, steps: int, slots: int, size: int, store: Store, numbers: Array | None
+    ) -> None:
         """Take memory for batches of `slots` rows, in microbatches of `size`. Sets `scratch`."""
         rows, record = len(self._rows), self._record
         # Up to a few times the table's length, more rows at once make each one cheaper.
@@ -62,10 +64,11 @@ class RowSource:
         wanted = min(room, max(_MIN_SLOTS, 4 * rows * self._guarded))
         steps = min(steps, max(1, wanted // slots))
         ahead = min(steps * slots, max(1, self._guarded * wanted // size) * size)
-        self._sampler = Sampler(rows, rate, steps, slots, self._guarded)
+        own = [] if numbers is None else [numbers[self._rows]]
+        self._sampler = Sampler(rows, rate, steps, slots, self._guarded, *own)
         self._size, self._slots, self._stop = size, slots, store.stop
         held = (self._packs * rows + ahead) * record.itemsize + 8 * (steps * slots + ahead)
-        self._lease = store.lease(held)
+        self._lease = store.lease(held + sum(x.nbytes for x in own))
         self._table = np.zeros(self._packs * rows, record)
         self._indices, self._places = np.empty(steps * slots, INT64), np.empty(ahead, INT64)
         if self._packs:
