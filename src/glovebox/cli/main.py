@@ -15,6 +15,7 @@ COMMANDS = (
     "keygen",
     "schema",
     "seal",
+    "mock",
     "serve",
     "worker",
     "grant",

@@ -18,7 +18,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument(
         "--schema",
         metavar="FILE",
-        help="a Table Schema, as `glovebox schema` drafts; its categories and ranges are public",
+        help="a Table Schema, as `glovebox schema` drafts; its categories and ranges are public. "
+        "Or a sealed table, whose public columns these rows then get",
     )
     parser.add_argument(
         "--like",

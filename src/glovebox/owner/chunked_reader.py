@@ -39,6 +39,13 @@ class LazyArray:
         flat = array.reshape(-1)
         return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop])
 
+    @classmethod
+    def in_parts(
+        cls, shape: tuple[int, ...], dtype: np.dtype, part: Callable[[int], np.ndarray], size: int
+    ) -> "LazyArray":
+        """`part(index)` gives the next `size` flat elements, or the rest."""
+        return cls(shape, dtype, functools.partial(_elements, part, size, dtype))
+
     def whole(self) -> np.ndarray:
         return self.read(0, math.prod(self.shape)).reshape(self.shape)
 
@@ -77,8 +84,8 @@ def lazy_arrays(header: Header, stream: BinaryIO, key: bytes) -> dict[str, LazyA
             chunk(index, 0)  # An empty array is never read, so authenticate it now.
         dtype = np.dtype(spec.dtype)
         part = functools.partial(chunk, index)
-        read = functools.partial(_elements, part, CHUNK_SIZE // dtype.itemsize, dtype)
-        arrays[spec.name] = LazyArray(spec.shape, dtype, read)
+        size = CHUNK_SIZE // dtype.itemsize
+        arrays[spec.name] = LazyArray.in_parts(spec.shape, dtype, part, size)
     return arrays
 
 
@@ -106,8 +113,8 @@ def lazy_columns(
     arrays = {}
     for position, column in enumerate(header.columns):
         size, dtype = header.block_rows * math.prod(column.shape), np.dtype(column.dtype)
-        read = functools.partial(_elements, functools.partial(part, position), size, dtype)
-        arrays[column.name] = LazyArray((header.rows, *column.shape), dtype, read)
+        shape, own = (header.rows, *column.shape), functools.partial(part, position)
+        arrays[column.name] = LazyArray.in_parts(shape, dtype, own, size)
     return arrays, names
 
 

@@ -14,6 +14,7 @@ from glovebox.owner.reading.source import fits_float64_exactly, format_flag
 from glovebox.owner.statistics import Moments
 from glovebox.sealed.description import HASH_WORDS
 from glovebox.sealed.header import Column
+from glovebox.sealed.table import UNSEEN
 
 
 class ColumnEncoder(Protocol):
@@ -142,6 +143,18 @@ class CodeEncoder(ColumnEncoder):
 
     def notes(self, rows: int) -> Iterator[str]:
         return lookalike_notes(self.column.name, self.names)
+
+
+class ReorderingEncoder(CodeEncoder):
+    """For cells that are codes of the names in another `order`."""
+
+    def __init__(self, column: Column, names: tuple[str, ...], order: tuple[str, ...]) -> None:
+        super().__init__(column, names)
+        codes = {name: code for code, name in enumerate(names)}
+        self._codes = np.array([*(codes[name] for name in order), UNSEEN], np.int32)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return super().encode(self._codes.take(values))
 
 
 class IdEncoder(ColumnEncoder):

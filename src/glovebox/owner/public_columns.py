@@ -14,12 +14,14 @@ from glovebox.owner.encoders import (
     ColumnEncoder,
     IdEncoder,
     NumberEncoder,
+    ReorderingEncoder,
 )
 from glovebox.owner.ids import id_column
 from glovebox.owner.ranges import parse_range
 from glovebox.owner.reading.source import Field, TableSource, format_names
 from glovebox.owner.reading.text import TextSource
 from glovebox.owner.schema_template import SchemaTemplate
+from glovebox.owner.schemas.from_header import category_names
 from glovebox.owner.schemas.model import ID_BYTES, DeclaredField, id_bytes_for
 from glovebox.owner.schemas.source import DeclaredSource
 from glovebox.owner.tokenizing import TextChoices
@@ -68,14 +70,22 @@ def choose_encoder(
         return _number_encoder(field, declared, like, public.ranges.get(field.name))
     if field.kind == "text":
         return texts.encoder(field.name)
+    if field.kind == "id" and declared and declared.column:
+        return IdEncoder(declared.column)
     if field.kind == "id":
         size = (declared.max_bytes or ID_BYTES) if declared else _id_bytes(table, field)
         return IdEncoder(replace(id_column(field.name, size), declared=declared is not None))
     if declared and (names := declared.names):
+        order, names = names, category_names(declared.column) if declared.column else names
         if known not in (None, names):
             raise TableError(
                 f"The schema gives column {field.name!r} other categories than the table given to "
                 "--like has. Seal both with one schema, or leave --schema out."
+            )
+        if column := declared.column:
+            shown = replace(column, category_names=names)
+            return ReorderingEncoder(
+                shown if field.name in public.published else column, names, order
             )
         column = Column(field.name, "category", "int32", (), len(names), names, declared=True)
         return CodeEncoder(column, names)
@@ -95,6 +105,10 @@ def _number_encoder(
 ) -> NumberEncoder:
     in_schema = declared.limits.range if declared and declared.limits else None
     bounds = given or in_schema or (like.range if like else None)
+    if declared and declared.column:
+        return NumberEncoder(replace(declared.column, range=bounds), bounds != in_schema)
+    if declared and declared.type == "boolean" and field.dtype != "bool":
+        bounds = bounds or (0, 1)
     column = Column(field.name, "number", field.dtype, field.shape)
     column = replace(column, temporal=field.temporal, range=bounds, declared=declared is not None)
     return NumberEncoder(column, count_outside=bounds != in_schema)

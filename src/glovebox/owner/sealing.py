@@ -79,6 +79,7 @@ def seal(
 
     `source` is the path of a text, xlsx or Parquet file, a pandas DataFrame, a pyarrow Table, or a
     dict of arrays whose first axis is the rows. `schema` is a Table Schema, as a path or a dict.
+    It may also be a sealed table, under any key, whose public columns this one then gets.
     `like` names a table sealed under the same key, whose categories and statistics this one takes,
     so that what a grant reveals of this table counts as revealed from that one too. `range` maps
     column names to public (low, high). Each cell of the columns in `text` becomes `max_tokens`
@@ -98,7 +99,8 @@ def seal(
     named = (
         options.text if declared is None else [f.name for f in declared.fields if f.kind == "text"]
     )
-    texts = TextChoices(named, tokenizer, max_tokens, template.columns)
+    copied = [field.column for field in declared.fields] if declared else []
+    texts = TextChoices(named, tokenizer, max_tokens, template.columns, copied)
     is_file = isinstance(source, str | os.PathLike)
     with (
         atomic_write(output, kind="table") as stream,

@@ -114,7 +114,8 @@ class TextChoices:
     """The tokenizer and the length for a table's text columns: by flags, or as under `--like`.
 
     `named` has the columns that a flag or a schema makes text. With any, mistakes in the flags
-    are refused at once, before the table is read.
+    are refused at once, before the table is read. `copied` has the columns of a sealed table that
+    serves as the schema. No key vouches for those, so their tokenizer is not fetched by its name.
     """
 
     def __init__(
@@ -123,12 +124,15 @@ class TextChoices:
         tokenizer: StrPath | None,
         max_tokens: int | None,
         like: Mapping[str, Column],
+        copied: Iterable[Column | None] = (),
     ) -> None:
         self._given = tokenizer
-        self._like = next((c for c in like.values() if isinstance(c, TextColumn)), None)
+        self._like = next((c for c in (*like.values(), *copied) if isinstance(c, TextColumn)), None)
+        self._is_authentic = any(column.kind == "text" for column in like.values())
+        self._table = f"table given to {'--like' if self._is_authentic else '--schema'}"
         given = {"--tokenizer": tokenizer is not None, "--max-tokens": max_tokens is not None}
         if max_tokens is not None:
-            _check_length(max_tokens, self._like)
+            _check_length(max_tokens, self._like, self._table)
         if self._like is None and named and not all(given.values()):
             lacking = " and ".join(flag for flag in given if not given[flag])
             raise TableError(
@@ -152,19 +156,18 @@ class TextChoices:
     @functools.cached_property
     def _tokenizer(self) -> LoadedTokenizer:
         if self._like:
-            table = "the table given to --like"
-            return matching_tokenizer(self._like.tokenizer, self._given, table)
+            wanted, table = self._like.tokenizer, f"the {self._table}"
+            return matching_tokenizer(wanted, self._given, table, self._is_authentic)
         assert self._given is not None, "only a flag or a schema makes text without --like"
         return load_tokenizer(self._given)
 
 
-def _check_length(max_tokens: Any, like: TextColumn | None) -> None:
+def _check_length(max_tokens: Any, like: TextColumn | None, table: str) -> None:
     if not isinstance(max_tokens, Integral) or not MIN_TOKENS <= int(max_tokens) <= MAX_TOKENS:
         raise TableError(f"--max-tokens takes a whole number from {MIN_TOKENS} to {MAX_TOKENS:,}.")
     if like and like.shape[0] != max_tokens:
         raise TableError(
-            f"The table given to --like has {like.shape[0]} tokens for each text. Leave "
-            "--max-tokens out."
+            f"The {table} has {like.shape[0]} tokens for each text. Leave --max-tokens out."
         )
 
 

@@ -66,7 +66,7 @@ def _write_csv(arrays: Arrays, stream: BinaryIO) -> None:
             )
         names += [name] if width == 1 else [f"{name}[{i}]" for i in range(width)]
     text = io.TextIOWrapper(stream, "utf-8", newline="")
-    csv.writer(text).writerow(map(_escape_formulas, names))
+    csv.writer(text).writerow(map(escape_formulas, names))
     for batch in batches:
         cells = [_cells(column) for part in batch for column in np.atleast_2d(part.T)]
         csv.writer(text).writerows(zip(*cells, strict=True))
@@ -75,7 +75,7 @@ def _write_csv(arrays: Arrays, stream: BinaryIO) -> None:
 
 def _cells(values: np.ndarray) -> list[str]:
     if values.dtype == object:
-        return list(map(_escape_formulas, values))
+        return list(map(escape_formulas, values))
     if values.dtype.kind == "M":
         texts = np.datetime_as_string(values).tolist()
         return ["" if t == "NaT" else t.replace("T", " ").removesuffix(".000000") for t in texts]
@@ -92,7 +92,7 @@ def _clock(microseconds: int) -> str:
     return _escape_formula("-" * (microseconds < 0) + text.removesuffix(".000000"))
 
 
-def _escape_formulas(text: str) -> str:
+def escape_formulas(text: str) -> str:
     """A spreadsheet that splits on semicolons or tabs would find a formula in mid-text too."""
     if not _SIGNS.search(text):
         return text

@@ -93,11 +93,12 @@ ISO = {
     "datetime": (f"{_PADDED_DATE}(?:[T ]{_ISO_CLOCK})?", _BASIC),
     "time": (_ISO_CLOCK,),
     # Years and months have no fixed length. The second is how spreadsheets and Python write one.
+    # `open` and `mock` put an apostrophe before its minus, lest it pass for a formula.
     "duration": (
         f"(?P<negative>-)?P(?:{_digits('weeks', '1,9')}W)?(?:{_digits('days', '1,9')}D)?"
         f"(?:T(?:{_digits('hours', '1,9')}H)?(?:{_digits('minutes', '1,12')}M)?"
         f"(?:{_digits('seconds', '1,12')}{_FRACTION}S)?)?",
-        f"(?:(?P<negative>-)|{_digits('days', '1,9')} days?,? )?"
+        f"(?:(?P<negative>'?-)|{_digits('days', '1,9')} days?,? )?"
         f"{_digits('hours', '1,9')}:{_MINUTES}:{_SECONDS}",
     ),
 }

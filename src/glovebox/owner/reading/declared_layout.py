@@ -35,6 +35,9 @@ def declared_layout(text: bytes, options: ReadingOptions, expected: Sequence[str
     """As `find_layout`, for a table whose columns should be `expected`, in any order."""
     start, separator = first_lines(text, options)
     named = {name for name in expected if not _is_generated(name)}
+    # Generated names mark a file without a header, unless it starts with them, as mock rows do.
+    if not named and start.text_of(start.line).rstrip("\r") == ",".join(expected):
+        named = set(expected)
     if options.header is not False and (
         found := _header(start, separator, named, expected, options)
     ):
@@ -94,6 +97,8 @@ def _header(
         for row in start.rows(separator, 2 * MAX_TITLE_ROWS)[:depth]:
             row = _without_comment_mark(row, named)
             cells = {name.casefold() for name in _as_declared(row, expected)}
+            # `open` and `mock` put an apostrophe before a name that could pass for a formula.
+            cells |= {cell.removeprefix("'") for cell in cells}
             count = sum(name.casefold() in cells for name in named)
             if 2 * count > len(named):
                 candidates.append((row.line, -count, len(candidates), separator, row))

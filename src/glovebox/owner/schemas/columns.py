@@ -96,6 +96,7 @@ class DeclaredColumn:
             return None
         remedy = "Or read them as gaps: take required out of its constraints."
         remedy = "Or read them as gaps, in a float dtype." if field.shape else remedy
+        remedy = "The table given to --schema holds no gap there." if field.column else remedy
         if misfits.count:
             return f"{self._misfit_count()} {self._cause()} {remedy}"
         return f"{self._gap_count()} Fill them in. {remedy}" if self._gaps.count else None

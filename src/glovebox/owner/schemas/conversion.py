@@ -18,6 +18,7 @@ from glovebox.owner.reading.source import MAX_EXACT_FLOAT
 from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.reading.values import BooleanFormat, Converted
 from glovebox.owner.schemas.model import DeclaredField
+from glovebox.owner.writing import escape_formulas
 from glovebox.sealed.table import UNSEEN
 
 _DAY = 86_400
@@ -77,6 +78,8 @@ def from_typed(field: DeclaredField, values: Any) -> Converted:
     # A time is no plain number, nor the reverse, but dates and datetimes stand for each other.
     meanings = {typed.temporal_kind(stored), field.temporal}
     fits = np.full(numbers.shape, len(meanings) == 1 or meanings == {"date", "datetime"})
+    if field.temporal == "time" and "duration" in meanings:  # NumPy has no times of day.
+        fits = (numbers >= 0) & (numbers < _DAY)
     missing = np.isnan(numbers)
     if not field.temporal:
         missing |= is_spelled(numbers, field.missing)
@@ -125,6 +128,9 @@ def to_dtype(field: DeclaredField, found: Converted) -> Converted:
     if values.dtype == np.int64 and field.dtype == "float64" and field.type != "number":
         rounded = (values > MAX_EXACT_FLOAT) | (values < -MAX_EXACT_FLOAT)
         misfits = misfits | (rounded & ~found.missing)
+    if field.dtype.startswith("int") and values.dtype != field.dtype:
+        with np.errstate(invalid="ignore"):
+            misfits = misfits | ((values.astype(field.dtype) != values) & ~found.missing)
     if (absent := found.missing | misfits).any():
         values = np.where(absent, np.nan if field.dtype.startswith("float") else 0, values)
     with np.errstate(over="ignore"):
@@ -139,10 +145,14 @@ class CategoryCodes:
         self._field, self._count = field, len(field.categories)
         names = pa.array(field.categories, pa.string())
         missing = pa.array(field.missing, pa.string())
+        # As `open` and `mock` write the names that a spreadsheet would take for formulas.
+        escaped = pa.array(list(map(escape_formulas, field.categories)), pa.string())
         # Of two equal spellings, the first counts. So an exact match beats a tidied one.
-        self._spellings = pa.concat_arrays([names, missing, composed(trim(names))])
+        others = composed(trim(pa.concat_arrays([names, escaped])))
+        self._spellings = pa.concat_arrays([names, missing, others])
         places = np.arange(self._count, dtype=np.int32)
-        self._codes = np.r_[places, [self._count] * len(missing), places, UNSEEN].astype(np.int32)
+        gaps = [self._count] * len(missing)
+        self._codes = np.r_[places, gaps, places, places, UNSEEN].astype(np.int32)
 
     def of_texts(self, cells: pa.Array) -> Converted:
         codes = self._look_up(cells)

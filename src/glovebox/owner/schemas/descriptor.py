@@ -18,7 +18,7 @@ from glovebox.owner.reading.options import ReadingOptions
 from glovebox.owner.reading.source import format_flag, format_names
 from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.reading.values import BooleanFormat
-from glovebox.owner.schemas import misplaced, model
+from glovebox.owner.schemas import from_header, misplaced, model
 from glovebox.owner.schemas.conversion import parse_cells, tidied
 from glovebox.owner.schemas.documents import Properties, find_schema, read_json
 from glovebox.owner.schemas.model import DeclaredField, DeclaredSchema, Limits, ValueFormat
@@ -43,16 +43,21 @@ _DESCRIPTIVE |= {"homepage", "version", "created", "keywords", "contributors", "
 def read_schema(
     schema: StrPath | Mapping[str, Any], options: ReadingOptions, like: Iterable[Column] = ()
 ) -> DeclaredSchema:
-    """`schema` is a path or parsed JSON. The reading options fill in what it leaves open.
+    """`schema` is parsed JSON, or the path of JSON or of a sealed table. Options fill in the rest.
 
     A field holds text if its namesake among the sealed columns `like` does.
     """
     if not isinstance(schema, str | os.PathLike | Mapping):
-        raise TypeError("schema must be the path of a Table Schema, or a dict")
+        raise TypeError("schema must be the path of a Table Schema or a sealed table, or a dict")
     with nullcontext() if isinstance(schema, Mapping) else errors_with_path(schema):
-        document = schema if isinstance(schema, Mapping) else read_json(schema)
-        texts = {column.name for column in like if column.kind == "text"}
-        return _SchemaReader(options, texts).read(document)
+        reader = _SchemaReader(options, {column.name for column in like if column.kind == "text"})
+        if isinstance(schema, Mapping):
+            return reader.read(schema)
+        if not from_header.is_sealed(schema):
+            return reader.read(read_json(schema))
+        columns = from_header.table_header(schema).columns
+        found = reader.read({"fields": list(map(from_header.field_document, columns))})
+        return replace(found, fields=tuple(map(from_header.completed, found.fields, columns)))
 
 
 class _SchemaReader:

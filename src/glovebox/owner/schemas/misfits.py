@@ -14,12 +14,15 @@ from glovebox.owner.reading.shapes import is_in, to_mask
 from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.schemas import model
 from glovebox.owner.schemas.model import DeclaredField
+from glovebox.sealed.header import Column
 
 SAMPLE_SIZE = 200
 
 
 def explain(field: DeclaredField, sample: list[str]) -> str:
     """The likeliest cause of these misfits, with its remedy. Typed values give no sample."""
+    if field.column:
+        return _unlike_sealed(field.column)
     cells = pa.array(sample, pa.string())
     found = [(int(fits.sum()), cause) for fits, cause in _causes(field, cells)] if sample else []
     count, cause = max(found, key=lambda pair: pair[0], default=(0, ""))
@@ -34,6 +37,20 @@ def explain(field: DeclaredField, sample: list[str]) -> str:
     if field.type == "integer":
         return "Check its type: a fraction needs number, and above 2^53 it must be required."
     return "Check its type, or list their text in missingValues if it means no value."
+
+
+def _unlike_sealed(column: Column) -> str:
+    """A sealed table has no field to edit."""
+    table = "the table given to --schema"
+    if column.categories and not column.category_names:
+        return (
+            f"Its names are secret in {table}, so only those of mock rows fit: category_1 to "
+            f"category_{column.categories}. To seal real rows, its owner passes --like instead."
+        )
+    if column.categories:
+        return f"Spell them as {table} does: `glovebox inspect --json` lists its names."
+    written = "in ISO 8601" if column.temporal else "plainly"
+    return f"It is {column.dtype} in {table}. Give it values that fit that, written {written}."
 
 
 def _causes(field: DeclaredField, cells: pa.Array) -> Iterator[tuple[np.ndarray, str]]:

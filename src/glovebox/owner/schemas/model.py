@@ -9,6 +9,7 @@ import numpy as np
 from glovebox.owner.reading.numbers import NumberFormat
 from glovebox.owner.reading.times import TimeFormat
 from glovebox.owner.reading.values import BooleanFormat
+from glovebox.sealed.header import Column
 
 # Properties of our own. The standard lets a field have any, and asks for a prefix.
 ROLE = "glovebox:role"
@@ -57,7 +58,8 @@ class DeclaredField:
     """One field of a schema. `type` is the standard's. `kind`, `dtype` and `shape` are as sealed.
 
     `format` reads the cells of numbers, and of categories that are integers. A category column
-    without `categories` takes them from the cells. `max_bytes` is for ids.
+    without `categories` takes them from the cells. `max_bytes` is for ids. If the schema is a
+    sealed table's header, `column` is the one to reproduce.
     """
 
     name: str
@@ -71,6 +73,7 @@ class DeclaredField:
     categories: tuple[str, ...] | None = None
     limits: Limits | None = None
     max_bytes: int | None = None
+    column: Column | None = None
 
     @property
     def temporal(self) -> Literal["date", "datetime", "time", "duration"] | None:

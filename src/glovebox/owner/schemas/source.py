@@ -24,6 +24,7 @@ from glovebox.owner.schemas.columns import DeclaredColumn
 from glovebox.owner.schemas.conversion import blank_missing, tidied
 from glovebox.owner.schemas.model import DeclaredField, DeclaredSchema
 from glovebox.owner.schemas.spool import BatchSpool
+from glovebox.owner.writing import escape_formulas
 
 # The columns of a batch, and the number of each row or of its line.
 Batch = tuple[Sequence[Any], np.ndarray]
@@ -122,7 +123,9 @@ class DeclaredSource:
         """Set up the columns to seal, in the schema's order, and return their places in `names`."""
         fields = {field.name: field for field in self._schema.fields}
         # A field that no column spells exactly takes the one that is spelled nearly like it.
-        unmatched = {loosely(name): name for name in sorted(fields.keys() - set(names))}
+        lacking = sorted(fields.keys() - set(names))
+        unmatched = {loosely(escape_formulas(name)): name for name in lacking}
+        unmatched |= {loosely(name): name for name in lacking}
         exact = {*fields, *self._drop}
         names = [name if name in exact else unmatched.get(loosely(name), name) for name in names]
         typed.check_names(names)

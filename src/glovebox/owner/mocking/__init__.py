@@ -1,0 +1,1 @@
+"""Made-up rows for a sealed table, from its public header alone."""
