@@ -5,7 +5,8 @@ import re
 import pytest
 from support import ROOT
 
-from glovebox.cli.main import COMMANDS, main
+from glovebox.cli.commands import COMMANDS
+from glovebox.cli.main import main
 from glovebox.wire.requests import REQUESTS
 
 DOCS = ROOT / "docs"

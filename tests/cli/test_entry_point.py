@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from glovebox.cli import main as entry
+from glovebox.cli.commands import COMMANDS
 
 # Starts a server as its first argument says, and prints its modules instead of accepting clients.
 SERVING = """
@@ -42,7 +43,7 @@ def test_a_served_enclave_loads_no_code_of_the_owner_or_the_host(words, commands
     assert others.isdisjoint(under("glovebox."))
 
 
-@pytest.mark.parametrize("command", entry.COMMANDS)
+@pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("flags", [["--help"], ["--no-such-flag"]])
 def test_a_command_alone_says_what_it_says_among_the_others(command, flags, capsys):
     status, said = entry.main([command, *flags]), capsys.readouterr()

@@ -8,36 +8,20 @@ from collections.abc import Sequence
 
 from glovebox.errors import Error
 
-# Modules here, each with an `add_parser(subparsers)` that sets `run`. That takes the parsed
-# arguments, returns an exit status or None, and does its own heavy imports, so --help is quick.
-COMMANDS = (
-    "demo",
-    "keygen",
-    "schema",
-    "seal",
-    "mock",
-    "serve",
-    "worker",
-    "grant",
-    "approve",
-    "open",
-    "score",
-    "inspect",
-    "manifest",
-)
-
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="glovebox",
         description="Train and run ordinary TensorFlow/Keras models on data you cannot see.",
     )
-    chosen = [command for command in argv[:1] if command in COMMANDS]
-    # Finding the version is slow, and a command never shows it.
-    version = "" if chosen else importlib.import_module("importlib.metadata").version("glovebox-ml")
+    chosen, version = argv[:1], ""
+    if "serve" not in chosen:
+        from glovebox.cli.commands import choose
+
+        chosen, version = choose(argv)
     parser.add_argument("--version", action="version", version=f"glovebox {version}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in chosen or COMMANDS:
+    for command in chosen:
         importlib.import_module(f"glovebox.cli.{command}").add_parser(subparsers)
     return parser
 
