@@ -142,7 +142,8 @@ class MatrixPrimitive(Op):
         # Copy a few matrices at a time: a broadcast one may stand for millions.
         whole = [np.broadcast_to(x, batch + x.shape[-2:]) for x in inputs]
         for tile in tiles(batch, _tile_size(shapes, threads)):
-            compute([np.require(x[tile], dtype, "CA") for x in whole], [y[tile] for y in outputs])
+            results = [y[tile] for y in outputs]
+            compute([np.require(x[tile], dtype, ["C", "A"]) for x in whole], results)
 
 
 def _tile_size(shapes: Sequence[Shape], threads: int) -> int:
