@@ -18,8 +18,9 @@ _BUILDS = {
 
 def without(part):
     """The command of such a build, for `Served`."""
-    lines = ["from glovebox.enclave.dp import clipping, noise", _BUILDS[part]]
-    return "-c", "\n".join([*lines, "from glovebox.cli.main import main", "main(['serve'])"])
+    lines = ["import sys", "from glovebox.enclave.dp import clipping, noise", _BUILDS[part]]
+    lines += ["from glovebox.cli.main import main", "main(['serve', *sys.argv[1:]])"]
+    return "-c", "\n".join(lines)
 
 
 def forms_of(request, monkeypatch):

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from pool_stand_in import ThreadPool, grant_to, lend_to
 from privately import Sums
+from streamed import COLUMNS, MEMORY
 from support import people
 
 import glovebox as gb
 from glovebox.host import runtime_of
+from glovebox.training.measurements import PrivateCall, Sum
 
 X = np.arange(100, dtype="f4")
 
@@ -84,6 +86,24 @@ def test_a_lost_member_takes_its_part_with_it(owner):
         np.testing.assert_array_equal(pool.decrypt(table["x"][:10]), X[:10])
         with pytest.raises(gb.PolicyError, match="has 0 left"):
             pool.decrypt(table["x"][0])
+
+
+def test_a_private_call_stays_with_the_member_that_paid_and_is_never_replayed(owner):
+    with ThreadPool(2, memory=MEMORY) as pool:
+        table = lend_to(pool, owner, COLUMNS, epsilon=2, delta=2e-6)
+        first, second = (PrivateCall(runtime_of(pool), gb.Privacy(1, 1e-6)) for _ in range(2))
+
+        def check(call):
+            (noisy,) = call.measure([Sum(table["x"][:, 0] > 0)], 0.25)
+            assert abs(noisy.values - (COLUMNS["x"][:, 0] > 0).sum()) < 7 * noisy.deviation
+
+        for call in first, second, first, second:
+            check(call)
+        assert table.budget.epsilon == 0
+        pool.kill(0)
+        with pytest.raises(gb.EnclaveError, match=r"lost with a member .* call with privacy="):
+            check(first)
+        check(second)
 
 
 def test_a_private_run_goes_to_a_member_that_can_pay_for_it(owner, caplog):

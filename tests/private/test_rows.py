@@ -72,9 +72,11 @@ def test_a_step_that_is_stopped_leaves_no_rows_to_the_next(drawn, monkeypatch):
     columns = table(3000, 60)
     mechanism = paid(wide, columns, ROWS, 0.6, 9, 1 << 21)
     assert mechanism._slots > 2 * mechanism._sum.rows
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Frame, "carry", lambda frame: mechanism.stop.set())
+    carry = Frame.carry
+    monkeypatch.setattr(Frame, "carry", lambda frame: mechanism.stop.set())
+    with pytest.raises(Stopped):
         advance(mechanism, 1)
+    monkeypatch.setattr(Frame, "carry", carry)
     mechanism.stop.clear()
     assert advance(mechanism, 1)[0] == pytest.approx(expected(columns, drawn[1:2]), rel=1e-12)
 

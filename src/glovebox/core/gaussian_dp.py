@@ -14,7 +14,7 @@ MIN_NOISE, MAX_NOISE = 0.2, 2.0**24
 # Sampled noise ends at this many deviations. An output past that reveals a row: delta pays for it.
 TRUNCATION = 9.4
 # The part of delta that pays for `small_tails`, and the part that is a margin for rounding.
-TAILS, _MARGIN = 0.009, 0.001
+TAILS, _MARGIN = 0.004, 0.001
 # The noise is for a norm that is larger by at least this fraction. See `Clipped.error`.
 ROUNDING = 2.0**-13
 _PRECISION = 1.00001

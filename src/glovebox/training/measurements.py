@@ -29,9 +29,8 @@ from glovebox.wire.requests import MeasureRequest, MeasureRowsRequest
 
 # Rows are clipped to a norm this much larger, so that rounding shrinks none that is at the bound.
 _SLACK = 1 + 2.0**-20
-# The enclave's limit. From half as many on, sums by key are fastest: native/oblivious/tally.h.
-_MAX_MICROBATCH = 1 << 17
-_MAX_WORKING_BYTES = 64 << 20
+# Larger microbatches are no faster.
+_MAX_MICROBATCH, _MAX_WORKING_BYTES = 1 << 15, 64 << 20
 
 
 class Sum(NamedTuple):
@@ -39,6 +38,7 @@ class Sum(NamedTuple):
 
     `values` is [rows] or [rows, width], and `keys` integers [rows], both row-by-row functions of
     one table. Without keys there is one sum. A filter's dropped rows and other keys add nothing.
+    Up to a width of about four, a Sum for each column is faster than a stack of them.
     """
 
     values: Secret
@@ -52,7 +52,7 @@ class Noisy(NamedTuple):
 
 
 def deviation(privacy: Privacy, share: float = 1, norm: float = 1, rows_per_unit: int = 1) -> float:
-    """What a measurement's would be. Past some 200 million rows, the enclave adds a little."""
+    """What a measurement's would be. Past some 100 million rows, the enclave adds a little."""
     _check_part(share, norm)
     noise = gaussian_dp.noise_for(*_budget(privacy)) / math.sqrt(share)
     return float(norm) * _SLACK * (1 + gaussian_dp.ROUNDING) * rows_per_unit * noise
