@@ -5,7 +5,7 @@ SAYINGS = [
     "lets back only models",
     "this would reveal",
     "has no privacy budget",
-    "this run asks for epsilon",
+    "this asks for epsilon",
     "steps left",
     "hit an internal error",
     "became void",

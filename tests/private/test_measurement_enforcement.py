@@ -59,8 +59,8 @@ class Host:
         return self.session.request(FIRST | {"table": self.source.handle.id} | changes)
 
     def add(self, columns, last=False, id=-1):
-        columns = [x if isinstance(x, np.ndarray) else x.id for x in columns]
-        return self.session.call(MeasureRowsRequest(id, columns, last))
+        ids = [x if isinstance(x, np.ndarray) else x.id for x in columns]
+        return self.session.call(MeasureRowsRequest(id, ids, last))
 
     def blocks(self, start, stop):
         """The columns `row` and `label`."""
@@ -197,7 +197,7 @@ def test_a_block_that_is_fetched_twice_is_not_as_sealed(host):
 
 
 def wild(row):
-    values = np.array([1e308, -1e155, 1e150, np.nan, np.inf, -np.inf, 1e-320, 3e38])
+    values = np.array([1e308, -1e155, 1e150, np.nan, np.inf, -np.inf, 1e-320, 3e38, 1e20])
     return gather(constant(values), row % len(values))
 
 
@@ -218,7 +218,7 @@ def test_no_row_moves_the_sums_by_more_than_the_norm(host, row):
     column, _ = host.blocks(0, 1)
     host.begin(share=1e-3, **program(row))
     found = []
-    for left_out in range(-1, 8):
+    for left_out in range(-1, 9):
         keys = np.where(np.arange(host.block) == left_out, -1, 0)
         host.begin(privacy=None, share=1e-3, **program(row))
         found.append(host.add([column, keys], last=True).sums)

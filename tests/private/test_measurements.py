@@ -33,9 +33,9 @@ def lend(tmp_path_factory):
     server = Served("--memory", str(MEMORY), command=without("noise"))
     with server, server.connect() as box:
 
-        def lend(columns, **options):
+        def lend(columns, unit=(), **options):
             sealed = owner.seal(columns, **options)
-            return box.load(sealed, grant=owner.grant(sealed, server, **GRANT))
+            return box.load(sealed, grant=owner.grant(sealed, server, **GRANT, **dict(unit)))
 
         lend.box = box
         yield lend
@@ -136,6 +136,17 @@ def test_a_call_debits_once_and_its_deviations_are_as_predicted(people):
     assert people.budget.epsilon == before - 1
     with pytest.raises(gb.EnclaveError, match="has ended"):
         call.measure([Sum(people["age"])])
+
+
+def test_a_person_counts_for_at_most_their_rows_and_the_noise_grows_with_that(lend):
+    """The table is streamed, and each person's rows are spread over its chunks."""
+    who = np.where(np.arange(ROWS) % 2, 0, np.arange(ROWS) % 100)
+    table = lend({"who": who, "x": X}, {"person": "who", "max_rows": 300})
+    with PrivateCall(table._runtime, PRIVACY) as call:
+        (counts,) = call.measure([Sum(table["x"][:, 0] < 99, table["who"], 100)])
+    close(counts.values, np.minimum(np.bincount(who, minlength=100), 300))
+    assert counts.deviation == pytest.approx(300 * deviation(PRIVACY), rel=1e-12)
+    assert counts.deviation == pytest.approx(deviation(PRIVACY, rows_per_unit=300), rel=1e-12)
 
 
 REFUSED = {

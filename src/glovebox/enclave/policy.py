@@ -138,9 +138,9 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
         for account in sorted(debits, key=_tightest_first):
             if account.grant.policy.epsilon and not account.grant.policy.reveal_bytes:
                 raise PolicyError(
-                    "this value depends on a sealed table whose grant lets back only models that "
-                    "were trained with fit(..., privacy=gb.Privacy(...)). Train a fresh model that "
-                    "way, or seal this value for the owner with box.export"
+                    "this value depends on a sealed table whose grant lets back only models and "
+                    "statistics that were made with privacy=gb.Privacy(...). Train a fresh model "
+                    "or ask the table that way, or seal this value for the owner with box.export"
                 )
             if not account.grant.policy.reveal_bytes:
                 raise PolicyError(
@@ -158,7 +158,7 @@ def authorize(releases: Sequence[tuple[Label, int]]) -> None:
 
 
 def affordable(label: Label, epsilon: float, delta: float) -> tuple[float, float]:
-    """What a private run that asks for these is to spend, or PolicyError. Nothing is debited.
+    """What a run or a call that asks for these is to spend, or PolicyError. Nothing is debited.
 
     Equal parts of a budget, as floats, may add up to slightly more than it. The last part then gets
     what is left, and the noise that goes with that.
@@ -177,9 +177,9 @@ def _trim_to_budget(asked: float, left: Fraction) -> float:
 
 
 def authorize_private(label: Label, epsilon: float, delta: float, debit: bool) -> None:
-    """Allow the noisy sums of one private run to lose their label, or raise PolicyError.
+    """Allow the noisy sums of one private run or call to lose their label, or raise PolicyError.
 
-    This and `authorize` are the only releases. Runs compose by addition, and nothing is refunded.
+    This and `authorize` are the only releases. They compose by addition, and nothing is refunded.
     """
     require_live(label)
     (account,) = label
@@ -195,8 +195,8 @@ def authorize_private(label: Label, epsilon: float, delta: float, debit: bool) -
         left = have[0] - _decimal(epsilon), have[1] - _decimal(delta)
         if min(left) < 0:
             raise PolicyError(
-                f"this run asks for epsilon {epsilon} and delta {delta}, and the table's grant has "
-                f"{float(have[0])} and {float(have[1])} left. Nothing was spent. Runs add up in "
+                f"this asks for epsilon {epsilon} and delta {delta}, and the table's grant has "
+                f"{float(have[0])} and {float(have[1])} left. Nothing was spent. Calls add up in "
                 "both: ask for less, or ask the owner for a new grant"
             )
         if debit:

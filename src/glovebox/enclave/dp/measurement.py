@@ -11,6 +11,7 @@ from glovebox.core import gaussian_dp
 from glovebox.core.program import Program, check
 from glovebox.core.types import Array, require
 from glovebox.enclave import policy
+from glovebox.enclave.dp import persons
 from glovebox.enclave.dp.clipping import rounded
 from glovebox.enclave.dp.mechanism import add_microbatch, scratch_for
 from glovebox.enclave.dp.noise import NoiseSource
@@ -50,7 +51,7 @@ class Measurement:
         self, plan: MeasurementPlan, share: float, constants: Sequence[Array], store: Store
     ) -> None:
         self.plan, self.share, self.microbatches, self._next_row = plan, share, 0, 0
-        self.scratch = scratch_for(plan.sum, plan.noise) + 16 * plan.sum.rows
+        self.scratch = scratch_for(plan.sum, plan.noise) + 32 * plan.sum.rows
         # The memory that it keeps in use.
         self.held: list[Lease | Reservation | None] = [store.lease(plan.sum.bytes + self.scratch)]
         probe(plan.sum.bytes + self.scratch)
@@ -61,10 +62,12 @@ class Measurement:
             raise PolicyError("a measurement takes each row at most once, in the stored order")
         self._next_row = rows.stop
 
-    def add(self, rows: range, columns: Sequence[Array]) -> None:
+    def add(self, rows: range, columns: Sequence[Array], numbers: Array | None) -> None:
+        """A row becomes padding if it has no person's number."""
         for start in range(0, len(rows), size := self.plan.sum.rows):
             own, indices = rows[start : start + size], np.full(size, -1)
-            indices[: len(own)] = np.arange(own.start, own.stop)
+            left_out = 0 if numbers is None else numbers[own.start : own.stop] >> 31
+            indices[: len(own)] = np.arange(own.start, own.stop) | left_out
             microbatch = [indices, *(x[start : start + size] for x in columns)]
             add_microbatch(self.plan.sum, self.frame, self.plan.noise, microbatch)
             self.microbatches += 1
@@ -77,6 +80,7 @@ class PaidCall(Stream):
 
     def __init__(self, label: policy.Label, epsilon: float, delta: float, store: Store) -> None:
         self.label, self.privacy = label, policy.affordable(label, epsilon, delta)
+        self.numbers = persons.numbers_of(store, label)
         self._noise = gaussian_dp.noise_for(*self.privacy)
         # Equal shares, as floats, may add up to slightly more than 1. The noise's margin pays.
         self._share_left, self._tails_left = Fraction(1 + 1e-9), gaussian_dp.TAILS * self.privacy[1]
@@ -101,5 +105,7 @@ class PaidCall(Stream):
         """The noisy sums, which have no label, and the deviation of their noise."""
         plan, total = measurement.plan, measurement.frame.slots[0]
         error = max(plan.sum.clipped.error(measurement.microbatches), gaussian_dp.ROUNDING)
-        deviation = plan.norm * (1 + error) * self.allow(measurement.share, total.size, spend=True)
+        (account,) = self.label
+        sensitivity = account.grant.policy.max_rows * plan.norm * (1 + error)
+        deviation = sensitivity * self.allow(measurement.share, total.size, spend=True)
         return plan.noise.add_noise(total, deviation), deviation

@@ -109,7 +109,7 @@ def measure_rows(state: SessionState, request: wire.MeasureRowsRequest) -> wire.
     measurement.take(rows := _stored_rows(columns, call.label))
     probe(measurement.scratch)
     with policy.void_grants_on_error(call.label):
-        measurement.add(rows, [column.array for column in columns])
+        measurement.add(rows, [column.array for column in columns], call.numbers)
         if request.last:
             state.store.hold(measurement)
             return wire.MeasureReply(*call.release(measurement))
