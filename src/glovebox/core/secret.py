@@ -80,6 +80,18 @@ def _column_method(name: str, doc: str) -> Callable[..., Any]:
     return method
 
 
+def _or_private(name: str, plain: Callable[..., "Secret"]) -> Callable[..., "Secret | Any"]:
+    """With `privacy=`, a statistic of a column is that of its table."""
+
+    def method(*args: Any, privacy: Any = None, **kwargs: Any) -> Any:
+        if privacy is None:
+            return plain(*args, **kwargs)
+        return find_column_method("as_table_method")(name, *args, privacy=privacy, **kwargs)
+
+    method.__doc__ = plain.__doc__
+    return method
+
+
 def _reflected(name: str) -> Callable[["Secret", Any], "Secret"]:
     forward = _method(name)
     return lambda self, other: forward(other, self)
@@ -136,8 +148,10 @@ class Secret(Expr):
     def transpose(self, *axes: Any) -> "Secret":
         return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
-    astype, sum, mean, prod = map(_method, ("astype", "sum", "mean", "prod"))
-    max, min, var, std = map(_method, ("max", "min", "var", "std"))
+    astype, prod = map(_method, ("astype", "prod"))
+    sum, mean, max, min, var, std = (
+        _or_private(name, _method(name)) for name in ("sum", "mean", "max", "min", "var", "std")
+    )
     argmax, argmin, cumsum = map(_method, ("argmax", "argmin", "cumsum"))
 
     clip, dot, squeeze, swapaxes = map(_method, ("clip", "dot", "squeeze", "swapaxes"))
@@ -147,7 +161,7 @@ class Secret(Expr):
     notna = notnull = _column_method("notna", "Whether each value is not missing.")
     dropna = _column_method("dropna", "The column, with its gaps dropped as by a filter.")
     fillna = _column_method("fillna", "The column, with a value or a Secret in its gaps.")
-    count = _column_method("count", "How many of the kept rows are not missing.")
+    count = _or_private("count", _column_method("count", "How many kept rows are not missing."))
     isin = _column_method("isin", "Whether each value is in a list, or in another column.")
     between = _column_method("between", "Whether left <= value <= right. Takes `inclusive`.")
     where = _column_method("where", "The column where a condition holds, else a value or a gap.")

@@ -52,7 +52,7 @@ def cut(
         edges: Any = _equal_edges(values, mask, count, right)
         names = [f"{place} of {count}" for place in range(1, count + 1)]
     else:
-        edges, texts = _edges(x, bins, duplicates)
+        edges, texts = plain_edges(x, bins, duplicates)
         names = _interval_names(texts, right, include_lowest)
     found = masked(_binned(values, edges, right, include_lowest, names, labels), mask)
     return (found, edges) if retbins else found
@@ -80,7 +80,7 @@ def qcut(
         shares = np.linspace(0, 1, count + 1)
         shares = np.where(shares * count == np.arange(count + 1), shares, np.nextafter(shares, 1))
     else:
-        shares, _ = _edges(None, q, duplicates)
+        shares, _ = plain_edges(None, q, duplicates)
         require(shares[0] >= 0 and shares[-1] <= 1, "quantiles lie between 0 and 1")
     edges = _quantiles(values, mask, shares)
     names = _interval_names([f"{100 * share:.6g}%" for share in shares], True, True)
@@ -100,7 +100,7 @@ def _require_bins(count: int) -> None:
     require(0 < count <= _MAX_BINS, f"there can be 1 to {_MAX_BINS:,} bins, not {count:,}")
 
 
-def _edges(x: Secret | None, given: Any, duplicates: str) -> tuple[Any, list[str]]:
+def plain_edges(x: Secret | None, given: Any, duplicates: str) -> tuple[Any, list[str]]:
     """The edges, and how each is written."""
     require_choice("duplicates", duplicates, "raise", "drop")
     if isinstance(given, Secret):

@@ -10,7 +10,7 @@ from glovebox.frame import summaries
 from glovebox.frame.correlation import correlation
 from glovebox.frame.group_keys import name_of
 from glovebox.frame.measures import Statistic, is_several, quantiles
-from glovebox.frame.options import refuse_options
+from glovebox.frame.options import private_options, refuse_options
 from glovebox.frame.relation import Relation
 from glovebox.frame.table import Table, table_of
 from glovebox.ops.masks import common_mask, unmasked
@@ -20,24 +20,40 @@ from glovebox.ops.tokens import refuse_text
 
 
 @column_method
-def value_counts(column: Secret, *args: Any, **options: Any) -> Table:
+def value_counts(column: Secret, *args: Any, **options: Any) -> Table | Any:
     return table_of(_rows("value_counts", column)).value_counts(None, *args, **options)
 
 
 @column_method
-def describe(column: Secret, percentiles: Any = None, **options: Any) -> Table:
+def describe(column: Secret, percentiles: Any = None, **options: Any) -> Table | Any:
     return table_of(_rows("describe", column)).describe(percentiles, **options)
 
 
 @column_method
-def quantile(column: Secret, q: Any = 0.5, interpolation: str = "linear", **options: Any) -> Secret:
+def quantile(
+    column: Secret, q: Any = 0.5, interpolation: str = "linear", **options: Any
+) -> Secret | Any:
+    if private := private_options(options):
+        table = table_of(_rows("quantile", column))
+        return table.quantile(table.columns, q, interpolation=interpolation, **private, **options)
     found = _measured(column, quantiles(q, interpolation=interpolation), options)
     return found if is_several(q) else found[0]
 
 
 @column_method
-def median(column: Secret, **options: Any) -> Secret:
+def median(column: Secret, **options: Any) -> Secret | Any:
+    if private := private_options(options):
+        return as_table_method("median", column, **private, **options)
     return _measured(column, [Statistic("median")], options)[0]
+
+
+@column_method
+def as_table_method(name: str, column: Secret, *args: Any, **options: Any) -> Any:
+    """That statistic of a table of this one column, which is what takes `privacy=`."""
+    table = table_of(_rows(name, column))
+    if name == "count":
+        return table.agg("count", *args, **options)
+    return getattr(table, name)(*args, **options)
 
 
 @column_method

@@ -1,4 +1,4 @@
-"""`groupby`: pandas's ways to ask for statistics by group. Each gives a Table."""
+"""`groupby`: pandas's ways to ask for statistics by group. Each gives a Table or a DataFrame."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from glovebox.core.secret import NotPlainError
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame.group_keys import Keys
 from glovebox.frame.measures import Statistic, description, is_number, is_several, quantiles
-from glovebox.frame.options import refuse_options
+from glovebox.frame.options import private_options, refuse_options
 from glovebox.frame.relation import Relation
 
 if TYPE_CHECKING:
@@ -37,13 +37,16 @@ _REMEDIES = by_each_name(
 class GroupBy:
     """Made by `Table.groupby`. Index it to choose columns, and call a statistic or `agg`.
 
-    A statistic skips gaps, and is computed when it is called.
+    A statistic skips gaps, and is computed when it is called. With `privacy=`, it gives a DataFrame
+    of noisy figures and their 95% intervals: see docs/statistics.md.
     """
 
     _rows: Relation
     _keys: Keys
     _as_index: bool
     _wrap: Callable[[Relation], "Table"]
+    # Starts a private call, from its options and its keys.
+    _private: Callable[[dict[str, Any], Keys], Any]
     # One column, which makes this pandas's SeriesGroupBy; or several; or None for all.
     _chosen: str | list[str] | None = None
 
@@ -68,83 +71,97 @@ class GroupBy:
             remedy = _REMEDIES.get(name, "docs/groups.md lists what it has")
             raise AttributeError(f"a GroupBy has no {name!r}. {remedy}")
 
-    def agg(self, func: Any = None, **named: Any) -> "Table":
+    def agg(self, func: Any = None, **named: Any) -> "Table | Any":
         """Statistics by name: one, a list, a dict by column, or `new=(column, statistic)`.
 
         Where a column has a list of several, the results are named as in "pay_mean".
         """
-        if "privacy" in named:
-            raise UnsupportedError("agg does not take privacy=, and no result can have that name")
+        private = private_options(named)
         if (func is None) == (not named):
             raise TableError(
                 'agg takes statistics or named ones, as in agg("mean") or agg(n=("pay", "count"))'
             )
         if named:
-            return self._table([(new, *self._pair(new, how)) for new, how in named.items()])
-        if not isinstance(func, Mapping):
-            if not isinstance(func, list | tuple):
-                return self._each(Statistic.named(func))
-            return self._table(self._listed(dict.fromkeys(self._columns(), func)))
-        if isinstance(self._chosen, str):
+            outputs = [(new, *self._pair(new, how)) for new, how in named.items()]
+        elif isinstance(func, list | tuple):
+            outputs = self._listed(dict.fromkeys(self._columns(), func))
+        elif not isinstance(func, Mapping):
+            return self._each(Statistic.named(func), options=private)
+        elif isinstance(self._chosen, str):
             raise TableError('for one column, name the results by keywords: agg(low="min")')
-        if any(isinstance(how, list | tuple) for how in func.values()):
-            return self._table(self._listed(func))
-        return self._table([(c, self._known(c), Statistic.named(how)) for c, how in func.items()])
+        elif any(isinstance(how, list | tuple) for how in func.values()):
+            outputs = self._listed(func)
+        else:
+            outputs = [(c, self._known(c), Statistic.named(how)) for c, how in func.items()]
+        return self._table(outputs, private)
 
     aggregate = agg
 
-    def size(self) -> "Table":
+    def size(self, **options: Any) -> "Table | Any":
         """The rows of each group, gaps included, in a column named "size"."""
-        return self._table([("size", next(iter(self._rows.columns)), Statistic("size"))])
+        return self._each(Statistic("size"), options=options)
 
-    def count(self) -> "Table":
+    def count(self, **options: Any) -> "Table | Any":
         """The values that are not missing."""
-        return self._each(Statistic("count"))
+        return self._each(Statistic("count"), options=options)
 
-    def sum(self, numeric_only: bool = False, min_count: int = 0, **options: Any) -> "Table":
+    def sum(self, numeric_only: bool = False, min_count: int = 0, **options: Any) -> "Table | Any":
         """Whole numbers add up exactly, as int64."""
         return self._each(Statistic("sum", min_count=min_count), numeric_only, options)
 
-    def mean(self, numeric_only: bool = False, **options: Any) -> "Table":
+    def mean(self, numeric_only: bool = False, **options: Any) -> "Table | Any":
         return self._each(Statistic("mean"), numeric_only, options)
 
-    def min(self, numeric_only: bool = False, min_count: int = -1, **options: Any) -> "Table":
+    def min(self, numeric_only: bool = False, min_count: int = -1, **options: Any) -> "Table | Any":
         return self._each(Statistic("min", min_count=min_count), numeric_only, options)
 
-    def max(self, numeric_only: bool = False, min_count: int = -1, **options: Any) -> "Table":
+    def max(self, numeric_only: bool = False, min_count: int = -1, **options: Any) -> "Table | Any":
         return self._each(Statistic("max", min_count=min_count), numeric_only, options)
 
-    def first(self, numeric_only: bool = False, min_count: int = -1, **options: Any) -> "Table":
+    def first(
+        self, numeric_only: bool = False, min_count: int = -1, **options: Any
+    ) -> "Table | Any":
         """The first value that is not missing."""
         return self._each(Statistic("first", min_count=min_count), numeric_only, options)
 
-    def last(self, numeric_only: bool = False, min_count: int = -1, **options: Any) -> "Table":
+    def last(
+        self, numeric_only: bool = False, min_count: int = -1, **options: Any
+    ) -> "Table | Any":
         """The last value that is not missing."""
         return self._each(Statistic("last", min_count=min_count), numeric_only, options)
 
-    def std(self, ddof: int = 1, *, numeric_only: bool = False, **options: Any) -> "Table":
+    def std(self, ddof: int = 1, *, numeric_only: bool = False, **options: Any) -> "Table | Any":
         return self._each(Statistic("std", ddof=ddof), numeric_only, options)
 
-    def var(self, ddof: int = 1, *, numeric_only: bool = False, **options: Any) -> "Table":
+    def var(self, ddof: int = 1, *, numeric_only: bool = False, **options: Any) -> "Table | Any":
         return self._each(Statistic("var", ddof=ddof), numeric_only, options)
 
-    def median(self, numeric_only: bool = False, **options: Any) -> "Table":
+    def median(self, numeric_only: bool = False, **options: Any) -> "Table | Any":
         return self._each(Statistic("median"), numeric_only, options)
 
-    def nunique(self, dropna: bool = True) -> "Table":
-        return self._each(Statistic("nunique", dropna=dropna))
+    def nunique(self, dropna: bool = True, **options: Any) -> "Table | Any":
+        return self._each(Statistic("nunique", dropna=dropna), options=options)
 
     def quantile(
-        self, q: Any = 0.5, interpolation: str = "linear", numeric_only: bool = False
-    ) -> "Table":
+        self,
+        q: Any = 0.5,
+        interpolation: str = "linear",
+        numeric_only: bool = False,
+        **options: Any,
+    ) -> "Table | Any":
         """Exact quantiles. A list of them gives columns that are named as in "pay_25%"."""
+        refuse_options("a group's quantile", options)
         wanted = quantiles(q, interpolation=interpolation)
         if not is_several(q):
             return self._each(wanted[0], numeric_only)
         return self._table(self._several(dict.fromkeys(self._columns(numeric_only), wanted)))
 
-    def describe(self, percentiles: Any = None, **options: Any) -> "Table":
+    def describe(self, percentiles: Any = None, **options: Any) -> "Table | Any":
         """Count, mean, std, min, quartiles and max of each column of numbers or times."""
+        if private_options(options):
+            raise UnsupportedError(
+                'groups have no private describe. Use agg(["count", "mean", "std"], privacy=...)'
+            )
         refuse_options("describe", options)
         names, mean = self._columns(), Statistic("mean")
         if self._chosen is None:
@@ -191,18 +208,19 @@ class GroupBy:
 
     def _each(
         self, statistic: Statistic, numeric_only: bool = False, options: Mapping[str, Any] = {}
-    ) -> "Table":
+    ) -> "Table | Any":
+        private = private_options(options := dict(options))
         refuse_options(statistic.name, options)
         if statistic.name == "size":
-            return self.size()
+            return self._table([("size", next(iter(self._rows.columns)), statistic)], private)
         # A key keeps its name, so a statistic of that column takes its own.
         names = {
             statistic.name if name in self._keys.columns else name: name
             for name in self._columns(numeric_only)
         }
-        return self._table([(new, name, statistic) for new, name in names.items()])
+        return self._table([(new, name, statistic) for new, name in names.items()], private)
 
-    def _table(self, outputs: Outputs) -> "Table":
+    def _table(self, outputs: Outputs, private: dict[str, Any] | None = None) -> "Table | Any":
         if not outputs:
             raise TableError("that leaves no column to compute on. To count the rows, use size()")
         names = [*self._keys.columns, *(new for new, *_ in outputs)]
@@ -211,5 +229,8 @@ class GroupBy:
                 f"the result would have two columns named {twice[0]!r}. Name each result "
                 'yourself, as in agg(n=("pay", "count"))'
             )
+        if private:
+            frame = self._private(private, self._keys).by_group(outputs)
+            return frame if self._as_index else frame.reset_index()
         found = self._keys.summary(self._rows, {new: (c, how) for new, c, how in outputs})
         return self._wrap(found if self._as_index else replace(found, index=()))

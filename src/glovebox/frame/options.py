@@ -21,9 +21,12 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "limit": (None,),
     "skipna": (True,),
 }
+_PRIVATE = ("privacy", "ranges", "categories", "dry_run")
 _ARGUMENTS = {
+    **dict.fromkeys(_PRIVATE[1:], "It goes only with privacy="),
+    "privacy": "docs/statistics.md lists the calls that do",
     "axis": "It works on rows only, since a table's columns are public and its cells are not",
-    "bins": "Bin the column with gb.cut first",
+    "bins": "Bin the column with gb.cut first, or use histogram with privacy=",
     "exclude": "Choose the columns first, with drop or loc",
     "inplace": "A table never changes, so keep the result: table = table.{}(...)",
     "key": "Assign the key as a column first",
@@ -74,3 +77,11 @@ def missing_attribute(name: str, is_column: bool) -> AttributeError:
     return AttributeError(
         f"a Table has no {name!r}. {remedy or 'docs/tables.md lists what it has'}"
     )
+
+
+def private_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Take `privacy=` and the keywords that go with it out of `options`. Empty if it is absent."""
+    if options.get("privacy") is None:
+        options.pop("privacy", None)
+        return {}
+    return {name: options.pop(name) for name in _PRIVATE if name in options}

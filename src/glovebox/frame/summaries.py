@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.secret import Secret, constant
-from glovebox.core.types import BOOL, FLOAT64, INT32
+from glovebox.core.types import BOOL, FLOAT64, INT32, Array
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame.group_keys import Keys
 from glovebox.frame.measures import Measured, Statistic, description, is_number
@@ -49,20 +49,25 @@ def value_columns(rows: Relation, numeric_only: bool = False) -> list[str]:
 
 
 def summary(rows: Relation, names: Sequence[str], statistics: Sequence[Statistic]) -> Relation:
-    """A row for each statistic. Quantiles are labelled by their numbers, as in pandas."""
+    """A row for each statistic."""
     found = iter(measured(rows, [(name, one) for name in names for one in statistics]))
     columns = {name: _column(name, [next(found) for _ in statistics]) for name in names}
+    labels = row_labels(statistics)
+    return labelled(rows, labels if isinstance(labels, list) else constant(labels), columns)
+
+
+def row_labels(statistics: Sequence[Statistic]) -> list[str] | Array:
+    """Quantiles are labelled by their numbers, as in pandas."""
     if all(one.name == "quantile" for one in statistics):
-        return labelled(rows, constant([one.q for one in statistics], FLOAT64), columns)
+        return np.array([one.q for one in statistics], FLOAT64)
     if len(set(statistics)) < len(statistics):
         raise TableError("each statistic labels a row, so name it only once")
-    return labelled(rows, [one.label for one in statistics], columns)
+    return [one.label for one in statistics]
 
 
-def describe(rows: Relation, percentiles: Any, include: Any) -> Relation:
-    """See `Table.describe`."""
-    statistics, mean = description(percentiles), Statistic("mean")
-    columns = {n: rows.columns[n] for n in rows.values if Statistic("count").suits(rows.columns[n])}
+def described_columns(rows: Relation, include: Any) -> list[str]:
+    """The columns of numbers or times that `describe` takes."""
+    columns, mean = {name: rows.columns[name] for name in rows.values}, Statistic("mean")
     names = [name for name, x in columns.items() if mean.suits(x) and x.dtype != BOOL]
     if include in ("number", ["number"], np.number, [np.number]):
         names = [name for name in value_columns(rows, True) if name in names]
@@ -71,6 +76,13 @@ def describe(rows: Relation, percentiles: Any, include: Any) -> Relation:
             'describe takes only include="number". For categories, ids and booleans, call it on '
             "a table of those alone, as in table.loc[:, [...]].describe(), or use value_counts"
         )
+    return names
+
+
+def describe(rows: Relation, percentiles: Any, include: Any) -> Relation:
+    """See `Table.describe`."""
+    statistics, names = description(percentiles), described_columns(rows, include)
+    columns = {n: rows.columns[n] for n in rows.values if Statistic("count").suits(rows.columns[n])}
     if not names:
         return _describe_labels(rows, list(columns))
     dated = {name for name in names if time_kind(columns[name]) not in (None, "duration")}

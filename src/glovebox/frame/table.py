@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from glovebox.client.runtime import Runtime
 from glovebox.core.registry import opaque
-from glovebox.core.secret import NotPlainError, Secret, constant, refuse_adapt
+from glovebox.core.secret import NotPlainError, Secret, refuse_adapt
 from glovebox.errors import TableError
 from glovebox.frame import features, filters, ordering, printing, splitting
 from glovebox.frame.alignment import in_order
@@ -153,11 +153,6 @@ class Table(SummaryMethods):
     def copy(self, deep: bool = True) -> "Table":
         """The table itself, since it never changes."""
         return self
-
-    def count(self) -> Secret:
-        """How many rows are kept, as an int64 scalar."""
-        mask = self._relation.mask
-        return constant(len(self)) if mask is None else mask.sum()
 
     def assign(self, /, **values: Any) -> "Table":
         """Add or replace columns, in order.

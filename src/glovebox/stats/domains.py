@@ -1,5 +1,6 @@
 """The values that a column may take: its public range or categories, never found from its cells."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,12 @@ class Domains:
         self._ranges = self._by_column("ranges", None if is_declared else ranges, "(0, 100)")
         self._categories = self._by_column("categories", categories, '["a", "b"]')
 
+    def of(self, rows: Relation, schema: Mapping[str, Column]) -> "Domains":
+        """The same arguments, for other columns under some of the same names."""
+        other = copy.copy(self)
+        other._rows, other._schema = rows, schema
+        return other
+
     def is_categorical(self, name: str) -> bool:
         """Whether the column holds categories or booleans, or the call lists its values."""
         column = self._schema[name]
@@ -117,7 +124,7 @@ class Domains:
         )
         has_gaps = column.dtype.kind == "f"
         spacing = _DAY if temporal == "date" else int(not has_gaps or _is_time_field(column))
-        if spacing and (low % spacing or high % spacing):
+        if spacing and not (low % spacing == high % spacing == 0):
             spacing = 0
         values = clip(column.astype(FLOAT64), low, high)
         return Range(values, low, high, spacing, has_gaps, temporal)
@@ -181,13 +188,17 @@ class Domains:
             )
 
 
-def _named_levels(name: str, column: Secret, listed: list[Any] | None) -> Levels:
-    names = names_of(column).public
-    if names is None:
+def public_names(name: str, column: Secret) -> tuple[str, ...]:
+    if (names := names_of(column).public) is None:
         raise TableError(
             f"the category names of {name!r} are secret, and were taken from its cells. Ask the "
             "owner to declare them, and to seal the table again with `seal --schema`"
         )
+    return names
+
+
+def _named_levels(name: str, column: Secret, listed: list[Any] | None) -> Levels:
+    names = public_names(name, column)
     if listed is not None:
         labels = list(map(as_name, listed))
         _require_distinct(name, labels)
