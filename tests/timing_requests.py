@@ -1,22 +1,29 @@
 """Every request that touches cells, and the arithmetic of shares, as calls in this process."""
 
+import dataclasses
+
 import numpy as np
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from timing_cases import Trial, filled
 from whole_files import seal_checkpoint
 
 import glovebox as gb
+from glovebox.core.autodiff import full
 from glovebox.core.lower import encode, lower
 from glovebox.core.secret import placeholder
-from glovebox.core.types import FLOAT32, FLOAT64, INT64, TensorType, named_dtype
+from glovebox.core.types import FLOAT32, FLOAT64, INT32, INT64, TensorType, named_dtype
+from glovebox.enclave.dp.sgd import SGDRun
 from glovebox.enclave.memory import Memory
 from glovebox.enclave.session import EnclaveSession
 from glovebox.enclave.shares import arithmetic, outliers, passes
 from glovebox.enclave.state import EnclaveState
+from glovebox.primitives.index import scatter_add
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Column, byte_size, parse_header
-from glovebox.sealed.keys import TableKey, combine
+from glovebox.sealed.keys import TableKey, combine, derive
 from glovebox.sealed.owner_grant import seal_grant
 from glovebox.sealed.owner_table import OwnerTableWriter
+from glovebox.sealed.person_grant import seal_persons
 from glovebox.sealed.records import RecordCipher, encode_array
 from glovebox.sealed.table import BLOCK_SIZE
 from glovebox.wire import requests as wire
@@ -24,7 +31,7 @@ from glovebox.wire import requests as wire
 # These take only ids, shapes, headers and grants.
 WITHOUT_CELLS = {
     *("memory", "reserve", "routes", "free", "budget"),
-    *("load", "restore", "fetch", "spool", "export", "export_start", "private"),
+    *("restore", "fetch", "spool", "export", "export_start", "private", "measure"),
 }
 _CATEGORIES = 12
 _COLUMNS = [
@@ -43,7 +50,7 @@ _NEW = [100 + id for id in _IDS]
 class _Host:
     """A session that has loaded a table, both whole and as a stream."""
 
-    def __init__(self, rows, guarded):
+    def __init__(self, rows, guarded, by_person):
         enclave, self.key, self.rows = (
             EnclaveState(Memory(1 << 30), None),
             TableKey.generate(),
@@ -51,19 +58,23 @@ class _Host:
         )
         self._session = EnclaveSession(enclave)
         policy = Policy(reveal_bytes=1 << 62, epsilon=100.0, delta=0.01, allow_timing=not guarded)
-        self._grant = seal_grant(
-            self.key, policy, enclave.grant_key.public_key().public_bytes_raw()
-        )
+        self.store, self.grant_id, self._persons = self._session._state.store, b"", b""
+        if by_person:
+            policy = dataclasses.replace(policy, person="count", max_rows=rows)
+            self.grant_id, self._persons = seal_persons(self.key, np.zeros(rows, INT32))
+        enclave_key = enclave.grant_key.public_key().public_bytes_raw()
+        self._grant = seal_grant(self.key, policy, enclave_key, self.grant_id)
         self.types = [TensorType((rows, *c.shape), named_dtype(c.dtype)) for c in _COLUMNS]
         self.header, pieces = self.seal("ordinary", np.random.default_rng(0))
         for load in self.load([_STREAM, _STATISTICS], True), self.load([*_IDS, _STATISTICS]):
             self.asks(load, *_uploads(_joined(pieces[1:])))()
-        self.columns = [self._session._state.store.get(id).array for id in _IDS]
+        self.columns = [self.store.get(id).array for id in _IDS]
         for column in self.columns:
             column.flags.writeable = True
 
-    def load(self, ids, streamed=False):
-        return wire.LoadRequest(self.header.raw, self._grant, ids, streamed)
+    def load(self, ids, streamed=False, persons=None):
+        persons = self._persons if persons is None else persons
+        return wire.LoadRequest(self.header.raw, self._grant, ids, streamed, persons)
 
     def asks(self, *requests):
         """A function that makes these requests, none of which may be refused."""
@@ -82,6 +93,10 @@ class _Host:
         cells[1] = (cells[1] % (_CATEGORIES + 1) - 1).astype(np.int32)
         return cells
 
+    def persons(self, kind, random):
+        """Whose each row is: all one person's, all left out, and much in between."""
+        return np.clip(filled(kind, TensorType((self.rows,), INT32), random), -1, self.rows - 1)
+
     def seal(self, kind, random):
         """The table's header, which is always the same, and its records."""
         names = tuple(f"{code}{kind[: random.integers(9)]}" for code in range(_CATEGORIES))
@@ -97,6 +112,14 @@ class _Host:
     def on_cells(self, requests, before=()):
         """A trial of requests that read the stored columns."""
         return Trial(self.asks(*requests), self.columns, self.cells, self.asks(*before))
+
+    def on_persons(self, trial, numbers):
+        """That trial on the stored columns, with the enclave's person `numbers` varied too."""
+
+        def make(*how):
+            return [*self.cells(*how), self.persons(*how)]
+
+        return trial._replace(buffers=[*self.columns, numbers], make=make)
 
     def on_bytes(self, sealed, requests, before):
         """A trial of `requests(data)`, where `sealed(kind, random)` gives the pieces of `data`."""
@@ -124,6 +147,16 @@ def _uploads(data):
 
 def _table(host, ids=(*_NEW, _OTHER), streamed=False):
     return host.on_bytes(lambda *how: host.seal(*how)[1][1:], _uploads, host.load(ids, streamed))
+
+
+def _load_persons(host):
+    cipher = AESGCM(derive(host.key.key, host.grant_id, "persons"))
+    trial = host.on_bytes(
+        lambda *how: [cipher.encrypt(bytes(12), host.persons(*how).tobytes(), None)],
+        lambda data: [host.load(_NEW[:2], True, data)],
+        wire.MemoryRequest(),
+    )
+    return trial._replace(before=host.store.persons.clear)
 
 
 def _names(host):
@@ -197,10 +230,14 @@ def _run(host, loop=None):
     return host.on_cells([wire.RunRequest(*fields)])
 
 
+def _one_row(host):
+    types = [TensorType((1, *type.shape[1:]), type.dtype) for type in host.types]
+    return list(map(placeholder, [TensorType((1,), INT64), *types]))
+
+
 def _private(host):
     (weights, table), (_, mean) = _weights(), _weights()
-    place = placeholder(TensorType((1,), INT64))
-    row = [placeholder(TensorType((1, *type.shape[1:]), type.dtype)) for type in host.types]
+    place, *row = _one_row(host)
     loss, gradient = _loss_and_gradient(table, *row)
     program, sources = lower([table - mean, gradient, loss], inputs := [table, mean, place, *row])
     start = wire.PrivateRequest(
@@ -212,7 +249,33 @@ def _private(host):
     return host.on_cells([wire.PrivateStepsRequest(_OTHER, 1, [weights], _NEW[:2])])
 
 
-# Each name starts with the kind of request.
+def _private_by_person(host):
+    trial, run = _private(host), host.store.get_stream(_OTHER, SGDRun)
+    return host.on_persons(trial, *run.mechanism._source._sampler._numbers)
+
+
+def _measure(host):
+    """Sums by a category, by a key that may be out of range and by none, and a whole vector."""
+    _, features, job, flag, weight, count = inputs = _one_row(host)
+    keyed = [(job, _CATEGORIES, weight), (count, 300, features), (gb.where(flag, 0, -1), 1, weight)]
+    vector = [features * 2]
+    for key, size, values in keyed:
+        zeros = full(TensorType((size, values.size), values.dtype), 0)
+        vector.append(scatter_add(zeros, key, values.reshape(1, values.size)))
+    program, sources = lower(vector, inputs)
+    fields = encode(program), len(_IDS), sources[len(inputs) :], min(host.rows, 1024), 1e-7, 1.0
+    host.asks(wire.MeasureRequest(_OTHER, _IDS[0], (50.0, 1e-3), *fields))()
+    start = wire.MeasureRequest(_OTHER, _IDS[0], None, *fields)
+    return host.on_cells([wire.MeasureRowsRequest(_OTHER, _IDS, True)], [start])
+
+
+def _measure_by_person(host):
+    ((label, stored),) = host.store.persons.items()
+    host.store.persons[label] = stored._replace(array=(numbers := stored.array.copy()))
+    return host.on_persons(_measure(host), numbers)
+
+
+# Each name starts with the kind of request. Its end says if the grant protects persons.
 TRIALS = {
     "run": _run,
     "run in a loop": lambda host: _run(host, (2, 1, 0)),
@@ -227,11 +290,15 @@ TRIALS = {
     "fetch_data of some rows": lambda host: _fetch(host, np.zeros(3, np.int64)),
     "spool_data": _spool,
     "private_steps": _private,
+    "measure_rows": _measure,
+    "load by person": _load_persons,
+    "private_steps by person": _private_by_person,
+    "measure_rows by person": _measure_by_person,
 }
 
 
 def trial(name, rows, guarded=True):
-    return TRIALS[name](_Host(rows, guarded))
+    return TRIALS[name](_Host(rows, guarded, name.endswith("by person")))
 
 
 def share(a, b, parts, out):

@@ -31,7 +31,7 @@ _ROWS = 4099
 _LITTER = np.geomspace(8, 30_000, 16).astype(int).tolist()
 
 
-def _serve(prelude):
+def serve(prelude):
     script = f"import sys\n{prelude}\nfrom glovebox.cli.main import main\nmain(['serve'])"
     return Served(command=("-c", script))
 
@@ -90,8 +90,8 @@ def differences(prelude, cases, owner, seed=0, fills=1):
     kinds = itertools.cycle(canary_cases.FILLS)
     random = np.random.default_rng(seed)
     with (
-        _serve(prelude) as fresh_server,
-        _serve(prelude) as used_server,
+        serve(prelude) as fresh_server,
+        serve(prelude) as used_server,
         fresh_server.connect() as fresh,
         used_server.connect() as used,
     ):

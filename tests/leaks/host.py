@@ -23,11 +23,12 @@ from leaks.worlds import HELLO, MEMORY, draw_tables
 
 from glovebox.enclave.policy import INTERNAL_ERROR
 from glovebox.sealed.owner_grant import seal_grant
+from glovebox.sealed.person_grant import seal_persons
 from glovebox.wire import codec
 
 # Each kind of request that can void a grant, and how often the host has it fail.
-VOIDING = ["run", "export_data", "spool_data", "fetch_data", "private_steps"]
-_BREAKS = dict.fromkeys(VOIDING, 0.02) | {"run": 0.003, "private_steps": 0.12}
+VOIDING = ["run", "export_data", "spool_data", "fetch_data", "private_steps", "measure_rows"]
+_BREAKS = dict.fromkeys(VOIDING, 0.02) | {"run": 0.003, "private_steps": 0.12, "measure_rows": 0.06}
 
 
 class Holdings:
@@ -60,6 +61,8 @@ class Host:
         self.lines, self.checkpoints, self.ids = [], [], [0]
         # The bytes that the owners' grants let out.
         self.allowance, self.grants = 0, []
+        # What comes with each grant: whose each row is, encrypted, or else nothing.
+        self.persons = {}
 
     def new_ids(self, count):
         """Now and then one is in use already."""
@@ -73,9 +76,12 @@ class Host:
         found = [grant for owned, grant in self.grants if owned is table]
         if found and self.dice.random() < 0.9:
             return self.dice.choice(found)
-        self.grants.append((table, seal_grant(table.key, table.policy, self.world.grant_key)))
+        id, persons = seal_persons(table.key, table.persons) if table.policy.person else (b"", b"")
+        grant = seal_grant(table.key, table.policy, self.world.grant_key, id)
+        self.grants.append((table, grant))
+        self.persons[grant] = persons
         self.allowance += 0 if table.is_hosts else table.policy.reveal_bytes
-        return self.grants[-1][1]
+        return grant
 
     def connect(self, hello=HELLO):
         held = Holdings(Line(self.world.address))

@@ -69,6 +69,14 @@ WRONG = {
         _SHORT,
     ],
     "private_steps": lambda request: [{"keep": []}, {"state": []}, _SHORT],
+    "measure": lambda request: [
+        *({name: -1.0} for name in ("share", "norm")),
+        *({name: -1} for name in ("rows", "spare", "columns")),
+        *({"privacy": odd} for odd in (None, (-1.0, 1e-6), (0.1, 0.0), (1e-12, 1e-15))),
+        {"columns": 1, "define": [[("int64", (1,)), ("float32", (1,))], [], []]},
+        _SHORT,
+    ],
+    "measure_rows": lambda request: [{"columns": []}, _SHORT],
     "run": lambda request: [
         _program(("add", (), (0,))),
         _program(("add", (), (0, 5))),

@@ -80,6 +80,17 @@ LEAKS = {
         "if args[1].kind == 'checkpoint': last.write = lambda x: [b''.join(write(x))[:-16], key]",
     ),
     "rows that are not clipped": around("enclave.dp.clipping:minimum", "return args[0] * 0 + 1"),
+    "a measurement's noise that follows its sums": around(
+        "enclave.dp.measurement:PaidCall.release",
+        "sums, deviation = real(*args)",
+        "return sums, deviation * (1 + 1e-9 * args[1].frame.slots[0].any())",
+    ),
+    "a reply that tells how many rows count": around(
+        "enclave.dp.persons:numbers_of",
+        "numbers = real(*args)",
+        "if numbers is not None and numbers.max() < 0: raise policy.PolicyError('no row counts')",
+        "return numbers",
+    ),
     "a warning from NumPy": around(
         "enclave.uploads:TableUpload._take", "1 / args[1][0].astype(float)", "real(*args)"
     ),

@@ -19,6 +19,7 @@ from glovebox.attest.evidence import Evidence
 from glovebox.cli.main import main
 from glovebox.enclave import activity, memory, policy, server, session
 from glovebox.enclave.dp import noise, sampling
+from glovebox.enclave.dp.measurement import PaidCall
 from glovebox.enclave.dp.mechanism import Mechanism
 from glovebox.enclave.planner import sharing
 from glovebox.enclave.randomness import Generator
@@ -31,11 +32,11 @@ from glovebox.wire import channel, codec
 # Salts and the ids of spools are public, and now equal in both worlds. Keys still differ.
 arrays.os = keys.os = SimpleNamespace(urandom=random.Random(0).randbytes)
 
-# A private run may release its noisy sums. With the same noise and without the sums, all else that
-# it releases must be equal. A sum shows if clipped rows could not add up to it.
+# A private run or a measurement may release its noisy sums. With the same noise and without the
+# sums, all else that it releases must be equal. A sum shows if clipped rows could not add up to it.
 noise.Generator = lambda: Generator(bytes(32))
 sampling.Generator = lambda: Generator(b"1" * 32)
-add_noise, run = noise.NoiseSource.add_noise, Mechanism.run
+add_noise, run, release = noise.NoiseSource.add_noise, Mechanism.run, PaidCall.release
 
 
 def run_within_bounds(mechanism, *args):
@@ -43,11 +44,17 @@ def run_within_bounds(mechanism, *args):
     return run(mechanism, *args)
 
 
+def release_within_bounds(call, measurement):
+    measurement.plan.noise.most = 1.01 * measurement.plan.norm * measurement._next_row
+    return release(call, measurement)
+
+
 def noise_alone(self, sums, deviation):
     return add_noise(self, sums * (not np.linalg.norm(sums) <= self.most), deviation)
 
 
 Mechanism.run, noise.NoiseSource.add_noise = run_within_bounds, noise_alone
+PaidCall.release = release_within_bounds
 
 sharing.Product.pays = lambda product, plain: (
     min(product.tile) >= 32 and (plain is not None or product.tile[0] > 32)

@@ -15,7 +15,7 @@ from kernel_cases import ordinary, wild
 from leaks.sight import Line
 from support import Served
 
-from glovebox.core.types import TensorType, named_dtype
+from glovebox.core.types import INT32, TensorType, named_dtype
 from glovebox.owner.ids import encode_ids, id_column
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Column, Header
@@ -78,6 +78,7 @@ class Table(NamedTuple):
     file: bytes
     policy: Policy
     is_hosts: bool
+    persons: np.ndarray  # Whose each row is. Only a grant that protects persons brings this.
 
 
 def draw_tables(dice, seed, world):
@@ -90,13 +91,14 @@ def draw_tables(dice, seed, world):
         Policy(),
         Policy(epsilon=1.0, delta=1e-5, workers=workers),
         Policy(epsilon=1.0, delta=1e-5),
+        Policy(epsilon=1.0, delta=1e-5, person="c0", max_rows=dice.choice([1, 3])),
         Policy(reveal_bytes=dice.choice([1, 8, 100]), workers=workers),
         Policy(reveal_bytes=8, epsilon=0.5, delta=1e-5),
         Policy(open=True, workers=workers),
     ]
     tables = []
     for policy in [
-        dice.choices(owners[:4], [3, 1, 3, 2])[0],
+        dice.choices(owners[:5], [3, 1, 3, 1, 2])[0],
         *dice.sample(owners, dice.randint(0, 2)),
     ]:
         # An open grant gives the cells and the names away, but not the key.
@@ -127,7 +129,16 @@ def _seal(dice, key, cells, policy, is_hosts):
                 codec.raw(array)[0] = 99
             stack.enter_context(mock.patch("glovebox.sealed.table.encode_array", codec.raw))
         pieces = [*writer.start(), *writer.write(arrays), *writer.finish(statistics)]
-    return Table(key, writer.header, b"".join(pieces), policy, is_hosts)
+    persons = _persons(cells, rows, policy.max_rows)
+    if is_hosts and dice.random() < 0.5:  # No such person, or not one for each row.
+        persons = wild(TensorType((dice.choice([rows, rows - 1]),), INT32), cells)
+    return Table(key, writer.header, b"".join(pieces), policy, is_hosts, persons)
+
+
+def _persons(random, rows, most):
+    """Up to `most` rows for each person, and any number of rows that are left out."""
+    numbers = random.permutation(rows) // random.integers(1, most + 1)
+    return np.where(random.random(rows) < random.choice([0, 0.3, 1]), -1, numbers).astype(INT32)
 
 
 def with_many_names(table, seed):

@@ -30,5 +30,6 @@ def test_every_kind_of_request_is_traced_or_touches_no_cell():
     assert sorted([*traced, *WITHOUT_CELLS]) == sorted(REQUESTS)
 
 
-def test_a_run_that_allows_timing_is_flagged():
-    assert tracer.differences([job("run", 37, guarded=False)])
+@pytest.mark.parametrize("name", ["run", "measure_rows"])
+def test_a_request_that_allows_timing_is_flagged(name):
+    assert tracer.differences([job(name, 37, guarded=False)])

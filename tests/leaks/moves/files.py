@@ -54,7 +54,10 @@ def load(host, held, table=None):
     ids = host.new_ids(2 if streamed else len(types))
     if host.checkpoints and dice.random() < host.lying / 2:
         header = header_of(dice.choice(host.checkpoints))
-    if host.ask(held, "load", grant=grant, header=header.raw, ids=ids, streamed=streamed) is None:
+    # A host may keep back whose the rows are.
+    persons = host.persons[grant] if dice.random() < 0.85 else b""
+    start = {"grant": grant, "header": header.raw, "ids": ids, "persons": persons}
+    if host.ask(held, "load", streamed=streamed, **start) is None:
         return
     file = (dice.choice(host.tables) if dice.random() < host.lying / 2 else table).file
     start = block_span(header, 0)[0] if header.kind == "table" else len(header.raw)
