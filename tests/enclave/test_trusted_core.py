@@ -16,7 +16,7 @@ import glovebox as gb
 from glovebox.core.types import FLOAT32, TensorType
 from glovebox.rows.source import Spool
 from glovebox.training.checkpoint import Checkpoint, write_checkpoint
-from glovebox.training.measurements import PrivateCall, Sum
+from glovebox.training.measurements import KeyedSum, PrivateCall
 from glovebox.wire import requests as wire
 
 # By the number of workers. Only an enclave that has some loads the code for shares.
@@ -64,7 +64,7 @@ def make_every_request(box, server, owner, workers):
     run = Sums(box, [small["x"]], lambda row: [row], gb.Privacy(0.5, 5e-6, 1), 0.5, 4)
     assert np.isfinite(run.step()).all()
     with PrivateCall(box._runtime, gb.Privacy(0.5, 5e-6)) as call:
-        assert call.measure([Sum(small["x"])])[0].values.shape == (1, 3)
+        assert call.measure([KeyedSum(small["x"])])[0].values.shape == (1, 3)
     assert small.budget.epsilon == 0
 
     (column,) = box._runtime.handles([small["x"]])

@@ -6,7 +6,7 @@ from leaks.canary_run import serve
 from privately import Sums
 
 import glovebox as gb
-from glovebox.training.measurements import PrivateCall, Sum
+from glovebox.training.measurements import KeyedSum, PrivateCall
 
 # Every enclave then draws the same samples and the same noise.
 SAME_DRAWS = """
@@ -36,7 +36,7 @@ def released(box, table):
     x, y, key = table["x"], table["y"], table["key"]
     with PrivateCall(box._runtime, PRIVACY) as call:
         # The second and third of these find the plan that an earlier one left.
-        sums = [Sum(y), Sum(x, key, 4), Sum(y, key, 200)]
+        sums = [KeyedSum(y), KeyedSum(x, key, 4), KeyedSum(y, key, 200)]
         found = [noisy.values for _ in range(3) for noisy in call.measure(sums, 1 / 3)]
     run = Sums(box, [x], lambda row: [row], PRIVACY, rate=0.3, steps=2)
     return [values.tobytes() for values in (*found, *run.step(), *run.step())]

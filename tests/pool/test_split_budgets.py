@@ -11,7 +11,7 @@ from support import people
 
 import glovebox as gb
 from glovebox.host import runtime_of
-from glovebox.training.measurements import PrivateCall, Sum
+from glovebox.training.measurements import KeyedSum, PrivateCall
 
 X = np.arange(100, dtype="f4")
 
@@ -94,7 +94,7 @@ def test_a_private_call_stays_with_the_member_that_paid_and_is_never_replayed(ow
         first, second = (PrivateCall(runtime_of(pool), gb.Privacy(1, 1e-6)) for _ in range(2))
 
         def check(call):
-            (noisy,) = call.measure([Sum(table["x"][:, 0] > 0)], 0.25)
+            (noisy,) = call.measure([KeyedSum(table["x"][:, 0] > 0)], 0.25)
             assert abs(noisy.values - (COLUMNS["x"][:, 0] > 0).sum()) < 7 * noisy.deviation
 
         for call in first, second, first, second:

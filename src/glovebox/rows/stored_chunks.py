@@ -1,7 +1,6 @@
 """Secrets as a function of one stored row, and the chunks of the table that hold those rows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -25,6 +24,8 @@ class StoredChunks:
     The inputs are the row's index, its cell of each column, and its entry of each plain array.
     Chunks are runs of stored rows. If the Secrets have only some, `wanted` says if this is one.
     """
+
+    source: Source
 
     def __init__(self, runtime: Runtime, secrets: Sequence[Secret]) -> None:
         runtime.require_own(secrets)
@@ -72,8 +73,7 @@ class StoredChunks:
 
     def _record(self, runtime: Runtime, plan: RowWise) -> list[Secret]:
         table, leaves = stored_rows_of(plan, _WORK), []
-        self.source: Source = table.source
-        self._rows = table.rows
+        self.source, self._rows = table.source, table.rows
         for (value, selection), column in zip(plan.leaves, table.columns, strict=True):
             op = node_of(value).op
             if column is None:
@@ -105,9 +105,9 @@ class StoredChunks:
         return chosen
 
 
-def _source_of(secrets: Sequence[Secret]) -> Any:
+def _source_of(secrets: Sequence[Secret]) -> Source:
     ops = [node.op for node in ancestors(map(node_of, secrets), operands)]
-    sources = {op.source for op in ops if isinstance(op, Stored | Streamed)}
+    sources: set[Source | None] = {op.source for op in ops if isinstance(op, Stored | Streamed)}
     if len(sources) != 1 or (source := sources.pop()) is None or source.is_spool:
         raise PolicyError(f"{_WORK} needs rows of one sealed table. Seal the columns together")
     return source

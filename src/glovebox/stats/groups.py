@@ -14,7 +14,7 @@ from glovebox.ops.shape import broadcast_to
 from glovebox.stats.domains import MAX_LEVELS, NO_LEVEL, Levels
 from glovebox.stats.intervals import Gaussian
 from glovebox.stats.spending import Part
-from glovebox.training.measurements import Noisy, Sum
+from glovebox.training.measurements import KeyedSum, Noisy
 
 # With more slots than this, centring a row's one-hot vector saves under 3% of the error.
 _MOST_CENTRED = 16
@@ -57,8 +57,8 @@ def with_gap_level(key: Levels) -> Levels:
     return Levels(codes, [*key.labels, np.nan], complete=True)
 
 
-def counting(codes: Secret, size: int) -> Sum:
-    return Sum(broadcast_to(np.float32(1), codes.shape), codes, size)
+def counting(codes: Secret, size: int) -> KeyedSum:
+    return KeyedSum(broadcast_to(np.float32(1), codes.shape), codes, size)
 
 
 class Counts:
@@ -97,7 +97,7 @@ class Counts:
         if not self._is_centred:
             return [Part(counting(codes, slots), share, typical)]
         is_own = codes[:, None] == np.arange(slots, dtype=INT32)
-        centred = Sum(is_own.astype(FLOAT32) * slots - 1)
+        centred = KeyedSum(is_own.astype(FLOAT32) * slots - 1)
         return [Part(centred, share, typical * slots - len(codes), math.sqrt(slots * (slots - 1)))]
 
     def record(self, found: Sequence[Noisy]) -> None:

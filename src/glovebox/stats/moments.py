@@ -21,7 +21,7 @@ from glovebox.stats.domains import Range
 from glovebox.stats.groups import Counts, Groups
 from glovebox.stats.intervals import Estimate, Gaussian
 from glovebox.stats.spending import Estimator, Part
-from glovebox.training.measurements import Noisy, Sum
+from glovebox.training.measurements import KeyedSum, Noisy
 
 COUNTS = ("size", "count")
 OF_VALUES = ("sum", "mean", "std", "var")
@@ -32,7 +32,7 @@ _MEAN_SQUARE = 1 / 3
 class Totals:
     """The sum in each group of values in [-1, 1]. `importance` is as for Counts."""
 
-    def __init__(self, wanted: Sum, typical_value: float) -> None:
+    def __init__(self, wanted: KeyedSum, typical_value: float) -> None:
         self._sum, self.importance = wanted, 0.0
         self._typical = np.full(wanted.size, typical_value * len(wanted.values) / wanted.size)
         self._found: Gaussian | None = None
@@ -75,7 +75,7 @@ class FreeCount:
         if self._found is not None:
             return []
         share = share_per_weight * sum(own.weight for own in self._sums)
-        return [Part(Sum((~self._present).astype(FLOAT32)), share, np.zeros(1), is_free=True)]
+        return [Part(KeyedSum((~self._present).astype(FLOAT32)), share, np.zeros(1), is_free=True)]
 
     def record(self, found: Sequence[Noisy]) -> None:
         self._found = Gaussian(self._total - found[0].values, found[0].deviation ** 2)
@@ -161,7 +161,9 @@ class Moments:
             if (present := self._present(self._counted(name))) is not None:
                 values = where(present, values, 0)
             groups = self._groups
-            wanted = Sum(values) if groups is None else Sum(values, groups.codes, groups.size)
+            wanted = (
+                KeyedSum(values) if groups is None else KeyedSum(values, groups.codes, groups.size)
+            )
             self._sums[name, power] = Totals(wanted, typical)
         return self._sums[name, power]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from glovebox.core.types import Array
 from glovebox.frame.budget import budget_of
 from glovebox.frame.relation import Relation
-from glovebox.training.measurements import Noisy, PrivateCall, Sum, deviation
+from glovebox.training.measurements import KeyedSum, Noisy, PrivateCall, deviation
 from glovebox.training.private import Privacy
 
 # A scale with so few bits keeps the enclave's float32 sums of small whole numbers exact.
@@ -23,7 +23,7 @@ class Part(NamedTuple):
     have paid for its `share`, and no row adds both to it and to them.
     """
 
-    sum: Sum
+    sum: KeyedSum
     share: float
     typical: Array
     norm: float = 1.0

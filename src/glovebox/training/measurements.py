@@ -19,7 +19,7 @@ from glovebox.core.types import FLOAT64, INT32, Array, require
 from glovebox.errors import EnclaveError, PolicyError
 from glovebox.ops.masks import common_mask, unmasked
 from glovebox.primitives.index import scatter_add
-from glovebox.primitives.select import where
+from glovebox.primitives.select import Where
 from glovebox.primitives.shape import Broadcast
 from glovebox.rows.source import Source
 from glovebox.rows.stored_chunks import StoredChunks
@@ -33,12 +33,12 @@ _SLACK = 1 + 2.0**-20
 _MAX_MICROBATCH, _MAX_WORKING_BYTES = 1 << 15, 64 << 20
 
 
-class Sum(NamedTuple):
+class KeyedSum(NamedTuple):
     """For each key in [0, size), the sum of `values` over the rows that have it.
 
     `values` is [rows] or [rows, width], and `keys` integers [rows], both row-by-row functions of
     one table. Without keys there is one sum. A filter's dropped rows and other keys add nothing.
-    Up to a width of about four, a Sum for each column is faster than a stack of them.
+    Up to a width of about four, one for each column is faster than one of their stack.
     """
 
     values: Secret
@@ -79,7 +79,7 @@ class PrivateCall:
         self._handle = None
         self._session.flush()
 
-    def measure(self, sums: Sequence[Sum], share: float = 1, norm: float = 1) -> list[Noisy]:
+    def measure(self, sums: Sequence[KeyedSum], share: float = 1, norm: float = 1) -> list[Noisy]:
         """A row's values in all `sums` are clipped together to the L2 norm `norm`.
 
         A row adds nothing to any sum if a value of it that counts is NaN or infinite.
@@ -149,7 +149,7 @@ def _check_part(share: float, norm: float) -> None:
     require(0 < norm < math.inf, f"a measurement's norm must be above 0 and finite, not {norm}")
 
 
-def _operands(one: Sum) -> tuple[Secret, Secret | None, Secret | None]:
+def _operands(one: KeyedSum) -> tuple[Secret, Secret | None, Secret | None]:
     """Its values, its keys and its filter's mask, none of which carries a mask."""
     values, keys, size = one
     require(
@@ -170,11 +170,12 @@ def _row_term(size: int, wanted: Secret | None, *parts: Secret | None) -> Secret
     """[size, width]: zeros but for the row's values at its key. The enclave never builds it."""
     values, key, kept = parts
     assert values is not None
-    key = constant([0], INT32) if key is None else key
+    ids = constant([0], INT32) if key is None else key
     for keep in (kept, wanted):
-        key = key if keep is None else where(keep, key, constant(-1, key.dtype))
+        if keep is not None:
+            ids = Where()(keep, ids, constant(-1, ids.dtype))
     zeros = Broadcast((int(size), values.size))(constant(0, FLOAT64))
-    return scatter_add(zeros, key, values.astype(FLOAT64).reshape(1, values.size))
+    return scatter_add(zeros, ids, values.astype(FLOAT64).reshape(1, values.size))
 
 
 def _row_bytes(program: Program, cells: int) -> int:
