@@ -27,7 +27,6 @@ from timing import machine
 
 import glovebox as gb
 from glovebox.core.op import OPS
-from glovebox.primitives.factorizations import LAPACK_SIZE
 
 KNOWN_BITS, PAIRS = 40, 3
 CONFIDENCE = 0.999
@@ -39,7 +38,7 @@ class Family(NamedTuple):
     function: Callable[..., gb.Secret]
     inputs: tuple[np.ndarray, np.ndarray]
     others: tuple[np.ndarray, ...] = ()
-    # Whether --allow-timing selects a kernel other than the constant-time one.
+    # Whether --allow-timing selects a kernel whose time varies enough to show.
     has_fast_kernel: bool = True
 
 
@@ -53,8 +52,6 @@ def families(random: np.random.Generator) -> dict[str, Family]:
     x, flags = floats(1 << 16), random.random(1 << 16) < 0.5
     integers, divisors = random.integers(1 << 62, size=1 << 16), random.integers(-9, 9, 1 << 16)
     table, ids = floats(16, 8), random.integers(32, size=1 << 15)  # Half are out of range.
-    # The core's fast pivoting varies too little to show. LAPACK skips a swap that is not needed.
-    large = dominant(floats(LAPACK_SIZE, LAPACK_SIZE))
     # Large enough for the blocked kernel with every instruction set. Only that one ends early.
     regular = dominant(floats(24, 129, 129))
     return {
@@ -66,7 +63,10 @@ def families(random: np.random.Generator) -> dict[str, Family]:
         "where": Family(gb.where, (flags, flags & False), (x, -x), has_fast_kernel=False),
         "lookup": Family(lambda ids, table: table[ids], (ids, ids * 0), (table,)),
         "scatter": Family(_scatter, (ids, ids * 0 + 99), (table, floats(len(ids), 8))),
-        "pivoting": Family(gb.linalg.det, (large, random.permutation(large))),
+        # The core's fast pivoting varies too little to show.
+        "pivoting": Family(
+            gb.linalg.det, (regular, regular[:, random.permutation(129)]), has_fast_kernel=False
+        ),
         "singular": Family(gb.linalg.det, (regular, regular * 0)),
         "switching": Family(_outer_sums, (x[:384], x[:384] * 0), has_fast_kernel=False),
     }
@@ -157,7 +157,7 @@ def main() -> int:
                 low, high = interval(right, options.bits)
                 cells.append(f"{right / options.bits:.1%} ({low:.0%} to {high:.0%})")
                 leaks.append(not low <= 0.5 <= high)
-            note = "" if family.has_fast_kernel else "Both grants run the same kernel"
+            note = "" if family.has_fast_kernel else "No kernel of it is expected to vary"
             if leaks != [False, family.has_fast_kernel]:
                 failed = True
                 note = "LEAKS" if leaks[0] or leaks[1] else "MISSES the fast kernel's leak"

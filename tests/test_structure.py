@@ -11,7 +11,7 @@ SOURCE = ROOT / "src" / "glovebox"
 STANDARD = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace"}
 # Where other libraries' underscored names may be used, so that an upgrade has few places to check.
 ADAPTERS = {
-    "primitives/lapack.py",
+    "primitives/numpy_kernels/lapack.py",
     *(path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*internals.py")),
 }
 

@@ -17,7 +17,7 @@ from glovebox.core.program import Program
 from glovebox.core.secret import placeholder
 from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, TensorType
 from glovebox.ops.special import erfc
-from glovebox.primitives.factorizations import LAPACK_SIZE
+from glovebox.primitives.numpy_kernels.linalg import LAPACK_SIZE
 from glovebox.primitives.select import mask
 
 # Less than a group of vectors; exactly one tile of a fused step; tiles and a part of one; and
@@ -96,7 +96,7 @@ def of_ops(names, sampler=None) -> Iterator[Case]:
 
 
 def around_lapack() -> Iterator[Case]:
-    """The largest matrix that the C++ core takes, and the smallest that it leaves to LAPACK."""
+    """The largest matrix that the host gives the C++ core, and the smallest for LAPACK."""
     stacks = [((), n, 3) for n in (LAPACK_SIZE - 1, LAPACK_SIZE)]
     for name in MATRIX_OPS:
         for op, types, _ in kernel_cases.calls(name, *GRIDS[0], stacks):

@@ -8,7 +8,8 @@ from threadpoolctl import threadpool_limits
 
 from glovebox import _native, linalg
 from glovebox.linalg import dispatch
-from glovebox.primitives import factorizations, lapack
+from glovebox.primitives import factorizations
+from glovebox.primitives.numpy_kernels import lapack
 
 CORES = {
     core.__name__.split("_native.")[-1]: core

@@ -12,7 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import glovebox as gb
 from glovebox import linalg
 from glovebox.core.op import OPS
-from glovebox.primitives import factorizations, lapack
+from glovebox.primitives import factorizations
+from glovebox.primitives.numpy_kernels import lapack
+from glovebox.primitives.numpy_kernels.linalg import LAPACK_SIZE
 
 # The sizes at which the kernels change, and right sides of one strip and of several.
 STACKS = [((9,), 3, 2), ((9,), 32, 32), ((2,), 2, 300), ((3,), 33, 1), ((), 129, 200), ((2,), 0, 1)]
@@ -52,7 +54,7 @@ def test_results_are_those_of_the_fast_kernels(name, target):
 
 @pytest.mark.parametrize("name", MATRIX_OPS)
 def test_a_large_matrix_never_goes_to_lapack(name):
-    random, n = np.random.default_rng(0), factorizations.LAPACK_SIZE + 3
+    random, n = np.random.default_rng(0), LAPACK_SIZE + 3
     op, types, _ = calls(name, 1, 1, [((), n, 2)])[0]
     arrays = [ordinary(type, random, name) / (2 * n) for type in types]
     (expected,) = planning.compute(op, *arrays)

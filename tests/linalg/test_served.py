@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import Served
 
 from glovebox import linalg
+from glovebox.primitives.numpy_kernels.linalg import LAPACK_SIZE
 
 
 @pytest.fixture
@@ -43,3 +44,17 @@ def test_the_largest_and_the_smallest_normal_number_can_be_pivots(enclave, dtype
         sign, log = box.decrypt(linalg.slogdet(box.encrypt(a)))
         assert sign == 1
         assert_allclose(log, np.log(pivot), rtol=1e-6)
+
+
+def test_a_matrix_that_the_host_would_give_to_lapack(box):
+    random, n = np.random.default_rng(0), LAPACK_SIZE + 3
+    a, b = random.normal(size=(n, n)) / n + np.eye(n), random.normal(size=(n, 2))
+    shuffled, square = random.permutation(a), a @ a.T
+
+    def results(put):
+        x = put(shuffled)
+        found = [linalg.inv(x), linalg.det(x), linalg.solve(x, b), linalg.cholesky(put(square))]
+        return [*found, linalg.solve_triangular(put(a), b, lower=True)]
+
+    for ours, lapacks in zip(box.decrypt(results(box.encrypt)), results(np.array), strict=True):
+        assert_allclose(ours, lapacks, rtol=1e-9, atol=1e-12)

@@ -10,12 +10,9 @@ from glovebox.core import native
 from glovebox.core.expr import Expr, constant
 from glovebox.core.op import Op
 from glovebox.core.types import BOOL, Array, Shape, require
-from glovebox.primitives import lapack
 from glovebox.primitives.matrix import MatrixPrimitive
 from glovebox.primitives.select import mask
 
-# From here LAPACK has nearly caught up, and it can put many threads to work on one matrix.
-LAPACK_SIZE = 768
 # Moving and pivoting an element takes about as long as this many operations.
 _ELEMENT_COST = 30
 _VECTOR_BYTES = 64
@@ -31,12 +28,13 @@ Exprs = Sequence[Expr]
 core_kernels: Callable[[], Any] = functools.cache(native.kernels)
 
 
-def _uses_lapack(n: int) -> bool:
-    return (n >= LAPACK_SIZE or core_kernels() is None) and lapack.is_available()
+def lapack_for(n: int) -> Any:
+    """The kernels to use in place of the core's, if any. `numpy_kernels.linalg` replaces this."""
+    return None
 
 
 def _kernels(a: Array) -> Any:
-    return lapack if _uses_lapack(a.shape[-1]) else core_kernels()
+    return lapack_for(a.shape[-1]) or core_kernels()
 
 
 @functools.cache
@@ -72,7 +70,7 @@ class _Square(MatrixPrimitive):
 
     def flops(self, a: Shape, b: Shape = (0, 0)) -> int:
         n, m = a[0], b[1]
-        if not self.guarded and _uses_lapack(n):  # LAPACK has threads of its own.
+        if not self.guarded and lapack_for(n):  # LAPACK has threads of its own.
             return 0
         if not self.cubic and n > _LANE_SIZE and m:  # A triangle is read in place, just once.
             return n * n * m // 2
@@ -85,8 +83,8 @@ class _Square(MatrixPrimitive):
             # Padded strips of the matrix and of b or the identity, panels, and a sorting network.
             strips = rows * ((n * bool(self.cubic) + (m or n)) * 4 // 3 + 64)
             return (strips + 2 * _PANEL_ROWS * (n + 128)) * itemsize + 3 * n * n.bit_length() ** 2
-        if _uses_lapack(n):
-            return lapack.workspace(itemsize, n, m)
+        if lapack := lapack_for(n):
+            return int(lapack.workspace(itemsize, n, m))
         # As in native/lanes.h, columns.h and matrix.h, for the widest vectors.
         in_lanes = n * (n + max(n, m) + 2) * lanes if max(n, m) <= _LANE_SIZE else 0
         matrices = (rows + _PANEL_ROWS) * (n + 2 * lanes) * (4 if n <= _TEAM_SIZE else 1)

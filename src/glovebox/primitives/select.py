@@ -2,13 +2,8 @@
 
 from glovebox.core.expr import Expr, lift
 from glovebox.core.op import InputGrads
-from glovebox.core.types import BOOL, Array, TensorType, broadcast_shapes, named_dtype, require
+from glovebox.core.types import BOOL, TensorType, broadcast_shapes, named_dtype, require
 from glovebox.primitives.families import Broadcasting, unbroadcast
-
-
-def bits(x: Array) -> Array:
-    """The same memory as integers. Choosing by bits has no branches, and keeps NaN out."""
-    return x.view(f"i{x.itemsize}")
 
 
 class Mask(Broadcasting, name="mask"):

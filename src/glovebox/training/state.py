@@ -12,7 +12,7 @@ from glovebox.client.session import Handle, Session
 from glovebox.core.secret import snapshot
 from glovebox.core.types import Array
 from glovebox.ops.encodings import warn
-from glovebox.primitives.select import bits
+from glovebox.primitives.numpy_kernels.bits import bits
 from glovebox.training.encodings import TrainedOn
 from glovebox.training.host_values import HostValue, host_value
 from glovebox.training.variables import Variable

@@ -6,7 +6,8 @@ from glovebox.core.types import Array
 from glovebox.primitives.activations import Relu, Sigmoid, Softplus
 from glovebox.primitives.elementwise import Ufunc, power
 from glovebox.primitives.numpy_kernels.binding import kernel_of, temporaries
-from glovebox.primitives.select import Bitcast, Cast, Mask, Where, bits
+from glovebox.primitives.numpy_kernels.bits import bits
+from glovebox.primitives.select import Bitcast, Cast, Mask, Where
 from glovebox.primitives.tiles import tiles
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from glovebox.core.types import Array, TensorType
-from glovebox.primitives.lapack import blas_scratch
+from glovebox.primitives.numpy_kernels.lapack import blas_scratch
 from glovebox.primitives.tiles import tiles
 
 # NumPy copies a matrix whose strides BLAS cannot take. A large one goes in blocks of this side.

@@ -7,9 +7,9 @@ import numpy as np
 
 from glovebox.core.types import FLOAT32, FLOAT64, INT64, Array, DType, TensorType
 from glovebox.primitives.numpy_kernels.binding import tile_bytes
+from glovebox.primitives.numpy_kernels.bits import bits
 from glovebox.primitives.numpy_kernels.product import multiply, product_scratch  # noqa: F401
 from glovebox.primitives.numpy_kernels.sorting import argsort_scratch, stable_argsort
-from glovebox.primitives.select import bits
 from glovebox.primitives.tiles import tiles
 
 # NumPy copies what it searches, so it gets this many elements at a time.

@@ -17,7 +17,7 @@ from numpy.linalg import _umath_linalg
 
 from glovebox.core.threads import thread_count
 from glovebox.core.types import Array
-from glovebox.primitives.select import bits
+from glovebox.primitives.numpy_kernels.bits import bits
 
 # How builds of NumPy spell a routine's name, and the width of its integers.
 _SPELLINGS = (
