@@ -1,0 +1,166 @@
+"""How a column is cut up, from public facts and from released counts.
+
+A column has fine **cells**, which are counted once. The model knows only **bins**, which are groups
+of cells. A synthetic row gets its bin from the model, and then its cell from the bin's counts.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from glovebox.core.types import Array
+from glovebox.stats.synthesis.graphical_model import draw
+
+# A count is told from noise if it is above so many standard deviations.
+SIGNIFICANT = 3
+_EQUAL_CELLS, _HALVINGS, _NEW_CELLS = 32, 16, 128
+# So many cells, around one in the middle, make its neighbourhood.
+_NEARBY = 5
+
+
+class Counts(NamedTuple):
+    """Noisy numbers of rows, and the standard deviation of the noise in each."""
+
+    values: Array
+    deviation: float
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cell i holds the numbers from `edges[i]` up to `edges[i + 1]`, which is left out.
+
+    Values are multiples of `step`, unless that is 0. A cell may hold a single number.
+    """
+
+    edges: Array
+    step: float
+
+    @classmethod
+    def over(cls, low: float, high: float, step: float) -> "Grid":
+        """Equal cells, and ever smaller ones towards zero or the bound that is nearest to it.
+
+        Skewed numbers are dense there. That point and the two bounds, where numbers often pile up,
+        each have a cell of their own.
+        """
+        anchor = min(max(0.0, low), high)
+        shares = np.linspace(0, 1, _EQUAL_CELLS + 1)[1:-1]
+        near = (high / 2 - low / 2) / _EQUAL_CELLS / 2.0 ** np.arange(_HALVINGS)
+        inner = np.concatenate([low * (1 - shares) + high * shares, anchor - near, anchor + near])
+        points = np.array([low, anchor, high], np.float64)
+        edges = [inner[(low < inner) & (inner < high)], points, np.nextafter(points, np.inf)]
+        return cls(np.unique(np.concatenate(edges)), 0).in_steps(step)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def in_steps(self, step: float) -> "Grid":
+        """For multiples of `step`. A cell that holds none is left out."""
+        if not step:
+            return self
+        edges = np.ceil(self.edges / step) * step
+        edges += step * (edges < self.edges)  # The quotient may have rounded down.
+        return Grid(np.unique(edges), step)
+
+    def refined(self, found: Counts) -> "Grid":
+        """Full cells are divided, and the empty ones before and after all of those are joined."""
+        counts, deviation = found
+        full = np.flatnonzero(counts > SIGNIFICANT * deviation)
+        if not len(full):
+            return self
+        target = max(2 * deviation, counts[full].sum() / _NEW_CELLS)
+        parts = [self.edges[:1], self.edges[-2:]]
+        for cell in range(max(full[0] - 1, 0), min(full[-1] + 2, len(self))):
+            pieces = max(1, math.ceil(counts[cell] / target))
+            parts.append(np.linspace(self.edges[cell], self.edges[cell + 1], pieces + 1))
+        return replace(self, edges=np.unique(np.concatenate(parts))).in_steps(self.step)
+
+    def draw_values(self, cells: Array, random: np.random.Generator) -> Array:
+        """A uniformly random number in each of these cells."""
+        starts, stops = self.edges[cells], self.edges[cells + 1]
+        offsets = random.random(len(cells)) * (stops - starts)
+        if self.step:
+            offsets = np.floor(offsets / self.step) * self.step
+        return np.asarray(np.where(starts + offsets < stops, starts + offsets, starts))
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Each cell's bin, and its weight within that bin. No bin has a weight of 0."""
+
+    of_cell: Array
+    weights: Array
+
+    def __len__(self) -> int:
+        return int(self.of_cell.max()) + 1
+
+    @property
+    def shares(self) -> Array:
+        return np.asarray(np.bincount(self.of_cell, self.weights) / self.weights.sum())
+
+    def with_gaps(self, count: float) -> "Bins":
+        """With a last cell for gaps. If `count` is 0, any gaps are taken for the commonest bin."""
+        bin = len(self) if count else self.shares.argmax()
+        return Bins(np.append(self.of_cell, bin), np.append(self.weights, count))
+
+    def draw_cells(self, bins: Array, random: np.random.Generator) -> Array:
+        """A cell in each of these bins."""
+        return draw((self.of_cell == np.arange(len(self))[:, None]) * self.weights, bins, random)
+
+
+def number_bins(grid: Grid, counts: Counts, most: int, smallest: float) -> Bins:
+    """About `most` runs of cells with equal counts, or fewer, of about `smallest` rows each.
+
+    A spike has a bin of its own.
+    """
+    weights = _denoised(counts, np.diff(grid.edges))
+    target = max(smallest, weights.sum() / most)
+    for _ in range(most):  # A spike takes one bin whatever its count, and leaves more for the rest.
+        rest = weights[weights <= target]
+        target = max(smallest, rest.sum() / max(1, most - len(weights) + len(rest)))
+    remaining = np.cumsum(weights[::-1])[::-1]
+    of_cell, bin, held = np.zeros(len(weights), np.int64), 0, 0.0
+    for cell, weight in enumerate(weights):
+        if held + weight / 2 > target and min(held, remaining[cell]) > smallest / 2:
+            bin, held = bin + 1, 0.0
+        of_cell[cell], held = bin, held + weight
+    return Bins(of_cell, weights)
+
+
+def category_bins(counts: Counts, most: int, smallest: float) -> Bins:
+    """Names with over `smallest` rows have a bin each, up to `most`, and the others share one."""
+    values, deviation = counts
+    common = min(max(1, np.count_nonzero(values > smallest)), most - 1)
+    ranks = np.argsort(np.argsort(-values))
+    weights, rare = values.copy(), ranks >= common
+    if rare.any():
+        weights[rare] = _shrunk(values[rare], values[rare].mean(), deviation)
+    return Bins(np.minimum(ranks, common), _positive(weights, deviation))
+
+
+def _denoised(found: Counts, widths: Array) -> Array:
+    """Weights for the cells of a number. Noise alone must not put values far out in its range."""
+    counts, deviation = found
+    pooled = _neighbourhoods(counts, "constant").sum(axis=1) / math.sqrt(_NEARBY)
+    is_real = np.maximum(counts, pooled) > SIGNIFICANT * deviation
+    # A cell for one number has next to no width.
+    widths = np.maximum(widths / widths.max(), np.finfo(np.float32).tiny)
+    smooth = np.median(_neighbourhoods(counts / widths, "edge"), axis=1) * widths
+    weights = _positive(_shrunk(counts, smooth, deviation), deviation)
+    return weights * is_real if is_real.any() else weights * widths
+
+
+def _neighbourhoods(values: Array, beyond: Literal["constant", "edge"]) -> Array:
+    padded = np.pad(values, _NEARBY // 2, beyond)
+    return np.lib.stride_tricks.sliding_window_view(padded, _NEARBY)
+
+
+def _shrunk(counts: Array, expected: Array, deviation: float) -> Array:
+    """`expected` where noise explains the difference, and nearly `counts` where it cannot."""
+    excess, explained = counts - expected, 2 * deviation**2
+    return np.asarray(counts - excess * explained / np.maximum(excess**2, explained))
+
+
+def _positive(counts: Array, deviation: float) -> Array:
+    return np.asarray(np.maximum(counts, deviation / 100))

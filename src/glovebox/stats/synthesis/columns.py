@@ -1,0 +1,166 @@
+"""One column on its way: from secret values to cells and bins, and from bins to made-up values.
+
+`tallies` says what to count next, for the column's share of the budget, and `record` takes the
+counts. A category is counted once, and a number twice.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glovebox.core.secret import Secret, constant
+from glovebox.core.types import INT32, Array
+from glovebox.errors import TableError
+from glovebox.ops.elementwise import floor
+from glovebox.ops.select import where
+from glovebox.owner.mocking.cells import as_frame
+from glovebox.primitives.index import gather
+from glovebox.sealed.header import Column
+from glovebox.stats.domains import NO_LEVEL, Levels, Range
+from glovebox.stats.frames import import_pandas
+from glovebox.stats.synthesis.bins import (
+    SIGNIFICANT,
+    Bins,
+    Counts,
+    Grid,
+    category_bins,
+    number_bins,
+)
+
+MAX_CATEGORIES = 5000
+# Noise passes so many standard deviations once in a billion counts.
+_CERTAIN = 6
+# The parts of a number's share: for its first grid, for its fractions, and for its second grid.
+_COARSE, _FRACTIONS, _FINE = 0.14, 0.04, 0.82
+_TYPICAL_CELLS = 64
+
+
+class Tally(NamedTuple):
+    """How many rows have each of the `keys` in [0, size), for `share` of the call's budget."""
+
+    keys: Secret
+    size: int
+    share: float
+
+
+class BinLimits(NamedTuple):
+    """How many bins a number and a category may have, and about the fewest rows in one."""
+
+    numbers: int
+    categories: int
+    smallest: float
+
+
+class CategoryColumn:
+    """Categories, booleans, or numbers whose values the call lists. Its cells are its labels."""
+
+    # The part of its share that its `counts` get.
+    counted_part = 1.0
+
+    def __init__(self, schema: Column, levels: Levels) -> None:
+        self.cells = len(levels.labels)
+        if not 0 < self.cells <= MAX_CATEGORIES:
+            raise TableError(
+                f"{schema.name!r} has {self.cells:,} categories, and synthesize takes 1 to "
+                f"{MAX_CATEGORIES:,}. Drop the column, or list some of them in categories="
+            )
+        self._labels = import_pandas().Series(levels.labels)
+        self._keys = _with_gaps_last(levels.codes, self.cells)
+        # A required column may still have names that are not listed.
+        may_lack = "" in (schema.category_names or ()) or schema.dtype.startswith("float")
+        self._gap_threshold = math.inf if levels.complete else SIGNIFICANT if may_lack else _CERTAIN
+        self.counts: Counts | None = None
+
+    def tallies(self, share: float) -> list[Tally]:
+        return [] if self.counts else [Tally(self._keys, self.cells + 1, share)]
+
+    def record(self, found: Sequence[Counts]) -> None:
+        (self.counts,) = found
+
+    def bins(self, limits: BinLimits) -> Bins:
+        named, gaps = _split_off_gaps(self.counts, self._gap_threshold)
+        return category_bins(named, limits.categories, limits.smallest).with_gaps(gaps)
+
+    def binned(self, bins: Bins) -> Secret:
+        """Each real row's bin."""
+        return gather(constant(bins.of_cell, INT32), self._keys)
+
+    def made_up(self, cells: Array, random: np.random.Generator) -> Any:
+        return self._labels.reindex(cells).reset_index(drop=True)
+
+
+class NumberColumn:
+    """Numbers or times. They are counted on a public grid, and then on one that fits them."""
+
+    cells, counted_part = _TYPICAL_CELLS, _FINE
+
+    def __init__(self, schema: Column, bounds: Range) -> None:
+        low, high = bounds.low, bounds.high
+        if not math.isfinite(2 * (high - low)):
+            raise TableError(f"the range of {schema.name!r} is too wide. Give another in ranges=")
+        self._schema, self._range = replace(schema, range=(low, high)), bounds
+        self._gap_threshold = SIGNIFICANT if bounds.has_gaps else math.inf
+        # The grid of `counts`, and the one to count on next.
+        self._grid = Grid.over(low, high, bounds.spacing)
+        self._next: Grid | None = self._grid
+        # A schema's integers and booleans are floats unless they are required.
+        self._may_be_whole = not bounds.spacing and high - low >= 1
+        self.counts: Counts | None = None
+
+    def tallies(self, share: float) -> list[Tally]:
+        if self._next is None:
+            return []
+        keys = _with_gaps_last(self._places(self._next.edges[:-1]), len(self._next))
+        tallies = [Tally(keys, len(self._next) + 1, share * (_FINE if self.counts else _COARSE))]
+        if self._may_be_whole and not self.counts:
+            values, low, high = self._range.values, self._range.low, self._range.high
+            is_fraction = (low < values) & (values < high) & (floor(values) < values)
+            tallies.append(Tally(is_fraction.astype(INT32) - 1, 1, share * _FRACTIONS))
+        return tallies
+
+    def record(self, found: Sequence[Counts]) -> None:
+        assert self._next is not None
+        is_first = self.counts is None
+        self.counts, self._grid, self._next = found[0], self._next, None
+        if is_first:
+            self._next = self._grid.refined(_split_off_gaps(self.counts, math.inf)[0])
+        if is_first and self._may_be_whole:
+            assert self._next is not None
+            (fractions,), deviation = found[1]
+            self._may_be_whole = fractions < _CERTAIN * deviation
+            self._next = self._next.in_steps(int(self._may_be_whole))
+
+    def bins(self, limits: BinLimits) -> Bins:
+        counts, gaps = _split_off_gaps(self.counts, self._gap_threshold)
+        return number_bins(self._grid, counts, limits.numbers, limits.smallest).with_gaps(gaps)
+
+    def binned(self, bins: Bins) -> Secret:
+        """Each real row's bin."""
+        firsts = np.flatnonzero(np.diff(bins.of_cell[:-1], prepend=-1))
+        return _with_gaps_last(self._places(self._grid.edges[firsts]), int(bins.of_cell[-1]))
+
+    def made_up(self, cells: Array, random: np.random.Generator) -> Any:
+        known = cells < len(self._grid)
+        numbers = np.full(len(cells), np.nan)
+        numbers[known] = self._grid.draw_values(cells[known], random)
+        numbers = np.rint(numbers) if self._may_be_whole else numbers
+        return as_frame([self._schema], [numbers])[self._schema.name]
+
+    def _places(self, starts: Array) -> Secret:
+        """The last of the `starts` that each value has reached, or NO_LEVEL for a gap."""
+        reached = self._range.values[:, None] >= np.append(-np.inf, starts[1:])
+        return reached.astype(INT32).sum(axis=1).astype(INT32) - 1
+
+
+def _with_gaps_last(codes: Secret, last: int) -> Secret:
+    return where(codes == NO_LEVEL, constant(last, INT32), codes)
+
+
+def _split_off_gaps(counts: Counts | None, threshold: float) -> tuple[Counts, float]:
+    """The gaps count as none unless they are above `threshold` standard deviations."""
+    assert counts is not None
+    values, deviation = counts
+    return Counts(values[:-1], deviation), values[-1] if values[-1] > threshold * deviation else 0
