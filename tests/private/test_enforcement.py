@@ -152,7 +152,7 @@ def test_only_the_noisy_state_loses_its_label(table, remote):
     run = Sums(remote, [table["x"]], lambda row: [row], gb.Privacy(1, 1e-5, 1), 0.5, 2)
     assert np.isfinite(run.step()).all()
     for hidden in (remote._runtime.stored(run.count), table["x"].sum() * 0):
-        with pytest.raises(gb.PolicyError, match="only models that were trained"):
+        with pytest.raises(gb.PolicyError, match="only models and statistics"):
             remote.decrypt(hidden)
 
 

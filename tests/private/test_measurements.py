@@ -8,6 +8,8 @@ from streamed import COLUMNS, LABEL, MEMORY, ROWS, X, split_rows
 from support import Owner, Served, fill, record_requests
 
 import glovebox as gb
+from glovebox.core.types import BOOL, TensorType
+from glovebox.rows.source import Spool
 from glovebox.training.measurements import KeyedSum, PrivateCall, deviation
 from glovebox.wire.codec import NoRoomError
 
@@ -209,6 +211,25 @@ def test_a_round_that_is_refused_for_memory_keeps_its_share(large, lend):
             del held
             assert large.budget.epsilon == before - paid
             close(call.measure(wanted, 0.5, 1e3)[0].values, [X.sum(0, "f8")])
+
+
+@pytest.mark.parametrize("column", ["x", "row"])
+def test_with_any_free_memory_a_call_finishes_or_spends_nothing(large, lend, column):
+    train, outcomes = large.split(0.8, seed=1)[0], set()
+    for free in np.geomspace(MEMORY // 32, MEMORY * 0.8, 12):
+        before = large.budget.epsilon
+        gap = Spool(lend.box._session, [TensorType((int(free),), BOOL)], 1, 1)
+        held = fill(lend.box)
+        del gap
+        try:
+            sums(large, KeyedSum(train[column]))
+            spent = 1
+        except NoRoomError:
+            spent = 0
+        del held
+        assert large.budget.epsilon == before - spent
+        outcomes.add(spent)
+    assert outcomes == {0, 1}
 
 
 def check_noise(table, size=40_000):

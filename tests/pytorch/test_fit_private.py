@@ -286,6 +286,7 @@ REFUSALS = {
     "loss_fn must return": {"loss_fn": lambda out, y: out},
     "epochs must be a whole number": {"options": {"epochs": 0}},
     "privacy must be": {"options": {"privacy": 1.0}},
+    "needs a clip_norm": {"options": {"privacy": gb.Privacy(1, 1e-6)}},
     "has [0-9.]+ and [0-9.]+ left": {"options": {"privacy": gb.Privacy(2000, 1e-6, 1)}},
 }
 

@@ -47,7 +47,9 @@ class StoredChunks:
 
         sizes, block = self._session.sizes, self.source.header.block_rows
         row_bytes = max(1, sum(type_of(cell).nbytes for cell in cells))
-        in_enclave = all(column in self.source.whole for column in self._columns)
+        # Held, so that a lack of memory cannot evict them once the budget is spent.
+        self._held = [self.source.whole.get(column) for column in self._columns]
+        in_enclave = all(self._held)
         self._whole = in_enclave or self.source.rows * row_bytes <= sizes.window
         # The most rows in a chunk, and about the bytes that bringing one to the enclave takes.
         self.rows = self.source.rows

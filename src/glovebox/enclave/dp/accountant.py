@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from glovebox.core.gaussian_dp import MAX_NOISE, MIN_NOISE, TRUNCATION
+from glovebox.core.gaussian_dp import MAX_NOISE, TRUNCATION, least_noise
 from glovebox.core.types import Array
 from glovebox.errors import PolicyError
 
@@ -70,16 +70,9 @@ def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
 @functools.lru_cache(256)
 def calibrate(target: float, rate: float, steps: int, delta: float) -> float:
     """The least noise multiplier, within 0.1%, for which `epsilon` is at most `target`."""
-    low, high = MIN_NOISE, MAX_NOISE
-    if (least := epsilon(high, rate, steps, delta)) > target:
+    if (least := epsilon(MAX_NOISE, rate, steps, delta)) > target:
         raise PolicyError(
             f"no amount of noise is known to give epsilon {target:g} at delta {delta:g}. "
             f"Ask for {f'an epsilon above {least:.2g}' if least < math.inf else 'a larger delta'}"
         )
-    while high > low * 1.001:
-        middle = math.sqrt(low * high)
-        if epsilon(middle, rate, steps, delta) <= target:
-            high = middle
-        else:
-            low = middle
-    return high
+    return least_noise(lambda noise: epsilon(noise, rate, steps, delta) <= target, 1.001)

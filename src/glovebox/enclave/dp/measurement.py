@@ -1,4 +1,4 @@
-"""Measurements: the mechanism over each row once, with no sampling. A call pays for many."""
+"""Measurements: the mechanism over each row once, with no sampling. One call pays for many."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from glovebox.core.types import Array, require
 from glovebox.enclave import policy
 from glovebox.enclave.dp import persons
 from glovebox.enclave.dp.clipping import rounded
-from glovebox.enclave.dp.mechanism import add_microbatch, scratch_for
+from glovebox.enclave.dp.mechanism import add_microbatch
 from glovebox.enclave.dp.noise import NoiseSource
 from glovebox.enclave.dp.per_example import PerExampleProgram
 from glovebox.enclave.dp.programs import ClippedSum
@@ -51,7 +51,7 @@ class Measurement:
         self, plan: MeasurementPlan, share: float, constants: Sequence[Array], store: Store
     ) -> None:
         self.plan, self.share, self.microbatches, self._next_row = plan, share, 0, 0
-        self.scratch = scratch_for(plan.sum, plan.noise) + 32 * plan.sum.rows
+        self.scratch = max(plan.noise.bytes, plan.sum.draw_bytes) + 40 * plan.sum.rows
         # The memory that it keeps in use.
         self.held: list[Lease | Reservation | None] = [store.lease(plan.sum.bytes + self.scratch)]
         probe(plan.sum.bytes + self.scratch)

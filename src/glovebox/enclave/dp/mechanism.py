@@ -19,20 +19,12 @@ from glovebox.enclave.dp.per_example import PerExampleProgram
 from glovebox.enclave.dp.programs import ClippedSum
 from glovebox.enclave.dp.rows import RowSource
 from glovebox.enclave.executor import Frame
-from glovebox.enclave.memory import probe
 from glovebox.enclave.store import Store, Value
 from glovebox.errors import PolicyError
 from glovebox.primitives.random import Normal
 
 # The most bytes for one microbatch, for a cache of all rows, and for the rows fetched ahead.
 _MAX_WORKING_BYTES = 64 << 20
-# The temporary arrays behind one random number.
-_BYTES_PER_DRAW = 48
-
-
-def scratch_for(step: ClippedSum, noise: NoiseSource) -> int:
-    """The most bytes that random numbers take at once, for a microbatch or for the noise."""
-    return max(noise.bytes, _BYTES_PER_DRAW * step.largest_draw)
 
 
 def add_microbatch(
@@ -101,7 +93,7 @@ class Mechanism:
         numbers = persons.numbers_of(store, self.label)
         self._source.reserve(params.rate, params.steps, self._slots, self._sum.rows, store, numbers)
         self._noise = NoiseSource(self._sum.clipped.total.size)
-        brief = self._source.scratch, scratch_for(self._sum, self._noise)
+        brief = self._source.scratch, self._noise.bytes, self._sum.draw_bytes
         exact = sum(example.types[value].nbytes for value in example.exact)
         self.scratch = self._sum.bytes + max(brief) + exact
 
@@ -112,10 +104,6 @@ class Mechanism:
         sensitivity = clip_norm * (1 + self._sum.clipped.error(self._slots // self._sum.rows))
         self._deviation = multiplier * sensitivity
         return multiplier
-
-    def probe(self, extra: int) -> None:
-        """Raise MemoryError now, if the system would in steps that take `extra` bytes more."""
-        probe(self.scratch + extra)
 
     def pay(self) -> None:
         """Debit the grant for all the steps. Until then, there are none to take."""

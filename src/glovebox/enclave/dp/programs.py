@@ -18,6 +18,8 @@ from glovebox.enclave.stopping import Stop
 from glovebox.primitives.random import Normal, Uniform
 from glovebox.primitives.select import mask
 
+_BYTES_PER_DRAW = 48  # The temporary arrays behind one random number.
+
 
 class PlannedStep:
     """The body of a loop. Its caller fills the `slots` for each step; `fixed` inputs stay.
@@ -100,7 +102,7 @@ class ClippedSum(PlannedStep):
         self.reads = [value for value in range(example.row.start) if node_of(inputs[value]) in used]
         drawn = [(op, numbers) for op, numbers in drawn if node_of(numbers) in used]
         self.draws = [op for op, _ in drawn]
-        self.largest_draw = max((numbers.size for _, numbers in drawn), default=0)
+        self.draw_bytes = _BYTES_PER_DRAW * max((numbers.size for _, numbers in drawn), default=0)
         sums = [placeholder(type_of(part)) for part in parts]
         secret = [*sums, indices, *own, *(x for _, x in drawn)]
         outputs = [total + part for total, part in zip(sums, parts, strict=True)]

@@ -46,7 +46,7 @@ def private(state: SessionState, request: wire.PrivateRequest) -> wire.PrivateRe
     run, noise = sgd.SGDRun(mechanism, request.states, store), mechanism.calibrate()
     spare = Reservation(store.pool, request.spare)
     run.held += [lease, spare, *(x.lease for x in (*columns, *constants))]
-    mechanism.probe(run.update.bytes)
+    probe(mechanism.scratch + run.update.bytes)
 
     mechanism.pay()
     store.put_stream(request.id, run)
@@ -59,7 +59,7 @@ def private_steps(state: SessionState, request: wire.PrivateStepsRequest) -> wir
     _check_public("state", old := state.store.operands(request.state), run.state_types)
     require(len(request.keep) == len(run.results), f"the run has {len(run.results)} results")
     leases = [Lease(run.pool, type.nbytes + OVERHEAD) for type in run.results]
-    run.mechanism.probe(run.update.bytes)
+    probe(run.mechanism.scratch + run.update.bytes)
     run.mechanism.spend(request.steps)
     with policy.void_grants_on_error(run.label):
         new, metrics = run.advance([value.array for value in old])
@@ -130,10 +130,7 @@ def _check_sizes(norm: float, spare: int) -> None:
 def _check_one_row(example: PerExampleProgram, columns: Sequence[Value]) -> None:
     one_row = [TensorType((1, *x.array.shape[1:]), x.array.dtype) for x in columns]
     if [example.types[value] for value in example.row[1:]] != one_row:
-        raise PolicyError(
-            "a private run takes a program for one row, of which the enclave makes the batches. "
-            "Give each column a first axis of size 1"
-        )
+        raise PolicyError("send a program for one row: give each column a first axis of size 1")
 
 
 def _stored_rows(columns: Sequence[Value], label: policy.Label) -> range:
@@ -149,15 +146,9 @@ def _stored_rows(columns: Sequence[Value], label: policy.Label) -> range:
 def _check_columns(columns: Sequence[Value]) -> None:
     require(columns, "a private run needs a column of a sealed table")
     if not all(column.is_column for column in columns):
-        raise PolicyError(
-            "a private run reads a table's columns as they were sealed. A computed value, such as "
-            "x - mean(x) or one row copied into others, may mix rows: put what is computed from "
-            "one row into the program for that row"
-        )
+        raise PolicyError("a private run reads columns as they were sealed: others may mix rows")
     if len({column.label for column in columns}) > 1:
-        raise PolicyError(
-            "a private run reads one table under one grant; seal the columns together"
-        )
+        raise PolicyError("a private run reads one table under one grant")
 
 
 def _rows(rows: Array | None, stored: int) -> Array:
