@@ -174,6 +174,12 @@ def test_a_layer_that_mixes_rows_is_refused(table, remote, layer, complaint):
     net.to_keras()
 
 
+def test_a_fit_without_a_clip_norm_spends_nothing(table, remote):
+    with pytest.raises(gb.ShapeError, match="needs a clip_norm"):
+        fit(gb.keras.SecretModel(classifier(), remote), table, gb.Privacy(1, 1e-5))
+    assert table.budget.epsilon == 1
+
+
 def test_weights_that_saw_the_table_without_privacy_stay_inside(table, remote):
     net, half = gb.keras.SecretModel(classifier(), remote), gb.Privacy(0.5, 5e-6, 1)
     fit(net, table, half)
