@@ -12,13 +12,20 @@ from glovebox.training.private import PrivateRun
 # An enclave with a part taken out, for the tests that must see what that part hides.
 _BUILDS = {
     "noise": "noise.NoiseSource.add_noise = lambda self, sums, deviation: sums",
-    "clipping": "clipping.minimum = lambda scales, most: scales > 0",
+    "clipping": "clipping.minimum = lambda scales, most: (scales > 0).astype(scales.dtype)",
+    "persons": "persons.numbers_of = lambda store, label: None",
+    "half its noise": "add = noise.NoiseSource.add_noise\n"
+    "noise.NoiseSource.add_noise = lambda self, sums, deviation: add(self, sums, deviation / 2)",
 }
 
 
 def without(part):
     """The command of such a build, for `Served`."""
-    lines = ["import sys", "from glovebox.enclave.dp import clipping, noise", _BUILDS[part]]
+    lines = [
+        "import sys",
+        "from glovebox.enclave.dp import clipping, noise, persons",
+        _BUILDS[part],
+    ]
     lines += ["from glovebox.cli.main import main", "main(['serve', *sys.argv[1:]])"]
     return "-c", "\n".join(lines)
 

@@ -20,6 +20,11 @@ def _program(*instructions, outputs=(0,)):
     return {"define": [[("float32", (1,))], instructions, outputs]}
 
 
+def _measured(*instructions, outputs):
+    define = [[("int64", (1,)), ("float32", (1,))], instructions, outputs]
+    return {"define": define, "columns": 1, "rows": 1, "share": 1.0}
+
+
 def _picks(rows):
     return {"blocks": [0], "picks": [np.array(rows)]}
 
@@ -73,7 +78,8 @@ WRONG = {
         *({name: -1.0} for name in ("share", "norm")),
         *({name: -1} for name in ("rows", "spare", "columns")),
         *({"privacy": odd} for odd in (None, (-1.0, 1e-6), (0.1, 0.0), (1e-12, 1e-15))),
-        {"columns": 1, "define": [[("int64", (1,)), ("float32", (1,))], [], []]},
+        _measured(outputs=[]),
+        _measured(("broadcast", ((1 << 14,),), (1,)), outputs=[2]) | {"privacy": (0.2, 1e-15)},
         _SHORT,
     ],
     "measure_rows": lambda request: [{"columns": []}, _SHORT],
@@ -90,6 +96,7 @@ WRONG = {
         {"define": [[("float32", (-1,))], [], []]},
         _program(outputs=[5]),
         _program() | {"loop": [1, 2, 0]},
+        _program(("cast", ("int32",), (0,)), outputs=[1]) | _ONE_BACK | {"loop": [1, 1, 0]},
         _program(outputs=[]) | {"loop": [1, 1, 0]},
     ],
     "routes": lambda request: [{"inputs": [*request["inputs"], None]}],

@@ -11,7 +11,7 @@ from glovebox.core.types import FLOAT32, FLOAT64, INT32, INT64, TensorType
 from glovebox.primitives.index import scatter_add
 from glovebox.sealed.offsets import block_span
 
-_CHEATS = ["column", "constant", "fail", "tables", "twice", "share", "sums", *[None] * 14]
+_CHEATS = ["column", "constant", "fail", "tables", "twice", "share", *[None] * 14]
 
 
 @move(9)
@@ -33,8 +33,6 @@ def measure_privately(host, held):
         start = _program(host, held, [type for _, type in columns[0]], cheat)
         start |= {"share": 1.0 if cheat == "share" else share, "norm": dice.choice([1.0, 1e-3])}
         start |= {"rows": dice.choice([1, 5, 16, 200]), "spare": dice.choice([0, 1000])}
-        if cheat == "sums" and privacy:
-            privacy = privacy[0], 1e-15
         if host.ask(held, "measure", id=call, table=table, privacy=privacy, **start) is None:
             return
         privacy = None

@@ -22,7 +22,7 @@ def train_privately(host, held):
     if cheat == "column":
         columns.update((id, held.values[id]) for id in some(host, held, 1))
     if cheat == "tables":
-        columns.update([dice.choice(list(dice.choice(held.columns).items()))])
+        columns.update(dice.choice(list(other.items())) for other in held.columns[:3])
     # The longest makes the enclave cut a batch into parts.
     (shape,) = dice.choices([(1,), (5,), (4, 4), (4000,)], [4, 4, 11, 1])
     weights = TensorType(shape, dice.choice([FLOAT32, FLOAT64]))
