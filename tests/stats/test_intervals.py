@@ -40,7 +40,9 @@ def test_means_and_variances(shape, rows):
     z = SHAPES[shape](random, rows)
     sums, squares, count = noisy_sums(z, random)
     assert 0.94 < coverage(intervals.ratio(sums, count, (-1, 1)), z.mean()) < 0.96
-    assert 0.94 < coverage(intervals.variance(sums, squares, count, 1), z.var(ddof=1)) < 0.97
+    # A variance that is within its noise of 0 can be missed on one side only.
+    most = 0.98 if (shape, rows) == ("narrow", 100) else 0.97
+    assert 0.94 < coverage(intervals.variance(sums, squares, count, 1), z.var(ddof=1)) < most
 
 
 @pytest.mark.parametrize("rows", [2, 10, 25, 40])
@@ -103,6 +105,7 @@ def test_quantiles(draw, bounds, whole):
     [
         np.repeat([3, 90], 1000),  # The median lies between the two.
         np.repeat([0, 40, 41, 100], [990, 20, 10, 980]),
+        np.repeat([20, 28, 29, 60], [700, 302, 298, 700]),
         np.repeat([0, 100], [1, 1999]),
     ],
 )
@@ -125,3 +128,9 @@ def test_the_predicted_error_of_a_quantile_is_that_of_even_values():
     _, low, high = search.estimate(0.3)
     errors = simulated_quantiles(values, (0, 50), [0.3], 4.2, 300)[0] - np.quantile(values, 0.3)
     assert np.quantile(abs(errors), 0.95) == pytest.approx((high - low)[0] / 2, rel=0.2)
+
+
+def test_whole_numbers_that_are_sealed_as_floats_give_a_whole_quantile():
+    values = np.repeat([20, 28, 29, 60], [700, 302, 298, 700])
+    found, _, _ = simulated_quantiles(values, (0, 100), [0.5], 4.2, 50)
+    assert np.isin(found, [28, 29]).mean() > 0.95

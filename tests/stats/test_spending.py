@@ -86,6 +86,8 @@ REFUSED = [
     (lambda t: t[t["age"] > t["age"].mean()].count(privacy=P), "one row at a time"),
     (lambda t: t.sort_values("age")["age"].mean(privacy=P, ranges=(0, 9)), "a sort"),
     (lambda t: t.assign(age_low=t["age"]).quantile(["age", "age_low"], privacy=P), "two columns"),
+    (lambda t: t.corr(privacy=P), "does not take privacy="),
+    (lambda t: t["job"].nunique(privacy=P), "does not take privacy="),
     (lambda t: t.histogram("age"), "needs privacy="),
     (lambda t: t.histogram("age", 0, privacy=P), "1 to 1,000 bins"),
     (lambda t: t.histogram("age", [3, 2], privacy=P), "must rise"),

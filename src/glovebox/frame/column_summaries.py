@@ -57,8 +57,8 @@ def as_table_method(name: str, column: Secret, *args: Any, **options: Any) -> An
 
 
 @column_method
-def nunique(column: Secret, dropna: bool = True) -> Secret:
-    return _measured(column, [Statistic("nunique", dropna=dropna)], {})[0]
+def nunique(column: Secret, dropna: bool = True, **options: Any) -> Secret:
+    return _measured(column, [Statistic("nunique", dropna=dropna)], options)[0]
 
 
 @column_method

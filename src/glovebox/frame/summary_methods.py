@@ -192,16 +192,26 @@ class SummaryMethods(ABC):
         return self._each(rows.several(names), wanted, private)
 
     def corr(
-        self, method: str = "pearson", min_periods: int = 1, numeric_only: bool = False
+        self,
+        method: str = "pearson",
+        min_periods: int = 1,
+        numeric_only: bool = False,
+        **options: Any,
     ) -> "Table":
         """Pearson's correlation of each pair of columns, over the rows in which both are finite."""
+        refuse_options("corr", options)
         found = correlation.correlation(self._relation, method, min_periods, numeric_only)
         return self._of_new_rows(found)
 
     def cov(
-        self, min_periods: int | None = None, ddof: int = 1, numeric_only: bool = False
+        self,
+        min_periods: int | None = None,
+        ddof: int = 1,
+        numeric_only: bool = False,
+        **options: Any,
     ) -> "Table":
         """The covariance of each pair of columns, over the rows in which both are finite."""
+        refuse_options("cov", options)
         found = correlation.covariance(self._relation, min_periods, ddof, numeric_only)
         return self._of_new_rows(found)
 

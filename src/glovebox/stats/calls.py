@@ -23,7 +23,7 @@ from glovebox.stats.domains import MAX_COMPARISONS, NO_LEVEL, Domains, Levels, p
 from glovebox.stats.frames import FrameLayout, bins_index, import_pandas, labels_index
 from glovebox.stats.groups import Counts, Groups, with_gap_level
 from glovebox.stats.intervals import Estimate, proportions
-from glovebox.stats.moments import COUNTS, OF_VALUES, Moments
+from glovebox.stats.moments import COUNTS, OF_VALUES, GroupMoments
 from glovebox.stats.quantiles import QuantileSearch
 from glovebox.stats.spending import Spending
 from glovebox.training.private import Privacy
@@ -183,7 +183,7 @@ class PrivateStatistics:
                 qs[name].append(statistic.q)
         searches = {n: QuantileSearch(ranges[n], rows.mask, qs[n], spending.deviation) for n in qs}
         sums = [(name, own) for name, own in wanted if own.name not in _QUANTILES]
-        moments = Moments(rows, groups, sums, ranges, spending.total)
+        moments = GroupMoments(rows, groups, sums, ranges, spending.total)
         spending.run([*moments.estimators, *searches.values()])
         return [
             searches[name].estimate(own.q)

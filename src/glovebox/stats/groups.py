@@ -13,7 +13,7 @@ from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
 from glovebox.stats.domains import MAX_LEVELS, NO_LEVEL, Levels
 from glovebox.stats.intervals import Gaussian
-from glovebox.stats.spending import Part
+from glovebox.stats.spending import SumPlan
 from glovebox.training.measurements import KeyedSum, Noisy
 
 # With more slots than this, centring a row's one-hot vector saves under 3% of the error.
@@ -86,7 +86,7 @@ class Counts:
         assert self._found is not None
         return self._found
 
-    def parts(self, share_per_weight: float) -> list[Part]:
+    def parts(self, share_per_weight: float) -> list[SumPlan]:
         if self._found is not None:
             return []
         groups, slots, share = self._groups, self._slots, share_per_weight * self.weight
@@ -95,10 +95,12 @@ class Counts:
         if slots > groups.size:
             codes = where(codes >= 0, codes, groups.size)
         if not self._is_centred:
-            return [Part(counting(codes, slots), share, typical)]
+            return [SumPlan(counting(codes, slots), share, typical)]
         is_own = codes[:, None] == np.arange(slots, dtype=INT32)
         centred = KeyedSum(is_own.astype(FLOAT32) * slots - 1)
-        return [Part(centred, share, typical * slots - len(codes), math.sqrt(slots * (slots - 1)))]
+        return [
+            SumPlan(centred, share, typical * slots - len(codes), math.sqrt(slots * (slots - 1)))
+        ]
 
     def record(self, found: Sequence[Noisy]) -> None:
         (noisy,), slots = found, self._slots

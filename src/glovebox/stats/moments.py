@@ -20,7 +20,7 @@ from glovebox.stats import intervals
 from glovebox.stats.domains import Range
 from glovebox.stats.groups import Counts, Groups
 from glovebox.stats.intervals import Estimate, Gaussian
-from glovebox.stats.spending import Estimator, Part
+from glovebox.stats.spending import Estimator, SumPlan
 from glovebox.training.measurements import KeyedSum, Noisy
 
 COUNTS = ("size", "count")
@@ -29,7 +29,7 @@ OF_VALUES = ("sum", "mean", "std", "var")
 _MEAN_SQUARE = 1 / 3
 
 
-class Totals:
+class ValueSums:
     """The sum in each group of values in [-1, 1]. `importance` is as for Counts."""
 
     def __init__(self, wanted: KeyedSum, typical_value: float) -> None:
@@ -46,9 +46,9 @@ class Totals:
         assert self._found is not None
         return self._found
 
-    def parts(self, share_per_weight: float) -> list[Part]:
+    def parts(self, share_per_weight: float) -> list[SumPlan]:
         share = share_per_weight * self.weight
-        return [Part(self._sum, share, self._typical)] if self._found is None else []
+        return [SumPlan(self._sum, share, self._typical)] if self._found is None else []
 
     def record(self, found: Sequence[Noisy]) -> None:
         self._found = Gaussian(found[0].values, found[0].deviation ** 2)
@@ -62,7 +62,7 @@ class FreeCount:
 
     weight = 0.0
 
-    def __init__(self, present: Secret, total: int, sums: Sequence[Totals]) -> None:
+    def __init__(self, present: Secret, total: int, sums: Sequence[ValueSums]) -> None:
         self._present, self._total, self._sums = present, total, sums
         self._found: Gaussian | None = None
 
@@ -71,17 +71,19 @@ class FreeCount:
         assert self._found is not None
         return self._found
 
-    def parts(self, share_per_weight: float) -> list[Part]:
+    def parts(self, share_per_weight: float) -> list[SumPlan]:
         if self._found is not None:
             return []
         share = share_per_weight * sum(own.weight for own in self._sums)
-        return [Part(KeyedSum((~self._present).astype(FLOAT32)), share, np.zeros(1), is_free=True)]
+        return [
+            SumPlan(KeyedSum((~self._present).astype(FLOAT32)), share, np.zeros(1), is_free=True)
+        ]
 
     def record(self, found: Sequence[Noisy]) -> None:
         self._found = Gaussian(self._total - found[0].values, found[0].deviation ** 2)
 
 
-class Moments:
+class GroupMoments:
     """The `wanted` statistics of the kept rows, in `groups` or else over all of them."""
 
     def __init__(
@@ -94,7 +96,7 @@ class Moments:
     ) -> None:
         self._rows, self._groups, self._ranges = rows, groups, ranges
         # By column and power of z.
-        self._sums: dict[tuple[str, int], Totals] = {}
+        self._sums: dict[tuple[str, int], ValueSums] = {}
         # By `_counted`.
         self._importances: dict[str | None, float] = {}
         for name, statistic in dict.fromkeys(wanted):
@@ -131,11 +133,11 @@ class Moments:
             middle, radius = _middle_and_radius(self._ranges[name])
             centred = abs(middle) / (abs(middle) + radius) if radius else 0.5
             on_count = centred**2
-            self._totals(name, 1).importance += (1 - centred) ** 2
+            self._value_sums(name, 1).importance += (1 - centred) ** 2
         else:
             on_count = _MEAN_SQUARE
             for power in (1,) if statistic.name == "mean" else (1, 2):
-                self._totals(name, power).importance += 1
+                self._value_sums(name, power).importance += 1
         if on_count:
             counted = self._counted(name, statistic)
             self._importances[counted] = self._importances.get(counted, 0) + on_count
@@ -153,7 +155,7 @@ class Moments:
         has_value: Secret = ~isna(self._rows.columns[counted])
         return has_value if mask is None else mask & has_value
 
-    def _totals(self, name: str, power: int) -> Totals:
+    def _value_sums(self, name: str, power: int) -> ValueSums:
         if (name, power) not in self._sums:
             middle, radius = _middle_and_radius(self._ranges[name])
             z = (self._ranges[name].values - middle) * (1 / (radius or 1))
@@ -164,7 +166,7 @@ class Moments:
             wanted = (
                 KeyedSum(values) if groups is None else KeyedSum(values, groups.codes, groups.size)
             )
-            self._sums[name, power] = Totals(wanted, typical)
+            self._sums[name, power] = ValueSums(wanted, typical)
         return self._sums[name, power]
 
     def _count(self, counted: str | None, total: int | None) -> Counts | FreeCount:

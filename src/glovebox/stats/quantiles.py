@@ -19,13 +19,14 @@ from glovebox.ops.select import where
 from glovebox.stats.domains import NO_LEVEL, Range
 from glovebox.stats.groups import counting
 from glovebox.stats.intervals import CRITICAL, EMPTY_WITHIN, Estimate
-from glovebox.stats.spending import Part
+from glovebox.stats.spending import SumPlan, rounded_down
 from glovebox.training.measurements import Noisy
 
 # Each round's part of the budget. Up to _FEW_VALUES whole numbers take one round, with a bin each.
 _ROUNDS = (0.15, 0.2, 0.65)
 _FEW_VALUES = 128
 _FEWEST_BINS, _MOST_BINS = 8, 96
+_STEP_BITS = 3
 # The rounds that only zoom in lose a quantile once in 2,000 times.
 _ZOOM_CRITICAL = 3.5
 # A quantile lies up to one row from its rank. This much variance covers that where noise does not.
@@ -33,7 +34,7 @@ _RANK_VARIANCE = 0.4
 
 # The chance of a miss if the quantile lies at the very edge of its bin, where it is greatest. Over
 # all the places in a bin, it then comes to about 5%.
-_WORST_MISS_CHANCE = 0.055
+_WORST_MISS_CHANCE = 0.06
 # A bin's two edges cannot both mislead if it holds many rows, so its critical value falls from
 # that of two tails to that of one (Imbens and Manski's interval). These tabulate it, by the rows
 # in the bin over the noise's deviation.
@@ -43,7 +44,7 @@ _CRITICALS = np.linspace(_TWO_TAILS, _ONE_TAIL, 64, endpoint=False)
 _MASSES = [-_NORMAL.inv_cdf(_WORST_MISS_CHANCE - _NORMAL.cdf(-z)) - z for z in _CRITICALS]
 
 
-class Window(NamedTuple):
+class Span(NamedTuple):
     """Values from `low` to `high`, and about how many rows lie below each of the two."""
 
     low: float
@@ -74,18 +75,18 @@ class QuantileSearch:
         self._low, self._high = column.low / self._unit, column.high / self._unit
         self._is_few = self._is_whole and self._high - self._low < _FEW_VALUES
         self._rounds = [1.0] if self._is_few else list(_ROUNDS)
-        self._windows = [Window(self._low, self._high, 0, len(column.values))] * len(qs)
+        self._spans = [Span(self._low, self._high, 0, len(column.values))] * len(qs)
         self._values = np.full(len(qs), np.nan)
         self.grids: list[Grid] = []
         self.weight = math.sqrt(2 * len(qs))
 
-    def parts(self, share_per_weight: float) -> list[Part]:
+    def parts(self, share_per_weight: float) -> list[SumPlan]:
         if not self._rounds:
             return []
-        merged = _merged(self._windows)
+        merged = _merged(self._spans)
         share = share_per_weight * self.weight * self._rounds[0] / len(merged)
         noise = self._deviation / math.sqrt(share)
-        self.grids = [self._grid(window, places, noise) for window, places in merged]
+        self.grids = [self._grid(span, places, noise) for span, places in merged]
         return [self._part(grid, share) for grid in self.grids]
 
     def record(self, found: Sequence[Noisy]) -> None:
@@ -96,60 +97,64 @@ class QuantileSearch:
 
     def estimate(self, q: float) -> Estimate:
         place = self._qs.index(q)
-        found = self._values[place], *self._windows[place][:2]
+        found = self._values[place], *self._spans[place][:2]
         return Estimate(*(np.array([x]) for x in found)).scaled(self._unit)
 
-    def _grid(self, window: Window, places: list[int], noise: float) -> Grid:
+    def _grid(self, span: Span, places: list[int], noise: float) -> Grid:
         """More bins hold fewer rows each, but a sum of them has more noise. This balances the two.
 
-        The step is a power of 2, so that no value is rounded across an edge.
+        The step has few bits, so that its multiples are exact, and a value on an edge stays there.
         """
         fineness = 4 if len(self._rounds) == 1 else 1
-        bins = (fineness * max(window.stop - window.start, 0) / noise) ** (2 / 3)
-        width = (window.high - window.low) / np.clip(bins, _FEWEST_BINS, _MOST_BINS)
+        bins = (fineness * max(span.stop - span.start, 0) / noise) ** (2 / 3)
+        width = (span.high - span.low) / np.clip(bins, _FEWEST_BINS, _MOST_BINS)
         precision = 4 * np.spacing(max(abs(self._low), abs(self._high), 1e-300))
         finest = max(precision, self._is_whole)
-        step = 1.0 if self._is_few else 2.0 ** round(math.log2(max(width, finest)))
-        inner = step * np.arange(window.low // step, window.high // step + 2)
+        step = 1.0 if self._is_few else rounded_down(max(width, finest), _STEP_BITS)
+        step = float(math.floor(step)) if self._is_whole else step
+        inner = step * np.arange(span.low // step, span.high // step + 2)
         inner = inner[(inner > self._low) & (inner <= self._high)]
         return Grid(np.array([self._low, *inner, self._high + self._is_whole]), step, places)
 
-    def _part(self, grid: Grid, share: float) -> Part:
+    def _part(self, grid: Grid, share: float) -> SumPlan:
         values, edges, size = self._column.values, grid.edges, len(grid.edges) - 1
-        scaled = values / (self._unit * grid.step) if self._unit > 1 else values * (1 / grid.step)
-        codes = clip(floor(scaled) - float(edges[1] // grid.step - 1), 0, size - 1)
+        steps = floor(values / (self._unit * grid.step))
+        codes = clip(steps - float(edges[1] // grid.step - 1), 0, size - 1)
         if self._column.has_gaps:
             codes = where(isnan(values), NO_LEVEL, codes)
         codes = codes.astype(INT32)
         if self._mask is not None:
             codes = where(self._mask, codes, NO_LEVEL)
         widths = np.diff(edges) if edges[-1] > edges[0] else np.ones(1)
-        return Part(counting(codes, size), share, len(values) * widths / widths.sum())
+        return SumPlan(counting(codes, size), share, len(values) * widths / widths.sum())
 
     def _narrow(self, place: int, grid: Grid, noisy: Noisy) -> None:
         """Rule out the bins that have too many rows below them, or above, to hold the quantile."""
-        q, window, size = self._qs[place], self._windows[place], len(noisy.values)
+        q, span, size = self._qs[place], self._spans[place], len(noisy.values)
         below = np.concatenate([[0], np.cumsum(noisy.values)])
         is_last, total = not self._rounds, below[-1]
         if total <= EMPTY_WITHIN * noisy.deviation * math.sqrt(size):
-            self._windows[place] = Window(self._low, self._high, 0, total)
+            self._spans[place] = Span(self._low, self._high, 0, total)
             self._values[place] = np.nan
             return
         excess, before = below - q * total, np.arange(size + 1)
         terms = (1 - q) ** 2 * before + q**2 * (size - before)
         noise = np.sqrt(noisy.deviation**2 * terms + _RANK_VARIANCE)
         critical = self._critical(grid, noisy.values / noise[1:]) if is_last else _ZOOM_CRITICAL
-        # Noise may put the bins out of order, so those that are ruled out are counted.
-        too_low = np.sum(excess[1:] < -critical * noise[1:])
-        too_high = np.sum(excess[:-1] > critical * noise[:-1])
-        first, last = sorted([too_low, size - 1 - too_high])
+        possible = (excess[:-1] <= critical * noise[:-1]) & (excess[1:] >= -critical * noise[1:])
+        first, last = np.flatnonzero(possible)[[0, -1]]
 
         # A bin of whole numbers ends one short of the next.
         lows, highs = grid.edges[:-1], grid.edges[1:] - self._is_whole
-        if lows[first] <= window.high and highs[last] >= window.low:
-            lows, highs = (np.clip(x, window.low, window.high) for x in (lows, highs))
-        self._windows[place] = Window(lows[first], highs[last], below[first], below[last + 1])
+        if lows[first] <= span.high and highs[last] >= span.low:
+            lows, highs = (np.clip(x, span.low, span.high) for x in (lows, highs))
+        self._spans[place] = Span(lows[first], highs[last], below[first], below[last + 1])
         crossing = np.clip(np.sum(excess[1:-1] < 0), first, last)
+        # Between two values that many rows share, the quantile is almost always one of them.
+        is_narrow = np.diff(grid.edges) <= grid.step
+        is_tie = is_narrow & (noisy.values > 3 * (noise[1:] + noisy.deviation))
+        if (ties := np.flatnonzero(possible & is_tie)).size:
+            crossing = ties[np.argmin(abs(ties - crossing))]
         self._values[place] = _roundest(float(lows[crossing]), float(highs[crossing]))
 
     def _critical(self, grid: Grid, masses: Array) -> Array | float:
@@ -159,14 +164,14 @@ class QuantileSearch:
         return np.interp(masses, _MASSES, _CRITICALS)
 
 
-def _merged(windows: Sequence[Window]) -> list[tuple[Window, list[int]]]:
-    """Windows that overlap share one histogram. Each comes with the places that it stands for."""
-    merged: list[tuple[Window, list[int]]] = []
-    for place, own in sorted(enumerate(windows), key=lambda pair: pair[1]):
+def _merged(spans: Sequence[Span]) -> list[tuple[Span, list[int]]]:
+    """Spans that overlap share one histogram. Each comes with the places that it stands for."""
+    merged: list[tuple[Span, list[int]]] = []
+    for place, own in sorted(enumerate(spans), key=lambda pair: pair[1]):
         places = [place]
         if merged and own.low <= merged[-1][0].high:
             last, earlier = merged.pop()
-            own = Window(last.low, max(last.high, own.high), last.start, max(last.stop, own.stop))
+            own = Span(last.low, max(last.high, own.high), last.start, max(last.stop, own.stop))
             places += earlier
         merged.append((own, places))
     return merged

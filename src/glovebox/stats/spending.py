@@ -16,7 +16,7 @@ _SCALE_BITS = 12
 _USABLE = 1 - 1e-9
 
 
-class Part(NamedTuple):
+class SumPlan(NamedTuple):
     """One sum of a measurement. No row adds more than `norm` to it, in the L2 norm.
 
     `typical` is what it would be if the rows were spread evenly. A part `is_free` if other parts
@@ -35,7 +35,7 @@ class Estimator(Protocol):
     def weight(self) -> float:
         """Its claim on the budget. Shares in proportion to it give the least squared error."""
 
-    def parts(self, share_per_weight: float) -> list[Part]:
+    def parts(self, share_per_weight: float) -> list[SumPlan]:
         """What to measure in the next round, or nothing once it is done."""
 
     def record(self, found: Sequence[Noisy]) -> None:
@@ -60,12 +60,12 @@ class Spending:
         with PrivateCall(self._runtime, self._privacy) as call:
             run_rounds(estimators, lambda parts: _measured(call, parts))
 
-    def _predicted(self, parts: Sequence[Part]) -> list[Noisy]:
+    def _predicted(self, parts: Sequence[SumPlan]) -> list[Noisy]:
         return [Noisy(p.typical, self.deviation * p.norm / math.sqrt(p.share)) for p in parts]
 
 
 def run_rounds(
-    estimators: Sequence[Estimator], measure: Callable[[Sequence[Part]], list[Noisy]]
+    estimators: Sequence[Estimator], measure: Callable[[Sequence[SumPlan]], list[Noisy]]
 ) -> None:
     """Each round is one pass over the rows, for all the estimators that are not yet done."""
     share_per_weight = _USABLE / (sum(one.weight for one in estimators) or 1)
@@ -76,10 +76,12 @@ def run_rounds(
                 one.record([next(found) for _ in parts])
 
 
-def _measured(call: PrivateCall, parts: Sequence[Part]) -> list[Noisy]:
+def _measured(call: PrivateCall, parts: Sequence[SumPlan]) -> list[Noisy]:
     """The parts are scaled so that a row's whole vector has norm 1 at most, and is not clipped."""
     share = sum(part.share for part in parts if not part.is_free)
-    scales = [_rounded_down(math.sqrt(part.share / share) / part.norm) for part in parts]
+    scales = [
+        rounded_down(math.sqrt(part.share / share) / part.norm, _SCALE_BITS) for part in parts
+    ]
     pairs = zip(parts, scales, strict=True)
     sums = [part.sum._replace(values=part.sum.values * scale) for part, scale in pairs]
     return [
@@ -88,6 +90,7 @@ def _measured(call: PrivateCall, parts: Sequence[Part]) -> list[Noisy]:
     ]
 
 
-def _rounded_down(scale: float) -> float:
-    fraction, exponent = math.frexp(scale)
-    return math.ldexp(math.floor(fraction * 2**_SCALE_BITS), exponent - _SCALE_BITS)
+def rounded_down(number: float, bits: int) -> float:
+    """To so many significant bits."""
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(math.floor(fraction * 2**bits), exponent - bits)
