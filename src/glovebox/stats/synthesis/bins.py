@@ -64,14 +64,16 @@ class Grid:
         return Grid(np.unique(edges), step)
 
     def refined(self, found: Counts) -> "Grid":
-        """Full cells are divided, and the empty ones before and after all of those are joined."""
+        """Full cells are divided. Those before and after them all are joined, in growing runs."""
         counts, deviation = found
         full = np.flatnonzero(counts > SIGNIFICANT * deviation)
         if not len(full):
             return self
-        target = max(2 * deviation, counts[full].sum() / _NEW_CELLS)
-        parts = [self.edges[:1], self.edges[-2:]]
-        for cell in range(max(full[0] - 1, 0), min(full[-1] + 2, len(self))):
+        target = max(1.5 * deviation, counts[full].sum() / _NEW_CELLS)
+        runs = 2 ** np.arange(len(self).bit_length())
+        tails = np.concatenate([full[0] - runs, full[-1] + 1 + runs, [0, len(self) - 1, len(self)]])
+        parts = [self.edges.take(tails, mode="clip")]
+        for cell in range(full[0], full[-1] + 1):
             pieces = max(1, math.ceil(counts[cell] / target))
             parts.append(np.linspace(self.edges[cell], self.edges[cell + 1], pieces + 1))
         return replace(self, edges=np.unique(np.concatenate(parts))).in_steps(self.step)
@@ -142,7 +144,8 @@ def category_bins(counts: Counts, most: int, smallest: float) -> Bins:
 def _denoised(found: Counts, widths: Array) -> Array:
     """Weights for the cells of a number. Noise alone must not put values far out in its range."""
     counts, deviation = found
-    pooled = _neighbourhoods(counts, "constant").sum(axis=1) / math.sqrt(_NEARBY)
+    capped = np.minimum(counts, SIGNIFICANT * deviation)  # A spike says nothing of its neighbours.
+    pooled = _neighbourhoods(capped, "constant").sum(axis=1) / math.sqrt(_NEARBY)
     is_real = np.maximum(counts, pooled) > SIGNIFICANT * deviation
     # A cell for one number has next to no width.
     widths = np.maximum(widths / widths.max(), np.finfo(np.float32).tiny)

@@ -25,11 +25,13 @@ from glovebox.stats.synthesis.graphical_model import (
 Measure = Callable[[Sequence[Clique], float], list[Marginal]]
 
 _MARGINALS_PER_COLUMN = 2
-_SURVEY_SHARE, _LABEL_SHARE = 0.24, 0.15
-_ROUNDS = 10
-_STEPS, _LAST_STEPS = 40, 200
+_SURVEY_SHARE = 0.24
+# A pair with the label gets this much of a chosen marginal's share.
+_LABEL_WEIGHT = 0.6
+_MAX_ROUNDS = 10
+_STEPS, _MAX_LAST_STEPS = 40, 400
 # The model may grow by so many cells, which bounds the time for a step of the fit.
-_MODEL_CELLS = 100_000
+_MODEL_CELLS = 200_000
 _MAX_TRIPLE_CELLS = 200
 # The model's marginals are compared with the survey's through so many of its rows.
 _PROBE_ROWS = 50_000
@@ -62,24 +64,25 @@ class Selection:
         columns = [column for column, size in enumerate(self._sizes) if size > 1]
         pairs: list[Clique] = list(itertools.combinations(columns, 2))
         if len(pairs) > 1:
-            self._take_rounds(pairs, _MARGINALS_PER_COLUMN * len(columns))
+            self._take_rounds(pairs, _affordable(len(columns), self._noise))
         elif pairs:
             self._add(pairs, 1)
-        self._refit(_LAST_STEPS)
+        # A longer fit learns smaller cells, and with them their noise.
+        self._refit(min(math.ceil(1 / (40 * self._noise)), _MAX_LAST_STEPS))
 
     def _take_rounds(self, pairs: Sequence[Clique], wanted: int) -> None:
         self._survey = list(self._surveyed(pairs))
-        left = 1 - _SURVEY_SHARE
-        if with_label := [pair for pair in pairs if self._label in pair]:
-            self._add(with_label, _LABEL_SHARE)
-            left -= _LABEL_SHARE
-        limit, each = self.model.tree.size + _MODEL_CELLS, math.ceil(wanted / _ROUNDS)
-        share = left / _ROUNDS
-        for done in range(_ROUNDS):
-            worst = self._worst(each, limit, self._noise / math.sqrt(share / each))
-            if not worst:
-                return self._add(list(self.chosen) or pairs, share * (_ROUNDS - done))
-            self._add(worst, share)
+        with_label = [pair for pair in pairs if self._label in pair]
+        each = math.ceil(wanted / _MAX_ROUNDS)
+        rounds = math.ceil(wanted / each)
+        share = (1 - _SURVEY_SHARE) / (rounds * each + _LABEL_WEIGHT * len(with_label))
+        if with_label:
+            self._add(with_label, share * _LABEL_WEIGHT * len(with_label))
+        limit = self.model.tree.size + _MODEL_CELLS
+        for left in range(rounds, 0, -1):
+            if not (worst := self._worst(each, limit, self._noise / math.sqrt(share))):
+                return self._add(list(self.chosen) or pairs, share * each * left)
+            self._add(worst, share * each)
 
     def _surveyed(self, pairs: Sequence[Clique]) -> Iterator[Marginal]:
         """Each pair. Where there are rows enough, it is measured together with the label."""
@@ -108,7 +111,7 @@ class Selection:
                 gains[found.clique] = expected_gain(modelled, found, noise)
         worst: list[Clique] = []
         for clique in sorted(gains, key=gains.__getitem__, reverse=True):
-            if len(worst) == count or gains[clique] <= 0:
+            if len(worst) == count:
                 break
             taken = set(itertools.chain(*worst)) - {self._label}
             cliques = [*self.chosen, *worst, clique]
@@ -131,12 +134,17 @@ class Selection:
         self.model = fit(tree, self._measured + covered, self.model.potentials, steps)
 
 
-def typical_share(columns: int) -> float:
+def typical_share(columns: int, noise: float) -> float:
     """About what a chosen marginal gets of the rounds' budget."""
     if columns <= 2:
         return 1
-    marginals = min(_MARGINALS_PER_COLUMN * columns, math.comb(columns, 2))
-    return (1 - _SURVEY_SHARE - _LABEL_SHARE) / marginals
+    return (1 - _SURVEY_SHARE) / (_affordable(columns, noise) + _LABEL_WEIGHT * (columns - 1))
+
+
+def _affordable(columns: int, noise: float) -> int:
+    """How many marginals to choose. Where noise is high, a few good ones beat many poor ones."""
+    affordable = math.ceil(0.37 / math.sqrt(noise))  # Tuned on the Adult table.
+    return min(affordable, _MARGINALS_PER_COLUMN * columns, math.comb(columns, 2))
 
 
 def expected_gain(modelled: Array, found: Marginal, noise: float) -> float:

@@ -18,10 +18,10 @@ from glovebox.stats.synthesis.columns import BinLimits, CategoryColumn, NumberCo
 from glovebox.stats.synthesis.fitting import Marginal
 from glovebox.stats.synthesis.graphical_model import Clique
 from glovebox.stats.synthesis.selection import Selection, typical_share
-from glovebox.training.measurements import PrivateCall, KeyedSum
+from glovebox.training.measurements import KeyedSum, PrivateCall
 
 # Of the budget, for counting each column on its own.
-_COLUMNS_SHARE = 0.18
+_COLUMNS_SHARE = 0.22
 # Rounding must not carry the sum of the shares past 1.
 _USABLE = 1 - 1e-9
 # In standard deviations of a measured marginal.
@@ -50,9 +50,8 @@ class Synthesizer:
         self._names, self._columns = list(columns), list(columns.values())
         own_share = _COLUMNS_SHARE if len(columns) > 1 else 1
         self._shares = _divided(own_share, [column.cells for column in self._columns])
-        self._pair_deviation = deviation / math.sqrt(
-            (1 - _COLUMNS_SHARE) * typical_share(len(columns))
-        )
+        # Of a count that had all the budget that is left for the rounds.
+        self._rest = deviation / math.sqrt(1 - _COLUMNS_SHARE)
         self._category_bins = self._most_category_bins()
         self._bins: list[Bins] = []
         self._binned: list[Secret] = []
@@ -60,7 +59,7 @@ class Synthesizer:
     def deviations(self) -> dict[str, tuple[float, float]]:
         """By column: of the noise in its own counts, and about that in a chosen marginal's."""
         own = [share * c.counted_part for share, c in zip(self._shares, self._columns, strict=True)]
-        paired = self._pair_deviation if len(own) > 1 else math.nan
+        paired = self._pair_deviation(self._rows.rows) if len(own) > 1 else math.nan
         return {
             name: (self._deviation / math.sqrt(share), paired)
             for name, share in zip(self._names, own, strict=True)
@@ -98,6 +97,9 @@ class Synthesizer:
             for name, column, bins, own in parts
         }
 
+    def _pair_deviation(self, total: int) -> float:
+        return self._rest / math.sqrt(typical_share(len(self._columns), self._rest / total))
+
     def _most_category_bins(self) -> int:
         """As many as keep the survey of all pairs quick, and within the enclave's memory."""
         limit, count = self._rows.runtime.session.sizes.limit, len(self._columns)
@@ -125,10 +127,11 @@ class Synthesizer:
     def _start(self, call: PrivateCall, label: str | None) -> None:
         """Bin the columns, and make a model in which they are independent."""
         total = max(1, self.total)
+        deviation = self._pair_deviation(total)
         # Finer bins lose less of a number's relations, but add noise.
-        wanted = round(1.2 * math.cbrt(total / self._pair_deviation))
+        wanted = round(1.2 * math.cbrt(total / deviation))
         numbers = min(max(2, wanted), _MAX_NUMBER_BINS, self._category_bins)
-        limits = BinLimits(numbers, self._category_bins, _SMALLEST_BIN * self._pair_deviation)
+        limits = BinLimits(numbers, self._category_bins, _SMALLEST_BIN * deviation)
         known = []
         for place, column in enumerate(self._columns):
             assert column.counts is not None
@@ -140,7 +143,7 @@ class Synthesizer:
             known,
             None if label is None else self._names.index(label),
             lambda cliques, share: self._marginals(call, cliques, share, total),
-            self._deviation / math.sqrt(1 - _COLUMNS_SHARE) / total,
+            self._rest / total,
             self._random,
         )
 
