@@ -37,7 +37,7 @@ def test_the_file_is_as_specified():
 def test_an_enclave_reads_the_numbers():
     grant, sealed = read_grant(GRANT, "a" * 64)
     account, store = Accounts().find(open_grant(grant, ENCLAVE)), Store(MemoryPool(Memory(1000)))
-    persons.load(store, account, memoryview(sealed))
+    persons.load(store, account, memoryview(sealed), len(NUMBERS))
     assert persons.numbers_of(store, frozenset([account])).tolist() == NUMBERS
 
 

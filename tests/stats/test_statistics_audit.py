@@ -16,7 +16,7 @@ from privately import without
 from support import Owner, Served
 
 import glovebox as gb
-from glovebox.training.measurements import PrivateCall, Sum
+from glovebox.training.measurements import KeyedSum, PrivateCall
 
 RUNS = int(os.environ.get("GLOVEBOX_AUDIT_RUNS", "2"))
 EPSILON, DELTA = 8.0, 1e-7
@@ -42,7 +42,7 @@ def wild(value, key=0):
         is_planted = table["who"] >= OTHERS
         values, keys = gb.where(is_planted, np.float64(value), 1), gb.where(is_planted, key, 1)
         with PrivateCall(table._runtime, PRIVACY) as private:
-            private.measure([Sum(values, keys, 250), Sum(values * 0 + 1, table["who"] * 0, 250)])
+            private.measure([KeyedSum(values, keys, 250), KeyedSum(values * 0 + 1)])
 
     return call
 
@@ -53,6 +53,7 @@ CALLS = {
     "histogram": lambda table: table.histogram("pay", bins=100, privacy=PRIVACY),
     "quantile": lambda table: table.quantile("pay", 0.5, privacy=PRIVACY),
     "groupby": lambda table: table.groupby("job").agg(pay=("pay", "mean"), privacy=PRIVACY),
+    "synthesize": lambda table: table.drop(columns=["who"]).synthesize(privacy=PRIVACY),
 }
 # The enclave clips the first three. A row that is not finite, or too large to square, adds nothing.
 WILD_CALLS = {

@@ -112,7 +112,7 @@ class CheckpointUpload:
 def load(state: SessionState, request: wire.LoadRequest) -> wire.EmptyReply:
     state.upload = None
     header, account = _granted(state, request.header, request.grant)
-    persons.load(state.store, account, codec.raw(request.persons))
+    persons.load(state.store, account, codec.raw(request.persons), header.rows)
     state.upload = TableUpload(header, account, request.ids, state.store, request.streamed)
     state.tables[account.grant.table] = account
     return wire.EmptyReply()

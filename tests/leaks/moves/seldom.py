@@ -1,5 +1,6 @@
 """What the random moves reach too seldom to be sure of."""
 
+import numpy as np
 from leaks.moves.common import rare
 from leaks.moves.files import fetch, load
 from leaks.moves.products import multiply
@@ -31,3 +32,13 @@ def multiply_under_a_grant_without_workers(host, held):
         multiply(host, line, "record")
     host.may_pool = usual
     host.hang_up(line)
+
+
+@rare
+def load_too_few_persons(host, held):
+    """As a host can for a table of its own. The owner's key only saves the test from making one."""
+    table = host.tables[0]
+    policy = Policy(epsilon=1.0, delta=1e-5, person="c0")
+    grant = host.grant(table._replace(policy=policy, persons=np.zeros(table.header.rows - 1, "i4")))
+    start = {"grant": grant, "header": table.header.raw, "persons": host.persons[grant]}
+    assert host.ask(held, "load", True, ids=host.new_ids(2), streamed=True, **start) is None

@@ -11,16 +11,16 @@ from glovebox.errors import IntegrityError, PolicyError
 from glovebox.sealed.keys import derive
 
 
-def load(store: Store, account: Account, sealed: memoryview) -> None:
+def load(store: Store, account: Account, sealed: memoryview, rows: int) -> None:
     """Keep the numbers that came with a grant, for as long as this connection lasts."""
     grant, label = account.grant, frozenset([account])
     if sealed and grant.policy.person and label not in store.persons:
         lease, key = store.lease(len(sealed)), derive(grant.table.key, grant.id, "persons")
         try:
             plain = AESGCM(key).decrypt(bytes(12), sealed[: 2**31 - 1], None)  # Its size limit.
-        except InvalidTag:
+            store.persons[label] = Value(np.frombuffer(plain, INT32, rows), label, lease)
+        except (InvalidTag, ValueError):
             raise IntegrityError("This grant is cut short or altered. Get a fresh copy.") from None
-        store.persons[label] = Value(np.frombuffer(plain, INT32), label, lease)
 
 
 def numbers_of(store: Store, label: Label) -> Array | None:
