@@ -263,6 +263,21 @@ def test_a_frame_of_codes_and_numbers_seals_with_the_header(real):
     np.testing.assert_equal({name: found[name].tolist() for name in found}, expected)
 
 
+@pytest.mark.parametrize("name", ["declared", "arrays"])
+def test_a_decrypted_table_and_synthetic_rows_seal_with_the_header(real, box, name):
+    sealed = real / f"{name}.sealed"
+    rows = mocked(sealed, rows=30, gaps=0.1)
+    table = box.load("mock.sealed", key="mock.key")
+    gb.owner.seal(box.decrypt(table), "mock.key", "again", schema=sealed)
+    np.testing.assert_equal(gb.owner.open("again", "mock.key"), rows)
+
+    lacking = {"declared": {"seen": (0, 1e9), "woke": (0, 86399)}, "arrays": {"y": (0, 100)}}
+    fake = table.synthesize(privacy=gb.Privacy(1, 1e-6), rows=30, ranges=lacking[name])
+    report = gb.owner.seal(fake, "mock.key", "fake", schema=sealed)
+    assert report.schema == table_header(sealed).columns
+    assert not [note for note in report.notes if " lacks " not in note]
+
+
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
 def test_a_range_beyond_the_dtype_does_not_overflow(dtype):
     column = Column("x", "number", dtype, range=(-1e308, 1e308))
