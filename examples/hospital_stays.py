@@ -28,7 +28,7 @@ SCHEMA = {
 
 
 def simulate(rows: int, seed: int) -> pd.DataFrame:
-    """One stay for each patient. Older patients, and those who stay longer, come back more often."""
+    """One stay for each patient. Older patients, and those who stay long, come back more."""
     random = np.random.default_rng(seed)
     ward = random.choice(len(WARDS), rows, p=[0.2, 0.45, 0.1, 0.25])
     age = random.normal(np.take([70, 58, 31, 52], ward), np.take([10, 17, 5, 15], ward))

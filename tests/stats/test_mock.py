@@ -213,6 +213,7 @@ def analysis(box, table, other):
             "features": table.features(columns, ranges="schema", categorical=["kids"]),
             "groups": adults.groupby("zone").agg(age=("age", "mean")),
             "matches": both["zone"].count(),
+            "named": (other["secret"] == "Yukon").sum(),
             "rows": table,
         }
     )
@@ -232,6 +233,7 @@ def test_the_same_code_runs_on_real_and_on_mock_tables(box, tmp_path):
     real, mock = found.values()
     assert real["features"].shape == mock["features"].shape == (3, 15)
     assert real["matches"] == mock["matches"] == 3
+    assert (real["named"], mock["named"]) == (1, 0)
     assert real["rows"].dtypes.equals(mock["rows"].dtypes)
     assert real["groups"].columns.equals(mock["groups"].columns)
 
@@ -263,6 +265,7 @@ def test_a_frame_of_codes_and_numbers_seals_with_the_header(real):
     np.testing.assert_equal({name: found[name].tolist() for name in found}, expected)
 
 
+@pytest.mark.filterwarnings("ignore:Texts and arrays are not learned")
 @pytest.mark.parametrize("name", ["declared", "arrays"])
 def test_a_decrypted_table_and_synthetic_rows_seal_with_the_header(real, box, name):
     sealed = real / f"{name}.sealed"
