@@ -8,7 +8,7 @@ from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT64, INT32, TensorType
 from glovebox.stats import intervals
 from glovebox.stats.domains import Range
-from glovebox.stats.groups import Counts, Groups
+from glovebox.stats.groups import GroupCounts, Groups
 from glovebox.stats.intervals import Gaussian
 from glovebox.stats.quantiles import QuantileSearch
 from glovebox.stats.spending import run_rounds
@@ -70,7 +70,7 @@ def test_an_empty_group_has_no_mean_and_no_quantile():
 def test_counts_and_proportions(size, total):
     """A fifth of the rows are in no group, and all groups but two are empty."""
     random, true = np.random.default_rng(0), np.array([700, 100, *[0] * (size - 2)])
-    counts = Counts(Groups(placeholder(TensorType((1000,), INT32)), size, False), total, 1)
+    counts = GroupCounts(Groups(placeholder(TensorType((1000,), INT32)), size, False), total, 1)
     (part,) = counts.parts(1)
     exact = true if total is None else np.append(true, 200)
     if part.sum.keys is None:

@@ -21,9 +21,9 @@ from glovebox.ops.select import where
 from glovebox.sealed.header import Column
 from glovebox.stats.domains import MAX_COMPARISONS, NO_LEVEL, Domains, Levels, public_names
 from glovebox.stats.frames import FrameLayout, bins_index, import_pandas, labels_index
-from glovebox.stats.groups import Counts, Groups, with_gap_level
+from glovebox.stats.groups import GroupCounts, Groups, with_gap_level
 from glovebox.stats.intervals import Estimate, proportions
-from glovebox.stats.moments import COUNTS, OF_VALUES, GroupMoments
+from glovebox.stats.moments import COUNTS, OF_VALUES, NoisyMoments
 from glovebox.stats.quantiles import QuantileSearch
 from glovebox.stats.spending import Spending
 from glovebox.training.private import Privacy
@@ -101,7 +101,7 @@ class PrivateStatistics:
         name = "proportion" if normalize else "count"
         groups, index = self._groups()
         layout = FrameLayout(index, [name], self._dry_run)
-        counts = Counts(groups.only(self._rows.mask), self._spending.total, 1)
+        counts = GroupCounts(groups.only(self._rows.mask), self._spending.total, 1)
         self._spending.run([counts])
         found = proportions(counts.found) if normalize else counts.found.estimate()
         frame = layout.frame({name: found})
@@ -126,7 +126,7 @@ class PrivateStatistics:
             index = pandas.MultiIndex.from_tuples(pairs, names=["column", "bin"])
         layout = FrameLayout(index, ["count"], self._dry_run)
         mask, total = self._rows.mask, self._spending.total
-        counts = [Counts(Groups.of([key]).only(mask), total, 1) for key in keys.values()]
+        counts = [GroupCounts(Groups.of([key]).only(mask), total, 1) for key in keys.values()]
         self._spending.run(counts)
         return layout.frame({"count": _joined([own.found.estimate() for own in counts])})
 
@@ -183,7 +183,7 @@ class PrivateStatistics:
                 qs[name].append(statistic.q)
         searches = {n: QuantileSearch(ranges[n], rows.mask, qs[n], spending.deviation) for n in qs}
         sums = [(name, own) for name, own in wanted if own.name not in _QUANTILES]
-        moments = GroupMoments(rows, groups, sums, ranges, spending.total)
+        moments = NoisyMoments(rows, groups, sums, ranges, spending.total)
         spending.run([*moments.estimators, *searches.values()])
         return [
             searches[name].estimate(own.q)

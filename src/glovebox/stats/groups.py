@@ -13,7 +13,7 @@ from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
 from glovebox.stats.domains import MAX_LEVELS, NO_LEVEL, Levels
 from glovebox.stats.intervals import Gaussian
-from glovebox.stats.spending import SumPlan
+from glovebox.stats.spending import OneRound, SumPlan
 from glovebox.training.measurements import KeyedSum, Noisy
 
 # With more slots than this, centring a row's one-hot vector saves under 3% of the error.
@@ -61,7 +61,7 @@ def counting(codes: Secret, size: int) -> KeyedSum:
     return KeyedSum(broadcast_to(np.float32(1), codes.shape), codes, size)
 
 
-class Counts:
+class GroupCounts(OneRound):
     """The rows in each group. `importance` weighs its squared error against those of others.
 
     If the `total` of all rows is public, those in no group get a slot too. The slots must then add
@@ -72,22 +72,16 @@ class Counts:
         self._groups, self._total, self.importance = groups, total, importance
         self._slots = groups.size + (total is not None and not groups.complete)
         self._is_centred = total is not None and self._slots <= _MOST_CENTRED
-        self._found: Gaussian | None = None
         if total is not None and self._slots == 1:
-            self._found = Gaussian(np.array([float(total)]), 0)
+            self.measured = Gaussian(np.array([float(total)]), 0)
 
     @property
     def weight(self) -> float:
         is_public = self._total is not None and self._slots == 1
         return 0 if is_public else math.sqrt(self.importance)
 
-    @property
-    def found(self) -> Gaussian:
-        assert self._found is not None
-        return self._found
-
     def parts(self, share_per_weight: float) -> list[SumPlan]:
-        if self._found is not None:
+        if self.measured is not None:
             return []
         groups, slots, share = self._groups, self._slots, share_per_weight * self.weight
         codes, typical = groups.codes, np.zeros(slots)
@@ -107,7 +101,7 @@ class Counts:
         scale = slots if self._is_centred else 1
         counts, variance = noisy.values.ravel() / scale, (noisy.deviation / scale) ** 2
         if self._total is None:
-            self._found = Gaussian(counts, variance)
+            self.measured = Gaussian(counts, variance)
         else:
             counts = (counts - counts.mean() + self._total / slots)[: self._groups.size]
-            self._found = Gaussian(counts, variance - variance / slots, -variance / slots)
+            self.measured = Gaussian(counts, variance - variance / slots, -variance / slots)

@@ -18,9 +18,9 @@ from glovebox.ops.gaps import isna, may_have_gaps
 from glovebox.ops.select import where
 from glovebox.stats import intervals
 from glovebox.stats.domains import Range
-from glovebox.stats.groups import Counts, Groups
+from glovebox.stats.groups import GroupCounts, Groups
 from glovebox.stats.intervals import Estimate, Gaussian
-from glovebox.stats.spending import Estimator, SumPlan
+from glovebox.stats.spending import Estimator, OneRound, SumPlan
 from glovebox.training.measurements import KeyedSum, Noisy
 
 COUNTS = ("size", "count")
@@ -29,32 +29,26 @@ OF_VALUES = ("sum", "mean", "std", "var")
 _MEAN_SQUARE = 1 / 3
 
 
-class ValueSums:
-    """The sum in each group of values in [-1, 1]. `importance` is as for Counts."""
+class ValueSums(OneRound):
+    """The sum in each group of values in [-1, 1]. `importance` is as for GroupCounts."""
 
     def __init__(self, wanted: KeyedSum, typical_value: float) -> None:
         self._sum, self.importance = wanted, 0.0
         self._typical = np.full(wanted.size, typical_value * len(wanted.values) / wanted.size)
-        self._found: Gaussian | None = None
 
     @property
     def weight(self) -> float:
         return math.sqrt(self.importance)
 
-    @property
-    def found(self) -> Gaussian:
-        assert self._found is not None
-        return self._found
-
     def parts(self, share_per_weight: float) -> list[SumPlan]:
         share = share_per_weight * self.weight
-        return [SumPlan(self._sum, share, self._typical)] if self._found is None else []
+        return [SumPlan(self._sum, share, self._typical)] if self.measured is None else []
 
     def record(self, found: Sequence[Noisy]) -> None:
-        self._found = Gaussian(found[0].values, found[0].deviation ** 2)
+        self.measured = Gaussian(found[0].values, found[0].deviation ** 2)
 
 
-class FreeCount:
+class FreeCount(OneRound):
     """The public `total`, less the rows that add nothing to any of the `sums`.
 
     Such a row can use the share that those sums have paid for, so this count costs nothing.
@@ -64,15 +58,9 @@ class FreeCount:
 
     def __init__(self, present: Secret, total: int, sums: Sequence[ValueSums]) -> None:
         self._present, self._total, self._sums = present, total, sums
-        self._found: Gaussian | None = None
-
-    @property
-    def found(self) -> Gaussian:
-        assert self._found is not None
-        return self._found
 
     def parts(self, share_per_weight: float) -> list[SumPlan]:
-        if self._found is not None:
+        if self.measured is not None:
             return []
         share = share_per_weight * sum(own.weight for own in self._sums)
         return [
@@ -80,10 +68,10 @@ class FreeCount:
         ]
 
     def record(self, found: Sequence[Noisy]) -> None:
-        self._found = Gaussian(self._total - found[0].values, found[0].deviation ** 2)
+        self.measured = Gaussian(self._total - found[0].values, found[0].deviation ** 2)
 
 
-class GroupMoments:
+class NoisyMoments:
     """The `wanted` statistics of the kept rows, in `groups` or else over all of them."""
 
     def __init__(
@@ -169,13 +157,13 @@ class GroupMoments:
             self._sums[name, power] = ValueSums(wanted, typical)
         return self._sums[name, power]
 
-    def _count(self, counted: str | None, total: int | None) -> Counts | FreeCount:
+    def _count(self, counted: str | None, total: int | None) -> GroupCounts | FreeCount:
         present = self._present(counted)
         sums = [own for (name, _), own in self._sums.items() if self._counted(name) == counted]
         if self._groups is None and present is not None and total is not None and sums:
             return FreeCount(present, total, sums)
         groups = self._groups or _one_group(self._rows)
-        return Counts(groups.only(present), total, self._importances[counted])
+        return GroupCounts(groups.only(present), total, self._importances[counted])
 
 
 def _middle_and_radius(bounds: Range) -> tuple[float, float]:

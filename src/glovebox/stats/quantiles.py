@@ -53,7 +53,7 @@ class Span(NamedTuple):
     stop: float
 
 
-class Grid(NamedTuple):
+class ZoomGrid(NamedTuple):
     """Bins between `edges`, for the quantiles at `places`. Inner edges are multiples of `step`."""
 
     edges: Array
@@ -77,7 +77,7 @@ class QuantileSearch:
         self._rounds = [1.0] if self._is_few else list(_ROUNDS)
         self._spans = [Span(self._low, self._high, 0, len(column.values))] * len(qs)
         self._values = np.full(len(qs), np.nan)
-        self.grids: list[Grid] = []
+        self.grids: list[ZoomGrid] = []
         self.weight = math.sqrt(2 * len(qs))
 
     def parts(self, share_per_weight: float) -> list[SumPlan]:
@@ -100,7 +100,7 @@ class QuantileSearch:
         found = self._values[place], *self._spans[place][:2]
         return Estimate(*(np.array([x]) for x in found)).scaled(self._unit)
 
-    def _grid(self, span: Span, places: list[int], noise: float) -> Grid:
+    def _grid(self, span: Span, places: list[int], noise: float) -> ZoomGrid:
         """More bins hold fewer rows each, but a sum of them has more noise. This balances the two.
 
         The step has few bits, so that its multiples are exact, and a value on an edge stays there.
@@ -114,9 +114,9 @@ class QuantileSearch:
         step = float(math.floor(step)) if self._is_whole else step
         inner = step * np.arange(span.low // step, span.high // step + 2)
         inner = inner[(inner > self._low) & (inner <= self._high)]
-        return Grid(np.array([self._low, *inner, self._high + self._is_whole]), step, places)
+        return ZoomGrid(np.array([self._low, *inner, self._high + self._is_whole]), step, places)
 
-    def _part(self, grid: Grid, share: float) -> SumPlan:
+    def _part(self, grid: ZoomGrid, share: float) -> SumPlan:
         values, edges, size = self._column.values, grid.edges, len(grid.edges) - 1
         steps = floor(values / (self._unit * grid.step))
         codes = clip(steps - float(edges[1] // grid.step - 1), 0, size - 1)
@@ -128,7 +128,7 @@ class QuantileSearch:
         widths = np.diff(edges) if edges[-1] > edges[0] else np.ones(1)
         return SumPlan(counting(codes, size), share, len(values) * widths / widths.sum())
 
-    def _narrow(self, place: int, grid: Grid, noisy: Noisy) -> None:
+    def _narrow(self, place: int, grid: ZoomGrid, noisy: Noisy) -> None:
         """Rule out the bins that have too many rows below them, or above, to hold the quantile."""
         q, span, size = self._qs[place], self._spans[place], len(noisy.values)
         below = np.concatenate([[0], np.cumsum(noisy.values)])
@@ -157,7 +157,7 @@ class QuantileSearch:
             crossing = ties[np.argmin(abs(ties - crossing))]
         self._values[place] = _roundest(float(lows[crossing]), float(highs[crossing]))
 
-    def _critical(self, grid: Grid, masses: Array) -> Array | float:
+    def _critical(self, grid: ZoomGrid, masses: Array) -> Array | float:
         # A quantile may lie between two whole numbers, as if in an empty bin.
         if self._is_whole and grid.step == 1:
             return CRITICAL

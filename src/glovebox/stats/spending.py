@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from glovebox.core.types import Array
 from glovebox.frame.budget import budget_of
 from glovebox.frame.relation import Relation
+from glovebox.stats.intervals import Gaussian
 from glovebox.training.measurements import KeyedSum, Noisy, PrivateCall, deviation
 from glovebox.training.private import Privacy
 
@@ -40,6 +41,17 @@ class Estimator(Protocol):
 
     def record(self, found: Sequence[Noisy]) -> None:
         """Take the noisy sums of those parts."""
+
+
+class OneRound:
+    """The base of the estimators that are done once they have `measured` one sum."""
+
+    measured: Gaussian | None = None
+
+    @property
+    def found(self) -> Gaussian:
+        assert self.measured is not None
+        return self.measured
 
 
 class Spending:
