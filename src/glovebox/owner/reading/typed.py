@@ -201,7 +201,10 @@ def _from_python(values: Any, name: str) -> Any:
             values = np.stack(values.tolist())  # Arrow takes only a flat array in each cell.
         # NumPy would round a list's large integers, and turn its numbers into text beside a word.
         if isinstance(values, list | tuple) or hasattr(values, "isna"):
-            return pa.array(values, from_pandas=True)
+            first = next(iter(values), None)
+            if not (isinstance(first, np.ndarray) and first.ndim > 1):
+                return pa.array(values, from_pandas=True)
+            values = np.stack(list(values))  # pyarrow takes arrays of one axis only.
         array = np.asarray(values)
         if array.ndim and array.dtype.kind in "biuf":
             return array

@@ -20,7 +20,7 @@ _EQUAL_CELLS, _HALVINGS, _NEW_CELLS = 32, 16, 128
 _NEARBY = 5
 
 
-class Counts(NamedTuple):
+class CellCounts(NamedTuple):
     """Noisy numbers of rows, and the standard deviation of the noise in each."""
 
     values: Array
@@ -28,7 +28,7 @@ class Counts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """Cell i holds the numbers from `edges[i]` up to `edges[i + 1]`, which is left out.
 
     Values are multiples of `step`, unless that is 0. A cell may hold a single number.
@@ -38,7 +38,7 @@ class Grid:
     step: float
 
     @classmethod
-    def over(cls, low: float, high: float, step: float) -> "Grid":
+    def over(cls, low: float, high: float, step: float) -> "CellGrid":
         """Equal cells, and ever smaller ones towards zero or the bound that is nearest to it.
 
         Skewed numbers are dense there. That point and the two bounds, where numbers often pile up,
@@ -49,21 +49,25 @@ class Grid:
         near = (high / 2 - low / 2) / _EQUAL_CELLS / 2.0 ** np.arange(_HALVINGS)
         inner = np.concatenate([low * (1 - shares) + high * shares, anchor - near, anchor + near])
         points = np.array([low, anchor, high], np.float64)
-        edges = [inner[(low < inner) & (inner < high)], points, np.nextafter(points, np.inf)]
+        edges = [inner[(low < inner) & (inner < high)], points, _after(points)]
         return cls(np.unique(np.concatenate(edges)), 0).in_steps(step)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def in_steps(self, step: float) -> "Grid":
+    @property
+    def _is_point(self) -> Array:
+        return np.asarray(self.edges[1:] <= _after(self.edges[:-1]))
+
+    def in_steps(self, step: float) -> "CellGrid":
         """For multiples of `step`. A cell that holds none is left out."""
         if not step:
             return self
         edges = np.ceil(self.edges / step) * step
         edges += step * (edges < self.edges)  # The quotient may have rounded down.
-        return Grid(np.unique(edges), step)
+        return CellGrid(np.unique(edges), step)
 
-    def refined(self, found: Counts) -> "Grid":
+    def refined(self, found: CellCounts) -> "CellGrid":
         """Full cells are divided. Those before and after them all are joined, in growing runs."""
         counts, deviation = found
         full = np.flatnonzero(counts > SIGNIFICANT * deviation)
@@ -74,14 +78,14 @@ class Grid:
         tails = np.concatenate([full[0] - runs, full[-1] + 1 + runs, [0, len(self) - 1, len(self)]])
         parts = [self.edges.take(tails, mode="clip")]
         for cell in range(full[0], full[-1] + 1):
-            pieces = max(1, math.ceil(counts[cell] / target))
+            pieces = 1 if self._is_point[cell] else max(1, math.ceil(counts[cell] / target))
             parts.append(np.linspace(self.edges[cell], self.edges[cell + 1], pieces + 1))
         return replace(self, edges=np.unique(np.concatenate(parts))).in_steps(self.step)
 
     def draw_values(self, cells: Array, random: np.random.Generator) -> Array:
         """A uniformly random number in each of these cells."""
         starts, stops = self.edges[cells], self.edges[cells + 1]
-        offsets = random.random(len(cells)) * (stops - starts)
+        offsets = random.random(len(cells)) * (stops - starts) * ~self._is_point[cells]
         if self.step:
             offsets = np.floor(offsets / self.step) * self.step
         return np.asarray(np.where(starts + offsets < stops, starts + offsets, starts))
@@ -111,7 +115,7 @@ class Bins:
         return draw((self.of_cell == np.arange(len(self))[:, None]) * self.weights, bins, random)
 
 
-def number_bins(grid: Grid, counts: Counts, most: int, smallest: float) -> Bins:
+def number_bins(grid: CellGrid, counts: CellCounts, most: int, smallest: float) -> Bins:
     """About `most` runs of cells with equal counts, or fewer, of about `smallest` rows each.
 
     A spike has a bin of its own.
@@ -130,7 +134,7 @@ def number_bins(grid: Grid, counts: Counts, most: int, smallest: float) -> Bins:
     return Bins(of_cell, weights)
 
 
-def category_bins(counts: Counts, most: int, smallest: float) -> Bins:
+def category_bins(counts: CellCounts, most: int, smallest: float) -> Bins:
     """Names with over `smallest` rows have a bin each, up to `most`, and the others share one."""
     values, deviation = counts
     common = min(max(1, np.count_nonzero(values > smallest)), most - 1)
@@ -141,7 +145,12 @@ def category_bins(counts: Counts, most: int, smallest: float) -> Bins:
     return Bins(np.minimum(ranks, common), _positive(weights, deviation))
 
 
-def _denoised(found: Counts, widths: Array) -> Array:
+def _after(numbers: Array) -> Array:
+    """The next ones up. The enclave would take a denormal for 0."""
+    return np.asarray(np.maximum(np.nextafter(numbers, np.inf), numbers + np.finfo(float).tiny))
+
+
+def _denoised(found: CellCounts, widths: Array) -> Array:
     """Weights for the cells of a number. Noise alone must not put values far out in its range."""
     counts, deviation = found
     capped = np.minimum(counts, SIGNIFICANT * deviation)  # A spike says nothing of its neighbours.

@@ -17,7 +17,7 @@ from glovebox.sealed.header import Column
 from glovebox.stats.domains import Domains
 from glovebox.stats.frames import import_pandas
 from glovebox.stats.spending import Spending
-from glovebox.stats.synthesis.columns import CategoryColumn, NumberColumn
+from glovebox.stats.synthesis.columns import ModelledCategory, ModelledNumber
 from glovebox.stats.synthesis.synthesizer import Synthesizer
 from glovebox.training.measurements import PrivateCall
 from glovebox.training.private import Privacy
@@ -82,7 +82,7 @@ def _is_modelled(column: Column) -> bool:
 
 def _modelled(
     schema: Mapping[str, Column], domains: Domains
-) -> dict[str, CategoryColumn | NumberColumn]:
+) -> dict[str, ModelledCategory | ModelledNumber]:
     names = [name for name, column in schema.items() if _is_modelled(column)]
     if not names:
         raise TableError(
@@ -96,9 +96,9 @@ def _modelled(
         )
     ranges = domains.ranges(name for name in names if not domains.is_categorical(name))
     return {
-        name: NumberColumn(schema[name], ranges[name])
+        name: ModelledNumber(schema[name], ranges[name])
         if name in ranges
-        else CategoryColumn(schema[name], domains.levels(name))
+        else ModelledCategory(schema[name], domains.levels(name))
         for name in names
     }
 

@@ -24,8 +24,8 @@ from glovebox.stats.frames import import_pandas
 from glovebox.stats.synthesis.bins import (
     SIGNIFICANT,
     Bins,
-    Counts,
-    Grid,
+    CellCounts,
+    CellGrid,
     category_bins,
     number_bins,
 )
@@ -54,7 +54,7 @@ class BinLimits(NamedTuple):
     smallest: float
 
 
-class CategoryColumn:
+class ModelledCategory:
     """Categories, booleans, or numbers whose values the call lists. Its cells are its labels."""
 
     # The part of its share that its `counts` get.
@@ -72,12 +72,12 @@ class CategoryColumn:
         # A required column may still have names that are not listed.
         may_lack = "" in (schema.category_names or ()) or schema.dtype.startswith("float")
         self._gap_threshold = math.inf if levels.complete else SIGNIFICANT if may_lack else _CERTAIN
-        self.counts: Counts | None = None
+        self.counts: CellCounts | None = None
 
     def tallies(self, share: float) -> list[Tally]:
         return [] if self.counts else [Tally(self._keys, self.cells + 1, share)]
 
-    def record(self, found: Sequence[Counts]) -> None:
+    def record(self, found: Sequence[CellCounts]) -> None:
         (self.counts,) = found
 
     def bins(self, limits: BinLimits) -> Bins:
@@ -92,7 +92,7 @@ class CategoryColumn:
         return self._labels.reindex(cells).reset_index(drop=True)
 
 
-class NumberColumn:
+class ModelledNumber:
     """Numbers or times. They are counted on a public grid, and then on one that fits them."""
 
     cells, counted_part = _TYPICAL_CELLS, _FINE
@@ -104,11 +104,11 @@ class NumberColumn:
         self._schema, self._range = replace(schema, range=(low, high)), bounds
         self._gap_threshold = SIGNIFICANT if bounds.has_gaps else math.inf
         # The grid of `counts`, and the one to count on next.
-        self._grid = Grid.over(low, high, bounds.spacing)
-        self._next: Grid | None = self._grid
+        self._grid = CellGrid.over(low, high, bounds.spacing)
+        self._next: CellGrid | None = self._grid
         # A schema's integers and booleans are floats unless they are required.
         self._may_be_whole = not bounds.spacing and high - low >= 1
-        self.counts: Counts | None = None
+        self.counts: CellCounts | None = None
 
     def tallies(self, share: float) -> list[Tally]:
         if self._next is None:
@@ -121,7 +121,7 @@ class NumberColumn:
             tallies.append(Tally(is_fraction.astype(INT32) - 1, 1, share * _FRACTIONS))
         return tallies
 
-    def record(self, found: Sequence[Counts]) -> None:
+    def record(self, found: Sequence[CellCounts]) -> None:
         assert self._next is not None
         is_first = self.counts is None
         self.counts, self._grid, self._next = found[0], self._next, None
@@ -159,8 +159,9 @@ def _with_gaps_last(codes: Secret, last: int) -> Secret:
     return where(codes == NO_LEVEL, constant(last, INT32), codes)
 
 
-def _split_off_gaps(counts: Counts | None, threshold: float) -> tuple[Counts, float]:
+def _split_off_gaps(counts: CellCounts | None, threshold: float) -> tuple[CellCounts, float]:
     """The gaps count as none unless they are above `threshold` standard deviations."""
     assert counts is not None
     values, deviation = counts
-    return Counts(values[:-1], deviation), values[-1] if values[-1] > threshold * deviation else 0
+    gaps = values[-1] if values[-1] > threshold * deviation else 0
+    return CellCounts(values[:-1], deviation), gaps

@@ -32,6 +32,7 @@ def fit(
     best = ahead = GraphicalModel(tree, potentials)
     lowest, gradient = loss(best)
     rate, streak = 1 / sum(1 / marginal.variance for marginal in marginals), 0
+    growth = 1.2  # Until a step is too long.
     for _ in range(steps):
         momentum = streak / (streak + 3)
         moved = {clique: ahead.potentials[clique] - rate * gradient[clique] for clique in gradient}
@@ -40,11 +41,11 @@ def fit(
         error, gradient = loss(ahead)
         if error <= lowest:
             best, lowest, potentials = ahead, error, moved
-            rate, streak = rate * 1.02, streak + 1
+            rate, streak = rate * growth, streak + 1
         else:
             ahead, potentials = best, dict(best.potentials)
             _, gradient = loss(best)
-            rate, streak = rate / 2, 0
+            rate, streak, growth = rate / 2, 0, 1.02
     return best
 
 

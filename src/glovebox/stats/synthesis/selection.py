@@ -38,7 +38,7 @@ _PROBE_ROWS = 50_000
 _ERROR_SIZES = np.geomspace(1e-5, 1, 24)
 
 
-class Selection:
+class MarginalSelector:
     """`model` is the best so far. `known` has each column's own marginal, in order.
 
     `noise` is the deviation of a cell's share, for a marginal that had the rounds' whole budget.

@@ -13,11 +13,11 @@ from glovebox.frame.relation import Relation
 from glovebox.ops.encodings import warn
 from glovebox.ops.masks import masked
 from glovebox.ops.shape import broadcast_to
-from glovebox.stats.synthesis.bins import Bins, Counts
-from glovebox.stats.synthesis.columns import BinLimits, CategoryColumn, NumberColumn, Tally
+from glovebox.stats.synthesis.bins import Bins, CellCounts
+from glovebox.stats.synthesis.columns import BinLimits, ModelledCategory, ModelledNumber, Tally
 from glovebox.stats.synthesis.fitting import Marginal
 from glovebox.stats.synthesis.graphical_model import Clique
-from glovebox.stats.synthesis.selection import Selection, typical_share
+from glovebox.stats.synthesis.selection import MarginalSelector, typical_share
 from glovebox.training.measurements import KeyedSum, PrivateCall
 
 # Of the budget, for counting each column on its own.
@@ -41,7 +41,7 @@ class Synthesizer:
     def __init__(
         self,
         rows: Relation,
-        columns: Mapping[str, CategoryColumn | NumberColumn],
+        columns: Mapping[str, ModelledCategory | ModelledNumber],
         deviation: float,
         total: int | None,
         random: np.random.Generator,
@@ -85,12 +85,12 @@ class Synthesizer:
             return _warn_of_early_end(error)
         self._start(call, label)
         try:
-            self._selection.run()
+            self._selector.run()
         except Error as error:
             _warn_of_early_end(error)
 
     def sample(self, rows: int) -> dict[str, Any]:
-        drawn = self._selection.model.sample(rows, self._random)
+        drawn = self._selector.model.sample(rows, self._random)
         parts = zip(self._names, self._columns, self._bins, drawn, strict=True)
         return {
             name: column.made_up(bins.draw_cells(own, self._random), self._random)
@@ -106,7 +106,7 @@ class Synthesizer:
         room = (limit / 2 - _MARGINAL_BYTES * math.comb(count, 2)) / _CELL_BYTES
         for most in range(_MAX_CATEGORY_BINS, 1, -1):
             sizes = [
-                min(most, c.cells if isinstance(c, CategoryColumn) else _MAX_NUMBER_BINS) + 1
+                min(most, c.cells if isinstance(c, ModelledCategory) else _MAX_NUMBER_BINS) + 1
                 for c in self._columns
             ]
             if (sum(sizes) ** 2 - sum(np.square(sizes))) / 2 <= min(room, _MAX_SURVEY_CELLS):
@@ -139,7 +139,7 @@ class Synthesizer:
             self._binned.append(column.binned(bins))
             variance = (column.counts.deviation / total) ** 2 * len(bins.of_cell) / len(bins)
             known.append(Marginal((place,), bins.shares, variance))
-        self._selection = Selection(
+        self._selector = MarginalSelector(
             known,
             None if label is None else self._names.index(label),
             lambda cliques, share: self._marginals(call, cliques, share, total),
@@ -164,7 +164,7 @@ class Synthesizer:
             for clique, shape, (values, deviation) in found
         ]
 
-    def _count(self, call: PrivateCall, tallies: Sequence[Tally]) -> list[Counts]:
+    def _count(self, call: PrivateCall, tallies: Sequence[Tally]) -> list[CellCounts]:
         """In one pass. A row adds a weight to each tally, and their squares add up to 1."""
         share = sum(tally.share for tally in tallies)
         weights = [math.sqrt(tally.share / share) for tally in tallies]
@@ -175,7 +175,9 @@ class Synthesizer:
             for weight, (keys, size, _) in zip(weights, tallies, strict=True)
         ]
         found = zip(call.measure(sums, share * _USABLE), weights, strict=True)
-        return [Counts(noisy.values / weight, noisy.deviation / weight) for noisy, weight in found]
+        return [
+            CellCounts(noisy.values / weight, noisy.deviation / weight) for noisy, weight in found
+        ]
 
 
 def _divided(share: float, sizes: Sequence[int]) -> list[float]:
