@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import streamed
 from declared_table import field, seal_declared
-from support import Owner
+from support import Owner, Served
 from texts import like_bert, saved
 
 import glovebox as gb
@@ -28,6 +28,7 @@ FIELDS = [
     field("job", "string", categories=JOBS),
     field("smokes", "boolean"),
     field("day", "date", bounds=("2020-01-01", "2030-01-01")),
+    field("month", "yearmonth", True, ("2000-01", "2030-01")),
     field("rich", "boolean", True),
 ]
 
@@ -48,6 +49,7 @@ def planted(rows=ROWS):
         "job": pd.Series(np.where(is_nurse, "nurse", random.choice([*JOBS[1:3], None], rows))),
         "smokes": smokes,
         "day": gappy(np.datetime64("2021-01-01") + random.integers(0, 365, rows)),
+        "month": (np.datetime64("2005-01") + random.integers(0, 240, rows)).astype(str),
         "rich": smokes ^ is_nurse,
     }
     return pd.DataFrame(frame)
@@ -101,6 +103,8 @@ def test_each_column_keeps_its_distribution(fake):
     assert np.mean(gains < np.exp(7)) == about(0.84)
     assert np.mean(gains % 1 > 0) == about(1)
     assert np.mean(fake["day"].dropna().dt.year == 2021) == about(1)
+    assert np.mean(fake["day"].dropna().dt.day > 15) == about(0.5)
+    assert set(fake["month"].dt.day) == {1}
     assert np.mean(fake["job"] == "pilot") == about(0)
 
 
@@ -148,7 +152,8 @@ def test_hundreds_of_names_keep_their_relation_to_the_label(box, owner):
 @pytest.mark.parametrize(("rows", "epsilon"), [(1, 1), (30, 1), (ROWS, 1e-4)])
 def test_noise_alone_gives_rows_that_seal(box, owner, rows, epsilon):
     table = box.load(seal_declared(owner, REAL[:rows], FIELDS), key=owner.key)
-    fake = table.synthesize(privacy=gb.Privacy(epsilon, 1e-6), label="gain", rows=50)
+    with pytest.warns(UserWarning, match="mostly noise"):
+        fake = table.synthesize(privacy=gb.Privacy(epsilon, 1e-6), label="gain", rows=50)
     again = box.load(seal_declared(owner, fake, FIELDS), key=owner.key)
     assert fake["age"].between(0, 120).all()
     pd.testing.assert_frame_equal(box.decrypt(again), fake, check_dtype=False)
@@ -160,7 +165,7 @@ def test_texts_and_arrays_are_mock_ones_with_a_warning(box, owner, tmp_path):
     sealed = owner.seal(columns, text="note", tokenizer=tokenizer, max_tokens=6)
     table = box.load(sealed, key=owner.key)
     with pytest.warns(UserWarning, match="'note', 'image' are random"):
-        fake = table.synthesize(privacy=ONE)
+        fake = table.synthesize(privacy=SHARP)
     again = owner.seal(fake, schema=sealed, tokenizer=tokenizer)
     assert table_header(again).columns == table_header(sealed).columns
     with pytest.raises(gb.TableError, match="needs a column of numbers"):
@@ -177,9 +182,9 @@ def test_a_streamed_table(cramped, small):
     assert np.mean(fake["label"] == streamed.LABEL.take(fake["row"], mode="clip")) == about(1)
 
 
-def test_a_person_counts_with_the_chosen_rows_and_more_noise(remote, served, holder, sealed, table):
-    grant = holder.grant(sealed, served, epsilon=200, delta=1e-6, person="who", max_rows=2)
-    names = ["age", "rich"]
+def test_a_person_counts_with_the_chosen_rows_and_more_noise(remote, served, owner, table):
+    sealed, names = seal_declared(owner, REAL, FIELDS), ["age", "rich"]
+    grant = owner.grant(sealed, served, epsilon=200, delta=1e-6, person="who", max_rows=2)
     persons = remote.load(sealed, grant=grant).loc[:, names]
     errors = [own.synthesize(privacy=ONE, dry_run=True) for own in (persons, table.loc[:, names])]
     pd.testing.assert_frame_equal(errors[0], 2 * errors[1])
@@ -212,7 +217,7 @@ def test_one_debit_buys_measurements_that_use_it_all_as_the_dry_run_says(lent, m
 
 
 @pytest.mark.parametrize("failing", [1, 2, 4])
-def test_an_error_after_the_debit_still_gives_rows(holder, table, monkeypatch, failing):
+def test_an_error_after_the_debit_still_gives_rows(table, monkeypatch, failing):
     measure, taken = PrivateCall.measure, []
 
     def failing_later(call, sums, share):
@@ -226,6 +231,34 @@ def test_an_error_after_the_debit_still_gives_rows(holder, table, monkeypatch, f
         fake = table.synthesize(privacy=SHARP, label="rich")
     assert np.mean(fake["gain"] == 0) == about(0.7)
     assert not (fake["kids"].dropna() % 1).any()
+
+
+def test_an_enclave_that_dies_after_the_debit_still_gives_rows(holder, sealed, monkeypatch):
+    measure = PrivateCall.measure
+    with Served() as server, server.connect() as box:
+
+        def dying(call, sums, share):
+            found = measure(call, sums, share)
+            server.stop()
+            return found
+
+        grant = holder.grant(sealed, server, epsilon=200, delta=1e-6)
+        table = box.load(sealed, grant=grant)
+        monkeypatch.setattr(PrivateCall, "measure", dying)
+        with pytest.warns(UserWarning, match="stopped before all marginals"):
+            fake = table.synthesize(privacy=SHARP)
+    assert np.mean(fake["job"] == "nurse") == about(0.5)
+
+
+def test_a_count_below_zero_gives_a_frame_without_rows(table, fake, monkeypatch):
+    measure = PrivateCall.measure
+
+    def lowered(call, sums, share):
+        return [one._replace(values=one.values - 100) for one in measure(call, sums, share)]
+
+    monkeypatch.setattr(PrivateCall, "measure", lowered)
+    empty = table[table["age"] > 99].synthesize(privacy=SHARP, label="rich")
+    assert (len(empty), list(empty)) == (0, list(fake))
 
 
 def widened(table, count):
@@ -243,8 +276,8 @@ REFUSALS = {
     "does not take lable": lambda t: t.synthesize(privacy=ONE, lable="rich"),
     "none for 'twice'": lambda t: t.assign(twice=t["age"] * 2).synthesize(privacy=ONE),
     "too wide": lambda t: t.synthesize(privacy=ONE, ranges={"gain": (0, 1.7e308)}),
-    "at most 50 columns, not 51": lambda t: widened(t, 44).synthesize(privacy=ONE),
-    "computed ahead": lambda t: t.sort_values("age").synthesize(privacy=ONE),
+    "at most 50 columns, not 51": lambda t: widened(t, 43).synthesize(privacy=ONE),
+    "computed ahead": lambda t: t.loc[:, ["age"]].sort_values("age").synthesize(privacy=ONE),
 }
 
 

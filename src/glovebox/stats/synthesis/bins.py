@@ -137,7 +137,7 @@ def number_bins(grid: CellGrid, counts: CellCounts, most: int, smallest: float) 
 def category_bins(counts: CellCounts, most: int, smallest: float) -> Bins:
     """Names with over `smallest` rows have a bin each, up to `most`, and the others share one."""
     values, deviation = counts
-    common = min(max(1, np.count_nonzero(values > smallest)), most - 1)
+    common = min(max(1, int(np.sum(values > smallest))), most - 1)
     ranks = np.argsort(np.argsort(-values))
     weights, rare = values.copy(), ranks >= common
     if rare.any():
@@ -160,7 +160,7 @@ def _denoised(found: CellCounts, widths: Array) -> Array:
     widths = np.maximum(widths / widths.max(), np.finfo(np.float32).tiny)
     smooth = np.median(_neighbourhoods(counts / widths, "edge"), axis=1) * widths
     weights = _positive(_shrunk(counts, smooth, deviation), deviation)
-    return weights * is_real if is_real.any() else weights * widths
+    return np.asarray(weights * (is_real if is_real.any() else widths))
 
 
 def _neighbourhoods(values: Array, beyond: Literal["constant", "edge"]) -> Array:

@@ -24,6 +24,7 @@ from glovebox.training.private import Privacy
 
 MAX_COLUMNS = 50
 _MAX_DEFAULT_ROWS, _MAX_VALUES = 1_000_000, 200_000_000
+_NOISY = 10  # A table with fewer rows than this many errors of a count gets a warning.
 _HALF_WIDTH = 1.96  # Of a 95% interval, in standard deviations.
 
 
@@ -57,11 +58,17 @@ def synthesize(
     spending, random = Spending(relation, privacy, dry_run), np.random.default_rng(seed)
     total = spending.total if relation.mask is None else None
     synthesizer = Synthesizer(relation, columns, spending.deviation, total, random)
+    names = ["count_error", "pair_count_error"]
+    errors = pandas.DataFrame.from_dict(synthesizer.deviations(), "index", columns=names)
+    errors *= _HALF_WIDTH
     if dry_run:
-        names = ["count_error", "pair_count_error"]
-        deviations = pandas.DataFrame.from_dict(synthesizer.deviations(), "index", columns=names)
-        return deviations * _HALF_WIDTH
+        return errors
 
+    if (error := errors["count_error"].min()) > len(table) / _NOISY:
+        warn(
+            f"Counts of these {len(table):,} rows may be off by {error:,.0f} or more, so the "
+            "synthetic rows will be mostly noise. Spend a larger epsilon, or use fewer columns."
+        )
     others = _stand_ins([schema[name] for name in schema if name not in columns], most_rows, random)
     with PrivateCall(relation.runtime, privacy) as call:
         synthesizer.learn(call, label)

@@ -7,15 +7,17 @@ counts. A category is counted once, and a number twice.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import INT32, Array
 from glovebox.errors import TableError
+from glovebox.frame.dates import dt
 from glovebox.ops.elementwise import floor
 from glovebox.ops.select import where
+from glovebox.owner.decoding import decode_times
 from glovebox.owner.mocking.cells import as_frame
 from glovebox.primitives.index import gather
 from glovebox.sealed.header import Column
@@ -36,6 +38,8 @@ _CERTAIN = 6
 # The parts of a number's share: for its first grid, for its fractions, and for its second grid.
 _COARSE, _FRACTIONS, _FINE = 0.14, 0.04, 0.82
 _TYPICAL_CELLS = 64
+
+Unit = Literal["one", "month"] | None
 
 
 class Tally(NamedTuple):
@@ -106,8 +110,8 @@ class ModelledNumber:
         # The grid of `counts`, and the one to count on next.
         self._grid = CellGrid.over(low, high, bounds.spacing)
         self._next: CellGrid | None = self._grid
-        # A schema's integers and booleans are floats unless they are required.
-        self._may_be_whole = not bounds.spacing and high - low >= 1
+        # The unit of which all values may be multiples, until a count shows that they are not.
+        self._unit = _possible_unit(bounds)
         self.counts: CellCounts | None = None
 
     def tallies(self, share: float) -> list[Tally]:
@@ -115,10 +119,8 @@ class ModelledNumber:
             return []
         keys = _with_gaps_last(self._places(self._next.edges[:-1]), len(self._next))
         tallies = [Tally(keys, len(self._next) + 1, share * (_FINE if self.counts else _COARSE))]
-        if self._may_be_whole and not self.counts:
-            values, low, high = self._range.values, self._range.low, self._range.high
-            is_fraction = (low < values) & (values < high) & (floor(values) < values)
-            tallies.append(Tally(is_fraction.astype(INT32) - 1, 1, share * _FRACTIONS))
+        if self._unit and not self.counts:
+            tallies.append(Tally(self._is_fraction().astype(INT32) - 1, 1, share * _FRACTIONS))
         return tallies
 
     def record(self, found: Sequence[CellCounts]) -> None:
@@ -126,12 +128,10 @@ class ModelledNumber:
         is_first = self.counts is None
         self.counts, self._grid, self._next = found[0], self._next, None
         if is_first:
-            self._next = self._grid.refined(_split_off_gaps(self.counts, math.inf)[0])
-        if is_first and self._may_be_whole:
-            assert self._next is not None
-            (fractions,), deviation = found[1]
-            self._may_be_whole = fractions < _CERTAIN * deviation
-            self._next = self._next.in_steps(int(self._may_be_whole))
+            if self._unit and found[1].values[0] > _CERTAIN * found[1].deviation:
+                self._unit = None
+            finer = self._grid.refined(_split_off_gaps(self.counts, math.inf)[0])
+            self._next = finer.in_steps(1) if self._unit == "one" else finer
 
     def bins(self, limits: BinLimits) -> Bins:
         counts, gaps = _split_off_gaps(self.counts, self._gap_threshold)
@@ -145,14 +145,34 @@ class ModelledNumber:
     def made_up(self, cells: Array, random: np.random.Generator) -> Any:
         known = cells < len(self._grid)
         numbers = np.full(len(cells), np.nan)
-        numbers[known] = self._grid.draw_values(cells[known], random)
-        numbers = np.rint(numbers) if self._may_be_whole else numbers
+        numbers[known] = _rounded(self._grid.draw_values(cells[known], random), self._unit)
         return as_frame([self._schema], [numbers])[self._schema.name]
+
+    def _is_fraction(self) -> Secret:
+        """Whether each value lies between two multiples of the unit, and was not clipped."""
+        values, low, high = self._range.values, self._range.low, self._range.high
+        is_between = dt(values).day > 1 if self._unit == "month" else floor(values) < values
+        return (low < values) & (values < high) & is_between
 
     def _places(self, starts: Array) -> Secret:
         """The last of the `starts` that each value has reached, or NO_LEVEL for a gap."""
         reached = self._range.values[:, None] >= np.append(-np.inf, starts[1:])
         return reached.astype(INT32).sum(axis=1).astype(INT32) - 1
+
+
+def _possible_unit(bounds: Range) -> Unit:
+    """A header shows a schema's months as dates, and its optional integers as floats."""
+    if bounds.temporal == "date":
+        ends = np.array([bounds.low, bounds.high])
+        return "month" if np.array_equal(_rounded(ends, "month"), ends) else None
+    return "one" if not bounds.spacing and bounds.high - bounds.low >= 1 else None
+
+
+def _rounded(numbers: Array, unit: Unit) -> Array:
+    if unit == "month":
+        months = (decode_times(numbers, "date") + np.timedelta64(15, "D")).astype("M8[M]")
+        return np.asarray(months.astype("M8[s]"), np.float64)
+    return np.asarray(np.rint(numbers)) if unit else numbers
 
 
 def _with_gaps_last(codes: Secret, last: int) -> Secret:
