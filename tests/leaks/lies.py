@@ -38,6 +38,11 @@ def _body(header):
     return msgpack.unpackb(header[PREAMBLE_SIZE:-MAC_SIZE])
 
 
+def with_fields(header, **changes):
+    """A header that says otherwise, with its old MAC."""
+    return _repacked(header, msgpack.packb(_body(header) | changes))
+
+
 def _headers(request, *changes):
     header = request["header"]
     bodies = [msgpack.packb(_body(header) | change) for change in changes]

@@ -113,7 +113,7 @@ LEAKS = {
     "a grant that is voided in silence": around(
         "enclave.uploads:TableUpload.finish",
         "labels = real(*args)",
-        "if args[0]._reader.statistics[0, 0] > 0.5: policy.void(labels[0])",
+        "if args[0]._values[-1].array[0, 0] > 0.5: policy.void(labels[0])",
         "return [frozenset()] * len(labels)",
     ),
 }

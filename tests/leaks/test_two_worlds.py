@@ -89,14 +89,15 @@ def test_the_sessions_void_grants_wherever_the_enclave_can(tally):
 
 # A session that shows each of the rarer leaks. It is played first, which only saves time.
 SHOWN_IN = {
-    "a checkpoint that forgets a table": 42,
-    "a share that is the value itself": 18,
-    "a share without its mask": 9,
-    "a spool that is not encrypted": 35,
-    "memory that follows the names": 7,
-    "names without a label": 7,
-    "rows that are not clipped": 59,
-    "shares for workers that no grant names": 11,
+    "a budget that is not debited": 33,
+    "a checkpoint that forgets a table": 122,
+    "a measurement's noise that follows its sums": 11,
+    "a reply that tells how many rows count": 24,
+    "a share that is the value itself": 9,
+    "a spool that is not encrypted": 82,
+    "memory that follows the names": 17,
+    "names without a label": 5,
+    "rows that are not clipped": 5,
 }
 
 

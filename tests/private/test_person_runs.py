@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from leaks.lies import with_fields
 from pool_stand_in import ThreadPool, grant_to
 from privately import Sums
 from scipy import stats
@@ -15,9 +16,10 @@ from glovebox.cli.main import main
 from glovebox.enclave.dp.sampling import Sampler
 from glovebox.enclave.stopping import Stop
 from glovebox.sealed import grant as grants
+from glovebox.sealed.files import read_header
 from glovebox.sealed.owner_grant import encode_policy
 from glovebox.sealed.person_grant import encode_grant_file, read_grant_file
-from glovebox.wire.requests import ReserveRequest
+from glovebox.wire.requests import LoadRequest, ReserveRequest
 
 NUMBERS = np.array([7, -1, 0, 7, 3, 7, -1, 0, 7, 9, 3, 0], "i4")
 BY_PERSON = {"epsilon": 1, "delta": 1e-6, "person": "who", "max_rows": 3}
@@ -137,6 +139,15 @@ def test_a_host_cannot_leave_out_alter_or_swap_the_persons(owner, served, remote
     assert table.budget.epsilon == 1
     Sums(remote, [remote.load(sealed, grant=whole)["kind"]], lambda row: [row], privacy)
     assert table.budget.epsilon == 0
+
+
+def test_a_header_with_a_forged_row_count_cannot_cut_the_persons_short(owner, served, remote):
+    sealed = owner.seal(visits())
+    grant, persons = parts_of(owner.grant(sealed, served, **BY_PERSON))
+    with open(sealed, "rb") as stream:
+        forged = with_fields(read_header(stream).raw, rows=1)
+    with pytest.raises(gb.IntegrityError, match="grant is cut short or altered"):
+        remote._session.call(LoadRequest(forged, grant, [-1, -2], True, persons))
 
 
 def test_an_enclave_that_does_not_know_persons_refuses_the_policy(monkeypatch):

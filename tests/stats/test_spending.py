@@ -38,6 +38,17 @@ CALLS = {
 }
 
 
+def test_a_histogram_divides_its_budget_for_the_least_squared_error(table):
+    """Alone, each column has a sum of squared errors. At best, the square roots of those add up."""
+
+    def root(bins):
+        errors = table.histogram(list(bins), bins=bins, privacy=P, dry_run=True)
+        return np.linalg.norm(errors["count_error"])
+
+    apart = root({"age": 2}) + root({"pay": 60})
+    assert root({"age": 2, "pay": 60}) == pytest.approx(apart, rel=1e-3)
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_call_is_debited_once_and_a_dry_run_never(table, call):
     before = table.budget

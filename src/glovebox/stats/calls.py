@@ -126,7 +126,9 @@ class PrivateStatistics:
             index = pandas.MultiIndex.from_tuples(pairs, names=["column", "bin"])
         layout = FrameLayout(index, ["count"], self._dry_run)
         mask, total = self._rows.mask, self._spending.total
-        counts = [GroupCounts(Groups.of([key]).only(mask), total, 1) for key in keys.values()]
+        counts = [GroupCounts(Groups.of([key]).only(mask), total) for key in keys.values()]
+        for own in counts:  # Every count matters alike, so a column with more gets a larger share.
+            own.importance = own.summed_variance
         self._spending.run(counts)
         return layout.frame({"count": _joined([own.found.estimate() for own in counts])})
 

@@ -80,6 +80,12 @@ class GroupCounts(OneRound):
         is_public = self._total is not None and self._slots == 1
         return 0 if is_public else math.sqrt(self.importance)
 
+    @property
+    def summed_variance(self) -> float:
+        """Of all its counts, in units of a plain count's with the same share."""
+        kept = 1 if self._total is None else 1 - 1 / self._slots
+        return self._groups.size * kept * (kept if self._is_centred else 1)
+
     def parts(self, share_per_weight: float) -> list[SumPlan]:
         if self.measured is not None:
             return []

@@ -8,11 +8,17 @@ from leaks.moves.products import multiply
 from glovebox.sealed.grant import Policy
 
 
+def _load_until(host, line, table, loaded):
+    """A load is streamed or not by chance. An enclave with a planted fault may refuse them all."""
+    for _ in range(50):
+        if not loaded:
+            list(load(host, line, table))
+
+
 @rare
 def fail_while_fetching(host, held):
     host.lying, host.probed, line = 0, set(), host.connect()
-    while not line.sources:
-        list(load(host, line, host.tables[0]))
+    _load_until(host, line, host.tables[0], line.sources)
     usual, host.breaks = host.breaks, {"fetch_data": 1}
     for _ in range(4):
         list(fetch(host, line))
@@ -24,8 +30,7 @@ def multiply_under_a_grant_without_workers(host, held):
     """All the workers pool what they get, since they should get nothing."""
     host.lying, line = 0, host.connect()
     table = host.tables[0]._replace(policy=Policy())
-    while not line.columns:
-        list(load(host, line, table))
+    _load_until(host, line, table, line.columns)
     host.note_workers()
     usual, host.may_pool = host.may_pool, True
     for _ in range(8):

@@ -18,7 +18,7 @@ def load(store: Store, account: Account, sealed: memoryview, rows: int) -> None:
         lease, key = store.lease(len(sealed)), derive(grant.table.key, grant.id, "persons")
         try:
             plain = AESGCM(key).decrypt(bytes(12), sealed[: 2**31 - 1], None)  # Its size limit.
-            store.persons[label] = Value(np.frombuffer(plain, INT32, rows), label, lease)
+            store.persons[label] = Value(np.frombuffer(plain, INT32).reshape(rows), label, lease)
         except (InvalidTag, ValueError):
             raise IntegrityError("This grant is cut short or altered. Get a fresh copy.") from None
 
