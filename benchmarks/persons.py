@@ -46,7 +46,7 @@ def noisy_sum(way, random, gradients, starts, counts, max_rows, noise):
 
 
 def simulate(way, max_rows, adam, learning_rate, seed):
-    """The accuracy and log loss, on new persons, of a logistic regression at epsilon 1, in NumPy."""
+    """A logistic regression's accuracy and log loss on new persons, at epsilon 1, in NumPy."""
     random = np.random.default_rng(seed)
     truth = random.normal(0, 3, FEATURES)
     (sizes, x, y), (_, x_test, y_test) = visits(random, truth), visits(random, truth)

@@ -1,8 +1,8 @@
 """The errors of private means and counts on Adult, beside OpenDP's for the same budget.
 
 Both sides protect adding or removing one row, take the row count as public, and have the same
-ranges and categories. OpenDP gets our estimators too: values are centred on their range, a column
-of two categories is one sum, and counts are moved to add up to the row count. Its noise is the
+ranges and categories. For OpenDP too, values are centred on their range, a column of two
+categories is one sum, and counts are moved to add up to the row count. Its noise is the
 least that its own accountant passes for all of a workload's queries together, and its budget is
 divided among them so as to give the least error.
 """
@@ -164,7 +164,7 @@ def group_by(rows: pd.DataFrame, key: str, name: str) -> Workload:
 
     def estimate(noisy: list[np.ndarray]) -> np.ndarray:
         found = adding_up(noisy[0], len(rows))
-        return np.r_[found, 50 + 50 * np.clip(noisy[1] / found, -1, 1)]
+        return np.r_[found, 50 + 50 * np.clip(noisy[1] / np.maximum(found, 1), -1, 1)]
 
     return Workload(np.r_[groups.count(), percent(groups.mean(), name)], ours, queries, estimate)
 
@@ -223,7 +223,7 @@ def workloads(rows: pd.DataFrame) -> list[tuple[Workload, dict[str, slice | np.n
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", help="adult.data")
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--delta", type=float, default=1e-6)
     options = parser.parse_args()
     dp.enable_features("honest-but-curious")  # For the one transformation of our own.

@@ -1,6 +1,6 @@
 """No kind of private call tells more of a planted row or person than its epsilon allows.
 
-GLOVEBOX_AUDIT_RUNS=300 repeats each call that often, so that a lone row shows through the noise.
+GLOVEBOX_AUDIT_RUNS=100 repeats each call that often, so that a lone row shows through the noise.
 """
 
 import functools
