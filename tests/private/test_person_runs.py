@@ -106,11 +106,14 @@ def fit_torch(box, x, y, privacy):
 
 
 @pytest.mark.parametrize("fit", [fit_keras, fit_torch])
-def test_a_framework_gets_the_sum_over_persons_divided_by_the_rows(owner, served, remote, fit):
+def test_a_framework_gets_the_sum_over_persons_divided_by_the_rows(
+    owner, served, remote, fit, caplog
+):
     columns = visits() | {"y": np.ones((7500, 1), "f4")}
     table = owner.lend(columns, remote, served, **BY_PERSON | {"epsilon": 4})
     table = table[(table["who"] < 300) | (table["who"] >= 1000)]
     weights = fit(remote, table["kind"], table["y"], gb.Privacy(4, 1e-6, 1))
+    assert caplog.text.count("at most one row for each 'who'") == 1
     # The noise's deviation is below 1.5.
     assert weights * 7500 == pytest.approx([300, 1000, 0], abs=10)
 

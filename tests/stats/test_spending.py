@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from declared_table import FIELDS, ROWS, as_measured, field, seal_declared, staff
+from pool_stand_in import ThreadPool, grant_to
 from support import Owner
 
 import glovebox as gb
@@ -68,7 +69,39 @@ def test_the_predicted_error_of_a_count_is_its_margin(table, call):
     np.testing.assert_allclose(errors["count_error"], margins, rtol=1e-3)
 
 
+@pytest.mark.parametrize("how", ["std", "var"])
+def test_the_predicted_error_of_a_spread_holds_where_values_crowd(table, how):
+    """Ages lie within the first hundredth of this range."""
+    ask = getattr(table["age"], how)
+    error = ask(privacy=P, ranges=(0, 10_000), dry_run=True).loc[how, "age_error"]
+    found = ask(privacy=P, ranges=(0, 10_000)).loc[how]
+    power = 2 if how == "std" else 1
+    # The variance's interval spans from half a margin to two, wherever its noise falls.
+    width = found["age_high"] ** power - found["age_low"] ** power
+    assert 0.45 < width / error**power < 2.1
+
+
+def test_a_quantile_finds_a_tie_at_the_top_of_the_range(table):
+    """Most values are clipped to the top. No other bin is within 50 deviations of the median."""
+    found = table["kg"].median(privacy=gb.Privacy(8, 1e-7), ranges=(0, 31.3))
+    assert found["kg"].item() == 31.3
+
+
+def test_statistics_and_synthetic_rows_on_a_pool(owner):
+    frame, sharp = staff(), gb.Privacy(30, 1e-6)
+    sealed = seal_declared(owner, frame)
+    with ThreadPool(2) as pool:
+        table = pool.load(sealed, grant=grant_to(pool, owner, sealed, epsilon=128, delta=1e-5))
+        before = table.budget.epsilon
+        count = table[table["sick"]].count(privacy=sharp)["count"].item()
+        fake = table.loc[:, ["sick", "job"]].synthesize(privacy=sharp)
+        assert table.budget.epsilon == before - 60
+    assert count == pytest.approx(frame["sick"].sum(), abs=2)  # Over 8 deviations.
+    assert fake["sick"].mean() == pytest.approx(frame["sick"].mean(), abs=0.05)  # Over 6.
+
+
 REFUSED = [
+    (lambda t: t.value_counts("pay", privacy=P, ranges={"pay": (0, 1)}), r"\[False, True\]"),
     (lambda t: t.describe(privacy=P), "none for 'row'.*ask the owner"),
     (lambda t: (t["age"] * 2).mean(privacy=P), "none for 'value'"),
     (lambda t: t.histogram("row", privacy=P), "none for 'row'"),
@@ -102,7 +135,7 @@ REFUSED = [
     (lambda t: t.histogram("age"), "needs privacy="),
     (lambda t: t.histogram("age", 0, privacy=P), "1 to 1,000 bins"),
     (lambda t: t.histogram("age", [3, 2], privacy=P), "must rise"),
-    (lambda t: t.histogram("job", 3, privacy=P, range=(0, 1)), "does not take range="),
+    (lambda t: t.histogram("job", 3, privacy=P, range=(0, 1)), "not take range=.*ranges="),
     (lambda t: t.describe(privacy=0.5), "gb.Privacy"),
     (lambda t: t.describe(dry_run=True), "only with privacy="),
     (lambda t: t["age"].mean(privacy=gb.Privacy(100, 1e-7)), "epsilon"),

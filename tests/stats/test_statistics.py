@@ -238,7 +238,12 @@ def test_intervals_and_predictions_hold_over_many_groups(box, owner):
         held = (found[f"{name}_low"] <= true) & (true <= found[f"{name}_high"])
         assert held.mean() == pytest.approx(0.95, abs=0.021)
         within = abs(found[name] - true) <= errors[f"{name}_error"]
-        assert within.mean() == pytest.approx(0.95, abs=0.021)
+        assert within.mean() == pytest.approx(1 if name == "std" else 0.95, abs=0.021)
+    # That of `std` is for the worst values. Then some 2% of the groups exceed it, on one side.
+    crowded = table.assign(x=table["x"] * 0 + 10).groupby("key")
+    asked = {"std": ("x", "std"), "privacy": gb.Privacy(100, 1e-6), "ranges": {"x": (0, 10)}}
+    found, errors = (crowded.agg(**asked, dry_run=dry) for dry in (False, True))
+    assert 0.003 < np.mean(found["std"] > errors["std_error"]) < 0.05  # Over 7 deviations.
 
 
 def test_results_plot(table):

@@ -233,6 +233,26 @@ def test_an_error_after_the_debit_still_gives_rows(table, monkeypatch, failing):
     assert not (fake["kids"].dropna() % 1).any()
 
 
+@pytest.mark.parametrize("failing", [0, 1, 3])
+def test_ctrl_c_stops_the_program_and_keeps_the_rows(table, monkeypatch, failing):
+    measure, taken = PrivateCall.measure, []
+
+    def interrupted(call, sums, share):
+        if len(taken) == failing:
+            raise KeyboardInterrupt
+        taken.append(share)
+        return measure(call, sums, share)
+
+    monkeypatch.setattr(PrivateCall, "measure", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        table.synthesize(privacy=SHARP, label="rich")
+    if failing:
+        assert "sys.last_value.rows" in caught.value.__notes__[0]
+        assert np.mean(caught.value.rows["job"] == "nurse") == about(0.5)
+    else:
+        assert not hasattr(caught.value, "rows")
+
+
 def test_an_enclave_that_dies_after_the_debit_still_gives_rows(holder, sealed, monkeypatch):
     measure = PrivateCall.measure
     with Served() as server, server.connect() as box:

@@ -30,6 +30,7 @@ _ARGUMENTS = {
     "exclude": "Choose the columns first, with drop or loc",
     "inplace": "A table never changes, so keep the result: table = table.{}(...)",
     "key": "Assign the key as a column first",
+    "range": "With privacy=, give it by column, as in ranges={{'age': (0, 100)}}",
     "name": "Rename the column afterwards, with rename",
     "skipna": "Gaps are always skipped. To find them, compare the count with the size",
 }

@@ -142,9 +142,11 @@ class Domains:
             return Levels(column.astype(INT32), [False, True], complete=True)
         bounds, is_whole = self._bounds(name), column.dtype.kind == "i" or _is_time_field(column)
         if bounds is None or schema.temporal or not is_whole:
+            # A boolean that may be missing is sealed as a float from 0 to 1.
+            example = [False, True] if bounds == (0, 1) else [0, 1, 2]
             raise TableError(
                 f"the groups must be public, and the possible values of {name!r} are not. List "
-                f"them, as in categories={{{name!r}: [0, 1, 2]}}, or bin the column with gb.cut "
+                f"them, as in categories={{{name!r}: {example}}}, or bin the column with gb.cut "
                 "and your own edges. Or ask the owner to declare its categories with "
                 "`seal --schema`"
             )

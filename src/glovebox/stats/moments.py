@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from glovebox.core.secret import Secret
-from glovebox.core.types import FLOAT32, FLOAT64, INT32
+from glovebox.core.types import FLOAT32, FLOAT64, INT32, Array
 from glovebox.frame.measures import Statistic
 from glovebox.frame.relation import Relation
 from glovebox.ops.elementwise import isnan
@@ -20,7 +20,7 @@ from glovebox.stats import intervals
 from glovebox.stats.domains import Range
 from glovebox.stats.groups import GroupCounts, Groups
 from glovebox.stats.intervals import Estimate, Gaussian
-from glovebox.stats.spending import Estimator, OneRound, SumPlan
+from glovebox.stats.spending import Estimator, OneRound, Predicted, SumPlan
 from glovebox.training.measurements import KeyedSum, Noisy
 
 COUNTS = ("size", "count")
@@ -33,7 +33,7 @@ class ValueSums(OneRound):
     """The sum in each group of values in [-1, 1]. `importance` is as for GroupCounts."""
 
     def __init__(self, wanted: KeyedSum, typical_value: float) -> None:
-        self._sum, self.importance = wanted, 0.0
+        self._sum, self.importance, self.is_predicted = wanted, 0.0, False
         self._typical = np.full(wanted.size, typical_value * len(wanted.values) / wanted.size)
 
     @property
@@ -46,6 +46,7 @@ class ValueSums(OneRound):
 
     def record(self, found: Sequence[Noisy]) -> None:
         self.measured = Gaussian(found[0].values, found[0].deviation ** 2)
+        self.is_predicted = isinstance(found[0], Predicted)
 
 
 class FreeCount(OneRound):
@@ -110,6 +111,11 @@ class NoisyMoments:
             mean = intervals.ratio(sums, count, (-1, 1)).scaled(radius, middle)
             return Estimate(*(np.clip(x, bounds.low, bounds.high) for x in mean))
         squares = self._sums[name, 2].found
+        if self._sums[name, 2].is_predicted:
+            error = radius**2 * _greatest_variance_error(sums, squares, count, statistic.ddof)
+            # Two roots are no further apart than the root of their squares' difference.
+            error = error if statistic.name == "var" else np.sqrt(error)
+            return Estimate(np.zeros_like(error), -error, error)
         spread = intervals.variance(sums, squares, count, statistic.ddof).scaled(radius**2)
         return spread if statistic.name == "var" else Estimate(*map(np.sqrt, spread))
 
@@ -164,6 +170,14 @@ class NoisyMoments:
             return FreeCount(present, total, sums)
         groups = self._groups or _one_group(self._rows)
         return GroupCounts(groups.only(present), total, self._importances[counted])
+
+
+def _greatest_variance_error(
+    sums: Gaussian, squares: Gaussian, count: Gaussian, ddof: int
+) -> Array:
+    """That of rows which all lie at one end of the range. An even spread would have far less."""
+    crowded = [own._replace(values=count.values) for own in (sums, squares)]
+    return intervals.variance(crowded[0], crowded[1], count, ddof).high
 
 
 def _middle_and_radius(bounds: Range) -> tuple[float, float]:

@@ -155,7 +155,10 @@ class QuantileSearch:
         is_tie = is_narrow & (noisy.values > 3 * (noise[1:] + noisy.deviation))
         if (ties := np.flatnonzero(possible & is_tie)).size:
             crossing = ties[np.argmin(abs(ties - crossing))]
-        self._values[place] = _roundest(float(lows[crossing]), float(highs[crossing]))
+        low, high = float(lows[crossing]), float(highs[crossing])
+        if high == self._high and not self._is_whole:
+            high = math.nextafter(high, math.inf)  # The last bin holds the range's end too.
+        self._values[place] = _roundest(low, high)
 
     def _critical(self, grid: ZoomGrid, masses: Array) -> Array | float:
         # A quantile may lie between two whole numbers, as if in an empty bin.

@@ -31,6 +31,10 @@ class SumPlan(NamedTuple):
     is_free: bool = False
 
 
+class Predicted(Noisy):
+    """A dry run's answer: a part's typical sums, and the noise that they would get."""
+
+
 class Estimator(Protocol):
     @property
     def weight(self) -> float:
@@ -73,7 +77,7 @@ class Spending:
             run_rounds(estimators, lambda parts: _measured(call, parts))
 
     def _predicted(self, parts: Sequence[SumPlan]) -> list[Noisy]:
-        return [Noisy(p.typical, self.deviation * p.norm / math.sqrt(p.share)) for p in parts]
+        return [Predicted(p.typical, self.deviation * p.norm / math.sqrt(p.share)) for p in parts]
 
 
 def run_rounds(

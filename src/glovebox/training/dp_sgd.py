@@ -1,5 +1,6 @@
 """Trains a model's variables by DP-SGD. The enclave samples the batches."""
 
+import logging
 from collections.abc import Collection, Iterable, Mapping
 
 from glovebox.client.runtime import Runtime
@@ -38,6 +39,7 @@ def start_run(
         gradients = [zero_unless(gradient, keep) for gradient in gradients]
         increments = [zero_unless(increment, keep) for increment in increments]
     carried = [place for place, variable in enumerate(step.variables) if variable not in constants]
+    _tell_of_persons(data.runtime, row)
     return PrivateRun(
         data.runtime.session,
         row,
@@ -50,6 +52,17 @@ def start_run(
         batches.steps * epochs,
         spare,
     )
+
+
+def _tell_of_persons(runtime: Runtime, row: OneRow) -> None:
+    person, _ = runtime.session.budget(row.columns).unit
+    if person:
+        logging.getLogger("glovebox").warning(
+            "Glovebox: the grant protects persons, so a step takes at most one row for each %r. "
+            "With m rows a person, batches and gradients are about m times smaller. Adam makes up "
+            "for the scale; with SGD, multiply the learning rate by m. See docs/persons.md.",
+            person,
+        )
 
 
 def table_label(runtime: Runtime, row: OneRow) -> Handle:

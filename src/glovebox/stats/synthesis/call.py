@@ -66,15 +66,30 @@ def synthesize(
 
     if (error := errors["count_error"].min()) > len(table) / _NOISY:
         warn(
-            f"Counts of these {len(table):,} rows may be off by {error:,.0f} or more, so the "
-            "synthetic rows will be mostly noise. Spend a larger epsilon, or use fewer columns."
+            f"Counts may be off by {error:,.0f} or more, and the table's length is {len(table):,}, "
+            "so the synthetic rows will be mostly noise. Spend a larger epsilon, or use fewer "
+            "columns."
         )
     others = _stand_ins([schema[name] for name in schema if name not in columns], most_rows, random)
-    with PrivateCall(relation.runtime, privacy) as call:
-        synthesizer.learn(call, label)
-    count = most_rows if rows else min(most_rows, synthesizer.total)
-    cells = synthesizer.sample(count) | {name: own[:count] for name, own in others.items()}
-    return pandas.DataFrame({name: cells[name] for name in schema})
+
+    def drawn() -> Any:
+        count = most_rows if rows else min(most_rows, synthesizer.total)
+        cells = synthesizer.sample(count) | {name: own[:count] for name, own in others.items()}
+        return pandas.DataFrame({name: cells[name] for name in schema})
+
+    try:
+        with PrivateCall(relation.runtime, privacy) as call:
+            synthesizer.learn(call, label)
+        return drawn()
+    except KeyboardInterrupt as interrupt:
+        # To return the rows would let a script that was told to stop go on spending.
+        if synthesizer.has_model:
+            vars(interrupt)["rows"] = drawn()
+            interrupt.add_note(
+                "The budget is spent. Synthetic rows from what had been measured are in this "
+                "exception's `rows`. At a prompt or in a notebook, that is sys.last_value.rows"
+            )
+        raise
 
 
 def _require_whole(argument: str, value: Any, least: int) -> None:

@@ -55,6 +55,7 @@ class Synthesizer:
         self._category_bins = self._most_category_bins()
         self._bins: list[Bins] = []
         self._binned: list[Secret] = []
+        self.has_model = False
 
     def deviations(self) -> dict[str, tuple[float, float]]:
         """By column: of the noise in its own counts, and about that in a chosen marginal's."""
@@ -76,18 +77,17 @@ class Synthesizer:
         return int(np.clip(np.rint(estimate), 0, self._rows.rows))
 
     def learn(self, call: PrivateCall, label: str | None) -> None:
-        """The first measurement reads every column. No later error loses what was paid for."""
+        """The first measurement reads every column. After it, any early end leaves a model."""
         self._count_columns(call)
         try:
             self._count_columns(call)
-        except Error as error:
             self._start(call, label)
-            return _warn_of_early_end(error)
-        self._start(call, label)
-        try:
             self._selector.run()
         except Error as error:
             _warn_of_early_end(error)
+        finally:
+            if not self.has_model:
+                self._start(call, label)
 
     def sample(self, rows: int) -> dict[str, Any]:
         drawn = self._selector.model.sample(rows, self._random)
@@ -132,7 +132,7 @@ class Synthesizer:
         wanted = round(1.2 * math.cbrt(total / deviation))
         numbers = min(max(2, wanted), _MAX_NUMBER_BINS, self._category_bins)
         limits = BinLimits(numbers, self._category_bins, _SMALLEST_BIN * deviation)
-        known = []
+        known, self._bins, self._binned = [], [], []
         for place, column in enumerate(self._columns):
             assert column.counts is not None
             self._bins.append(bins := column.bins(limits))
@@ -146,6 +146,7 @@ class Synthesizer:
             self._rest / total,
             self._random,
         )
+        self.has_model = True
 
     def _marginals(
         self, call: PrivateCall, cliques: Sequence[Clique], share: float, total: int
