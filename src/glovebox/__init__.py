@@ -12,6 +12,7 @@ if typing.TYPE_CHECKING:
     from glovebox import ray as ray
     from glovebox import tensorflow as tensorflow
     from glovebox import torch as torch
+    from glovebox import trees as trees
     from glovebox.api import *  # noqa: F403
     from glovebox.api import __all__ as __all__
 else:
@@ -27,4 +28,4 @@ else:
         raise AttributeError(f"module 'glovebox' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "keras", "owner", "ray", "tensorflow", "torch"]
+        return [*__getattr__("__all__"), "keras", "owner", "ray", "tensorflow", "torch", "trees"]

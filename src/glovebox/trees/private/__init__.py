@@ -1,0 +1,1 @@
+"""Trees with differential privacy. See docs/trees-private.md."""
