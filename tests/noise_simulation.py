@@ -4,7 +4,7 @@ import numpy as np
 
 from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT64, TensorType
-from glovebox.stats.domains import Range
+from glovebox.frame.domains import Range
 from glovebox.stats.quantiles import QuantileSearch
 from glovebox.stats.spending import run_rounds
 from glovebox.training.measurements import Noisy

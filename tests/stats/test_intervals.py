@@ -6,8 +6,8 @@ from noise_simulation import simulated_quantiles
 
 from glovebox.core.secret import placeholder
 from glovebox.core.types import FLOAT64, INT32, TensorType
+from glovebox.frame.domains import Range
 from glovebox.stats import intervals
-from glovebox.stats.domains import Range
 from glovebox.stats.groups import GroupCounts, Groups
 from glovebox.stats.intervals import Gaussian
 from glovebox.stats.quantiles import QuantileSearch

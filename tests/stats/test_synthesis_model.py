@@ -6,10 +6,11 @@ import math
 import numpy as np
 import pytest
 
-from glovebox.stats.synthesis.bins import CellCounts, CellGrid, category_bins, number_bins
+from glovebox.stats.synthesis.columns import draw_cells
 from glovebox.stats.synthesis.fitting import Marginal, fit
 from glovebox.stats.synthesis.graphical_model import GraphicalModel, JunctionTree, draw, flat_cells
 from glovebox.stats.synthesis.selection import MarginalSelector
+from glovebox.training.private_bins import CellCounts, CellGrid, category_bins, number_bins
 
 SIZES = [2, 3, 4, 2, 3, 1, 2]
 # A cycle without a chord, a triple, a column of one bin and a column on its own.
@@ -104,7 +105,7 @@ def test_a_spike_gets_its_own_bin_and_a_loose_range_adds_no_outliers(step):
     bins = number_bins(grid, counted(values, grid, random, 8), most=10, smallest=100)
     assert 8 <= len(bins) <= 12
     drawn = draw(bins.shares[None], np.zeros(30_000, int), random)
-    fake = grid.draw_values(bins.draw_cells(drawn, random), random)
+    fake = grid.draw_values(draw_cells(bins, drawn, random), random)
     assert np.mean(fake == 0) == pytest.approx(0.9, abs=0.01)
     assert np.mean(fake[np.isin(drawn, drawn[fake == 0])] == 0) > 0.999
     assert np.median(fake[fake > 0]) == pytest.approx(np.exp(8), rel=0.1)

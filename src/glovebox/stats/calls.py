@@ -11,6 +11,7 @@ from glovebox.core.secret import Secret
 from glovebox.core.types import Array
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.frame.binning import plain_edges
+from glovebox.frame.domains import MAX_COMPARISONS, NO_LEVEL, Domains, Levels, public_names
 from glovebox.frame.facts import derived_facts
 from glovebox.frame.group_keys import Keys
 from glovebox.frame.measures import Statistic, description
@@ -19,7 +20,6 @@ from glovebox.frame.relation import Relation
 from glovebox.frame.summaries import described_columns, row_labels
 from glovebox.ops.select import where
 from glovebox.sealed.header import Column
-from glovebox.stats.domains import MAX_COMPARISONS, NO_LEVEL, Domains, Levels, public_names
 from glovebox.stats.frames import FrameLayout, bins_index, import_pandas, labels_index
 from glovebox.stats.groups import GroupCounts, Groups, with_gap_level
 from glovebox.stats.intervals import Estimate, proportions

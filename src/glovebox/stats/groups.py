@@ -9,9 +9,9 @@ import numpy as np
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT32, INT32
 from glovebox.errors import TableError
+from glovebox.frame.domains import MAX_LEVELS, NO_LEVEL, Levels
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
-from glovebox.stats.domains import MAX_LEVELS, NO_LEVEL, Levels
 from glovebox.stats.intervals import Gaussian
 from glovebox.stats.spending import OneRound, SumPlan
 from glovebox.training.measurements import KeyedSum, Noisy

@@ -11,13 +11,13 @@ import numpy as np
 
 from glovebox.core.secret import Secret
 from glovebox.core.types import FLOAT32, FLOAT64, INT32, Array
+from glovebox.frame.domains import Range
 from glovebox.frame.measures import Statistic
 from glovebox.frame.relation import Relation
 from glovebox.ops.elementwise import isnan
 from glovebox.ops.gaps import isna, may_have_gaps
 from glovebox.ops.select import where
 from glovebox.stats import intervals
-from glovebox.stats.domains import Range
 from glovebox.stats.groups import GroupCounts, Groups
 from glovebox.stats.intervals import Estimate, Gaussian
 from glovebox.stats.spending import Estimator, OneRound, Predicted, SumPlan

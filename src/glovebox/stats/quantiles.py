@@ -14,9 +14,9 @@ import numpy as np
 
 from glovebox.core.secret import Secret
 from glovebox.core.types import INT32, Array
+from glovebox.frame.domains import NO_LEVEL, Range
 from glovebox.ops.elementwise import clip, floor, isnan
 from glovebox.ops.select import where
-from glovebox.stats.domains import NO_LEVEL, Range
 from glovebox.stats.groups import counting
 from glovebox.stats.intervals import CRITICAL, EMPTY_WITHIN, Estimate
 from glovebox.stats.spending import SumPlan, rounded_down

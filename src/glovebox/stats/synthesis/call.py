@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from glovebox.errors import TableError
+from glovebox.frame.domains import Domains
 from glovebox.frame.options import refuse_options, require_choice
 from glovebox.frame.table import Table, relation_of
 from glovebox.ops.encodings import warn
 from glovebox.owner.ids import decode_ids
 from glovebox.owner.mocking.values import MockColumn
 from glovebox.sealed.header import Column
-from glovebox.stats.domains import Domains
 from glovebox.stats.frames import import_pandas
 from glovebox.stats.spending import Spending
 from glovebox.stats.synthesis.columns import ModelledCategory, ModelledNumber

@@ -15,21 +15,24 @@ from glovebox.core.secret import Secret, constant
 from glovebox.core.types import INT32, Array
 from glovebox.errors import TableError
 from glovebox.frame.dates import dt
+from glovebox.frame.domains import Levels, Range
 from glovebox.ops.elementwise import floor
-from glovebox.ops.select import where
 from glovebox.owner.decoding import decode_times
 from glovebox.owner.mocking.cells import as_frame
 from glovebox.primitives.index import gather
 from glovebox.sealed.header import Column
-from glovebox.stats.domains import NO_LEVEL, Levels, Range
 from glovebox.stats.frames import import_pandas
-from glovebox.stats.synthesis.bins import (
+from glovebox.stats.synthesis.graphical_model import draw
+from glovebox.training.private_bins import (
     SIGNIFICANT,
-    Bins,
+    CellBins,
     CellCounts,
     CellGrid,
+    Tally,
     category_bins,
     number_bins,
+    places,
+    with_gaps_last,
 )
 
 MAX_CATEGORIES = 5000
@@ -40,14 +43,6 @@ _COARSE, _FRACTIONS, _FINE = 0.14, 0.04, 0.82
 _TYPICAL_CELLS = 64
 
 Unit = Literal["one", "month"] | None
-
-
-class Tally(NamedTuple):
-    """How many rows have each of the `keys` in [0, size), for `share` of the call's budget."""
-
-    keys: Secret
-    size: int
-    share: float
 
 
 class BinLimits(NamedTuple):
@@ -72,7 +67,7 @@ class ModelledCategory:
                 f"{MAX_CATEGORIES:,}. Drop the column, or list some of them in categories="
             )
         self._labels = import_pandas().Series(levels.labels)
-        self._keys = _with_gaps_last(levels.codes, self.cells)
+        self._keys = with_gaps_last(levels.codes, self.cells)
         # A required column may still have names that are not listed.
         may_lack = "" in (schema.category_names or ()) or schema.dtype.startswith("float")
         self._gap_threshold = math.inf if levels.complete else SIGNIFICANT if may_lack else _CERTAIN
@@ -84,11 +79,11 @@ class ModelledCategory:
     def record(self, found: Sequence[CellCounts]) -> None:
         (self.counts,) = found
 
-    def bins(self, limits: BinLimits) -> Bins:
+    def bins(self, limits: BinLimits) -> CellBins:
         named, gaps = _split_off_gaps(self.counts, self._gap_threshold)
         return category_bins(named, limits.categories, limits.smallest).with_gaps(gaps)
 
-    def binned(self, bins: Bins) -> Secret:
+    def binned(self, bins: CellBins) -> Secret:
         """Each real row's bin."""
         return gather(constant(bins.of_cell, INT32), self._keys)
 
@@ -117,7 +112,7 @@ class ModelledNumber:
     def tallies(self, share: float) -> list[Tally]:
         if self._next is None:
             return []
-        keys = _with_gaps_last(self._places(self._next.edges[:-1]), len(self._next))
+        keys = with_gaps_last(places(self._range.values, self._next.edges[:-1]), len(self._next))
         tallies = [Tally(keys, len(self._next) + 1, share * (_FINE if self.counts else _COARSE))]
         if self._unit and not self.counts:
             tallies.append(Tally(self._is_fraction().astype(INT32) - 1, 1, share * _FRACTIONS))
@@ -133,14 +128,16 @@ class ModelledNumber:
             finer = self._grid.refined(_split_off_gaps(self.counts, math.inf)[0])
             self._next = finer.in_steps(1) if self._unit == "one" else finer
 
-    def bins(self, limits: BinLimits) -> Bins:
+    def bins(self, limits: BinLimits) -> CellBins:
         counts, gaps = _split_off_gaps(self.counts, self._gap_threshold)
         return number_bins(self._grid, counts, limits.numbers, limits.smallest).with_gaps(gaps)
 
-    def binned(self, bins: Bins) -> Secret:
+    def binned(self, bins: CellBins) -> Secret:
         """Each real row's bin."""
         firsts = np.flatnonzero(np.diff(bins.of_cell[:-1], prepend=-1))
-        return _with_gaps_last(self._places(self._grid.edges[firsts]), int(bins.of_cell[-1]))
+        return with_gaps_last(
+            places(self._range.values, self._grid.edges[firsts]), int(bins.of_cell[-1])
+        )
 
     def made_up(self, cells: Array, random: np.random.Generator) -> Any:
         known = cells < len(self._grid)
@@ -154,10 +151,10 @@ class ModelledNumber:
         is_between = dt(values).day > 1 if self._unit == "month" else floor(values) < values
         return (low < values) & (values < high) & is_between
 
-    def _places(self, starts: Array) -> Secret:
-        """The last of the `starts` that each value has reached, or NO_LEVEL for a gap."""
-        reached = self._range.values[:, None] >= np.append(-np.inf, starts[1:])
-        return reached.astype(INT32).sum(axis=1).astype(INT32) - 1
+
+def draw_cells(bins: CellBins, drawn: Array, random: np.random.Generator) -> Array:
+    """A cell in each of the `drawn` bins, by the bin's counts."""
+    return draw((bins.of_cell == np.arange(len(bins))[:, None]) * bins.weights, drawn, random)
 
 
 def _possible_unit(bounds: Range) -> Unit:
@@ -173,10 +170,6 @@ def _rounded(numbers: Array, unit: Unit) -> Array:
         months = (decode_times(numbers, "date") + np.timedelta64(15, "D")).astype("M8[M]")
         return np.asarray(months.astype("M8[s]"), np.float64)
     return np.asarray(np.rint(numbers)) if unit else numbers
-
-
-def _with_gaps_last(codes: Secret, last: int) -> Secret:
-    return where(codes == NO_LEVEL, constant(last, INT32), codes)
 
 
 def _split_off_gaps(counts: CellCounts | None, threshold: float) -> tuple[CellCounts, float]:

@@ -11,19 +11,15 @@ from glovebox.core.secret import Secret
 from glovebox.errors import Error, TableError
 from glovebox.frame.relation import Relation
 from glovebox.ops.encodings import warn
-from glovebox.ops.masks import masked
-from glovebox.ops.shape import broadcast_to
-from glovebox.stats.synthesis.bins import Bins, CellCounts
-from glovebox.stats.synthesis.columns import BinLimits, ModelledCategory, ModelledNumber, Tally
+from glovebox.stats.synthesis.columns import BinLimits, ModelledCategory, ModelledNumber, draw_cells
 from glovebox.stats.synthesis.fitting import Marginal
 from glovebox.stats.synthesis.graphical_model import Clique
 from glovebox.stats.synthesis.selection import MarginalSelector, typical_share
-from glovebox.training.measurements import KeyedSum, PrivateCall
+from glovebox.training.measurements import PrivateCall
+from glovebox.training.private_bins import CellBins, Tally, count_rows, divided
 
 # Of the budget, for counting each column on its own.
 _COLUMNS_SHARE = 0.22
-# Rounding must not carry the sum of the shares past 1.
-_USABLE = 1 - 1e-9
 # In standard deviations of a measured marginal.
 _SMALLEST_BIN = 5
 _MAX_NUMBER_BINS, _MAX_CATEGORY_BINS = 24, 512
@@ -49,11 +45,11 @@ class Synthesizer:
         self._rows, self._deviation, self._total, self._random = rows, deviation, total, random
         self._names, self._columns = list(columns), list(columns.values())
         own_share = _COLUMNS_SHARE if len(columns) > 1 else 1
-        self._shares = _divided(own_share, [column.cells for column in self._columns])
+        self._shares = divided(own_share, [column.cells for column in self._columns])
         # Of a count that had all the budget that is left for the rounds.
         self._rest = deviation / math.sqrt(1 - _COLUMNS_SHARE)
         self._category_bins = self._most_category_bins()
-        self._bins: list[Bins] = []
+        self._bins: list[CellBins] = []
         self._binned: list[Secret] = []
         self.has_model = False
 
@@ -93,7 +89,7 @@ class Synthesizer:
         drawn = self._selector.model.sample(rows, self._random)
         parts = zip(self._names, self._columns, self._bins, drawn, strict=True)
         return {
-            name: column.made_up(bins.draw_cells(own, self._random), self._random)
+            name: column.made_up(draw_cells(bins, own, self._random), self._random)
             for name, column, bins, own in parts
         }
 
@@ -119,7 +115,7 @@ class Synthesizer:
     def _count_columns(self, call: PrivateCall) -> None:
         wanted = [c.tallies(share) for c, share in zip(self._columns, self._shares, strict=True)]
         if any(wanted):
-            found = iter(self._count(call, list(itertools.chain(*wanted))))
+            found = iter(count_rows(call, self._rows.mask, list(itertools.chain(*wanted))))
             for column, tallies in zip(self._columns, wanted, strict=True):
                 if tallies:
                     column.record([next(found) for _ in tallies])
@@ -153,39 +149,17 @@ class Synthesizer:
     ) -> list[Marginal]:
         shapes = [[len(self._bins[column]) for column in clique] for clique in cliques]
         sizes, tallies = list(map(math.prod, shapes)), []
-        shares = _divided(share * (1 - _COLUMNS_SHARE), sizes)
+        shares = divided(share * (1 - _COLUMNS_SHARE), sizes)
         for (first, *others), size, own in zip(cliques, sizes, shares, strict=True):
             keys = self._binned[first]
             for column in others:
                 keys = keys * len(self._bins[column]) + self._binned[column]
             tallies.append(Tally(keys, size, own))
-        found = zip(cliques, shapes, self._count(call, tallies), strict=True)
+        found = zip(cliques, shapes, count_rows(call, self._rows.mask, tallies), strict=True)
         return [
             Marginal(clique, values.reshape(shape) / total, (deviation / total) ** 2)
             for clique, shape, (values, deviation) in found
         ]
-
-    def _count(self, call: PrivateCall, tallies: Sequence[Tally]) -> list[CellCounts]:
-        """In one pass. A row adds a weight to each tally, and their squares add up to 1."""
-        share = sum(tally.share for tally in tallies)
-        weights = [math.sqrt(tally.share / share) for tally in tallies]
-        sums = [
-            KeyedSum(
-                broadcast_to(np.float64(weight), keys.shape), masked(keys, self._rows.mask), size
-            )
-            for weight, (keys, size, _) in zip(weights, tallies, strict=True)
-        ]
-        found = zip(call.measure(sums, share * _USABLE), weights, strict=True)
-        return [
-            CellCounts(noisy.values / weight, noisy.deviation / weight) for noisy, weight in found
-        ]
-
-
-def _divided(share: float, sizes: Sequence[int]) -> list[float]:
-    """Among tables with so many cells, in the way that adds the least L1 error to them all."""
-    claims = [size ** (2 / 3) for size in sizes]
-    total = sum(claims)
-    return [share * claim / total for claim in claims]
 
 
 def _warn_of_early_end(error: Error) -> None:

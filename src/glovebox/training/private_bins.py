@@ -1,23 +1,39 @@
 """How a column is cut up, from public facts and from released counts.
 
-A column has fine **cells**, which are counted once. The model knows only **bins**, which are groups
-of cells. A synthetic row gets its bin from the model, and then its cell from the bin's counts.
+A column has fine **cells**, which are counted once. A model knows only **bins**, which are groups
+of cells. Synthetic rows and private trees both start from them.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from glovebox.core.types import Array
-from glovebox.stats.synthesis.graphical_model import draw
+from glovebox.core.secret import Secret, constant
+from glovebox.core.types import INT32, Array
+from glovebox.frame.domains import NO_LEVEL
+from glovebox.ops.masks import masked
+from glovebox.ops.select import where
+from glovebox.ops.shape import broadcast_to
+from glovebox.training.measurements import KeyedSum, PrivateCall
 
 # A count is told from noise if it is above so many standard deviations.
 SIGNIFICANT = 3
 _EQUAL_CELLS, _HALVINGS, _NEW_CELLS = 32, 16, 128
 # So many cells, around one in the middle, make its neighbourhood.
 _NEARBY = 5
+# Rounding must not carry the sum of the shares past 1.
+USABLE = 1 - 1e-9
+
+
+class Tally(NamedTuple):
+    """How many rows have each of the `keys` in [0, size), for `share` of the call's budget."""
+
+    keys: Secret
+    size: int
+    share: float
 
 
 class CellCounts(NamedTuple):
@@ -92,7 +108,7 @@ class CellGrid:
 
 
 @dataclass(frozen=True)
-class Bins:
+class CellBins:
     """Each cell's bin, and its weight within that bin. No bin has a weight of 0."""
 
     of_cell: Array
@@ -105,17 +121,44 @@ class Bins:
     def shares(self) -> Array:
         return np.asarray(np.bincount(self.of_cell, self.weights) / self.weights.sum())
 
-    def with_gaps(self, count: float) -> "Bins":
+    def with_gaps(self, count: float) -> "CellBins":
         """With a last cell for gaps. If `count` is 0, any gaps are taken for the commonest bin."""
         bin = len(self) if count else self.shares.argmax()
-        return Bins(np.append(self.of_cell, bin), np.append(self.weights, count))
-
-    def draw_cells(self, bins: Array, random: np.random.Generator) -> Array:
-        """A cell in each of these bins."""
-        return draw((self.of_cell == np.arange(len(self))[:, None]) * self.weights, bins, random)
+        return CellBins(np.append(self.of_cell, bin), np.append(self.weights, count))
 
 
-def number_bins(grid: CellGrid, counts: CellCounts, most: int, smallest: float) -> Bins:
+def count_rows(
+    call: PrivateCall, mask: Secret | None, tallies: Sequence[Tally]
+) -> list[CellCounts]:
+    """In one pass. A row adds a weight to each tally, and their squares add up to 1."""
+    share = sum(tally.share for tally in tallies)
+    weights = [math.sqrt(tally.share / share) for tally in tallies]
+    sums = [
+        KeyedSum(broadcast_to(np.float64(weight), keys.shape), masked(keys, mask), size)
+        for weight, (keys, size, _) in zip(weights, tallies, strict=True)
+    ]
+    found = zip(call.measure(sums, share * USABLE), weights, strict=True)
+    return [CellCounts(noisy.values / weight, noisy.deviation / weight) for noisy, weight in found]
+
+
+def divided(share: float, sizes: Sequence[int]) -> list[float]:
+    """Among tables with so many cells, in the way that adds the least L1 error to them all."""
+    claims = [size ** (2 / 3) for size in sizes]
+    total = sum(claims)
+    return [share * claim / total for claim in claims]
+
+
+def places(values: Secret, starts: Array) -> Secret:
+    """The last of the `starts` that each value has reached, or NO_LEVEL for a gap."""
+    reached = values[:, None] >= np.append(-np.inf, starts[1:]).astype(values.dtype)
+    return reached.astype(INT32).sum(axis=1).astype(INT32) - 1
+
+
+def with_gaps_last(codes: Secret, last: int) -> Secret:
+    return where(codes == NO_LEVEL, constant(last, INT32), codes)
+
+
+def number_bins(grid: CellGrid, counts: CellCounts, most: int, smallest: float) -> CellBins:
     """About `most` runs of cells with equal counts, or fewer, of about `smallest` rows each.
 
     A spike has a bin of its own.
@@ -131,10 +174,10 @@ def number_bins(grid: CellGrid, counts: CellCounts, most: int, smallest: float) 
         if held + weight / 2 > target and min(held, remaining[cell]) > smallest / 2:
             bin, held = bin + 1, 0.0
         of_cell[cell], held = bin, held + weight
-    return Bins(of_cell, weights)
+    return CellBins(of_cell, weights)
 
 
-def category_bins(counts: CellCounts, most: int, smallest: float) -> Bins:
+def category_bins(counts: CellCounts, most: int, smallest: float) -> CellBins:
     """Names with over `smallest` rows have a bin each, up to `most`, and the others share one."""
     values, deviation = counts
     common = min(max(1, int(np.sum(values > smallest))), most - 1)
@@ -142,7 +185,7 @@ def category_bins(counts: CellCounts, most: int, smallest: float) -> Bins:
     weights, rare = values.copy(), ranks >= common
     if rare.any():
         weights[rare] = _shrunk(values[rare], values[rare].mean(), deviation)
-    return Bins(np.minimum(ranks, common), _positive(weights, deviation))
+    return CellBins(np.minimum(ranks, common), _positive(weights, deviation))
 
 
 def _after(numbers: Array) -> Array:
