@@ -170,11 +170,12 @@ def group_by(rows: pd.DataFrame, key: str, name: str) -> Workload:
 
 
 def both(first: Workload, second: Workload, split: int) -> Workload:
-    """Each gets half the budget. We make two calls, and OpenDP composes all queries at once."""
+    """All means, and then all counts. Each side composes them at once, with half for each."""
 
     def ours(table: Table, privacy: gb.Privacy) -> np.ndarray:
-        half = gb.Privacy(privacy.epsilon / 2, privacy.delta / 2)
-        return np.r_[first.ours(table, half), second.ours(table, half)]
+        asked = dict.fromkeys(NUMERIC, "mean") | dict.fromkeys(CATEGORICAL, "value_counts")
+        found = table.agg(asked, privacy=privacy)["value"]
+        return np.r_[*(percent(found[name], name) for name in NUMERIC), found.to_numpy()[split:]]
 
     return Workload(
         np.r_[first.truth, second.truth],

@@ -154,6 +154,29 @@ def test_a_histogram_of_several_columns(table):
     assert_near(found.loc["age"], "count", np.histogram(FRAME["age"], 4, (0, 100))[0], 1)
 
 
+def test_statistics_and_value_counts_in_one_call(table):
+    asked = {"job": "value_counts", "pay": "mean", "sick": "value_counts", "age": "median"}
+    found = table[table["age"] > 25].agg(asked, privacy=SHARP)
+    frame = FRAME[FRAME["age"] > 25]
+    assert list(found.index.unique("column")) == list(asked)
+    assert list(found.columns) == ["value", "value_low", "value_high"]
+    assert_near(found.loc["job"], "value", frame["job"].value_counts()[JOBS], 2)
+    assert_near(found.loc["sick"], "value", frame["sick"].value_counts().sort_index(), 2)
+    assert_near(found.loc["pay"], "value", [frame["pay"].mean()], 1)
+    assert abs(found.loc[("age", "median"), "value"] - frame["age"].median()) <= 2
+
+
+def test_value_counts_beside_statistics_take_half_the_budget(table):
+    def error(asked, column):
+        found = table.agg(asked, privacy=gb.Privacy(1, 1e-6), dry_run=True)
+        return found.loc[column, "value_error"].to_numpy()
+
+    counts = {"job": "value_counts", "sick": "value_counts"}
+    alone = table.agg({"age": "sum"}, privacy=gb.Privacy(1, 1e-6), dry_run=True)["age_error"]
+    np.testing.assert_allclose(error(counts | {"age": "sum"}, "age"), 2**0.5 * alone)
+    np.testing.assert_allclose(error(counts | {"age": "sum"}, "job"), 2**0.5 * error(counts, "job"))
+
+
 def test_quantiles(table):
     qs = [0.9, 0.1, 0.5]
     found = table.quantile(["kg", "age"], qs, privacy=SHARP)

@@ -117,7 +117,10 @@ class SummaryMethods(ABC):
         return self._of_new_rows(summaries.describe(self._relation, percentiles, include))
 
     def agg(self, func: Any = None, **options: Any) -> "Table | Any":
-        """A row for each named statistic, or one row for a dict of a statistic by column."""
+        """A row for each named statistic, or one row for a dict of a statistic by column.
+
+        With `privacy=`, a dict may also ask for "value_counts", and each figure then has a row.
+        """
         rows, private = self._relation, private_options(options)
         refuse_options("agg", options)
         if not isinstance(func, Mapping):
@@ -127,6 +130,11 @@ class SummaryMethods(ABC):
             raise UnsupportedError(
                 "a dict gives each column one statistic. For several, choose the columns and give "
                 'a list: table.loc[:, ["age", "pay"]].agg(["min", "max"])'
+            )
+        if private and "value_counts" in func.values():
+            asked = {name: func[name] for name in rows.several(func)}
+            return self._private(private).with_counts(
+                {n: None if f == "value_counts" else Statistic.named(f) for n, f in asked.items()}
             )
         wanted = [(name, Statistic.named(func[name])) for name in rows.several(func)]
         if private:

@@ -88,6 +88,23 @@ class PrivateStatistics:
         """A figure for each output: its name, and the column and the statistic behind it."""
         return self._named(outputs, import_pandas().Index([label]), None)
 
+    def with_counts(self, wanted: Mapping[str, Statistic | None]) -> Any:
+        """A row for each column's statistic, or if it has none, for each of its values' counts."""
+        single = [(name, own) for name, own in wanted.items() if own is not None]
+        keys = {name: self._domains.levels(name) for name, own in wanted.items() if own is None}
+        labels = {name: [own.name] for name, own in single} | {n: keys[n].labels for n in keys}
+        pairs = [(name, label) for name in wanted for label in labels[name]]
+        index = import_pandas().MultiIndex.from_tuples(pairs, names=["column", "figure"])
+        layout, counts = FrameLayout(index, ["value"], self._dry_run), self._counts(keys)
+        estimates = self._estimates(single, None, counts)
+        found = {name: own for (name, _), own in zip(single, estimates, strict=True)}
+        found |= {name: own.found.estimate() for name, own in zip(keys, counts, strict=True)}
+        kinds = {name: self._kind(name, own) for name, own in single}
+        return layout.frame(
+            {"value": _joined([found[name] for name in wanted])},
+            {"value": [kinds.get(name) for name, _ in pairs]},
+        )
+
     def by_group(self, outputs: Sequence[tuple[str, str, Statistic]]) -> Any:
         if any(statistic.name in _QUANTILES for *_, statistic in outputs):
             raise UnsupportedError(
@@ -125,12 +142,15 @@ class PrivateStatistics:
             pairs = [(name, label) for name, key in keys.items() for label in key.labels]
             index = pandas.MultiIndex.from_tuples(pairs, names=["column", "bin"])
         layout = FrameLayout(index, ["count"], self._dry_run)
+        self._spending.run(counts := self._counts(keys))
+        return layout.frame({"count": _joined([own.found.estimate() for own in counts])})
+
+    def _counts(self, keys: Mapping[str, Levels]) -> list[GroupCounts]:
         mask, total = self._rows.mask, self._spending.total
         counts = [GroupCounts(Groups.of([key]).only(mask), total) for key in keys.values()]
         for own in counts:  # Every count matters alike, so a column with more gets a larger share.
             own.importance = own.summed_variance
-        self._spending.run(counts)
-        return layout.frame({"count": _joined([own.found.estimate() for own in counts])})
+        return counts
 
     def _bins(self, name: str, bins: Any) -> Levels:
         """Equal bins over the range, which take the values beyond it too, or else given edges."""
@@ -173,8 +193,12 @@ class PrivateStatistics:
         return layout.frame(dict(zip(names, found, strict=True)), kinds)
 
     def _estimates(
-        self, wanted: Sequence[tuple[str, Statistic]], groups: Groups | None
+        self,
+        wanted: Sequence[tuple[str, Statistic]],
+        groups: Groups | None,
+        counts: Sequence[GroupCounts] = (),
     ) -> list[Estimate]:
+        """Any `counts` are measured in the same call, with half of its budget."""
         rows, spending = self._rows, self._spending
         for name, statistic in wanted:
             self._require_possible(name, statistic)
@@ -186,7 +210,9 @@ class PrivateStatistics:
         searches = {n: QuantileSearch(ranges[n], rows.mask, qs[n], spending.deviation) for n in qs}
         sums = [(name, own) for name, own in wanted if own.name not in _QUANTILES]
         moments = NoisyMoments(rows, groups, sums, ranges, spending.total)
-        spending.run([*moments.estimators, *searches.values()])
+        estimators = [*moments.estimators, *searches.values()]
+        _weigh_together(counts, sum(own.weight for own in estimators))
+        spending.run([*estimators, *counts])
         return [
             searches[name].estimate(own.q)
             if own.name in _QUANTILES
@@ -214,6 +240,13 @@ class PrivateStatistics:
         if temporal is None or statistic.name in COUNTS:
             return None
         return "duration" if statistic.name == "std" else temporal
+
+
+def _weigh_together(counts: Sequence[GroupCounts], weight: float) -> None:
+    """Make their weights add up to this one, in the same proportions."""
+    if weight and (before := sum(own.weight for own in counts)):
+        for own in counts:
+            own.importance *= (weight / before) ** 2
 
 
 def _joined(estimates: Sequence[Estimate]) -> Estimate:
