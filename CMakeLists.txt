@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 nanobind_add_module(
   _native NB_STATIC NOSTRIP native/module.cpp native/shares/bindings.cpp native/steps/bindings.cpp
-  native/oblivious/bindings.cpp)
+  native/oblivious/bindings.cpp native/trees/bindings.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are built once for each instruction set, and the module picks one at run time.
@@ -17,6 +17,7 @@ function(add_target symbol name vector_bytes)
   add_library(${symbol} OBJECT native/kernels.cpp native/shares/passes.cpp native/steps/steps.cpp)
   target_sources(${symbol} PRIVATE native/guarded/kernels.cpp)
   target_sources(${symbol} PRIVATE native/oblivious/arithmetic.cpp native/oblivious/networks.cpp)
+  target_sources(${symbol} PRIVATE native/trees/kernels.cpp)
   target_compile_definitions(
     ${symbol} PRIVATE TARGET=${symbol} TARGET_NAME="${name}" VECTOR_BYTES=${vector_bytes})
   target_compile_options(${symbol} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})

@@ -10,6 +10,7 @@
 #include "oblivious/oblivious.h"
 #include "shares/passes.h"
 #include "steps/step.h"
+#include "trees/trees.h"
 
 namespace nb = nanobind;
 using namespace glovebox;
@@ -19,6 +20,7 @@ void bind_oblivious(nb::module_& module, const Networks&, const Arithmetic&, con
 void bind_passes(nb::module_& module, const Passes& passes);
 void bind_routines(nb::module_& module);
 void bind_stepper(nb::module_& module, const Stepper& stepper);
+void bind_trees(nb::module_& module, const TreeKernels& kernels);
 }
 
 namespace {
@@ -127,25 +129,27 @@ NB_MODULE(_native, module) {
     bind_routines(module);
     nb::list targets;
     const auto offer = [&](const Target& target, const Target& guarded, const Stepper& stepper,
-                           const Passes& passes, const Networks& networks, const Arithmetic& arithmetic) {
+                           const Passes& passes, const Networks& networks, const Arithmetic& arithmetic,
+                           const TreeKernels& trees) {
         nb::module_ submodule = module.def_submodule(target.name);
         bind(submodule, target);
         bind(submodule.def_submodule("guarded"), guarded);
         bind_stepper(submodule, stepper);
         bind_passes(submodule, passes);
         bind_oblivious(submodule, networks, arithmetic, stepper);
+        bind_trees(submodule, trees);
         targets.append(submodule);
     };
 #ifdef GLOVEBOX_X86
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
         offer(avx512, guarded_targets::avx512, steppers::avx512, passes::avx512,
-              networks::avx512, arithmetic::avx512);
+              networks::avx512, arithmetic::avx512, tree_kernels::avx512);
     if (has_avx2)
         offer(avx2, guarded_targets::avx2, steppers::avx2, passes::avx2,
-              networks::avx2, arithmetic::avx2);
+              networks::avx2, arithmetic::avx2, tree_kernels::avx2);
 #endif
     offer(baseline, guarded_targets::baseline, steppers::baseline, passes::baseline,
-          networks::baseline, arithmetic::baseline);
+          networks::baseline, arithmetic::baseline, tree_kernels::baseline);
     module.attr("targets") = targets;
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bitset>
-#include <new>
 #include <string_view>
 #include <vector>
 
@@ -90,17 +89,6 @@ struct LookupViews {
 
     Lookup lookup() const { return {table, ids, rows}; }
     bool is_empty() const { return table.is_empty() || rows.is_empty(); }
-};
-
-class Workspace {
-    static constexpr std::align_val_t kAlignment{64};
-
-  public:
-    explicit Workspace(Size bytes) : data(static_cast<char*>(::operator new(bytes, kAlignment))) {}
-    Workspace(const Workspace&) = delete;
-    ~Workspace() { ::operator delete(data, kAlignment); }
-
-    char* const data;
 };
 
 // A TensorType's elements along some axes.

@@ -1,5 +1,7 @@
-// A Team from the process's pool. Not for code that is compiled once for each instruction set.
+// A kernel's Team and workspace. Not for code that is compiled once for each instruction set.
 #pragma once
+
+#include <new>
 
 #include "../steps/pool.h"
 #include "oblivious.h"
@@ -11,5 +13,16 @@ inline Team team_of(int threads) {
                 Pool::shared().run(count, size, [=](Size index, char*) { work(context, index); });
             }};
 }
+
+class Workspace {
+    static constexpr std::align_val_t kAlignment{64};
+
+  public:
+    explicit Workspace(Size bytes) : data(static_cast<char*>(::operator new(bytes, kAlignment))) {}
+    Workspace(const Workspace&) = delete;
+    ~Workspace() { ::operator delete(data, kAlignment); }
+
+    char* const data;
+};
 
 }  // namespace glovebox

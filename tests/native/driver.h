@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <random>
@@ -30,6 +31,15 @@ inline void flush_denormals() {
     volatile float smallest = std::numeric_limits<float>::min();
     expect(smallest / 2 == 0, "flushing", 0);
 }
+
+// A workspace that starts as rubbish.
+struct Poisoned {
+    char* data;
+    explicit Poisoned(Size bytes) : data((char*)std::aligned_alloc(64, bytes)) {
+        std::memset(data, 0xA5, bytes);
+    }
+    ~Poisoned() { std::free(data); }
+};
 
 template <class T>
 T awkward() {

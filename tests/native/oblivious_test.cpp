@@ -34,14 +34,6 @@ struct Dense {
     Tensor tensor() const { return {(char*)cells.data(), kElement<T>, walk(0), walk(1), walk(2)}; }
 };
 
-struct Workspace {
-    char* data;
-    explicit Workspace(Size bytes) : data((char*)std::aligned_alloc(64, bytes)) {
-        std::memset(data, 0xA5, bytes);
-    }
-    ~Workspace() { std::free(data); }
-};
-
 template <class T>
 bool precedes(T a, T b) { return a < b || (a == a && b != b); }
 
@@ -64,10 +56,10 @@ void test_sort(Size lanes, Size length, Size width) {
         const Dense<T> out(lanes, length, width);
         const Dense<std::int64_t> numbers(lanes, length, 1);
         const Tensor rows = carried.tensor();
-        const Workspace wide(
+        const Poisoned wide(
             nets.sort_bytes(lanes, length, kElement<T>, width * words_of(kElement<T>), secret, 3));
         nets.sort(keys.tensor(), &rows, out.tensor(), secret, wide.data, team_of(3));
-        const Workspace narrow(nets.sort_bytes(lanes, length, kElement<T>, 0, secret, 1));
+        const Poisoned narrow(nets.sort_bytes(lanes, length, kElement<T>, 0, secret, 1));
         nets.sort(keys.tensor(), nullptr, numbers.tensor(), secret, narrow.data, team_of(1));
         expect(same_bits(out.cells, expected.cells) && numbers.cells == order, "sort", length);
     }
@@ -88,7 +80,7 @@ void test_lexsort(Size matrices, Size length, Size words, Size keys, Size run) {
         for (Size i = 0; i < length * words; ++i)
             expected[matrix * length * words + i] = rows[i % length][i / length];
     }
-    const Workspace workspace(nets.lexsort_bytes(matrices, length, words, 2));
+    const Poisoned workspace(nets.lexsort_bytes(matrices, length, words, 2));
     nets.lexsort(x.tensor(), (char*)found.data(), keys, run, workspace.data, team_of(2));
     expect(found == expected, "lexsort", length);
 }
@@ -129,7 +121,7 @@ void test_lookups(Size height, Size width, Size count) {
         const Lookup adding = {total.tensor(), ids.tensor(), updates.tensor()};
         if (!parts) sums.take_rows(reading), sums.add_rows(adding.table, adding.rows, &adding.ids);
         for (Size part = 0; part < parts; ++part) {
-            const Workspace workspace(nets.lookup_bytes(height, count, words));
+            const Poisoned workspace(nets.lookup_bytes(height, count, words));
             nets.gather(reading, part, parts, workspace.data, team_of(2));
             nets.scatter_add(adding, part, parts, workspace.data, team_of(2));
         }
@@ -147,7 +139,7 @@ void test_tally(Size height, Size width, Size count) {
     for (Size i = 0; i < count; ++i)
         for (Size j = 0, id = ids.cells[i]; id >= 0 && id < height && j < width; ++j)
             added[id * width + j] += updates.cells[i * width + j];
-    const Workspace workspace(nets.tally_bytes(height, count, width, kElement<T>));
+    const Poisoned workspace(nets.tally_bytes(height, count, width, kElement<T>));
     nets.tally({total.tensor(), ids.tensor(), updates.tensor()}, workspace.data, team_of(2));
     expect(same_bits(total.cells, added), "tally", height);
 }

@@ -18,6 +18,7 @@ from glovebox.primitives import (  # noqa: F401
     select,
     shape,
     special,
+    trees,
 )
 
 if native.module() is None:

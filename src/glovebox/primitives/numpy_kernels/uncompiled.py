@@ -10,6 +10,12 @@ from glovebox.primitives.numpy_kernels.binding import tile_bytes
 from glovebox.primitives.numpy_kernels.bits import bits
 from glovebox.primitives.numpy_kernels.product import multiply, product_scratch  # noqa: F401
 from glovebox.primitives.numpy_kernels.sorting import argsort_scratch, stable_argsort
+from glovebox.primitives.numpy_kernels.trees import (  # noqa: F401
+    tree_histogram,
+    tree_histogram_bytes,
+    tree_leaves,
+    tree_leaves_bytes,
+)
 from glovebox.primitives.tiles import tiles
 
 # NumPy copies what it searches, so it gets this many elements at a time.
