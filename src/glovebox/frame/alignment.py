@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from glovebox.core.graph import Alias, Node, Stored, Streamed
+from glovebox.core.graph import Alias, Stored, Streamed
 from glovebox.core.secret import Secret, node_of, record, type_of
 from glovebox.errors import TableError, UnsupportedError
 from glovebox.ops.mask_rules import RowMask, narrowest
@@ -30,7 +30,7 @@ def require_rows(value: Secret, rows: int, order: Hashable, what: str) -> None:
             f"{what} has {len(value):,} rows, and the table has {rows:,}. Compute it from this "
             "table's own columns. A filter does not change a table's length"
         )
-    if _orders(node_of(value)) - {order}:
+    if orders_of(value) - {order}:
         raise TableError(
             f"{what} comes from another table, or from this one before it was sorted, split or "
             "merged, so the rows do not pair up. Compute it from this table's own columns, as "
@@ -48,9 +48,10 @@ def is_within(narrow: Secret | None, wide: Secret | None) -> bool:
         return False
 
 
-def _orders(root: Node) -> set[Hashable]:
+def orders_of(value: Secret) -> set[Hashable]:
     """Plain arrays and predictions have none, and nor has what the user moved between rows."""
     found: set[Hashable] = set()
+    root = node_of(value)
     stack, seen = [(root, 0)], set()
     while stack:
         node, axis = place = stack.pop()

@@ -30,7 +30,7 @@ def as_column(relation: Relation, order: Hashable, name: str, value: Any) -> Sec
     """A Secret, a plain array or one value for all rows, as a column for this table."""
     what = f"the value for {name!r}"
     try:
-        column = as_secret(value) if is_lazy(value) else _plain_column(name, value)
+        column = as_secret(value) if is_lazy(value) else plain_column(name, value)
     except (ShapeError, TypeError, ValueError) as error:
         raise TableError(f"{what} cannot be a column: {error}") from None
     relation.runtime.require_own([column])
@@ -45,7 +45,8 @@ def as_column(relation: Relation, order: Hashable, name: str, value: Any) -> Sec
     return in_order(column, order, name)
 
 
-def _plain_column(name: str, value: Any) -> Secret:
+def plain_column(name: str, value: Any) -> Secret:
+    """Plain numbers, times or texts as a column, in which the texts are categories."""
     cells = np.asanyarray(value)
     if cells.dtype.kind in "biuf":
         return constant(cells)
