@@ -38,7 +38,7 @@ class Family(NamedTuple):
     function: Callable[..., gb.Secret]
     inputs: tuple[np.ndarray, np.ndarray]
     others: tuple[np.ndarray, ...] = ()
-    # Whether --allow-timing selects a kernel whose time varies enough to show.
+    # Whether --allow-timing selects a kernel other than the constant-time one.
     has_fast_kernel: bool = True
 
 
@@ -54,6 +54,9 @@ def families(random: np.random.Generator) -> dict[str, Family]:
     table, ids = floats(16, 8), random.integers(32, size=1 << 15)  # Half are out of range.
     # Large enough for the blocked kernel with every instruction set. Only that one ends early.
     regular = dominant(floats(24, 129, 129))
+    # With over 32 right sides these take the blocked kernel, and swaps are much of its work.
+    in_order = dominant(floats(2000, 4, 4))
+    shuffled = np.stack([random.permutation(a) for a in in_order])
     return {
         "sin": Family(OPS["sin"](), (x, x * 1e30)),
         "power": Family(lambda x: x**x, (abs(x), x * np.nan)),
@@ -63,10 +66,7 @@ def families(random: np.random.Generator) -> dict[str, Family]:
         "where": Family(gb.where, (flags, flags & False), (x, -x), has_fast_kernel=False),
         "lookup": Family(lambda ids, table: table[ids], (ids, ids * 0), (table,)),
         "scatter": Family(_scatter, (ids, ids * 0 + 99), (table, floats(len(ids), 8))),
-        # The core's fast pivoting varies too little to show.
-        "pivoting": Family(
-            gb.linalg.det, (regular, regular[:, random.permutation(129)]), has_fast_kernel=False
-        ),
+        "pivoting": Family(gb.linalg.solve, (in_order, shuffled), (floats(2000, 4, 48),)),
         "singular": Family(gb.linalg.det, (regular, regular * 0)),
         "switching": Family(_outer_sums, (x[:384], x[:384] * 0), has_fast_kernel=False),
     }
@@ -157,7 +157,7 @@ def main() -> int:
                 low, high = interval(right, options.bits)
                 cells.append(f"{right / options.bits:.1%} ({low:.0%} to {high:.0%})")
                 leaks.append(not low <= 0.5 <= high)
-            note = "" if family.has_fast_kernel else "No kernel of it is expected to vary"
+            note = "" if family.has_fast_kernel else "Both grants run the same kernel"
             if leaks != [False, family.has_fast_kernel]:
                 failed = True
                 note = "LEAKS" if leaks[0] or leaks[1] else "MISSES the fast kernel's leak"

@@ -1,19 +1,22 @@
-// Divides a batch of matrices among the pool's threads.
+// Divides a batch of matrices, or each of a few large ones, among the pool's threads.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <new>
 
-#include "kernels.h"
-#include "steps/pool.h"
+#include "guarded/kernels.h"
+#include "oblivious/team.h"
 
 namespace glovebox {
 
-// Calls work(first, count) on parts that cover the batch.
+// Calls work(first, count, team) on parts that cover a batch of [n, n] matrices.
 template <class Work>
-void in_parts(Size count, int threads, Work work) {
-    if (threads <= 1) return work(0, count);
+void in_parts(Size count, Size n, int threads, Work work) {
+    if (threads <= 1) return work(0, count, kAlone);
+    // A few large matrices go one after another, and the threads share the strips of each.
+    const Size sharers = std::min<Size>(threads, n / kWidestStrip);
+    if (n >= kSharedSize && 2 * count <= sharers) return work(0, count, team_of(threads));
     // Many parts, so that a thread that wakes late or is held up takes fewer of them.
     constexpr Size kPartsPerThread = 16, kWidestGroup = 16;
     const auto ceiling = [](Size a, Size b) { return (a + b - 1) / b; };
@@ -24,7 +27,7 @@ void in_parts(Size count, int threads, Work work) {
     std::atomic<bool> out_of_memory{false};
     Pool::shared().run(ceiling(count, size), threads, [&](Size part, char*) {
         try {
-            work(part * size, std::min(size, count - part * size));
+            work(part * size, std::min(size, count - part * size), kAlone);
         } catch (const std::bad_alloc&) {
             out_of_memory = true;
         }

@@ -9,11 +9,11 @@ namespace {
 namespace blocked {
 
 // Copies the lower triangle in, transposed. Below the diagonal, `u` gets zeros or is left alone.
+// If `u` has strips, this fills the one that starts at row `top` and holds column `first`.
 template <class T>
-void read_lower(const T* from, Matrix<T>& u) {
+void read_lower(const T* from, Matrix<T>& u, Size n, Size top = 0, Size first = 0) {
     constexpr Size W = kLanes<T>;
-    const Size n = u.rows;
-    for (Size i = 0; i < n; i += W) {
+    for (Size i = first; i < smaller(n, first + u.width); i += W) {
         for (Size j = 0; j <= i; j += W) {
             Vector<T> square[W];
             UNROLL for (Size w = 0; w < W; ++w) {
@@ -22,21 +22,20 @@ void read_lower(const T* from, Matrix<T>& u) {
                 if (j == i) square[w] = lane_numbers<T>(0) <= Integer<T>(w) ? square[w] : Vector<T>{};
             }
             transpose<T>(square);
-            UNROLL for (Size w = 0; w < W; ++w) store(u[j + w] + i, square[w]);
+            UNROLL for (Size w = 0; w < W; ++w) store(u[top + j + w] + (i - first), square[w]);
         }
     }
 }
 
 // The inverse of `read_lower`, with zeros above the diagonal. All is NaN if it `failed`.
 template <class T>
-void write_lower(const Matrix<T>& u, Mask<T> failed, T* to) {
+void write_lower(const Matrix<T>& u, Mask<T> failed, T* to, Size n, Size top = 0, Size first = 0) {
     constexpr Size W = kLanes<T>;
-    const Size n = u.rows;
-    for (Size i = 0; i < n; i += W) {
+    for (Size i = first; i < smaller(n, first + u.width); i += W) {
         for (Size j = 0; j < n; j += W) {
             Vector<T> square[W] = {};
             if (j <= i) {
-                UNROLL for (Size w = 0; w < W; ++w) square[w] = load(u[j + w] + i);
+                UNROLL for (Size w = 0; w < W; ++w) square[w] = load(u[top + j + w] + (i - first));
                 transpose<T>(square);
             }
             UNROLL for (Size w = 0; w < W; ++w) {
@@ -56,7 +55,7 @@ void cholesky(Size count, Size n, const T* input, T* output) {
     constexpr Size W = kLanes<T>, B = Matrix<T>::kTileRows;
     Matrix<T> u(n, n);
     for (Size index = 0; index < count; ++index, input += n * n, output += n * n) {
-        read_lower(input, u);
+        read_lower(input, u, n);
         bool failed = false;
         for (Size first = 0; first < n; first += B) {
             const Size depth = smaller(B, n - first);
@@ -86,7 +85,7 @@ void cholesky(Size count, Size n, const T* input, T* output) {
                 }
             }
         }
-        write_lower(u, everywhere<T>(failed), output);
+        write_lower(u, everywhere<T>(failed), output, n);
     }
 }
 

@@ -1,6 +1,7 @@
 // Picks a kernel by size. Compiled once for each TARGET, with that target's VECTOR_BYTES.
 //
 // The choice never depends on the batch, so a matrix gives the same bits at any place in any batch.
+// These kernels give a matrix one thread. Large ones are faster in those of guarded/.
 #include "adjugate.h"
 #include "blocked.h"
 #include "cholesky.h"
@@ -30,7 +31,7 @@ void invert_in_lanes(Size count, Size n, const T* a, T* inverse, Determinants<T>
 }
 
 template <class T>
-void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants) {
+void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determinants, Team) {
     // A column that nearly fills the widest vector wastes too little to lose.
     const bool fills_vector = kLanes<T> == 16 && 13 <= n && n <= 16;
     if (n <= kBeforeColumns<T> && !fills_vector)
@@ -41,7 +42,7 @@ void invert(Size count, Size n, const T* a, T* inverse, Determinants<T> determin
 }
 
 template <class T>
-void adjugate(Size count, Size n, const T* a, T* result) {
+void adjugate(Size count, Size n, const T* a, T* result, Team) {
     (n <= kLaneSize<T> ? lanes::adjugate<T> : blocked::adjugate<T>)(count, n, a, result);
 }
 
@@ -52,7 +53,7 @@ bool suits_lanes(Size n, Size m) {
 }
 
 template <class T>
-void solve(Size count, Size n, Size m, const T* a, const T* b, T* x, Determinants<T> determinants) {
+void solve(Size count, Size n, Size m, const T* a, const T* b, T* x, Determinants<T> determinants, Team) {
     // Each column of the right-hand side costs less in lanes.
     const bool in_lanes = suits_lanes<T>(n, m) && n <= kBeforeColumns<T> + 2 * m;
     if (in_lanes) return lanes::solve(count, n, m, a, b, x, determinants);
@@ -63,12 +64,12 @@ void solve(Size count, Size n, Size m, const T* a, const T* b, T* x, Determinant
 }
 
 template <class T>
-void cholesky(Size count, Size n, const T* a, T* lower) {
+void cholesky(Size count, Size n, const T* a, T* lower, Team) {
     (n <= lanes::kLargest ? lanes::cholesky<T> : blocked::cholesky<T>)(count, n, a, lower);
 }
 
 template <class T>
-void solve_triangular(Size count, Size n, Size m, bool lower, const T* a, const T* b, T* x) {
+void solve_triangular(Size count, Size n, Size m, bool lower, const T* a, const T* b, T* x, Team) {
     if (suits_lanes<T>(n, m)) return lanes::solve_triangular(count, n, m, lower, a, b, x);
     blocked::solve_triangular(count, n, m, lower, a, b, x);
 }

@@ -104,6 +104,16 @@ struct Matrix {
         for (; i < bottom; ++i) strip<1>(i, factors.from(i - top, 0), depth, source, first);
     }
 
+    // The same, to the bit, for a `source` too large for the L1 cache. With 32 registers, a tile of
+    // twice the height reads it half as often.
+    void subtract_tall(Size top, Size bottom, Strided<T> factors, Size depth, const T* source) {
+        constexpr Size kTall = 2 * kTileRows;
+        Size i = top;
+        if constexpr (VECTOR_BYTES == 64)
+            for (; i + kTall <= bottom; i += kTall) strip<kTall>(i, factors.from(i - top, 0), depth, source, 0);
+        subtract_product(i, bottom, factors.from(i - top, 0), depth, source);
+    }
+
   private:
     template <Size Rows>
     ALWAYS_INLINE void strip(Size i, Strided<T> factors, Size depth, const T* source, Size first) {

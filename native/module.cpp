@@ -58,7 +58,7 @@ struct Squares {
     void run(int threads, Work work) const {
         nb::gil_scoped_release released;
         const FixedFloatFlags flags;
-        in_parts(count, threads, work);
+        in_parts(count, n, threads, work);
     }
 };
 
@@ -80,15 +80,15 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
         const Squares size(a);
         require_shape(inverse, {size.count, size.n, size.n});
         if (log.size()) require_shape(log, {size.count});
-        size.run(threads, [&](Size i, Size count) {
-            kernels.invert(count, size.n, at(a, i), at(inverse, i), {nullptr, at(log, i), nullptr});
+        size.run(threads, [&](Size i, Size count, Team team) {
+            kernels.invert(count, size.n, at(a, i), at(inverse, i), {nullptr, at(log, i), nullptr}, team);
         });
     }, exact, exact, exact, threads);
     module.def("adjugate", [&kernels](In a, Out adjugate, int threads) {
         const Squares size(a);
         require_shape(adjugate, {size.count, size.n, size.n});
-        size.run(threads, [&](Size i, Size count) {
-            kernels.adjugate(count, size.n, at(a, i), at(adjugate, i));
+        size.run(threads, [&](Size i, Size count, Team team) {
+            kernels.adjugate(count, size.n, at(a, i), at(adjugate, i), team);
         });
     }, exact, exact, threads);
     module.def("solve", [&kernels](In a, In b, Out x, Each sign, Each log, Each value, int threads) {
@@ -96,23 +96,23 @@ void bind(nb::module_& module, const Kernels<T>& kernels) {
         const Size m = size.columns(b, x);
         for (const Each* form : {&sign, &log, &value})
             if (form->size()) require_shape(*form, {size.count});
-        size.run(threads, [&](Size i, Size count) {
+        size.run(threads, [&](Size i, Size count, Team team) {
             const Determinants<T> determinants = {at(sign, i), at(log, i), at(value, i)};
-            kernels.solve(count, size.n, m, at(a, i), at(b, i), at(x, i), determinants);
+            kernels.solve(count, size.n, m, at(a, i), at(b, i), at(x, i), determinants, team);
         });
     }, exact, exact, exact, exact, exact, exact, threads);
     module.def("cholesky", [&kernels](In a, Out lower, int threads) {
         const Squares size(a);
         require_shape(lower, {size.count, size.n, size.n});
-        size.run(threads, [&](Size i, Size count) {
-            kernels.cholesky(count, size.n, at(a, i), at(lower, i));
+        size.run(threads, [&](Size i, Size count, Team team) {
+            kernels.cholesky(count, size.n, at(a, i), at(lower, i), team);
         });
     }, exact, exact, threads);
     module.def("solve_triangular", [&kernels](In a, In b, Out x, bool lower, int threads) {
         const Squares size(a);
         const Size m = size.columns(b, x);
-        size.run(threads, [&](Size i, Size count) {
-            kernels.solve_triangular(count, size.n, m, lower, at(a, i), at(b, i), at(x, i));
+        size.run(threads, [&](Size i, Size count, Team team) {
+            kernels.solve_triangular(count, size.n, m, lower, at(a, i), at(b, i), at(x, i), team);
         });
     }, exact, exact, exact, exact, threads);
 }

@@ -1,8 +1,8 @@
 // LU with row pivoting for one matrix at a time, in which no branch or address depends on a value.
 //
 // Within a strip of columns no rows are swapped. A pivot's row is only marked as used, and is read
-// by a masked scan of all rows. A sorting network then brings the strip's pivot rows to the top, in
-// every strip, and the rest of the matrix is updated by an ordinary product.
+// by a masked scan of all rows. A network then brings the strip's pivot rows to the top, in every
+// strip, and the rest of the matrix is updated by an ordinary product. Threads take whole strips.
 #pragma once
 
 #include "../determinant.h"
@@ -153,54 +153,71 @@ struct System {
     Strips<T> a, b;
     Scratch<T> pivots;
 
-    System(Size n, Size m) : a(n, n), b(n, m), pivots(n), factorizer_(a), network_(n), keys_(n) {}
+    System(Size n, Size m, Team team)
+        : a(n, n), b(n, m), pivots(n), team_(team), factorizer_(a),
+          networks_{{n, a.columns}, {n, a.columns}}, keys_(n) {}
 
     // Reads a matrix and factors it, P A = L U, while `b` becomes L^-1 P b. The product that is
     // returned has the sign of P and knows whether A is finite. It does not have the pivots yet.
     PivotProduct<T> eliminate(const T* matrix) {
         PivotProduct<T> product;
         product.spoilt = a.read(matrix);
-        std::int32_t odd = 0;
+        std::int32_t odd = factor(0);
         for (Size strip = 0; strip < a.count; ++strip) {
-            const Size first = strip * a.columns, depth = a.filled(strip), rows = a.n - first;
-            const Size corner = a.top(strip) + first;
-            factorizer_.factor(a, corner, rows, depth, pivots + first, keys_);
-            odd ^= network_.sort(keys_, rows);
-            network_.replay(a, corner);
-            const Strided<T> lower = a.strided().from(corner, 0);
-            const auto apply = [&](Matrix<T>& x, Size top) {
-                network_.replay(x, top);
-                substitute(Triangle::kUnitLower, lower, depth, x, top);
-                x.subtract_product(top + depth, top + rows, lower.from(depth, 0), depth, x[top]);
-            };
-            for (Size later = strip + 1; later < a.count; ++later) apply(a, a.top(later) + first);
-            for (Size side = 0; side < b.count; ++side) apply(b, b.top(side) + first);
+            const Size next = strip + 1, later = a.count - next;
+            in_parallel(team_, later + b.count, [&](Size part) {
+                if (part >= later) return update(strip, b, b.top(part - later));
+                update(strip, a, a.top(next + part));
+                // The next strip is factored at once, while other threads update the rest.
+                if (part == 0) odd ^= factor(next);
+            });
         }
         product.fraction = splat(T(1 - 2 * odd));
         return product;
     }
 
     void substitute_back() {
-        for (Size side = 0; side < b.count; ++side)
+        in_parallel(team_, b.count, [&](Size side) {
             for (Size strip = a.count - 1; strip >= 0; --strip) {
                 const Size first = strip * a.columns, depth = a.filled(strip), top = b.top(side);
                 const Strided<T> upper = a.strided().from(a.top(strip), 0);
                 substitute(Triangle::kUpper, upper.from(first, 0), depth, b, top + first);
-                b.subtract_product(top, top + first, upper, depth, b[top + first]);
+                b.subtract_tall(top, top + first, upper, depth, b[top + first]);
             }
+        });
     }
 
   private:
+    // Returns 1 if the strip's rows took an odd permutation, and else 0.
+    std::int32_t factor(Size strip) {
+        const Size first = strip * a.columns, depth = a.filled(strip), rows = a.n - first;
+        Network<T>& network = networks_[strip % 2];
+        factorizer_.factor(a, a.top(strip) + first, rows, depth, pivots + first, keys_);
+        const std::int32_t odd = network.select(keys_, rows, depth);
+        network.replay(a, a.top(strip) + first);
+        return odd;
+    }
+
+    // Applies a factored strip to the strip of x that starts at row `top`.
+    void update(Size strip, Matrix<T>& x, Size top) {
+        const Size first = strip * a.columns, depth = a.filled(strip), corner = top + first;
+        const Strided<T> lower = a.strided().from(a.top(strip) + first, 0);
+        networks_[strip % 2].replay(x, corner);
+        substitute(Triangle::kUnitLower, lower, depth, x, corner);
+        x.subtract_tall(corner + depth, top + a.n, lower.from(depth, 0), depth, x[corner]);
+    }
+
+    const Team team_;
     StripFactorizer<T> factorizer_;
-    Network<T> network_;
+    Network<T> networks_[2];  // One is replayed while the next is recorded.
     Scratch<std::int32_t> keys_;
 };
 
 // Without `right`, the right-hand side is the identity.
 template <class T>
 void eliminate_each(Size count, Size n, Size m, const T* left, const T* right, T* x,
-                    Determinants<T> determinants) {
-    System<T> system(n, m);
+                    Determinants<T> determinants, Team team) {
+    System<T> system(n, m, team);
     for (Size index = 0; index < count; ++index) {
         if (right) system.b.read(right + index * n * m);
         else system.b.set_identity();
@@ -214,9 +231,9 @@ void eliminate_each(Size count, Size n, Size m, const T* left, const T* right, T
 
 // By the method of adjugate.h.
 template <class T>
-void adjugate_each(Size count, Size n, const T* input, T* output) {
+void adjugate_each(Size count, Size n, const T* input, T* output, Team team) {
     using V = Vector<T>;
-    System<T> system(n, n);
+    System<T> system(n, n, team);
     Scratch<T> zeros(n + kLanes<T>);  // How many zero pivots come before each step.
     for (Size index = 0; index < count; ++index) {
         system.b.set_identity();

@@ -1,4 +1,4 @@
-// Puts rows in a secret order, by a sorting network whose exchanges are recorded and replayed.
+// Brings secret rows to the top, by a network whose exchanges are recorded and replayed.
 #pragma once
 
 #include "../matrix.h"
@@ -25,34 +25,75 @@ class Network {
                     for (Size i = start; i < smaller(start + p, count - gap); ++i) visit(i, i + gap);
     }
 
-    static Size length(Size count) {
+    // A butterfly over `size` places, a power of two, that start at `first`. Those before place 0 do
+    // not exist. It finishes each half first, so that most exchanges find their rows in the cache.
+    template <class Visit>
+    static void butterfly(Size first, Size size, const Visit& visit) {
+        const Size half = size / 2;
+        if (!half || first + size <= 1) return;
+        butterfly(first, half, visit);
+        butterfly(first + half, half, visit);
+        for (Size low = first > 0 ? first : 0; low < first + half; ++low) visit(low, low + half);
+    }
+
+    static Size power_of_two(Size least) { return least <= 1 ? 1 : 2 * power_of_two((least + 1) / 2); }
+
+    static Size length(Size count, Size chosen) {
         Size found = 0;
-        comparisons(count, [&](Size, Size) LAMBDA_INLINE { ++found; });
+        const auto tally = [&](Size, Size) LAMBDA_INLINE { ++found; };
+        if (chosen < count) butterfly(count - power_of_two(count), power_of_two(count), tally);
+        comparisons(chosen, tally);
         return found;
     }
 
-    Scratch<Exchange> exchanges_;
-    Size length_ = 0;
-
-  public:
-    explicit Network(Size most_keys) : exchanges_(length(most_keys)) {}
-
-    // Sorts keys that are not negative. Returns 1 if that took an odd permutation, and else 0.
-    std::int32_t sort(std::int32_t* keys, Size count) {
-        Exchange* next = exchanges_;
-        std::int32_t odd = 0;
-        comparisons(count, [&](Size low, Size high) LAMBDA_INLINE {
-            std::int32_t mask = (keys[high] - keys[low]) >> 31;
-            __asm__("" : "+r"(mask));  // So that the compiler cannot make a branch of it.
-            const std::int32_t difference = (keys[low] ^ keys[high]) & mask;
-            keys[low] ^= difference, keys[high] ^= difference, odd ^= mask;
-            *next++ = {std::int32_t(low), std::int32_t(high), mask};
-        });
-        length_ = next - exchanges_;
-        return odd & 1;
+    // Returns `mask`, hidden so that the compiler cannot make a branch of it.
+    ALWAYS_INLINE std::int32_t record(Size low, Size high, std::int32_t mask) {
+        __asm__("" : "+r"(mask));
+        exchanges_[length_++] = {std::int32_t(low), std::int32_t(high), mask};
+        odd_ ^= mask & 1;
+        return mask;
     }
 
-    // Moves the rows from `top` on as the last sort moved its keys.
+    static ALWAYS_INLINE void exchange(std::int32_t* values, Size low, Size high, std::int32_t mask) {
+        const std::int32_t difference = (values[low] ^ values[high]) & mask;
+        values[low] ^= difference, values[high] ^= difference;
+    }
+
+    // Moves the keys below `chosen` to the front. Each exchange gives a key's place one more bit of
+    // its goal, from the lowest up. Goals are consecutive, so two keys never want the same place.
+    void compact(std::int32_t* keys, Size count, Size chosen) {
+        const Size size = power_of_two(count), missing = size - count;
+        const auto is_chosen = [&](Size i) LAMBDA_INLINE { return (keys[i] - std::int32_t(chosen)) >> 31; };
+        std::int32_t goal = missing;  // Goals count the places that do not exist too.
+        for (Size i = 0; i < count; ++i) goals_[i] = goal, goal -= is_chosen(i);
+        butterfly(-missing, size, [&](Size low, Size high) LAMBDA_INLINE {
+            const std::int32_t wrong = (is_chosen(low) & goals_[low]) | (is_chosen(high) & ~goals_[high]);
+            const std::int32_t mask = record(low, high, -(wrong & std::int32_t(high - low)) >> 31);
+            exchange(keys, low, high, mask);
+            exchange(goals_, low, high, mask);
+        });
+    }
+
+    Scratch<Exchange> exchanges_;
+    Scratch<std::int32_t> goals_;
+    Size length_ = 0;
+    std::int32_t odd_ = 0;
+
+  public:
+    Network(Size most_keys, Size most_chosen) : exchanges_(length(most_keys, most_chosen)), goals_(most_keys) {}
+
+    // The keys are 0 to `chosen` - 1, once each, and else `chosen`. Puts the former first, in order.
+    // Returns 1 if that took an odd permutation, and else 0.
+    std::int32_t select(std::int32_t* keys, Size count, Size chosen) {
+        length_ = odd_ = 0;
+        if (chosen < count) compact(keys, count, chosen);
+        comparisons(chosen, [&](Size low, Size high) LAMBDA_INLINE {
+            exchange(keys, low, high, record(low, high, (keys[high] - keys[low]) >> 31));
+        });
+        return odd_;
+    }
+
+    // Moves the rows from `top` on as the last `select` moved its keys.
     void replay(Matrix<T>& rows, Size top) const {
         using Bits = Vector<std::int32_t>;
         T* const first = rows[top];

@@ -3,6 +3,7 @@
 
 #include "../masks.h"
 #include "../matrix.h"
+#include "kernels.h"
 
 namespace glovebox {
 namespace {
@@ -16,7 +17,7 @@ struct Strips : Matrix<T> {
 
     // Strips are about equally wide, and whole blocks if there are several.
     static Size width_for(Size n, Size m) {
-        const Size widest = n <= 128 ? 128 : n <= 768 ? 96 : 192, parts = (m + widest - 1) / widest;
+        const Size widest = n <= 128 ? 128 : n <= 768 ? 96 : kWidestStrip, parts = (m + widest - 1) / widest;
         return parts <= 1 ? m + !m : round_up((m + parts - 1) / parts, kBlock<T>);
     }
 
@@ -92,6 +93,17 @@ void substitute(Triangle triangle, Strided<T> t, Size n, Matrix<T>& b, Size top)
             subtract(k, k + 1, step);
             if (triangle != Triangle::kUnitLower) b.divide_row(top + k, t(k, k));
         }
+    }
+}
+
+// The same for a triangle of any size. The unknowns of one block stay in the cache.
+template <class T>
+void substitute_in_blocks(bool lower, Strided<T> t, Size n, Matrix<T>& b, Size top) {
+    for (Size done = 0; done < n; done += kWidestStrip) {
+        const Size depth = smaller(kWidestStrip, n - done), first = lower ? done : n - done - depth;
+        substitute(lower ? Triangle::kLower : Triangle::kUpper, t.from(first, first), depth, b, top + first);
+        const Size start = lower ? first + depth : 0, end = lower ? n : first;
+        b.subtract_tall(top + start, top + end, t.from(start, first), depth, b[top + first]);
     }
 }
 

@@ -101,17 +101,6 @@ inline Size offset_of(const Walk& walk, Size index) {
     return offset;
 }
 
-constexpr Team kAlone = {1, nullptr};
-
-template <class Work>
-void in_parallel(Team team, Size count, const Work& work) {
-    if (team.threads > 1 && count > 1) {
-        const auto call = [](const void* own, Size index) { (*(const Work*)own)(index); };
-        return team.run(team.threads, count, call, &work);
-    }
-    for (Size index = 0; index < count; ++index) work(index);
-}
-
 // How many threads a job of so many nanoseconds is worth.
 inline Size threads_worth(double cost, int threads) {
     return cost < 2e4 * threads ? larger(1, Size(cost / 2e4)) : threads;

@@ -24,12 +24,6 @@ struct Tensor {
     Walk stack, rows, columns;
 };
 
-// The threads that a kernel may use. `run` calls `work` once for each index, and waits for all.
-struct Team {
-    int threads;
-    void (*run)(int threads, Size count, void (*work)(const void*, Size), const void* context);
-};
-
 // Networks hold positions in 32 bits: no sorted axis and no table may be this long.
 constexpr Size kTooLong = (Size(1) << 31) - 1;
 // If its table or its ids have at most this many rows, a lookup fits in a step's scratch.

@@ -9,6 +9,8 @@
 #endif
 #include KERNELS_FILE
 
+using glovebox::kAlone;
+
 template <class T>
 void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
     using Values = std::vector<T>;
@@ -49,28 +51,28 @@ void test(const glovebox::Kernels<T>& kernels, Size count, Size n, Size m) {
 
     Values out(count * n * n), x(count * n * m), sign(count), log(count), value(count);
     const glovebox::Determinants<T> determinants = {sign.data(), log.data(), value.data()};
-    kernels.invert(count, n, general.data(), out.data(), determinants);
+    kernels.invert(count, n, general.data(), out.data(), determinants, kAlone);
     expect(solves(entries(general, n), out, n, [](Size, Size i, Size j) { return i == j; }), "invert", n);
     expect(std::isnan(value[0]) && sign[1] == 0, "the failed determinants", n);
     const double first = log.back();
     if (n <= 16) {  // Beyond, the determinant is out of range.
-        kernels.adjugate(count, n, general.data(), out.data());
+        kernels.adjugate(count, n, general.data(), out.data(), kAlone);
         for (Size e = 0; e < count * n * n; ++e) out[e] /= value[e / (n * n)];
         if (n == 1) out[1] = std::numeric_limits<T>::quiet_NaN();  // It was 1 / 0.
         expect(solves(entries(general, n), out, n, [](Size, Size i, Size j) { return i == j; }), "adjugate", n);
     }
     for (const Size columns : {Size(0), m}) {
-        kernels.solve(count, n, columns, general.data(), b.data(), x.data(), determinants);
+        kernels.solve(count, n, columns, general.data(), b.data(), x.data(), determinants, kAlone);
         expect(std::abs(log.back() - first) < 1e-3, "the determinant", n);
     }
     expect(solves(entries(general, n), x, m, entries(b, m)), "solve", n);
 
-    kernels.cholesky(count, n, symmetric.data(), out.data());
+    kernels.cholesky(count, n, symmetric.data(), out.data(), kAlone);
     Values upper(out.size());
     for (Size e = 0; e < count * n * n; ++e) upper[e] = entries(out, n)(e / (n * n), e % n, e / n % n);
     expect(solves(entries(out, n), upper, n, entries(symmetric, n)), "cholesky", n);
     for (const bool lower : {false, true}) {
-        kernels.solve_triangular(count, n, m, lower, symmetric.data(), b.data(), x.data());
+        kernels.solve_triangular(count, n, m, lower, symmetric.data(), b.data(), x.data(), kAlone);
         const auto triangle = [&](Size k, Size i, Size j) {
             return (lower ? j <= i : j >= i) ? entries(symmetric, n)(k, i, j) : 0;
         };
@@ -102,13 +104,13 @@ void test_awkward(const glovebox::Kernels<T>& kernels, Size n, Size m) {
         std::vector<Values> out;
         for (const Size size : {n * n, n * n, n * m, n * m, n * m, Size(1), Size(1), Size(1), Size(1), n * n})
             out.emplace_back(k * size, stale);
-        kernels.invert(k, n, left.data(), out[0].data(), {nullptr, out[5].data(), nullptr});
-        kernels.adjugate(k, n, left.data(), out[9].data());
-        kernels.cholesky(k, n, left.data(), out[1].data());
+        kernels.invert(k, n, left.data(), out[0].data(), {nullptr, out[5].data(), nullptr}, kAlone);
+        kernels.adjugate(k, n, left.data(), out[9].data(), kAlone);
+        kernels.cholesky(k, n, left.data(), out[1].data(), kAlone);
         kernels.solve(k, n, m, left.data(), right.data(), out[2].data(),
-                      {out[6].data(), out[7].data(), out[8].data()});
+                      {out[6].data(), out[7].data(), out[8].data()}, kAlone);
         for (const bool lower : {false, true})
-            kernels.solve_triangular(k, n, m, lower, left.data(), right.data(), out[3 + lower].data());
+            kernels.solve_triangular(k, n, m, lower, left.data(), right.data(), out[3 + lower].data(), kAlone);
         return out;
     };
     const auto all = results(0, 1234), again = results(0, 5678), last = results(count - 1, 1234);
@@ -138,5 +140,10 @@ int main() {
         test(target.float32, count, n, m);
         test(target.float64, count, n, m);
     }
+#ifdef CHOLESKY_IN_STRIPS  // At the size from which it is chosen, these checks would take minutes.
+    glovebox::Kernels<float> large = target.float32;
+    large.cholesky = CHOLESKY_IN_STRIPS<float>;
+    test(large, 3, 197, 3);
+#endif
     return report();
 }

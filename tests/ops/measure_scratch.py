@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from glovebox import _native
 from glovebox.core.types import TensorType
-from glovebox.primitives import compiled
+from glovebox.primitives import compiled, factorizations
 from glovebox.primitives.numpy_kernels import uncompiled
 
 HELD, PEAK, REQUESTED = (
@@ -101,6 +101,9 @@ def main(names):
                     if is_matrix_op and target:
                         twins = measure(name, SMALL[2:] + LARGE, ["reversed"], guarded=True)
                         report[name] += [x | setting for x in twins]
+                        with mock.patch.object(factorizations, "lapack_for", lambda n: None):  # noqa: PT008
+                            in_enclave = measure(name, LARGE[-1:], ["reversed"])
+                            report[name] += [x | setting for x in in_enclave]
         if issubclass(kernel_cases.KERNELS[name], compiled.Compiled):
             setting = {"threads": 1, "core": False}
             with threadpool_limits(1), mock.patch.object(compiled, "kernels", uncompiled):

@@ -22,6 +22,11 @@ _LANE_SIZE = 32
 _TEAM_SIZE = 48
 # Beside a larger matrix it holds a panel of columns, the pivots' rows and some lists of numbers.
 _PANEL_ROWS = 40
+# From this size on, threads share the strips of a matrix in the kernels of native/guarded/, which
+# then serve unguarded values too.
+_SHARED_SIZE, _STRIP_COLUMNS = 768, 192
+# Two sorting networks for the pivots of a strip.
+_SORTING_BYTES = 80 << 10
 
 Exprs = Sequence[Expr]
 # The core's kernels. Without the core, `numpy_kernels.linalg` replaces this.
@@ -34,7 +39,8 @@ def lapack_for(n: int) -> Any:
 
 
 def _kernels(a: Array) -> Any:
-    return lapack_for(a.shape[-1]) or core_kernels()
+    n, core = a.shape[-1], core_kernels()
+    return lapack_for(n) or (core.guarded if n >= _SHARED_SIZE else core)
 
 
 @functools.cache
@@ -76,15 +82,20 @@ class _Square(MatrixPrimitive):
             return n * n * m // 2
         return int(self.cubic * n**3) + 2 * n * n * m + _ELEMENT_COST * (n * (n + m) + 4)
 
+    def parts(self, a: Shape, b: Shape = (0, 0)) -> int:
+        columns = a[0] if self.cubic else b[1]
+        return -(-columns // _STRIP_COLUMNS) if a[0] >= _SHARED_SIZE and columns else 1
+
     def workspace(self, itemsize: int, a: Shape, b: Shape = (0, 0)) -> int:
         n, m, lanes = a[0], b[1], _VECTOR_BYTES // itemsize
         rows = n + -n % lanes
-        if self.guarded and max(n, m) > _LANE_SIZE:
-            # Padded strips of the matrix and of b or the identity, panels, and a sorting network.
-            strips = rows * ((n * bool(self.cubic) + (m or n)) * 4 // 3 + 64)
-            return (strips + 2 * _PANEL_ROWS * (n + 128)) * itemsize + 3 * n * n.bit_length() ** 2
-        if lapack := lapack_for(n):
+        if not self.guarded and (lapack := lapack_for(n)):
             return int(lapack.workspace(itemsize, n, m))
+        if n >= _SHARED_SIZE or (self.guarded and max(n, m) > _LANE_SIZE):
+            # Padded strips of the matrix and of b or the identity, panels, and the networks.
+            strips = rows * ((n * bool(self.cubic) + (m or n)) * 4 // 3 + 64)
+            networks = 12 * n * (n.bit_length() + 1) + _SORTING_BYTES
+            return (strips + 2 * _PANEL_ROWS * (n + 128)) * itemsize + networks
         # As in native/lanes.h, columns.h and matrix.h, for the widest vectors.
         in_lanes = n * (n + max(n, m) + 2) * lanes if max(n, m) <= _LANE_SIZE else 0
         matrices = (rows + _PANEL_ROWS) * (n + 2 * lanes) * (4 if n <= _TEAM_SIZE else 1)

@@ -39,7 +39,7 @@ class MatrixPrimitive(Op):
         raise NotImplementedError
 
     def workspace(self, itemsize: int, *shapes: Any, **unused: Any) -> int:
-        """The most bytes that `compute` allocates for each of its threads."""
+        """The most bytes that `compute` allocates for each matrix that it works on at once."""
         raise NotImplementedError
 
     def compute(self, *inputs: Any, **out: Any) -> None:
@@ -49,6 +49,14 @@ class MatrixPrimitive(Op):
     def partials(self, cotangents: Any, outputs: Any, inputs: Any) -> Sequence[Expr | None]:
         """Each input's gradient over whole stacks, not yet unbroadcast. A cotangent may be None."""
         raise NotImplementedError
+
+    def parts(self, *shapes: Any, **unused: Any) -> int:
+        """How many threads can share one matrix."""
+        return 1
+
+    def _threads(self, count: int, shapes: Sequence[Shape]) -> int:
+        parts = self.parts(*shapes)
+        return threads_for(count * parts, self.flops(*shapes) // parts)
 
     def output_types(self, inputs: Sequence[Any]) -> tuple[Shape, list[TensorType]]:
         """The batch's shape and the outputs' types, for inputs that have a shape and a dtype."""
@@ -87,10 +95,10 @@ class MatrixPrimitive(Op):
         if not out.size:
             return super().scratch(out)
         count, shapes = math.prod(self.output_types(inputs)[0]), [x.shape[-2:] for x in inputs]
-        threads, itemsize = threads_for(count, self.flops(*shapes)), out.dtype.itemsize
+        threads, itemsize = self._threads(count, shapes), out.dtype.itemsize
         copies = min(count, _tile_size(shapes, threads)) * sum(map(math.prod, shapes)) * itemsize
         own = _THREAD_OVERHEAD + self.workspace(itemsize, *shapes)
-        return super().scratch(out) + copies + threads * own
+        return super().scratch(out) + copies + min(count, threads) * own
 
     def kernel(self, *inputs: Array, out: Array) -> None:
         batch, types = self.output_types(inputs)
@@ -126,7 +134,7 @@ class MatrixPrimitive(Op):
         if not any(y.size for y in outputs):
             return
         count, dtype, shapes = math.prod(batch), outputs[0].dtype, [x.shape[-2:] for x in inputs]
-        threads = threads_for(count, self.flops(*shapes))
+        threads = self._threads(count, shapes)
 
         def compute(matrices: Sequence[Array], results: Sequence[Array]) -> None:
             size = math.prod(matrices[0].shape[:-2])
