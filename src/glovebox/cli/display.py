@@ -1,8 +1,7 @@
 """Text for the terminal."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
@@ -26,30 +25,6 @@ def aligned(rows: Sequence[tuple[str, str]]) -> str:
     shown = [(printable(name), printable(text)) for name, text in rows]
     width = min(40, max(len(name) for name, _ in shown))
     return "\n".join(f"  {name:<{width}}  {text}" for name, text in shown)
-
-
-@contextmanager
-def progress_line() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Show each step and its rows on one line of stderr, if that is a terminal; then erase it."""
-    width = 0
-
-    def show(step: str, rows: int, total: int | None) -> None:
-        nonlocal width
-        if sys.stderr.isatty():
-            done = (
-                f"{100 * rows // total}% of {counted(total, 'row')}"
-                if total
-                else counted(rows, "row")
-            )
-            text = f"{step}: {done}"
-            width = max(width, len(text))
-            print(f"\r{text:<{width}}", end="", file=sys.stderr, flush=True)
-
-    try:
-        yield show
-    finally:
-        if width:
-            print(f"\r{'':<{width}}\r", end="", file=sys.stderr, flush=True)
 
 
 def format_schema(columns: Sequence["Column"]) -> str:

@@ -4,7 +4,7 @@ import argparse
 import os
 import shlex
 
-from glovebox.cli.display import counted, format_schema, printable, progress_line
+from glovebox.cli.display import counted, format_schema, printable
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.owner import mock, progress
 
     again = " It replaces an earlier file." if os.path.exists(args.output) else ""
-    with progress_line() as show, progress.reporting_to(show):
+    with progress.progress_line() as show, progress.reporting_to(show):
         report = mock(
             args.sealed,
             args.output,

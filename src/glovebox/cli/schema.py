@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from glovebox.cli.display import aligned, counted, printable, progress_line
+from glovebox.cli.display import aligned, counted, printable
 from glovebox.cli.reading import add_reading_options, add_text_option, reading_options
 
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.owner import progress, schema
 
     again = " It replaces an earlier file." if os.path.exists(args.output) else ""
-    with progress_line() as show, progress.reporting_to(show):
+    with progress.progress_line() as show, progress.reporting_to(show):
         report = schema(args.table, args.output, **reading_options(args))
     print(f"Wrote a draft to {args.output}, from {counted(report.rows, 'row')}.{again}")
     print(aligned([(field["name"], _describe(field)) for field in report.schema["fields"]]))

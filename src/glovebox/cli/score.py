@@ -2,7 +2,7 @@
 
 import argparse
 
-from glovebox.cli.display import aligned, counted, printable, progress_line
+from glovebox.cli.display import aligned, counted, printable
 from glovebox.cli.keys import add_key_options
 from glovebox.cli.reading import add_reading_options
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.owner.scoring.scores import score_table
 
     keyring, options = Keyring(args.key, args.approval), ReadingOptions.among(vars(args))
-    with progress_line() as show, progress.reporting_to(show):
+    with progress.progress_line() as show, progress.reporting_to(show):
         scores = score_table(
             args.scorer, args.table, keyring, args.output, args.schema, options, args.tokenizer
         )

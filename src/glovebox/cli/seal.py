@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from glovebox.cli.display import counted, format_schema, printable, progress_line
+from glovebox.cli.display import counted, format_schema, printable
 from glovebox.cli.reading import add_reading_options, add_text_option, reading_options
 
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     from glovebox.owner import progress, seal
 
     replaces = os.path.exists(args.output)
-    with progress_line() as show, progress.reporting_to(show):
+    with progress.progress_line() as show, progress.reporting_to(show):
         report = seal(
             args.table,
             args.key,

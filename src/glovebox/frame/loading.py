@@ -88,6 +88,7 @@ def load_granted(
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
     session.tables[header.tables[0]], source.names = header, record
+    session.names_records[statistics.id] = record
     columns, encodings, first_name = [], sealed_encodings(header), 0
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2

@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
-from glovebox.core.secret import Secret
+import numpy as np
+
+from glovebox.core.secret import Secret, constant
+from glovebox.core.types import FLOAT32, FLOAT64
+from glovebox.ops.select import where
+from glovebox.primitives.index import scatter_add
+from glovebox.primitives.trees import tree_leaves
 
 
 class Forest(NamedTuple):
@@ -38,4 +44,15 @@ class Forest(NamedTuple):
 
     def margins(self, binned: Secret) -> Secret:
         """float32 [rows, outputs], row by row, from int32 [rows, words]."""
-        raise NotImplementedError
+        ends = tree_leaves(binned, self.columns, self.sets, self.leaves)
+        margins: Secret = ends.reshape(len(binned), -1, self.outputs).sum(1) + self.base
+        return margins
+
+    def importances(self, columns: int) -> Secret:
+        """float32 [columns]: each column's share of all gains, or zeros if no node splits."""
+        zeros = constant(np.zeros(columns, FLOAT64))
+        totals = scatter_add(
+            zeros, self.columns.reshape(-1), self.gains.reshape(-1).astype(FLOAT64)
+        )
+        total = totals.sum()
+        return where(total > 0, totals / total, 0).astype(FLOAT32)

@@ -19,7 +19,7 @@ from glovebox.ops.categories import has_name
 from glovebox.ops.elementwise import isinf, isnan
 from glovebox.ops.encodings import warn
 from glovebox.ops.gaps import isna, with_misses_as_gaps
-from glovebox.ops.masks import common_mask, mask_of, masked, unmasked
+from glovebox.ops.masks import common_mask, masked, unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.select import where
 from glovebox.ops.shape import stack
