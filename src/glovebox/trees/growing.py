@@ -1,0 +1,127 @@
+"""Grows a round's trees, one for each output, with one pass over the rows for each level."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from glovebox.core.secret import Secret
+from glovebox.core.types import FLOAT32, FLOAT64
+from glovebox.ops.shape import concatenate, stack
+from glovebox.trees.losses import Loss
+from glovebox.trees.settings import Settings
+from glovebox.trees.splits import SplitSearch, Sums
+from glovebox.trees.steps import LeftHistograms, RootHistograms, Splits, Trees
+from glovebox.trees.store import Sweeper
+
+# Rows are summed in float32 at first. So a bin that subtraction leaves with less than this part of
+# the hessian that was measured for it may be nothing but rounding, and counts as empty.
+_RESIDUE = 2e-6
+# The search keeps about so many float64 values for each bin of the deepest level.
+_SEARCH_VALUES = 16
+
+
+class Draw(NamedTuple):
+    """A round's random choices, which are public."""
+
+    # int32 [SEED_WORDS], which picks the rows.
+    seed: Secret
+    # bool [outputs, columns]: those that each tree may split on.
+    allowed: Secret
+
+
+class Grown(NamedTuple):
+    """A round's part of a Forest."""
+
+    columns: Secret
+    sets: Secret
+    leaves: Secret
+    gains: Secret
+    covers: Secret
+
+    @property
+    def trees(self) -> Trees:
+        return Trees(self.columns, self.sets, self.leaves)
+
+
+class _Level(NamedTuple):
+    """Trees that are split down to some level, and what its children's histograms follow from."""
+
+    splits: Splits
+    gains: Secret
+    # [outputs, nodes, columns, bins].
+    histograms: Sums
+    # For each of those bins, the hessian in the nearest node above that was summed from rows.
+    measured: Secret
+    row_hessian: Secret
+
+
+class Grower:
+    def __init__(
+        self,
+        settings: Settings,
+        loss: Loss,
+        bins: Sequence[int],
+        categorical: Sequence[bool],
+        set_bins: int,
+    ) -> None:
+        self._settings = settings
+        self._search = SplitSearch(settings, bins, categorical, set_bins)
+        self._roots = RootHistograms(loss, tuple(bins), settings.subsample)
+        self._lefts = LeftHistograms(loss, tuple(bins), settings.subsample)
+        self.words = self._search.words
+        deepest = loss.outputs * 2 ** (settings.max_depth - 1) * len(bins) * max(bins)
+        # About the most that the histograms and the search take in the enclave.
+        self.bytes: int = _SEARCH_VALUES * FLOAT64.itemsize * deepest
+
+    def grow(
+        self, rows: Sweeper, call: Callable[..., Any], last: Trees, draw: Draw, weight: Secret
+    ) -> Grown:
+        """Add the `last` round's trees to the rows' margins, and grow the next.
+
+        `call(function, *args)` does the work between passes. `weight` is that of all the rows.
+        """
+        roots = rows.sweep(self._roots, (last, draw.seed))
+        found = call(self._split_roots, roots, draw.allowed, weight)
+        while isinstance(found, _Level):
+            lefts = rows.sweep(self._lefts, (found.splits, draw.seed))
+            found = call(self._split_children, found, lefts, draw.allowed)
+        grown: Grown = found
+        return grown
+
+    def _split_roots(self, roots: Secret, allowed: Secret, weight: Secret) -> _Level | Grown:
+        histograms = Sums(roots[..., 0], roots[..., 1])
+        row_hessian = histograms.hessian[:, 0, 0].sum(-1) / (weight * self._settings.subsample)
+        return self._split(None, histograms, histograms.hessian, row_hessian, allowed)
+
+    def _split_children(self, above: _Level, lefts: Secret, allowed: Secret) -> _Level | Grown:
+        left = Sums(lefts[..., 0], lefts[..., 1])
+        right = above.histograms.minus(left)
+        has_split = above.gains[:, -lefts.shape[1] :, None, None] > 0
+        right = right.only(has_split & (right.hessian > _RESIDUE * above.measured))
+        histograms = Sums(*map(_siblings, left, right))
+        measured = _siblings(left.hessian, above.measured)
+        return self._split(above, histograms, measured, above.row_hessian, allowed)
+
+    def _split(
+        self,
+        above: _Level | None,
+        histograms: Sums,
+        measured: Secret,
+        row_hessian: Secret,
+        allowed: Secret,
+    ) -> _Level | Grown:
+        best = self._search.best(histograms, allowed, row_hessian)
+        columns, sets, gains = best.column, best.set, best.gain
+        if above is not None:
+            columns = concatenate([above.splits.columns, columns], axis=1)
+            sets = concatenate([above.splits.sets, sets], axis=1)
+            gains = concatenate([above.gains, gains], axis=1)
+        if columns.shape[1] + 1 < 2**self._settings.max_depth:
+            return _Level(Splits(columns, sets), gains, histograms, measured, row_hessian)
+        sums = Sums(*map(_siblings, best.left, best.right))
+        floats = self._search.leaves(sums), gains, sums.hessian
+        return Grown(columns, sets, *(x.astype(FLOAT32) for x in floats))
+
+
+def _siblings(left: Secret, right: Secret) -> Secret:
+    """The children of [outputs, nodes, ...], in heap order."""
+    return stack([left, right], axis=2).reshape(len(left), -1, *left.shape[2:])
