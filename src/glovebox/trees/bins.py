@@ -29,7 +29,7 @@ from glovebox.trees.edges import (
     quantile_edges,
 )
 from glovebox.trees.inputs import Examples, Features
-from glovebox.trees.sample import sorted_samples
+from glovebox.trees.sample import SAMPLE_ROWS, sorted_samples, spread_rows
 
 # The bin of NaN, and of a category that is missing, rare, or unknown to the fit.
 GAP = 0
@@ -204,8 +204,13 @@ def _from_sample(
     parts = [plain(part).astype(dtype) for part in numbers]
     parts += [where(has_name(x), codes_in(x).astype(dtype), np.nan) for x in categories]
     parts = [part.reshape(rows, -1) for part in parts]
+    keep = ~isnan(examples.targets)
+    if rows > SAMPLE_ROWS and examples.features.mask is None and examples.weights is None:
+        # The host can choose the rows, which saves a pass. Few may have labels, so all count.
+        chosen = spread_rows(rows)
+        parts, keep = [gather(part, chosen) for part in parts], broadcast_to(True, chosen.shape)
     found, numbers_left = _Sampled([], [], []), sum(part.size // rows for part in numbers)
-    for sample in sorted_samples(runtime, parts, ~isnan(examples.targets)):
+    for sample in sorted_samples(runtime, parts, keep):
         own, codes = sample[:numbers_left], sample[numbers_left:]
         numbers_left -= len(own)
         if len(own):

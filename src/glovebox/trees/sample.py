@@ -26,6 +26,12 @@ SAMPLE_ROWS = 3**10
 _BYTES_PER_VALUE = 32
 
 
+def spread_rows(rows: int) -> Secret:
+    """A random row from each of SAMPLE_ROWS equal stretches of more rows than that."""
+    bounds = np.arange(SAMPLE_ROWS + 1) * rows // SAMPLE_ROWS
+    return constant(np.random.default_rng(0).integers(bounds[:-1], bounds[1:]))
+
+
 def sorted_samples(runtime: Runtime, parts: Sequence[Secret], keep: Secret) -> Iterator[Secret]:
     """The columns of the `parts`, each [rows, some] of floats, as [few columns, slots] at a time.
 
