@@ -184,7 +184,7 @@ def find_bins(examples: Examples, max_bins: int, ranges: Any = None) -> Bins:
         all_edges,
         dict(sorted(categories.items())),
         all_origins if may_shift else None,
-        _trained_on(features),
+        encodings_of(features),
     )
 
 
@@ -240,7 +240,7 @@ def _replaced(public: Array, places: list[int], parts: list[Secret]) -> Secret:
     return gather(concatenate([constant(public), *parts]), constant(sources))
 
 
-def _trained_on(features: Features) -> TrainedOn | None:
+def encodings_of(features: Features) -> TrainedOn | None:
     if features.names is not None or has_kind(features.parts[0], "category"):
         return None
     trained_on = TrainedOn()
