@@ -209,7 +209,7 @@ def _named_levels(name: str, column: Secret, listed: list[Any] | None) -> Levels
                 f"{name!r} has no category {unknown[0]!r}: table.schema[{name!r}].category_names "
                 "lists those that it has. To count its gaps, pass dropna=False"
             )
-    elif _has_names_from_cells(column):
+    elif has_names_from_cells(column):
         raise TableError(
             f"the categories of {name!r} were taken from its cells, so no epsilon covers them. Ask "
             "the owner to declare them with `seal --schema`, or list those that you want, as in "
@@ -262,7 +262,7 @@ def _require_distinct(name: str, values: Sequence[Any]) -> None:
         raise TableError(f"categories lists a value of {name!r} twice. List each once")
 
 
-def _has_names_from_cells(column: Secret) -> bool:
+def has_names_from_cells(column: Secret) -> bool:
     """Whether its names are those of a sealed column for which no schema declared them."""
     ops = [node.op for node in ancestors([node_of(column)], operands)]
     sealed = [

@@ -108,9 +108,14 @@ def _filled(like: Secret, count: int, value: float) -> Secret:
     return broadcast_to(constant(value, like.dtype), (len(like), count))
 
 
+def origin_of(low: float, high: float) -> float:
+    """For a public range: 0, unless float32 is too coarse for it."""
+    return low if high - low < _NARROW * abs(low) else 0.0
+
+
 def even_edges(low: float, high: float, bins: int, is_whole: bool) -> tuple[float, Array]:
     """The origin and the edges that cut a public range evenly, as `quantile_edges` gives them."""
-    origin = low if high - low < _NARROW * abs(low) else 0.0
+    origin = origin_of(low, high)
     edges = np.linspace(low, high, bins + 1)[1:-1]
     edges = (np.ceil(edges) if is_whole else edges) - origin
     distinct = np.unique(edges.clip(-_LARGEST, _LARGEST).astype(FLOAT32))
