@@ -3,7 +3,7 @@
 import operator
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from glovebox.trees.growing import Draw, Grower, Grown
 from glovebox.trees.inputs import Examples
 from glovebox.trees.losses import loss_for
 from glovebox.trees.settings import Settings
+from glovebox.trees.sharding.costs import FitSize
+from glovebox.trees.sharding.store import sharded_stores
 from glovebox.trees.steps import SEED_WORDS, LossSum, TargetSums, Trees
 from glovebox.trees.store import Chunk, RowStore, Sweeper, WholeRows, open_store
 from glovebox.wire.codec import NoRoomError
@@ -118,7 +120,7 @@ class _Fit:
         self, runtime: Runtime, settings: Settings, classes: int | None, counts: BinCounts
     ) -> None:
         self._runtime, self._settings, self._loss = runtime, settings, loss_for(classes)
-        self._columns = len(counts.bins)
+        self._bins, self._columns = tuple(counts.bins), len(counts.bins)
         self._grower = Grower(settings, self._loss, *counts)
         self._random = np.random.default_rng(settings.random_state)
 
@@ -126,16 +128,14 @@ class _Fit:
         self, rows: Sequence[BinnedRows], progress: Callable[[int], None]
     ) -> tuple[Forest, Secret | None]:
         with ExitStack() as stack:
-            # The training rows come last, and take what memory is left.
-            held = [stack.enter_context(self._open(own, _EVALUATION_PART)) for own in rows[1:]]
-            stores = [stack.enter_context(self._open(rows[0], 1)), *held]
+            stores = self._open(stack, rows)
             weights, sums = zip(
                 *(s.sweep(TargetSums(self._loss), None) for s in stores), strict=True
             )
             base = self._loss.base(sums[0] / weights[0]).astype(FLOAT32)
             base, weight = self._runtime.materialize([base, weights[0]])
             start = self._constant_trees(base)
-            for store in held:
+            for store in stores[1:]:
                 store.sweep(LossSum(self._loss), start)
             whole = [s.whole() if isinstance(s, RowStore) else None for s in stores]
             if chunks := [chunk for chunk in whole if chunk is not None and all(whole)]:
@@ -150,9 +150,18 @@ class _Fit:
         *fields, mean = self._runtime.materialize([*_up_to(forest, best_round(mean)), mean])
         return Forest(*fields), mean
 
-    def _open(self, rows: BinnedRows, part: int) -> AbstractContextManager[Sweeper]:
-        columns = [column for column in rows if column is not None]
-        return open_store(self._runtime, columns, self._loss.outputs, self._grower.bytes, part)
+    def _open(self, stack: ExitStack, rows: Sequence[BinnedRows]) -> list[Sweeper]:
+        runtime, outputs, beside = self._runtime, self._loss.outputs, self._grower.bytes
+        sets = [[column for column in own if column is not None] for own in rows]
+        size = FitSize(self._settings, outputs, self._bins, beside)
+        if on_members := stack.enter_context(sharded_stores(runtime, sets, size)):
+            return on_members
+        # The training rows come last, and take what memory is left.
+        held = [
+            stack.enter_context(open_store(runtime, own, outputs, beside, _EVALUATION_PART))
+            for own in sets[1:]
+        ]
+        return [stack.enter_context(open_store(runtime, sets[0], outputs, beside)), *held]
 
     def _constant_trees(self, base: Secret) -> Trees:
         """They stand for the round before the first, and give the margins their start."""

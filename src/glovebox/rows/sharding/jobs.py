@@ -1,6 +1,6 @@
 """What a member does with a shard: it reads the rows a chunk at a time, and folds the chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -56,14 +56,26 @@ class PassOrder(NamedTuple):
     scope: str
     shared: Shipment | None
     programs: dict[Shape, BoundProgram]
-    fold: Fold
 
 
 def purpose(run: str, what: str, *place: int) -> str:
     return " ".join([f"pass {run}, {what}", *map(str, place)])
 
 
-def run_shard(seat: Seat, shard: RowShard, order: PassOrder) -> Shipment:
+def run_shard(seat: Seat, shard: RowShard, order: PassOrder, fold: Fold) -> Shipment:
+    values = fold(seat.runtime, *shard_inputs(seat, shard, order))
+    return shipped(seat, purpose(order.run, "result of shard", shard.number), values)
+
+
+def shipped(seat: Seat, wanted: str, values: Sequence[Handle]) -> Shipment:
+    """A member's values, sealed for that purpose."""
+    return Shipment(seat.seal(addressed(wanted, values)), [value.caveats for value in values])
+
+
+def shard_inputs(
+    seat: Seat, shard: RowShard, order: PassOrder
+) -> tuple[Iterator[list[Handle]], list[Handle]]:
+    """The shard's chunks, each made when it is asked for, and the pass's shared values."""
     session = seat.session
     if order.shared is not None and order.scope not in seat.state:
         seat.state[order.scope] = order.shared.open(session, purpose(order.run, "shared values"))
@@ -75,10 +87,7 @@ def run_shard(seat: Seat, shard: RowShard, order: PassOrder) -> Shipment:
         columns = [column for read in chunk.reads for column in _read(seat, read)]
         return order.programs[chunk.shape].run(session, [*columns, *chunk.plain], shared)
 
-    chunks = (made(place, chunk) for place, chunk in enumerate(shard.chunks))
-    values = order.fold(seat.runtime, chunks, shared)
-    parcel = seat.seal(addressed(purpose(order.run, "result of shard", shard.number), values))
-    return Shipment(parcel, [value.caveats for value in values])
+    return (made(place, chunk) for place, chunk in enumerate(shard.chunks)), shared
 
 
 def joined(runtime: Runtime, chunks: Iterator[list[Handle]], _: object = None) -> list[Handle]:

@@ -4,6 +4,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from glovebox.client.runtime import Runtime
@@ -49,6 +50,8 @@ class Workload(NamedTuple):
     any_order: bool = False
     # Whether the rows are those of a Feed that the lead has yet to compute from the plan's.
     reordered: bool = False
+    # Whether members keep the rows for later work, which the caller has found to be worth it.
+    kept: bool = False
 
 
 def sharding_team(runtime: Runtime) -> Team | None:
@@ -101,8 +104,22 @@ class ShardedPass:
         """Those that the rows of a chunk can have."""
         return sorted({self._shape(chunk) for shard in self._shards for chunk in shard})
 
+    @property
+    def units(self) -> list[range]:
+        """Those of each shard."""
+        return [range(chunks[0].start, chunks[-1].stop) for chunks in self._shards]
+
     def results(self, fold: Fold) -> Generator[tuple[range, list[Handle]], None, None]:
         """Each shard's units and its result, on the lead, in order. Close it if you stop early."""
+        with self.ordered() as order:
+            shipments = self._shipments(order, self._team.put(fold))
+            for number, (units, shipment) in enumerate(zip(self.units, shipments, strict=True)):
+                wanted = purpose(self._run, "result of shard", number)
+                yield units, self.shipper.receive(wanted, shipment)
+
+    @contextmanager
+    def ordered(self) -> Iterator[Ticket]:
+        """The PassOrder that goes with each `shard`. Members keep its values during the block."""
         team, programs = self._team, {}
         if not self._deals:
             whole = self._with_feed(lambda feed: feed.shared)
@@ -110,13 +127,13 @@ class ShardedPass:
         values = list(self.shipper.shared)
         shared = self.shipper.send(purpose(self._run, "shared values"), values) if values else None
         with team.scope() as scope:
-            order = team.put(PassOrder(self._run, scope, shared, programs, fold))
-            for number, shipment in enumerate(self._shipments(order)):
-                wanted, chunks = purpose(self._run, "result of shard", number), self._shards[number]
-                yield (
-                    range(chunks[0].start, chunks[-1].stop),
-                    self.shipper.receive(wanted, shipment),
-                )
+            yield team.put(PassOrder(self._run, scope, shared, programs))
+
+    def shard(self, number: int) -> RowShard:
+        """What a member needs to make this shard's rows."""
+        chunks = [self._chunk(number, *own) for own in enumerate(self._shards[number])]
+        give_back_reserved(self._runtime.session)
+        return RowShard(number, chunks)
 
     def rows_on_lead(self, start: int, shape: Shape) -> list[Handle]:
         """Rows that are in no shard. They come through a parcel, so they need no spool later."""
@@ -140,7 +157,7 @@ class ShardedPass:
             if not reading.is_scattered(chunks):
                 return None
         self._deals = True
-        if work.cost and self._is_worthwhile(sizes):
+        if (work.cost or work.kept) and self._is_worthwhile(sizes):
             return None
         return "that would gain nothing, as the lead has to gather its rows,"
 
@@ -155,7 +172,7 @@ class ShardedPass:
         bounds = costs.shard_bounds(work.units, in_shard, self._times(0).members, members)
         self._shards = [costs.cut(range(*ends), in_chunk) for ends in itertools.pairwise(bounds)]
         shards = len(self._shards)
-        return shards > 1 and self._times(shards).pay(members, shards)
+        return shards > 1 and (work.kept or self._times(shards).pay(members, shards))
 
     def _times(self, shards: int) -> PassTimes:
         work, plan, unit = self._work, self._plan, UNIT_TIME / self._team.threads
@@ -179,12 +196,13 @@ class ShardedPass:
     def _dealt_bytes(self) -> int:
         return self._size * sum(type_of(x).nbytes for x in self._plan.secrets) // self._plan.rows
 
-    def _shipments(self, order: Ticket) -> Iterator[Shipment]:
+    def _shipments(self, order: Ticket, fold: Ticket) -> Iterator[Shipment]:
         """The lead's jobs share its memory with the driver, which reserves and caches there."""
         session, done = self._runtime.session, 0
         while done < len(self._shards):
             try:
-                for shipment in self._team.map(run_shard, self._jobs(done), order):
+                shards = map(self.shard, range(done, len(self._shards)))
+                for shipment in self._team.map(run_shard, shards, order, fold):
                     yield shipment
                     done += 1
                     give_back_reserved(session)
@@ -193,12 +211,6 @@ class ShardedPass:
                     raise
                 session.column_cache.clear()
                 session.flush(at_once=True)
-
-    def _jobs(self, first: int) -> Iterator[RowShard]:
-        for number, chunks in enumerate(self._shards[first:], first):
-            shard = RowShard(number, [self._chunk(number, *own) for own in enumerate(chunks)])
-            give_back_reserved(self._runtime.session)
-            yield shard
 
     def _chunk(self, shard: int, place: int, units: range) -> ChunkRecipe | Shipment:
         positions, shape = self._positions(units), self._shape(units)

@@ -1,0 +1,44 @@
+"""Whether a fit gains from a pool. Times are estimates in nanoseconds, from shapes alone."""
+
+from typing import NamedTuple
+
+from glovebox.client.team import Team
+from glovebox.core.types import FLOAT32, FLOAT64, INT32, TensorType
+from glovebox.primitives.trees import TreeHistogram
+from glovebox.rows.sharding.costs import UNIT_TIME, is_forced
+from glovebox.trees.settings import Settings
+from glovebox.trees.store import Needs
+
+# What a pass takes for each row and output beside its histogram, on one thread.
+_ROW_TIME = 4
+# What the driver spends on each member in a pass, and on each byte of that member's histograms.
+_MESSAGE_TIME, _BYTE_TIME = 3e6, 5.5
+# Sharding must promise to be this many times as fast, since the estimates are rough.
+_LEAST_GAIN = 1.1
+# A member keeps rows in this part of its memory. The lead's also holds the driver's values.
+KEPT_PART = 2
+
+
+class FitSize(NamedTuple):
+    """`bins` has each column's count, and `beside` is the bytes that the split search takes."""
+
+    settings: Settings
+    outputs: int
+    bins: tuple[int, ...]
+    beside: int
+
+
+def pays(team: Team, size: FitSize, needs: Needs, limit: int) -> bool:
+    """Whether the training rows should go to the members, each of which has `limit` bytes."""
+    if is_forced() or needs.rows * needs.row + needs.margins > limit // KEPT_PART:
+        return True
+    alone = exchanges = 0.0
+    for level in range(size.settings.max_depth):
+        histogram = TreeHistogram(max(1, 2**level // 2), size.bins)
+        sums = TensorType((histogram.nodes, len(size.bins), max(size.bins), 2), FLOAT64)
+        binned = TensorType((needs.rows, -(-len(size.bins) // 4)), INT32)
+        nodes, terms = TensorType((needs.rows,), INT32), TensorType((needs.rows, 2), FLOAT32)
+        time = histogram.cost(sums, binned, nodes, terms) * UNIT_TIME + needs.rows * _ROW_TIME
+        alone += size.outputs * time / team.threads
+        exchanges += team.size * (_MESSAGE_TIME + size.outputs * sums.nbytes * _BYTE_TIME)
+    return _LEAST_GAIN * (alone / team.size + exchanges) < alone

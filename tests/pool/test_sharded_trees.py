@@ -1,0 +1,251 @@
+"""A fit on a pool gives one enclave's forest, whichever members are lost on the way."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from pool_scoring import LARGE, MEMORY, are_read_by_members, customers, exported, sharding
+from pool_stand_in import ThreadPool, grant_to, lend_to
+from support import eventually
+
+import glovebox as gb
+from glovebox.rows.sharding.costs import always_shard
+from glovebox.trees.settings import Settings
+from glovebox.trees.sharding import costs, jobs
+from glovebox.trees.store import Needs
+
+SMALL = {"n_estimators": 3, "max_depth": 3, "max_bins": 16, "learning_rate": 0.5, "random_state": 0}
+COLUMNS = customers(600)
+
+
+def target(table):
+    return table["x"][:, 0] * table["x"][:, 1] + table["age"] / 30
+
+
+def regressor(table, **settings):
+    model = gb.trees.BoostingRegressor(**SMALL, **settings)
+    return model.fit(features(table), target(table))
+
+
+def features(table):
+    return table.drop(columns=["who", "rich"])
+
+
+def with_everything(table):
+    """Four classes, a split, a filter, weights and an evaluation set."""
+    train, held = table[table["age"] > 25].split(0.7, seed=1)
+    x, held_x = (part.drop(columns=["who", "job"]) for part in (train, held))
+    model = gb.trees.BoostingClassifier(**SMALL, colsample_bytree=0.5)
+    return model.fit(x, train["job"], train["age"] / 50, eval_set=(held_x, held["job"]))
+
+
+def sampled(table):
+    return regressor(table.split(0.8, seed=2)[0], subsample=0.5)
+
+
+def from_the_lead(table):
+    return regressor(table.sort_values("age"))
+
+
+def forest_of(box, model):
+    fitted = model._model
+    return box.decrypt([*fitted.forest, *([] if fitted.losses is None else [fitted.losses])])
+
+
+def assert_same_up_to_rounding(found, expected):
+    assert (expected[3] > 0).mean() > 0.5  # Most nodes split.
+    for ours, theirs in zip(found, expected, strict=True):
+        if ours.dtype.kind == "i":
+            np.testing.assert_array_equal(ours, theirs)
+        else:
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+@contextlib.contextmanager
+def fitting(pool, before=lambda rank, job, args: None, after=lambda rank, job, result: result):
+    """Shards whatever can be. Gives a list of the rank, function and arguments of each job."""
+    begun = []
+
+    def begin(*job):
+        begun.append(job)
+        before(*job)
+
+    with pytest.MonkeyPatch.context() as patch, always_shard():
+        patch.setattr(pool.threads, "before", begin)
+        patch.setattr(pool.threads, "after", after)
+        yield begun
+
+
+def pieces(begun):
+    """The rank and the RowShard of each job that bins rows."""
+    return [(rank, args[1]) for rank, job, args in begun if job is jobs.add_rows]
+
+
+@pytest.fixture(scope="module")
+def alone(box, customers_owner):
+    return box.load(customers_owner.sealed[LARGE], key=customers_owner.key)
+
+
+@pytest.fixture
+def streamed(cramped_threads, customers_owner):
+    return cramped_threads.load(customers_owner.sealed[LARGE], key=customers_owner.key)
+
+
+@pytest.mark.parametrize("fit", [regressor, with_everything, sampled, from_the_lead])
+def test_the_forest_is_one_enclaves(box, alone, cramped_threads, streamed, fit):
+    with fitting(cramped_threads) as begun:
+        model = fit(streamed)
+    assert {rank for rank, job, _ in begun if job is jobs.sweep_shard} == {0, 1, 2}
+    if fit is not sampled:
+        assert are_read_by_members(pieces(begun)) == (fit is not from_the_lead)
+    assert_same_up_to_rounding(forest_of(cramped_threads, model), forest_of(box, fit(alone)))
+
+
+def test_rows_are_binned_once_and_then_only_splits_and_sums_travel(cramped_threads, streamed):
+    results = []
+
+    def note(rank, job, result):
+        results.append((job, result))
+        return result
+
+    with fitting(cramped_threads, after=note) as begun:
+        regressor(streamed)
+    read = [chunk.reads[0].rows for _, piece in pieces(begun) for chunk in piece.chunks]
+    assert sorted(row for rows in read for row in rows) == list(range(LARGE))
+    # The sums of the labels, and then one sweep for each level of each tree.
+    sums = [result.parcel.nbytes for job, result in results if job is jobs.sweep_shard]
+    assert len(sums) == 3 * (1 + 3 * 3)
+    assert max(sums) < 2 * 43 * 16 * 2 * 8 + 100
+    assert eventually(lambda: not any(seat.state for seat in cramped_threads.threads.seats))
+
+
+def test_members_spool_the_rows_that_they_cannot_keep(cramped_threads, streamed, monkeypatch):
+    def note_spools(rank, job, args):
+        if job is jobs.sweep_shard:
+            store = cramped_threads.threads.seats[rank].state[args[0].scope].stores[args[0]]
+            spooled.add(store._columns.spools and store._margins.spools)
+
+    forests = []
+    for part in costs.KEPT_PART, MEMORY:
+        monkeypatch.setattr(jobs, "KEPT_PART", part)
+        spooled = set()
+        with fitting(cramped_threads, note_spools):
+            forests.append(forest_of(cramped_threads, regressor(streamed)))
+        assert spooled == {part == MEMORY}
+    np.testing.assert_equal(*forests)
+
+
+def killing(pool, *deaths):
+    """Each death is a job, how many of its kind begin before it, and the member that then dies."""
+    counts = dict.fromkeys((job for job, _, _ in deaths), 0)
+
+    def before(rank, job, args):
+        for wanted, earlier, victim in deaths:
+            if job is wanted and rank == victim:
+                if counts[job] == earlier:
+                    pool.kill(victim)
+                counts[job] += 1
+
+    return before
+
+
+@pytest.mark.parametrize(
+    ("fit", "deaths"),
+    [
+        (with_everything, [(jobs.sweep_shard, 9, 0), (jobs.add_rows, 0, 2)]),
+        (sampled, [(jobs.sweep_shard, 5, 2), (jobs.catch_up, 0, 0)]),
+        (from_the_lead, [(jobs.sweep_shard, 8, 0)]),
+    ],
+    ids=["while binning, and then the lead", "the lead as it catches up", "the lead that deals"],
+)
+def test_lost_members_change_no_bit_of_the_forest(owner, fit, deaths):
+    with ThreadPool(3) as pool:
+        table = pool.load(owner.seal(COLUMNS, id="who"), key=owner.key)
+        with fitting(pool):
+            undisturbed = forest_of(pool, fit(table))
+        with fitting(pool, killing(pool, *deaths)) as begun:
+            np.testing.assert_equal(forest_of(pool, fit(table)), undisturbed)
+        assert set(pool.team.lost) == {victim for _, _, victim in deaths}
+        assert any(job is jobs.catch_up for _, job, _ in begun)
+        with fitting(pool):
+            np.testing.assert_equal(forest_of(pool, fit(table)), undisturbed)
+
+
+def test_a_small_table_is_fitted_on_the_lead(box, threads, owner, caplog, monkeypatch):
+    sealed, begun = owner.seal(COLUMNS, id="who"), []
+    table = threads.load(sealed, key=owner.key)
+    monkeypatch.setattr(threads.team, "_noted", set())
+    monkeypatch.setattr(threads.threads, "before", lambda *job: begun.append(job))
+    model = regressor(table)
+    assert "a fit of trees that is too small to gain is not sharded" in caplog.text
+    assert not pieces(begun)
+    expected = forest_of(box, regressor(box.load(sealed, key=owner.key)))
+    assert_same_up_to_rounding(forest_of(threads, model), expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "limit", "pays"), [(10**5, 2**30, False), (10**7, 2**32, True), (10**5, 2**22, True)]
+)
+def test_many_rows_pay_and_so_do_those_beyond_the_leads_memory(threads, rows, limit, pays):
+    size = costs.FitSize(Settings(), 1, (64,) * 30, 0)
+    assert costs.pays(threads.team, size, Needs(rows, 36, 1, 0), limit) == pays
+
+
+def test_an_evaluation_set_of_one_row_stays_on_the_lead(box, threads, owner):
+    sealed, forests = owner.seal(COLUMNS, id="who"), []
+    for side in threads, box:
+        table = side.load(sealed, key=owner.key)
+        x, y = features(table), target(table)
+        with always_shard():
+            model = gb.trees.BoostingRegressor(**SMALL).fit(x, y, eval_set=(x.head(1), y[:1]))
+        forests.append(forest_of(side, model))
+    np.testing.assert_allclose(forests[0][-1], forests[1][-1], rtol=1e-4)
+
+
+def test_predictions_are_sharded(cramped_threads, streamed, customers_owner):
+    model = regressor(streamed)
+    scores = {"score": model.predict(features(streamed))}
+    expected = exported(cramped_threads, customers_owner, scores)
+    with sharding(cramped_threads) as begun:
+        found = exported(cramped_threads, customers_owner, scores)
+    assert are_read_by_members(begun)
+    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-6)
+
+
+def test_the_forest_is_as_secret_as_the_table_and_costs_no_budget(threads, owner):
+    table = lend_to(threads, owner, {"x": COLUMNS["x"]}, reveal_bytes=8)
+    with fitting(threads) as begun:
+        model = gb.trees.BoostingRegressor(**SMALL).fit(table["x"], table["x"][:, 0])
+    assert pieces(begun)
+    assert table.budget.reveal_bytes == 8
+    with pytest.raises(gb.PolicyError):
+        threads.decrypt(model.feature_importances_)
+
+
+def test_a_table_from_before_it_was_loaded_again_is_fitted_on_the_lead(threads, owner, caplog):
+    sealed = owner.seal(COLUMNS, id="who")
+    table, _ = (threads.load(sealed, grant=grant_to(threads, owner, sealed)) for _ in range(2))
+    with fitting(threads) as begun:
+        regressor(table)
+    assert not pieces(begun)
+    assert "a fit of trees of a table that has since been loaded again" in caplog.text
+
+
+@pytest.mark.parametrize("forgery", ["another shard's", "an earlier sweep's"])
+def test_forged_sums_are_refused_and_the_pool_goes_on(threads, owner, forgery):
+    table, seen = threads.load(owner.seal(COLUMNS, id="who"), key=owner.key), {0: [], 1: []}
+
+    def forge(rank, job, result):
+        if job is not jobs.sweep_shard:
+            return result
+        seen[rank].append(result)
+        if (rank, len(seen[rank])) != (1, 5):  # The second tree's root.
+            return result
+        assert eventually(lambda: len(seen[0]) == 5)
+        return seen[0][4] if forgery == "another shard's" else seen[1][1]
+
+    with fitting(threads, after=forge), pytest.raises(gb.IntegrityError, match="sweep 4, shard 1"):
+        regressor(table)
+    assert eventually(lambda: not any(seat.state for seat in threads.threads.seats))
+    with fitting(threads):
+        regressor(table)
