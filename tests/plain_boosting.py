@@ -9,6 +9,8 @@ from glovebox.trees.boosting import BinCounts, BinnedRows, boost_binned
 from glovebox.trees.forest import Forest
 from glovebox.trees.settings import Settings
 
+SIZES, CATEGORICAL = (40, 12, 4, 3, 8, 6), (1, 2, 4)
+
 
 class Rows(NamedTuple):
     """`bins` is uint8 [rows, columns], where 0 is a gap."""
@@ -16,6 +18,20 @@ class Rows(NamedTuple):
     bins: np.ndarray
     targets: np.ndarray
     weights: np.ndarray | None = None
+
+
+def made_up(classes, rows=1500, seed=0, weighted=False):
+    random = np.random.default_rng(seed)
+    bins = np.stack([random.integers(0, size, rows) for size in SIZES], 1).astype(np.uint8)
+    bins[:, 1] = np.minimum(random.geometric(0.4, rows), 11)  # Its last categories are rare.
+    effects = [np.random.default_rng(size).normal(size=size) for size in SIZES]
+    effects[0] = np.r_[1, np.linspace(-1, 1, 39)]
+    score = sum(effect[own] for effect, own in zip(effects, bins.T, strict=True))
+    score += (bins[:, 0] > 20) * effects[4][bins[:, 4]] + random.normal(size=rows)
+    if classes:
+        score = np.searchsorted(np.quantile(score, np.linspace(0, 0.8, classes + 1)[1:-1]), score)
+    weights = random.uniform(0.2, 2, rows).astype(np.float32) if weighted else None
+    return Rows(bins, score.astype(np.float32), weights)
 
 
 def packed(bins):
@@ -27,8 +43,8 @@ def fit(box, rows, classes, sizes, categorical=(), evaluation=None, progress=Non
     runtime = box._runtime
     given = [
         BinnedRows(
-            runtime.upload(packed(own.bins)),
-            runtime.upload(own.targets.astype(np.float32)),
+            constant(packed(own.bins)),
+            constant(own.targets, np.float32),
             None if own.weights is None else constant(own.weights, np.float32),
         )
         for own in (rows, evaluation)

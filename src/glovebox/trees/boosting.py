@@ -104,7 +104,7 @@ def boost_binned(
 def best_round(losses: Secret) -> Secret:
     """The first with the least loss, from 0. It is the last if no evaluation row counts."""
     is_number = losses == losses
-    return where(is_number.any(), argmin(where(is_number, losses, np.inf)), len(losses) - 1)
+    return where(is_number.sum() > 0, argmin(where(is_number, losses, np.inf)), len(losses) - 1)
 
 
 class _Round(NamedTuple):

@@ -14,7 +14,7 @@ from glovebox.trees.store import Sweeper
 
 # Rows are summed in float32 at first. So a bin that subtraction leaves with less than this part of
 # the hessian that was measured for it may be nothing but rounding, and counts as empty.
-_RESIDUE = 2e-6
+_RESIDUE = 5e-6
 # The search keeps about so many float64 values for each bin of the deepest level.
 _SEARCH_VALUES = 16
 
