@@ -20,7 +20,7 @@ from glovebox.ops.shape import broadcast_to, concatenate
 from glovebox.primitives.index import gather, scatter_add
 from glovebox.rows.records import plain
 from glovebox.training.encodings import TrainedOn
-from glovebox.trees.columns import looked_up, named_codes, numbers_as_names
+from glovebox.trees.columns import looked_up, numbers_as_names
 from glovebox.trees.edges import (
     as_float32,
     even_edges,
@@ -214,7 +214,7 @@ def _from_sample(
         own, codes = sample[:numbers_left], sample[numbers_left:]
         numbers_left -= len(own)
         if len(own):
-            origins = find_origins(own)
+            origins = find_origins(own, bins)
             edges = quantile_edges(as_float32(own, origins), bins)
             edges, origins = runtime.materialize([edges, origins[:, 0]])
             found.edges.append(edges)
@@ -230,7 +230,8 @@ def _is_wide(part: Secret) -> bool:
 
 
 def _bin_for_each(names: CategorySet) -> CategoryBins:
-    return CategoryBins(names, where(named_codes(names), counting(names.count) + 1, GAP))
+    codes = counting(names.count)
+    return CategoryBins(names, where(codes == names.missing, GAP, codes + 1))
 
 
 def _replaced(public: Array, places: list[int], parts: list[Secret]) -> Secret:

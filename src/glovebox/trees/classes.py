@@ -16,6 +16,7 @@ from glovebox.ops.deferred import once
 from glovebox.ops.masks import unmasked
 from glovebox.ops.meaning import has_kind
 from glovebox.ops.names import CategorySet, PublicNames, counting
+from glovebox.ops.order import argsort
 from glovebox.ops.origins import origins
 from glovebox.ops.select import where
 from glovebox.ops.times import time_kind
@@ -37,7 +38,7 @@ class Classes:
     count: int
     names: CategorySet | None = None
     values: Array | None = None
-    # int32, ascending. None if class i is code i.
+    # int32. None if class i is code i.
     codes: Secret | None = None
 
     def numbers(self, labels: Secret) -> Secret:
@@ -79,7 +80,7 @@ class Classes:
             named = numbers_as_names(labels, "y")
             if named is None:
                 raise ShapeError(
-                    "y holds numbers, and the model's classes are categories. Give labels of one kind"
+                    "y holds numbers, and the model's classes are names. Give labels of one kind"
                 )
             labels = named
         codes = self._codes(names)
@@ -114,8 +115,9 @@ def _listed(labels: Secret, listed: list[Any]) -> Classes:
     )
     if has_kind(labels, "category"):
         own = names_of(labels)
-        unknown = [name for name in names if own.public is not None and name not in own.public]
-        require(not unknown, f"n_classes lists {unknown[:1]}, which is no category of y")
+        for name in names:
+            is_known = own.public is None or name in own.public
+            require(is_known, f"n_classes lists {name!r}, which is no category of y")
         return Classes(len(names), PublicNames.of(names, own.encoding.column))
     require(
         all(isinstance(value, Real | np.bool_) for value in listed),
@@ -128,29 +130,31 @@ def _listed(labels: Secret, listed: list[Any]) -> Classes:
 
 
 def _of_categories(names: CategorySet, count: int | None) -> Classes:
-    """Whether one of a column's secret names is the missing category, only `count` can say."""
-    require(
-        names.count - 1 <= MAX_CLASSES,
-        f"y has {names.count:,} categories, and a classifier takes at most {MAX_CLASSES}. List "
-        "the classes as n_classes=[...], and keep their rows with a filter",
-    )
-    allowed = [names.count, names.count - 1]
-    if names.public is not None:
-        allowed = [sum(map(bool, names.public))]
-    require(
-        count is None or count in allowed,
-        f"n_classes is {count}, but y has {allowed[0]} categories. Leave n_classes out, or list "
-        "the classes that you want",
-    )
-    count = allowed[0] if count is None else count
-    if count == names.count:
-        return Classes(max(2, count), names)
+    """A secret name may be that of gaps, or repeat another table's. Only `count` can say so."""
     if names.public is not None:
         named = [code for code, name in enumerate(names.public) if name]
-        return Classes(max(2, count), names, codes=constant(named or [0], INT32))
-    codes = counting(count)
-    after_gap = (names.missing >= 0) & (codes >= names.missing)
-    return Classes(count, names, codes=once(where(after_gap, codes + 1, codes)))
+        require(
+            count in (None, len(named)),
+            f"n_classes is {count}, but y has {len(named)} categories. Leave n_classes out, or "
+            "list the classes that you want",
+        )
+        _require_few(len(named))
+        codes = constant(named, INT32) if 0 < len(named) < names.count else None
+        return Classes(max(2, len(named)), names, codes=codes)
+    if count is None:
+        _require_few(names.count)
+        return Classes(max(2, names.count), names)
+    in_use, is_spare = names.in_use(), counting(names.count) == names.missing
+    is_spare = is_spare if in_use is None else is_spare | ~in_use
+    return Classes(count, names, codes=once(argsort(is_spare.astype(INT32))[:count].astype(INT32)))
+
+
+def _require_few(count: int) -> None:
+    require(
+        count <= MAX_CLASSES,
+        f"y has {count:,} categories, and a classifier takes at most {MAX_CLASSES}. List the "
+        "classes as n_classes=[...], and keep their rows with a filter",
+    )
 
 
 def _possible_values(labels: Secret, count: int | None) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.core.graph import Constant
+from glovebox.core.graph import Alias, Constant
 from glovebox.core.secret import Secret, as_secret, constant, is_lazy, node_of
 from glovebox.core.types import INT32, Array, require
 from glovebox.errors import ShapeError, TableError
@@ -14,9 +14,10 @@ from glovebox.ops.categories import as_name, codes_in, from_names, names_of
 from glovebox.ops.deferred import once
 from glovebox.ops.masks import mask_of, masked, unmasked
 from glovebox.ops.meaning import takes_last_axis
-from glovebox.ops.names import ABSENT, CategorySet, NamesUnion, counting
+from glovebox.ops.names import ABSENT, CategorySet, NamesUnion
 from glovebox.ops.select import where
 from glovebox.primitives.index import gather
+from glovebox.primitives.shape import Broadcast, Reshape
 
 
 def read_column(name: str, value: Any) -> Secret:
@@ -54,9 +55,17 @@ def read_vector(name: str, value: Any) -> Secret:
 def plain_values(column: Secret) -> Array | None:
     """The numbers of a column that the host gave as they are."""
     node = node_of(column)
-    while getattr(node.op, "rearranges", False) and node.inputs[0].type == node.type:
-        node = node.inputs[0]
-    return node.op.value if isinstance(node.op, Constant) and node.meaning is None else None
+    if node.meaning is not None:
+        return None
+    if isinstance(node.op, Constant):
+        return node.op.value
+    if not isinstance(node.op, Alias | Broadcast | Reshape):
+        return None
+    if (values := plain_values(Secret(node.inputs[0]))) is None:
+        return None
+    if isinstance(node.op, Broadcast):
+        return np.broadcast_to(values, column.shape)
+    return values.reshape(column.shape)
 
 
 def numbers_as_names(column: Secret, name: str) -> Secret | None:
@@ -87,9 +96,3 @@ def _codes_among(names: CategorySet, others: CategorySet) -> Secret:
         return names.codes_of(others.public)
     codes = NamesUnion([names, others]).renumbering(1)
     return where(codes < names.count, codes, ABSENT)
-
-
-def named_codes(names: CategorySet) -> Secret:
-    """bool [count]: False for the code of the missing category."""
-    named: Secret = counting(names.count) != names.missing
-    return named

@@ -7,7 +7,7 @@ import numpy as np
 
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import FLOAT32, FLOAT64, INT32, Array
-from glovebox.ops.elementwise import clip, floor, isnan, maximum, minimum
+from glovebox.ops.elementwise import clip, floor, isfinite, isnan, maximum, minimum
 from glovebox.ops.order import sort
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to, concatenate
@@ -17,8 +17,12 @@ from glovebox.primitives.reduce import SegmentScan
 _LARGEST = float(np.finfo(FLOAT32).max)
 # Values that spread over less than this part of their size take at most 1,024 float32 numbers.
 _NARROW = 2.0**-14
+# Numbers that differ by less than this part of their size differ only by float64's rounding.
+_ROUNDING = 2.0**-44
 # A value with the rows of so many bins is cut off from smaller values too.
 _DOMINANT = 4
+# More than the rounding of 255 bins' shares, and less than one row's share.
+_SLACK = 2.0**-15
 # Newton's method has nearly always converged by then. If not, bins are only less even.
 _STEPS = 4
 
@@ -29,19 +33,26 @@ def as_float32(values: Secret, origins: Secret | None) -> Secret:
     return clip(shifted.astype(FLOAT32), -_LARGEST, _LARGEST)
 
 
-def find_origins(sample: Secret) -> Secret:
-    """float64 [columns, 1]: the median where float32 is too coarse for a column, and else 0."""
+def find_origins(sample: Secret, bins: int) -> Secret:
+    """float64 [columns, 1]: 0, or a column's median if float32 needs that taken off its values.
+
+    It does where one float32 number would stand for a whole bin's worth of distinct values.
+    """
     if sample.dtype != FLOAT64:
         return constant(np.zeros((len(sample), 1)))
-    last = (~isnan(sample)).sum(1, keepdims=True) - 1
-    places = constant(np.arange(sample.shape[1]))
+    middle = (~isnan(sample)).sum(1, keepdims=True) // 2
+    median = where(middle == np.arange(sample.shape[1]), sample, 0).sum(1, keepdims=True)
+    is_step = _next(sample, np.nan) - sample > _ROUNDING * abs(sample)
+    distinct = is_step.sum(1, keepdims=True) + 1
 
-    def quantile(share: float) -> Secret:
-        return where(places == floor(share * last), sample, 0).sum(1, keepdims=True)
+    def most_merged(origins: Secret | None) -> Secret:
+        rounded = as_float32(sample, origins)
+        is_merged = is_step & (rounded == _next(rounded, np.nan))
+        return _run_sums(is_merged, rounded).max(1, keepdims=True)
 
-    least, low, median, high, greatest = map(quantile, (0, 0.05, 0.5, 0.95, 1))
-    spread = where(high > low, high - low, greatest - least)
-    return where((spread > 0) & (spread < _NARROW * abs(median)), median, 0)
+    merged = most_merged(None)
+    helps = isfinite(median) & (most_merged(median) < merged)
+    return where(helps & (merged * bins >= distinct), median, 0)
 
 
 def quantile_edges(sample: Secret, bins: int) -> Secret:
@@ -60,8 +71,8 @@ def quantile_edges(sample: Secret, bins: int) -> Secret:
     spare = bins - before_dominant.sum(1, keepdims=True).astype(FLOAT32)
 
     shares = minimum(counts / _rows_per_bin(counts, rows, spare), 1)
-    filled = shares.cumsum(1)
-    ends_bin = (shares == 1) | (floor(filled) > floor(filled - shares))
+    filled = floor(shares.astype(FLOAT64).cumsum(1) + _SLACK)
+    ends_bin = filled > concatenate([_filled(filled, 1, 0), filled[:, :-1]], axis=1)
     # Edges that are left over go between the most frequent neighbours.
     scores = (ends_bin | before_dominant).astype(FLOAT32) + (counts + next_counts) / (2 * rows)
 
@@ -88,10 +99,14 @@ def most_frequent(sample: Secret, bins: int) -> Secret:
 
 def _counts(sample: Secret) -> Secret:
     """float32: at the last of each run of equal values, its length. Elsewhere, and for NaN, 0."""
-    is_last = sample != _next(sample, np.nan)
-    is_first = concatenate([broadcast_to(True, (len(sample), 1)), is_last[:, :-1]], axis=1)
-    lengths = SegmentScan(1, "sum")((~isnan(sample)).astype(FLOAT32), is_first)
-    return where(is_last, lengths, 0)
+    return _run_sums(~isnan(sample), sample)
+
+
+def _run_sums(flags: Secret, values: Secret) -> Secret:
+    """float32: at the last of each run of equal values, how many flags it has. Elsewhere 0."""
+    is_last = values != _next(values, np.nan)
+    is_first = concatenate([broadcast_to(True, (len(values), 1)), is_last[:, :-1]], axis=1)
+    return where(is_last, SegmentScan(1, "sum")(flags.astype(FLOAT32), is_first), 0)
 
 
 def _next(values: Secret, last: float) -> Secret:

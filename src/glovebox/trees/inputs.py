@@ -15,7 +15,7 @@ from glovebox.errors import ShapeError, TableError
 from glovebox.frame.alignment import orders_of
 from glovebox.frame.facts import derived_facts
 from glovebox.frame.table import Table, relation_of
-from glovebox.ops.categories import has_name
+from glovebox.ops.categories import has_name, names_of
 from glovebox.ops.elementwise import isinf, isnan
 from glovebox.ops.encodings import warn
 from glovebox.ops.gaps import isna, with_misses_as_gaps
@@ -27,13 +27,12 @@ from glovebox.rows.records import plain
 from glovebox.sealed.header import Column
 from glovebox.training.alignment import check_alignment
 from glovebox.training.batches import Dataset
-from glovebox.trees.classes import Classes as Classes
-from glovebox.trees.classes import read_classes as read_classes
+from glovebox.trees.classes import Classes
 from glovebox.trees.columns import read_column, read_vector
 
 _NO_CLASS = (
     "y has a label that is none of the model's classes. Numbers with no declared range are taken "
-    "to be 0 or 1: for others, give n_classes, as a count or a list. Or drop those rows with a filter"
+    "to be 0 or 1. Give n_classes, as a count or a list, or drop those rows with a filter"
 )
 _INFINITE = "y has a label that is infinite in float32. Drop those rows with a filter, or scale y"
 _BAD_WEIGHT = "sample_weight has a negative or infinite weight. Clip the weights, with gb.clip"
@@ -110,8 +109,7 @@ def read_features(
         require(wanted, "X has no columns")
         parts = {name: read_column(name, columns[name]) for name in wanted}
         own_names = tuple(n for name, part in parts.items() for n in _column_names(name, part))
-    for name, part in parts.items():
-        _require_usable(name, part, len(next(iter(parts.values()))) if part.ndim else 0)
+    _require_usable(parts)
     if names is not None and own_names not in (None, names):
         _refuse_other_shapes(names, own_names or ())
     if (runtime := runtime or runtime_among(x, *parts.values())) is None:
@@ -176,29 +174,33 @@ def _holding(columns: Mapping[str, Any], names: Sequence[str]) -> list[str]:
 
 
 def _refuse_other_shapes(names: Sequence[str], found: Sequence[str]) -> None:
-    odd = min(set(names) ^ set(found)).rpartition("[")[0] or min(set(names) ^ set(found))
+    odd = min(set(names) ^ set(found)).rsplit("[", 1)[0]
     raise TableError(
         f"the column {odd!r} has another number of values in each row than the model was fitted on"
     )
 
 
-def _require_usable(name: str, part: Secret, rows: int) -> None:
-    title = "X" if name == "X" else repr(name)
-    if has_kind(part, "id"):
-        raise TableError(
-            f"{title} holds ids, which are hashes, so trees cannot split on them. Leave it out, "
-            f"with drop(columns=[{name!r}]), or ask the owner to seal it with --categorical"
+def _require_usable(parts: Mapping[str, Secret]) -> None:
+    first = next(iter(parts.values()))
+    for name, part in parts.items():
+        if has_kind(part, "id"):
+            raise TableError(
+                f"{name!r} holds ids, which are hashes, so trees cannot split on them. Leave it "
+                f"out, with drop(columns=[{name!r}]), or have it sealed with --categorical"
+            )
+        if has_kind(part, "text"):
+            raise TableError(
+                f"{name!r} holds text, which trees cannot split on. Leave it out, with "
+                f"drop(columns=[{name!r}]), or assign numbers that are made from its tokens"
+            )
+        require(
+            part.ndim and part.size,
+            f"{name!r} needs at least one row and one column, and has the shape {part.shape}",
         )
-    if has_kind(part, "text"):
-        raise TableError(
-            f"{title} holds text, which trees cannot split on. Leave it out, with "
-            f"drop(columns=[{name!r}]), or assign numbers that are made from its tokens"
+        require(
+            len(part) == len(first),
+            f"{name!r} has {len(part):,} rows, and the first column {len(first):,}",
         )
-    require(
-        part.ndim and part.size,
-        f"{title} needs at least one row and one column, and has the shape {part.shape}",
-    )
-    require(len(part) == rows, f"{title} has {len(part):,} rows, and the first column {rows:,}")
 
 
 def _flattened(part: Secret) -> Secret:
@@ -236,6 +238,8 @@ def _targets(labels: Secret, classes: Classes | None) -> tuple[Secret, dict[str,
         return where(isinf(values), np.nan, values), faults
     numbers = classes.numbers(labels)
     if labels.dtype == BOOL and classes.names is None:
+        return numbers, {}
+    if has_kind(labels, "category") and classes.names is names_of(labels) and classes.codes is None:
         return numbers, {}
     present = has_name(labels) if has_kind(labels, "category") else ~isna(labels)
     return numbers, {_NO_CLASS: present & isnan(numbers)}

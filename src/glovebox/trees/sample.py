@@ -1,8 +1,9 @@
-"""A uniform sample of the rows that count, drawn without learning which those are.
+"""A random sample of the rows that count, drawn without learning which those are.
 
 Row i competes for slot i % SAMPLE_ROWS, and the row that counts and has the highest of some public
-random priorities gets it. So a filter that keeps few rows loses almost none of them. The sample
-depends on neither the enclave's memory nor the size of its chunks.
+random priorities gets it. So a filter that keeps few rows loses almost none of them. Rows
+with fewer rivals are likelier to be drawn, which makes bins a little less even. The sample depends
+on neither the enclave's memory nor the size of its chunks.
 """
 
 from collections.abc import Iterator, Sequence
