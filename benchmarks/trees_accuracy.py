@@ -94,9 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    print(
-        "| Table | Score | Glovebox | LightGBM, same settings | Difference | Its defaults | Target |"
-    )
+    print("| Table | Score | Glovebox | LightGBM | Difference | LightGBM's defaults | Target |")
     print("|---|---|---|---|---|---|---|")
     with gb.Enclave() as box:
         for title, label, splits in tasks(folder):
