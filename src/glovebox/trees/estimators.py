@@ -11,11 +11,11 @@ from glovebox.core.types import Array, require
 from glovebox.host import Enclave, runtime_of
 from glovebox.ops.masks import masked
 from glovebox.ops.names import counting
-from glovebox.ops.order import argmin
 from glovebox.owner.progress import progress_line
 from glovebox.sealed.files import StrPath
 from glovebox.training.private import Privacy
 from glovebox.trees import checkpoints, fitting, metrics, scoring
+from glovebox.trees.boosting import best_round
 from glovebox.trees.classes import Classes, read_classes
 from glovebox.trees.model import FittedModel, class_numbers, probabilities
 from glovebox.trees.parameters import NotFittedError, Parameterized
@@ -152,7 +152,7 @@ class _Boosting(Parameterized):
     @property
     def best_iteration_(self) -> Secret:
         """The last round that was kept, from 0: the one with the least loss on `eval_set`."""
-        return argmin(self.validation_loss_)
+        return best_round(self.validation_loss_)
 
     @property
     def _model(self) -> FittedModel:
@@ -209,7 +209,7 @@ class BoostingClassifier(_Boosting):
 
     @property
     def classes_(self) -> Array | Secret:
-        """The label of each column of `predict_proba`. A Secret, if the names are not yours to see."""
+        """The label of each column of `predict_proba`. A Secret, if the names are secret."""
         model = self._model
         assert model.classes is not None
         labels = model.classes.labels(counting(model.classes.count))

@@ -78,7 +78,7 @@ def class_numbers(margins: Secret) -> Secret:
 
 
 def table_label(features: Features) -> Handle | None:
-    """A value with the label of a sealed table that the rows come from. It asks the enclave nothing."""
+    """A value with the label of a sealed table that the rows come from. This cannot fail."""
     for node in ancestors(map(node_of, features.parts), operands):
         if isinstance(node.op, Stored | Streamed) and node.op.source and node.op.source.names:
             label: Handle = node.op.source.names.label

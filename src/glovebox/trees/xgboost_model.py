@@ -29,11 +29,11 @@ def as_booster(model: FittedModel) -> Any:
         import xgboost
     except ImportError:
         raise UnsupportedError(
-            "to_xgboost needs XGBoost: pip install 'glovebox-ml[xgboost]'. Nothing was released"
+            "to_xgboost needs XGBoost: pip install 'glovebox-ml[xgboost]'. Nothing was spent"
         ) from None
     if [int(part) for part in xgboost.__version__.split(".")[:2]] < _VERSION[:2]:
         raise UnsupportedError(
-            f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}. Nothing was released"
+            f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}. Nothing was spent"
         )
     names = {place: own.names.plain() for place, own in model.bins.categories.items()}
     document = _document(model, _released(model), names)

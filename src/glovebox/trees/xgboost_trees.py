@@ -42,7 +42,7 @@ def as_xgboost_tree(
     covers, values = _node_totals(tree)
     goes_right = np.unpackbits(tree.sets.astype("<i4").view(np.uint8), -1, bitorder="little")
     goes_right = goes_right[:, : edges.shape[1] + 2].astype(bool)
-    splits = goes_right.any(1)
+    splits: Array = goes_right.sum(1) > 0
 
     def below_idle(node: int) -> int:
         """Where the rows of a node end up next, as one that does not split sends them all left."""
