@@ -31,6 +31,9 @@ from glovebox.wire.codec import NoRoomError
 
 # An evaluation set is read once a round and not once a level, so it keeps only this part of memory.
 _EVALUATION_PART = 8
+# The training rows may keep all of it. But the host can only estimate what else is needed, as the
+# kernels' memory grows with the enclave's threads. So a fit that is refused begins again with less.
+_TRAINING_PARTS = 1, 4
 # Finished rounds are joined when they are in so many pieces.
 _MOST_PIECES = 64
 
@@ -87,18 +90,20 @@ def boost_binned(
     progress: Callable[[int], None],
 ) -> tuple[Forest, Secret | None]:
     """As `boost`, from the training rows and maybe the evaluation rows."""
-    try:
-        return _Fit(runtime, settings, classes, counts).run(rows, progress)
-    except BaseException as error:
-        # A notebook keeps the last traceback, whose frames would keep chunks and histograms.
-        traceback.clear_frames(error.__traceback__)
-        if not isinstance(error, NoRoomError):
+    for part in _TRAINING_PARTS:
+        try:
+            return _Fit(runtime, settings, classes, counts).run(rows, part, progress)
+        except NoRoomError as error:
+            detail = str(error)
+        except BaseException as error:
+            # A notebook keeps the last traceback, whose frames would keep chunks and histograms.
+            traceback.clear_frames(error.__traceback__)
             raise
-        raise NoRoomError(
-            "the enclave has too little memory for these trees. A level's histograms grow with "
-            "2**max_depth, max_bins, the columns and the classes: lower one of those, drop Secrets "
-            f"that are no longer needed, or raise `serve --memory`. In detail: {error}"
-        ) from None
+    raise NoRoomError(
+        "the enclave has too little memory for these trees. A level's histograms grow with "
+        "2**max_depth, max_bins, the columns and the classes: lower one of those, drop Secrets "
+        f"that are no longer needed, or raise `serve --memory`. In detail: {detail}"
+    )
 
 
 def best_round(losses: Secret) -> Secret:
@@ -125,10 +130,13 @@ class _Fit:
         self._random = np.random.default_rng(settings.random_state)
 
     def run(
-        self, rows: Sequence[BinnedRows], progress: Callable[[int], None]
+        self, rows: Sequence[BinnedRows], part: int, progress: Callable[[int], None]
     ) -> tuple[Forest, Secret | None]:
+        """The training rows keep at most 1 / `part` of the memory."""
+        if (least := self._grower.least_bytes) > (limit := self._runtime.session.sizes.limit):
+            raise NoRoomError(f"they take over {least:,} bytes, and the enclave has {limit:,}")
         with ExitStack() as stack:
-            stores = self._open(stack, rows)
+            stores = self._open(stack, rows, part)
             weights, sums = zip(
                 *(s.sweep(TargetSums(self._loss), None) for s in stores), strict=True
             )
@@ -150,8 +158,10 @@ class _Fit:
         *fields, mean = self._runtime.materialize([*_up_to(forest, best_round(mean)), mean])
         return Forest(*fields), mean
 
-    def _open(self, stack: ExitStack, rows: Sequence[BinnedRows]) -> list[Sweeper]:
-        runtime, outputs, beside = self._runtime, self._loss.outputs, self._grower.bytes
+    def _open(self, stack: ExitStack, rows: Sequence[BinnedRows], part: int) -> list[Sweeper]:
+        runtime, outputs, grower = self._runtime, self._loss.outputs, self._grower
+        # Joining the finished rounds copies them.
+        beside = grower.most_bytes + 2 * self._settings.n_estimators * grower.grown_bytes
         sets = [[column for column in own if column is not None] for own in rows]
         size = FitSize(self._settings, outputs, self._bins, beside)
         if on_members := stack.enter_context(sharded_stores(runtime, sets, size)):
@@ -161,7 +171,7 @@ class _Fit:
             stack.enter_context(open_store(runtime, own, outputs, beside, _EVALUATION_PART))
             for own in sets[1:]
         ]
-        return [stack.enter_context(open_store(runtime, sets[0], outputs, beside)), *held]
+        return [stack.enter_context(open_store(runtime, sets[0], outputs, beside, part)), *held]
 
     def _constant_trees(self, base: Secret) -> Trees:
         """They stand for the round before the first, and give the margins their start."""

@@ -15,8 +15,10 @@ from glovebox.trees.store import Sweeper
 # Rows are summed in float32 at first. So a bin that subtraction leaves with less than this part of
 # the hessian that was measured for it may be nothing but rounding, and counts as empty.
 _RESIDUE = 5e-6
-# The search keeps about so many float64 values for each bin of the deepest level.
-_SEARCH_VALUES = 16
+# For each bin of the deepest level, the search keeps at least and at most so many float64 values.
+_LEAST_VALUES, _MOST_VALUES = 4, 16
+# About what the enclave keeps of a level's programs: for its search, and for each output.
+_SEARCH_PROGRAM, _OUTPUT_PROGRAM = 300 << 10, 50 << 10
 
 
 class Draw(NamedTuple):
@@ -69,8 +71,12 @@ class Grower:
         self._lefts = LeftHistograms(loss, tuple(bins), settings.subsample)
         self.words = self._search.words
         deepest = loss.outputs * 2 ** (settings.max_depth - 1) * len(bins) * max(bins)
-        # About the most that the histograms and the search take in the enclave.
-        self.bytes: int = _SEARCH_VALUES * FLOAT64.itemsize * deepest
+        programs = settings.max_depth * (_SEARCH_PROGRAM + loss.outputs * _OUTPUT_PROGRAM)
+        # What growing takes in the enclave, beside the rows.
+        self.least_bytes: int = _LEAST_VALUES * FLOAT64.itemsize * deepest
+        self.most_bytes: int = _MOST_VALUES * FLOAT64.itemsize * deepest + programs
+        # A round's columns, sets, leaves, gains and covers.
+        self.grown_bytes: int = loss.outputs * 2**settings.max_depth * 4 * (4 + self.words)
 
     def grow(
         self, rows: Sweeper, call: Callable[..., Any], last: Trees, draw: Draw, weight: Secret

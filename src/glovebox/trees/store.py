@@ -65,6 +65,8 @@ class Room(NamedTuple):
     chunk_rows: int
     columns: int
     margins: int
+    # The part of `columns` that is free only once all rows have been read.
+    later: int = 0
 
 
 class _Pile:
@@ -78,13 +80,14 @@ class _Pile:
 
     @property
     def spools(self) -> bool:
-        return self._spool is not None
+        return any(isinstance(chunk, range) for chunk in self._chunks)
 
     def add(self, values: list[Secret]) -> None:
         """The values must have been computed. Spooled ones can be read once all have come."""
         rows, session = len(values[0]), self._runtime.session
-        self._room -= sum(type_of(value).nbytes for value in values)
-        if self._room >= 0:
+        size = sum(type_of(value).nbytes for value in values)
+        if self._spool is None and size <= self._room:
+            self._room -= size
             self._chunks.append(values)
         else:
             if self._spool is None:
@@ -101,6 +104,16 @@ class _Pile:
         assert self._spool is not None
         handles = self._spool.fetch(range(len(self._spool.header.columns)), chunk)
         return list(map(self._runtime.stored, handles))
+
+    def widen(self, room: int) -> None:
+        """Keep so many bytes more in the enclave."""
+        self._room += room
+        for index, chunk in enumerate(self._chunks):
+            if isinstance(chunk, range) and self._spool is not None:
+                if (size := len(chunk) * self._spool.header.row_size) > self._room:
+                    return
+                self._room -= size
+                self._chunks[index] = self.read(index)
 
     def drop(self, index: int) -> None:
         self._chunks[index] = []
@@ -120,7 +133,7 @@ class RowStore:
         self._runtime, self._rows, self._outputs, self._room = runtime, rows, outputs, room
         self._call = Compiler(runtime)
         self._starts = range(first_row, first_row + rows, room.chunk_rows)
-        self._columns = _Pile(runtime, rows, room.columns)
+        self._columns = _Pile(runtime, rows, room.columns - room.later)
         self._margins = _Pile(runtime, rows, room.margins)
         # The rows so far, and the parts of the chunk that is not yet full.
         self._added, self._parts = 0, list[list[Secret]]()
@@ -139,7 +152,8 @@ class RowStore:
                 del joined
 
     def finish(self) -> None:
-        """Make the margins. Their memory may be that which reading the rows took."""
+        """Make the margins. This may use the memory that reading the rows took."""
+        self._columns.widen(self._room.later)
         for start in self._starts:
             shape = min(self._room.chunk_rows, self._starts.stop - start), self._outputs
             zeros = broadcast_to(constant(0, FLOAT32), shape)
@@ -285,4 +299,5 @@ def reserved_room(
         while_sweeping = spare + least - needs.sweeping(sizes)
         while_filling = spare + least - needs.filling(sizes, reading)
         margins = min(needs.margins, while_sweeping)
-        yield Room(chunk_rows, min(while_filling, while_sweeping - margins), margins)
+        columns = while_sweeping - margins
+        yield Room(chunk_rows, columns, margins, max(0, columns - while_filling))
