@@ -1,5 +1,7 @@
 """scikit-learn's conventions, predictions as Secrets, and tables with nothing to learn."""
 
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -97,6 +99,12 @@ def test_a_clone_is_not_fitted(table, graded):
             call()
     with pytest.raises(ValueError, match="not fitted yet"):
         check_is_fitted(model)
+
+
+def test_a_fitted_model_is_copied_and_not_pickled(box, table, graded):
+    np.testing.assert_equal(*box.decrypt([m.predict(table) for m in (copy.deepcopy(graded), graded)]))
+    with pytest.raises(gb.UnsupportedError, match="Use save"):
+        pickle.dumps(graded)
 
 
 def test_fitted_attributes(box, table, graded):

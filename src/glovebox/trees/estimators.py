@@ -23,7 +23,7 @@ from glovebox.trees.settings import Settings
 from glovebox.trees.xgboost_model import as_booster
 
 
-class _Boosting(Parameterized):
+class BoostingEstimator(Parameterized):
     def __init__(
         self,
         *,
@@ -169,7 +169,7 @@ class _Boosting(Parameterized):
         return None
 
 
-class BoostingClassifier(_Boosting):
+class BoostingClassifier(BoostingEstimator):
     """Gradient-boosted trees for two or more classes. docs/trees.md describes the parameters."""
 
     _estimator_kind = "classifier"
@@ -240,7 +240,7 @@ class BoostingClassifier(_Boosting):
         return read_classes(y, self.n_classes)
 
 
-class BoostingRegressor(_Boosting):
+class BoostingRegressor(BoostingEstimator):
     """Gradient-boosted trees for a number. docs/trees.md describes the parameters."""
 
     _estimator_kind = "regressor"

@@ -1,7 +1,7 @@
 """All that a fit leaves behind, and what it predicts for rows."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.session import Handle
@@ -9,6 +9,7 @@ from glovebox.client.workspace import working
 from glovebox.core.graph import Stored, Streamed, ancestors
 from glovebox.core.secret import Secret, node_of
 from glovebox.core.types import INT32
+from glovebox.errors import UnsupportedError
 from glovebox.nn.activations import sigmoid, softmax
 from glovebox.ops.elementwise import isnan
 from glovebox.ops.order import argmax
@@ -37,6 +38,13 @@ class FittedModel:
     losses: Secret | None = None
     # A value with the table's label, to seal private trees under, as they have none.
     label: Handle | None = None
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """It never changes, so a copy of an estimator can share it."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("fitted trees cannot be pickled. Use save(path), or to_xgboost()")
 
     def read(self, x: Any) -> Features:
         return read_features(x, self.names, self.runtime)
