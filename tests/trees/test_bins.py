@@ -261,3 +261,5 @@ def test_a_matrix_that_was_encoded_otherwise_gets_a_warning(box, owner):
         binned(box, bins, second.features(["a", "b"]))
     with pytest.warns(UserWarning, match="in another order"):
         binned(box, bins, first.features(["b", "a"]))
+    with pytest.warns(UserWarning, match="in another order"):
+        binned(box, bins_of(first[["b", "a"]]), first)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support import Owner
+from texts import like_bert, saved
 
 import glovebox as gb
 from glovebox.errors import ShapeError, TableError, UnsupportedError
@@ -230,6 +231,13 @@ def test_columns_are_found_by_name(box, table):
         read_features(rows.assign(pair=np.zeros((6, 3))), names)
     with pytest.raises(TableError, match="finds its columns by name"):
         read_features(table[["x", "stars", "three", "binary"]], names)
+
+
+def test_text_is_refused(box, owner, tmp_path):
+    tokenizer = saved(like_bert(), tmp_path)
+    path = owner.seal({"note": ["good", "the"]}, text=["note"], tokenizer=tokenizer, max_tokens=4)
+    with pytest.raises(TableError, match=r"'note' holds text.*drop\(columns=\['note'\]\)"):
+        read_features(box.load(path, key=owner.key))
 
 
 def test_rows_that_trees_cannot_take_are_refused(table):

@@ -80,7 +80,7 @@ class Bins:
                 f"{features.width:,}"
             )
         if self.trained_on is not None:
-            self.trained_on.check(features.parts)
+            self.trained_on.check([_as_matrix(features)])
         # Columns lie along the first axis here, so that each is compared with one edge at a time.
         numbers, coded = list[Secret](), dict[int, Secret]()
         for part, places in zip(features.parts, features.places, strict=True):
@@ -241,9 +241,14 @@ def _replaced(public: Array, places: list[int], parts: list[Secret]) -> Secret:
     return gather(concatenate([constant(public), *parts]), constant(sources))
 
 
+def _as_matrix(features: Features) -> Secret:
+    """The columns side by side, for their order and their encodings."""
+    return concatenate([part.reshape(features.rows, -1) for part in features.parts], axis=1)
+
+
 def encodings_of(features: Features) -> TrainedOn | None:
     if features.names is not None or has_kind(features.parts[0], "category"):
         return None
     trained_on = TrainedOn()
-    trained_on.add(features.parts)
+    trained_on.add([_as_matrix(features)])
     return trained_on
