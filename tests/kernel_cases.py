@@ -70,6 +70,10 @@ def _derived(name, m, n):
     return list(found)
 
 
+def _int32(*shape):
+    return TensorType(shape, INT32)
+
+
 def _chosen(name, m, n):
     grid, line, thin, flags = (m, n), (m * n,), (m * n // 3, 3), TensorType((m, n), BOOL)
     along = [((0,), grid), ((1,), grid), ((0,), line), ((0,), thin), ((1,), thin)]
@@ -90,6 +94,21 @@ def _chosen(name, m, n):
         "segment_scan": [
             ((axis, combine), grid, flags)
             for axis, combine in ((1, "first"), (0, "sum"), (1, "max"), (1, "sum"))
+        ],
+        # A pass takes 32 nodes and 32 columns, and sums 1 to 4 vectors of bins at once.
+        "tree_histogram": [
+            ((nodes, bins), _int32(rows, words), _int32(rows), (rows, 2))
+            for nodes, bins, rows, words in [
+                (3, (5, 17), m * n // 2, 1),
+                *[(1, (9, 33, 49, 65, 256), 800, 2), (34, (2,) * 33, 200, 9)] * (m > 100),
+            ]
+        ],
+        "tree_leaves": [
+            ((), _int32(rows, words), _int32(*inner), _int32(*inner, set_words), leaves)
+            for rows, words, set_words, inner, leaves in [
+                (m * n, 1, 1, (1, 3), (1, 4)),
+                *[(m * n // 9, 9, 2, (3, 63), (3, 64))] * (m > 16),
+            ]
         ],
         "sum max min": [((axis,), x) for axis, x in along] + [(((0, 2),), images)],
         "mask": [((), grid, flags), ((), (n,), flags)],

@@ -6,6 +6,7 @@ A new op needs a case here and nowhere else: see docs/adding-an-op.md.
 import math
 
 import numpy as np
+import plain_trees
 import tensorflow as tf
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -13,7 +14,7 @@ from op_draws import Call
 
 import glovebox as gb
 from glovebox.core.registry import FUNCTIONS
-from glovebox.primitives import index, order, patches, random, reduce, select
+from glovebox.primitives import index, order, patches, random, reduce, select, trees
 
 tnp = tf.experimental.numpy
 
@@ -371,6 +372,31 @@ def _(draw, name):
 
     inputs = [draw.ints(shape, -9, 9), draw.flags(shape)]
     return Call(inputs, reduce.SegmentScan(axis, combine), expected, None)
+
+
+@case("tree_histogram")
+def _(draw, name):
+    *rows, words = draw.shape(1) + (draw.between(1, 2),)
+    bins = tuple(draw(st.lists(st.integers(1, 5), min_size=1, max_size=4 * words)))
+    op = trees.TreeHistogram(draw.between(1, 3), bins)
+    binned = plain_trees.packed(draw.ints((*rows, 4 * words), 0, 6))
+    nodes, terms = draw.ints(rows, -1, 4).astype(np.int32), draw.ints((*rows, 2), -9, 9)
+
+    def ours(binned, nodes, terms):
+        return op(binned, nodes, terms.astype(np.float32))
+
+    def expected(*inputs):
+        return plain_trees.histogram(*inputs, op.nodes, bins)
+
+    return Call([binned, nodes, terms], ours, expected, None)
+
+
+@case("tree_leaves")
+def _(draw, name):
+    *stack, rows = draw.shape(1)
+    sizes = draw.between(1, 2), draw.between(0, 3), draw.between(0, 3), draw.between(1, 8)
+    inputs = plain_trees.random_forest(draw.random, rows, *sizes, stack=stack)
+    return Call(inputs, trees.tree_leaves, plain_trees.leaves, None)
 
 
 @case("slice_add")

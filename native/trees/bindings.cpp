@@ -35,13 +35,16 @@ Strided<T> strided(const In<T, 2>& x) {
 
 void bind_histogram(nb::module_& module, const TreeKernels& kernels) {
     const auto exact = nb::arg().noconvert();
-    module.def("tree_histogram_bytes", [&kernels](Size rows, Size nodes, Size columns, Size widest, int threads) {
+    module.def("tree_histogram_bytes", [&kernels](Size rows, Size nodes, Size columns, Size widest,
+                                                  int threads) {
         require(rows >= 0 && nodes > 0 && columns > 0 && widest > 0 && threads > 0);
-        return kernels.histogram_bytes({rows, nodes, columns, widest}, threads) + columns * Size(sizeof(int));
+        const Size counts = columns * sizeof(int);
+        return counts + kernels.histogram_bytes({rows, nodes, columns, widest}, threads);
     });
     module.def("tree_histogram", [&kernels](In<Word, 2> binned, In<Word, 1> node, In<float, 2> terms,
                                             nb::tuple counts, Dense<double, 4> out, int threads) {
-        const HistogramShape shape = {Size(binned.shape(0)), Size(out.shape(0)), Size(out.shape(1)), Size(out.shape(2))};
+        const HistogramShape shape = {Size(binned.shape(0)), Size(out.shape(0)), Size(out.shape(1)),
+                                      Size(out.shape(2))};
         require(has_shape(node, {shape.rows}) && has_shape(terms, {shape.rows, 2}) && out.shape(3) == 2);
         require(out.size() && shape.nodes < kTooLong && shape.widest <= 256 && threads > 0);
         require(Size(counts.size()) == shape.columns && shape.columns <= 4 * Size(binned.shape(1)));
@@ -61,18 +64,18 @@ void bind_histogram(nb::module_& module, const TreeKernels& kernels) {
 
 void bind_leaves(nb::module_& module, const TreeKernels& kernels) {
     const auto exact = nb::arg().noconvert();
-    module.def("tree_leaves_bytes", [&kernels](Size words, int threads) {
-        return threads * kernels.leaves_bytes({1, words, 1, 0, 1}, 1);
-    });
-    module.def("tree_leaves", [&kernels](In<Word, 2> binned, Dense<const Word, 2> columns, Dense<const Word, 3> sets,
-                                         Dense<const Word, 2> leaves, Dense<Word, 2> out, int threads) {
+    module.def("tree_leaves_bytes", kernels.leaves_bytes);
+    module.def("tree_leaves", [&kernels](In<Word, 2> binned, Dense<const Word, 2> columns,
+                                         Dense<const Word, 3> sets, Dense<const Word, 2> leaves,
+                                         Dense<Word, 2> out, int threads) {
         const Size trees = leaves.shape(0), count = leaves.shape(1), set_words = sets.shape(2);
         require(0 < count && count <= 1 << 20 && !(count & (count - 1)) && set_words <= 8 && threads > 0);
-        const ForestShape shape = {Size(binned.shape(0)), Size(binned.shape(1)), trees, __builtin_ctzll(count), set_words};
+        const ForestShape shape = {Size(binned.shape(0)), Size(binned.shape(1)), trees,
+                                   __builtin_ctzll(count), set_words};
         require(has_shape(columns, {trees, count - 1}) && has_shape(sets, {trees, count - 1}));
         require(has_shape(out, {shape.rows, trees}) && 0 < shape.words && shape.words < kTooLong);
         const nb::gil_scoped_release released;
-        const Workspace workspace(kernels.leaves_bytes(shape, threads));
+        const Workspace workspace(kernels.leaves_bytes(shape.words, threads));
         kernels.leaves({shape, strided(binned), columns.data(), sets.data(), leaves.data()}, out.data(),
                        workspace.data, team_of(threads));
     }, exact, exact, exact, exact, exact, exact);

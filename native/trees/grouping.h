@@ -17,14 +17,16 @@ class Grouping {
     static constexpr int kLaneAt = 16, kKeyAt = 24;
     // So many stages are done in registers.
     static constexpr int kFused = 3;
+    // The permutations of so many vectors share one vector of switches.
+    static constexpr int kPacked = 8;
 
   public:
     // `vectors` is a power of two, and there are at most 2^16 rows.
     Grouping(Size vectors, int key_bits, Words* switches)
         : vectors_(vectors), stages_(__builtin_ctzll(vectors)), key_bits_(key_bits), switches_(switches) {}
 
-    // The switches of one bit take less than two planes.
-    static Size planes_for(int key_bits) { return 2 * key_bits; }
+    // The switches of one bit take at most a plane, with up to 2^12 vectors.
+    static Size planes_for(int key_bits) { return key_bits; }
 
     // Sets the switches, and groups the keys.
     void set(Words* keys) const {
@@ -33,9 +35,13 @@ class Grouping {
         for (int bit = 0; bit < key_bits_; ++bit) {
             address(keys, kKeyAt + bit);
             switches = between_vectors<true>(keys, switches);
-            for (Size v = 0; v < vectors_; ++v) {
-                keys[v] = between_lanes(keys[v], std::make_integer_sequence<int, kWords>());
-                *switches++ = keys[v] >> kLaneAt;
+            for (Words* at = keys; at < keys + vectors_; at += kPacked) {
+                Words sources = {};
+                UNROLL for (int i = 0; i < kPacked; ++i) {
+                    at[i] = between_lanes(at[i], std::make_integer_sequence<int, kWords>());
+                    sources |= shifted_left(at[i] >> kLaneAt & 15, 4 * i);
+                }
+                *switches++ = sources;
             }
         }
         for (Size v = 0; v < vectors_; ++v) keys[v] >>= kKeyAt;
@@ -45,7 +51,10 @@ class Grouping {
         Words* switches = switches_;
         for (int bit = 0; bit < key_bits_; ++bit) {
             switches = between_vectors<false>(plane, switches);
-            for (Size v = 0; v < vectors_; ++v) plane[v] = permuted(plane[v], *switches++);
+            for (Words* at = plane; at < plane + vectors_; at += kPacked) {
+                const Words sources = *switches++;
+                UNROLL for (int i = 0; i < kPacked; ++i) at[i] = permuted(at[i], sources >> 4 * i);
+            }
         }
     }
 
@@ -85,7 +94,7 @@ class Grouping {
         for (Size start = 0; start < vectors; start += kCount * step)
             for (Words* at = plane + start; at < plane + start + step; ++at) {
                 Words x[kCount], swaps = Sets ? Words{} : *switches;
-                UNROLL for (int i = 0; i < kCount; ++i) x[i] = at[i * step];
+                UNROLL for (int i = 0; i < kCount; ++i) x[i] = in_register<Word>(at[i * step]);
                 int swap = 0;
                 UNROLL for (int stage = 0; stage < Stages; ++stage)
                     UNROLL for (int low = 0; low < kCount; ++low) {

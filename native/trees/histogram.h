@@ -15,41 +15,29 @@ namespace trees {
 // One pass over the rows takes at most so many nodes, and so many words of each row.
 constexpr Size kPassNodes = 32, kPassWords = 8;
 // So many rows have their subsets' sums in the first-level cache at once.
-#ifndef TILE
-#define TILE 512
-#endif
-constexpr Size kTile = TILE;
-#ifdef TUNE
-Size gSlots, gBlock;
-#endif
+constexpr Size kTile = 512;
 
 // How a piece is laid out. Its `slots` hold rows and padding. All sizes are powers of two.
 struct Layout {
     Size nodes, slots, block;
 
     // For the next piece, if so many rows are left.
-    Layout(Size nodes, Size rows) : nodes(nodes), slots(nodes <= 2 ? 8192 : 16384) {
-#ifdef TUNE
-        slots = gSlots;
-#endif
+    Layout(Size nodes, Size rows) : nodes(nodes), slots(nodes <= 8 ? 8192 : 16384) {
+        while (slots > kTile && rows < capacity(slots / 2)) slots /= 2;
         block = block_for(slots);
-        while (slots > kTile && rows <= slots / 2 - (nodes - 1) * block_for(slots / 2)) block = block_for(slots /= 2);
     }
 
-    Size rows() const { return slots - (nodes - 1) * block; }
+    Size rows() const { return capacity(slots); }
     Size vectors() const { return slots / kWords; }
     int key_bits() const { return nodes == 1 ? 0 : 64 - __builtin_clzll(nodes - 1); }
-    // Those of the words, two of terms, one of keys, a spare one, and the network's.
-    Size planes() const { return kPassWords + 4 + Grouping::planes_for(key_bits()); }
 
   private:
+    Size capacity(Size size) const { return size - (nodes - 1) * block_for(size); }
+
     // Long blocks need more padding, and short ones more masked additions.
     Size block_for(Size size) const {
-#ifdef TUNE
-        return smaller(gBlock, size / 16);
-#endif
         Size length = kSlice;
-        while (length < 256 && 2 * length * larger(nodes, 4) * 8 <= size) length *= 2;
+        while (length < 256 && 16 * length * nodes <= size) length *= 2;
         return length;
     }
 };
@@ -71,25 +59,33 @@ struct Pass {
 class Piece {
   public:
     Piece(const Histogram& job, const Pass& pass, const Layout& layout, Words* memory)
-        : job_(job), pass_(pass), layout_(layout), vectors_(layout.vectors()), pitch_(vectors_ + 1),
+        : job_(job), pass_(pass), layout_(layout), vectors_(layout.vectors()), pitch_(pitch(layout)),
           words_(ceiling(pass.columns, 4)), memory_(memory) {}
 
-    static Size bytes(const Layout& layout) { return layout.planes() * (layout.vectors() + 1) * VECTOR_BYTES; }
+    static Size bytes(const Layout& layout) {
+        const Size planes = kBinned + kPassWords + Grouping::planes_for(layout.key_bits());
+        return planes * pitch(layout) * VECTOR_BYTES;
+    }
 
     // Adds the rows from `first`, as many as the layout holds.
     void add(Size first, Sums* partial) const {
         const Size rows = smaller(layout_.rows(), job_.shape.rows - first);
         read_terms(some_rows(job_.node, first, rows), some_rows(job_.terms, first, rows));
-        read_planes(some_rows(job_.binned, first, rows), pass_.first_column / 4, words_, vectors_, pitch_, plane(kBinned));
+        read_planes(some_rows(job_.binned, first, rows), pass_.first_column / 4, words_, vectors_, pitch_,
+                    plane(kBinned));
         pad(rows);
         arrange();
-        for (Size tile = 0; tile < layout_.slots; tile += kTile) add_tile(tile, partial);
+        for (Size tile = 0; tile < layout_.slots; tile += kTile)
+            add_tile(tile, first + rows + tile, partial);
     }
 
   private:
-    // The planes. The terms and the words are then listed by place, each in the plane before its own.
+    // The planes, which the network's switches follow. Once they are grouped, the terms and the words
+    // are listed by place, each in the plane before its own.
     static constexpr Size kKeys = 0, kTerms = 2, kBinned = 4;
 
+    // Planes that were a power of two apart would compete for the same sets of the cache.
+    static Size pitch(const Layout& layout) { return layout.vectors() + 1; }
     Words* plane(Size index) const { return memory_ + index * pitch_; }
     const Word* listed(Size index) const { return reinterpret_cast<const Word*>(plane(index - 1)); }
 
@@ -106,7 +102,8 @@ class Piece {
             else if (row < terms.rows) own = {read_column(terms, row, 0), read_column(terms, row, 1)};
             const Words inside = node < std::uint32_t(pass_.nodes);
             plane(kKeys)[v] = Words(node) & inside;
-            plane(kTerms)[v] = Words(own.first) & inside, plane(kTerms + 1)[v] = Words(own.second) & inside;
+            plane(kTerms)[v] = Words(own.first) & inside;
+            plane(kTerms + 1)[v] = Words(own.second) & inside;
         }
     }
 
@@ -146,7 +143,8 @@ class Piece {
         }
     }
 
-    void add_tile(Size first, Sums* partial) const {
+    // Meanwhile it prefetches as many rows of the next piece, from `ahead`.
+    void add_tile(Size first, Size ahead, Sums* partial) const {
         Sums subsets[kTile / kSlice * kGroups];
         sum_subsets(listed(kTerms) + first, listed(kTerms + 1) + first, kTile / kSlice, subsets);
         Words nodes[kTile / kSlice];
@@ -155,6 +153,10 @@ class Piece {
             nodes[block] = splat(plane(kKeys)[place % vectors_][place / vectors_]);
         }
         for (Size column = 0; column < pass_.columns; ++column) {
+            const Size share = kTile / (4 * words_);
+            prefetch_rows(job_.binned, ahead + column * share, share);
+            prefetch_rows(job_.node, ahead + column * share, share);
+            prefetch_rows(job_.terms, ahead + column * share, share);
             const Word* bits = listed(kBinned + column / 4) + first + 8 * (column % 4);
             const Size width = ceiling(job_.bins[pass_.first_column + column], kWords);
             for (Size v = 0; v < width; v += kSlab) {
@@ -176,15 +178,16 @@ class Piece {
         const Size count = pass_.nodes, width = pass_.width;
         Sums totals[kTile / kSlice][Count];
         for (Size block = 0; block < blocks; ++block)
-            sum_bins<Count>(bits + block * slices * kSlice, subsets + block * slices * kGroups, slices, first_bin, totals[block]);
+            sum_bins<Count>(bits + block * slices * kSlice, subsets + block * slices * kGroups, slices,
+                            first_bin, totals[block]);
         for (Word node = 0; node < count; ++node, to += width) {
             Sums sums[Count];
             UNROLL for (int v = 0; v < Count; ++v) sums[v] = to[v];
             for (Size block = 0; block < blocks; ++block) {
                 const Words own = nodes[block] == node;
                 UNROLL for (int v = 0; v < Count; ++v) {
-                    sums[v].first += Floats(own & Words(totals[block][v].first));
-                    sums[v].second += Floats(own & Words(totals[block][v].second));
+                    sums[v].first = add_if(own, sums[v].first, totals[block][v].first);
+                    sums[v].second = add_if(own, sums[v].second, totals[block][v].second);
                 }
             }
             UNROLL for (int v = 0; v < Count; ++v) to[v] = sums[v];
@@ -211,7 +214,8 @@ struct Tasks {
     }
 };
 
-inline void run_task(const Histogram& job, const Pass& pass, Size first, Size last, Words* memory, Sums* partial) {
+inline void run_task(const Histogram& job, const Pass& pass, Size first, Size last, Words* memory,
+                     Sums* partial) {
     for (Size i = 0; i < pass.sums(); ++i) partial[i] = Sums{};
     while (first < last) {
         const Layout layout(pass.nodes, last - first);
@@ -220,7 +224,8 @@ inline void run_task(const Histogram& job, const Pass& pass, Size first, Size la
     }
 }
 
-inline void add_column(const Histogram& job, const Pass& pass, Size column, const Sums* partial, double* out) {
+inline void add_column(const Histogram& job, const Pass& pass, Size column, const Sums* partial,
+                       double* out) {
     const Size bins = job.bins[pass.first_column + column];
     for (Size node = 0; node < pass.nodes; ++node) {
         const Size place = (pass.first_node + node) * job.shape.columns + pass.first_column + column;
@@ -229,7 +234,8 @@ inline void add_column(const Histogram& job, const Pass& pass, Size column, cons
         for (Size first = 0; first < bins; first += kWords, ++from, to += 2 * kWords) {
             const Sums sums = *from;
             const auto add = [&](Size count) LAMBDA_INLINE {
-                for (Size bin = 0; bin < count; ++bin) to[2 * bin] += sums.first[bin], to[2 * bin + 1] += sums.second[bin];
+                for (Size bin = 0; bin < count; ++bin)
+                    to[2 * bin] += sums.first[bin], to[2 * bin + 1] += sums.second[bin];
             };
             if (first + kWords <= bins) add(kWords);
             else add(bins - first);
@@ -246,11 +252,12 @@ inline void run_pass(const Histogram& job, const Pass& pass, double* out, char* 
     for (Size done = 0; done < tasks.count; done += team.threads) {
         const Size count = smaller(team.threads, tasks.count - done);
         in_parallel(team, count, [&](Size slot) {
-            const Size first = (done + slot) * tasks.rows, last = smaller(first + tasks.rows, job.shape.rows);
-            run_task(job, pass, first, last, reinterpret_cast<Words*>(workspace + slot * tasks.bytes), partial(slot));
+            const Size first = (done + slot) * tasks.rows;
+            run_task(job, pass, first, smaller(first + tasks.rows, job.shape.rows),
+                     reinterpret_cast<Words*>(workspace + slot * tasks.bytes), partial(slot));
         });
         in_parallel(team, count, [&](Size part) {
-            for (Size column = pass.columns * part / count; column < pass.columns * (part + 1) / count; ++column)
+            for (Size column = part; column < pass.columns; column += count)
                 for (Size slot = 0; slot < count; ++slot) add_column(job, pass, column, partial(slot), out);
         });
     }

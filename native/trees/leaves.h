@@ -10,7 +10,7 @@ namespace trees {
 // So many vectors of rows go down together, which hides each step's latency.
 constexpr Size kAbreast = 4, kRowsAbreast = kAbreast * kWords;
 
-// found = table[index], for indices below `size`. The table may be read up to `end`.
+// found = table[index], for indices below `size`, or 0 for negative ones. The table may be read up to `end`.
 ALWAYS_INLINE void look_up(const Word* table, Size size, const Word* end, const Words* index, Words* found) {
     UNROLL for (Size v = 0; v < kAbreast; ++v) found[v] = Words{};
     for (Size first = 0; first < size; first += kWords) {
@@ -59,29 +59,27 @@ ALWAYS_INLINE void descend(const Forest& forest, Size tree, const Words* planes,
     look_up(forest.leaves + (tree << depth), inner + 1, forest.leaves + (trees << depth), place, leaf);
 }
 
-inline Size leaves_parts(const ForestShape& shape, int threads) {
-    const double cost = 0.2 * shape.rows * shape.trees * (shape.depth + 1);
-    return smaller(oblivious::threads_worth(cost, threads), ceiling(shape.rows, kRowsAbreast));
-}
-
-inline Size leaves_bytes(const ForestShape& shape, int threads) {
-    return leaves_parts(shape, threads) * shape.words * kAbreast * VECTOR_BYTES;
-}
+inline Size leaves_bytes(Size words, int threads) { return threads * words * kAbreast * VECTOR_BYTES; }
 
 inline void find_leaves(const Forest& forest, Word* out, char* workspace, Team team) {
     const ForestShape& shape = forest.shape;
-    const Size parts = leaves_parts(shape, team.threads), groups = ceiling(shape.rows, kRowsAbreast);
+    const double cost = 0.5 * shape.rows * shape.trees * (shape.depth + 1);
+    const Size parts = oblivious::threads_worth(cost, team.threads);
+    const Size groups = ceiling(shape.rows, kRowsAbreast);
     in_parallel(team, parts, [&](Size part) {
         Words* planes = reinterpret_cast<Words*>(workspace) + part * shape.words * kAbreast;
         for (Size group = groups * part / parts; group < groups * (part + 1) / parts; ++group) {
             const Size first = group * kRowsAbreast, count = smaller(kRowsAbreast, shape.rows - first);
-            read_planes(some_rows(forest.binned, first, shape.rows), 0, shape.words, kAbreast, kAbreast, planes);
+            const Strided<Word> rest = some_rows(forest.binned, first, shape.rows);
+            read_planes(rest, 0, shape.words, kAbreast, kAbreast, planes);
             for (Size tree = 0; tree < shape.trees; ++tree) {
                 Words leaf[kAbreast];
                 descend(forest, tree, planes, leaf);
                 Word* to = out + first * shape.trees + tree;
                 if (shape.trees == 1 && count == kRowsAbreast) __builtin_memcpy(to, leaf, sizeof leaf);
-                else for (Size row = 0; row < count; ++row) to[row * shape.trees] = leaf[row / kWords][row % kWords];
+                else
+                    for (Size row = 0; row < count; ++row)
+                        to[row * shape.trees] = leaf[row / kWords][row % kWords];
             }
         }
     });

@@ -30,7 +30,12 @@ ALWAYS_INLINE Words shifted_left(Words x, int count) { return Words(Bits(x) << c
 ALWAYS_INLINE Words has_bit(Words x, int bit) { return shifted_left(x, 31 - bit) >> 31; }
 
 ALWAYS_INLINE Words by_bit(Words x, int bit, Words if_set, Words if_clear) {
+#if VECTOR_BYTES == 64 && defined(__AVX512F__)
+    const __mmask16 mask = _mm512_test_epi32_mask(__m512i(x), _mm512_set1_epi32(1 << bit));
+    return Words(_mm512_mask_blend_epi32(mask, __m512i(if_clear), __m512i(if_set)));
+#else
     return shifted_left(x, 31 - bit) < 0 ? if_set : if_clear;
+#endif
 }
 
 // Each lane gets the lane of `table` that the low bits of its index name.
@@ -62,6 +67,13 @@ template <class T>
 Strided<T> some_rows(Strided<T> x, Size first, Size count) {
     x.data += first * x.row_stride, x.rows = smaller(count, x.rows - first);
     return x;
+}
+
+// Only narrow rows that lie end to end are worth it.
+template <class T>
+ALWAYS_INLINE void prefetch_rows(const Strided<T>& x, Size first, Size count) {
+    if (x.row_stride == x.columns && x.columns <= 16 && first + count <= x.rows)
+        prefetch(x.data, first * x.columns, count * x.columns);
 }
 
 // How many words of a row are transposed at once.

@@ -44,7 +44,7 @@ struct TreeKernels {
     // `out` is [nodes, columns, widest, 2]. A node or a bin that is out of range adds nothing.
     void (*histogram)(const Histogram&, double* out, char* workspace, Team);
 
-    Size (*leaves_bytes)(const ForestShape&, int threads);
+    Size (*leaves_bytes)(Size words, int threads);
     // `out` is [rows, trees]. A column that is out of range reads bin 0, and a bin that is beyond
     // its set goes left.
     void (*leaves)(const Forest&, std::int32_t* out, char* workspace, Team);

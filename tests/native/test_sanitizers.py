@@ -104,6 +104,11 @@ def test_sorts_lookups_and_reductions(target, tmp_path):
 
 
 @each_target
+def test_histograms_and_leaves_of_trees(target, tmp_path):
+    assert run_driver("trees", target, tmp_path) == "43 checks, 0 wrong\n"
+
+
+@each_target
 def test_the_steps_of_planned_programs(target, tmp_path):
     lines = list(dict.fromkeys(as_text(*step) for step in planned_steps()))
     found = run_driver("steps", target, tmp_path, "\n".join(lines))

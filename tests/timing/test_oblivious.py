@@ -7,6 +7,7 @@ import glovebox as gb
 from glovebox.core.types import DTYPES, FLOAT32, FLOAT64, INT32, INT64, TensorType
 from glovebox.primitives.index import gather, scatter_add
 from glovebox.primitives.order import Sort
+from glovebox.primitives.trees import TreeHistogram
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
@@ -35,3 +36,9 @@ def test_a_sort_that_is_cut_up_for_threads():
 def test_very_many_ids_into_a_small_table(rows, dtype):
     ids = TensorType((1 << 16,), INT32)
     check(scatter_add, TensorType((rows,), dtype), ids, TensorType(ids.shape, dtype))
+
+
+@pytest.mark.parametrize("nodes", [2, 16])
+def test_a_histogram_of_several_pieces(nodes):
+    types = ((17_000, 1), INT32), ((17_000,), INT32), ((17_000, 2), FLOAT32)
+    check(TreeHistogram(nodes, (4,)), *[TensorType(*type) for type in types])

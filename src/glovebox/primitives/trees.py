@@ -41,7 +41,7 @@ class TreeHistogram(_OnBinnedRows, name="tree_histogram"):
         return TensorType((*rows[:-1], self.nodes, columns, max(self.bins), 2), FLOAT64)
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
-        return out.size + inputs[1].size * sum(self.bins) * (1 + self.nodes // 32) // 128
+        return out.size + inputs[1].size * (1 + sum(self.bins) // 16) * (8 + self.nodes) // 48
 
     def scratch(self, out: TensorType, *inputs: TensorType) -> int:
         sizes = inputs[0].shape[-2], *out.shape[-4:-1], thread_count()
@@ -74,7 +74,7 @@ class TreeLeaves(_OnBinnedRows, name="tree_leaves"):
         return TensorType((*rows, trees[-1]), leaves.dtype)
 
     def cost(self, out: TensorType, *inputs: TensorType) -> int:
-        return out.size * (2 + (inputs[0].shape[-1] + inputs[3].shape[-1]) // 64)
+        return out.size * (1 + inputs[0].shape[-1] // 8 + inputs[3].shape[-1] // 32)
 
     def scratch(self, out: TensorType, *inputs: TensorType) -> int:
         own: int = compiled.kernels.tree_leaves_bytes(inputs[0].shape[-1], thread_count())
