@@ -102,7 +102,9 @@ def test_a_clone_is_not_fitted(table, graded):
 
 
 def test_a_fitted_model_is_copied_and_not_pickled(box, table, graded):
-    np.testing.assert_equal(*box.decrypt([m.predict(table) for m in (copy.deepcopy(graded), graded)]))
+    np.testing.assert_equal(
+        *box.decrypt([m.predict(table) for m in (copy.deepcopy(graded), graded)])
+    )
     with pytest.raises(gb.UnsupportedError, match="Use save"):
         pickle.dumps(graded)
 

@@ -59,6 +59,12 @@ def test_xgboost_predicts_the_same_by_name_and_by_code(box, table, tmp_path, lab
     np.testing.assert_allclose(gains / gains.sum(), box.decrypt(model.feature_importances_), 1e-4)
 
 
+def test_large_predictions_round_alike(box, table):
+    model = estimator("pay", n_estimators=30).fit(table.loc[:, FEATURES], 1e4 * table["pay"])
+    found = model.to_xgboost().predict(by_name(FRAME))
+    np.testing.assert_allclose(found, box.decrypt(model.predict(table)), 0, 1e-5)
+
+
 def test_covers_and_the_base_score_give_shap_values_their_mean(table):
     booster = fitted(table, "pay", reg_lambda=0).to_xgboost()
     assert set(booster.trees_to_dataframe().query("Node == 0")["Cover"]) == {len(FRAME)}

@@ -107,7 +107,7 @@ class BoostingEstimator(Parameterized):
             isinstance(self, saved),
             f"this checkpoint is of a {saved.__name__}. Write {saved.__name__}().restore(...)",
         )
-        self.set_params(**(self._defaults() | parameters))
+        self.set_params(**(saved().get_params() | parameters))
         self._fitted, self._fitted_parameters = model, parameters
         return self
 

@@ -7,6 +7,7 @@ import numpy as np
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import FLOAT32, FLOAT64
 from glovebox.ops.select import where
+from glovebox.ops.shape import concatenate
 from glovebox.primitives.index import scatter_add
 from glovebox.primitives.trees import tree_leaves
 
@@ -44,8 +45,11 @@ class Forest(NamedTuple):
 
     def margins(self, binned: Secret) -> Secret:
         """float32 [rows, outputs], row by row, from int32 [rows, words]."""
-        ends = tree_leaves(binned, self.columns, self.sets, self.leaves)
-        margins: Secret = ends.reshape(len(binned), -1, self.outputs).sum(1) + self.base
+        first, later = self.leaves[: self.outputs], self.leaves[self.outputs :]
+        leaves = concatenate([self.base[:, None] + first, later])
+        ends = tree_leaves(binned, self.columns, self.sets, leaves)
+        # A running sum rounds as the fit's margins did, and as XGBoost's do.
+        margins: Secret = ends.reshape(len(binned), -1, self.outputs).cumsum(1)[:, -1]
         return margins
 
     def importances(self, columns: int) -> Secret:

@@ -12,7 +12,7 @@ from glovebox.core.types import Array
 from glovebox.errors import PolicyError, UnsupportedError
 from glovebox.ops.encodings import warn
 from glovebox.trees.model import FittedModel
-from glovebox.trees.xgboost_trees import PlainTree, as_xgboost_tree
+from glovebox.trees.xgboost_trees import ReleasedTree, as_xgboost_tree
 
 # The first release whose format has both category names and a base score for each class.
 _VERSION = [3, 1, 0]
@@ -117,9 +117,9 @@ def _trees(
     leaves[:outputs] += rest[:, None]
     rounds = 1 + np.flatnonzero(leaves.any(1)).max(initial=0) // outputs
     bins = {place: _same_for_one_name(own, names[place]) for place, own in plain["bins"].items()}
-    arrays = [leaves if name == "leaves" else plain[name] for name in PlainTree._fields]
+    arrays = [leaves if name == "leaves" else plain[name] for name in ReleasedTree._fields]
     return [
-        as_xgboost_tree(number, PlainTree(*(own[number] for own in arrays)), plain["edges"], bins)
+        as_xgboost_tree(number, ReleasedTree(*(own[number] for own in arrays)), plain["edges"], bins)
         for number in range(rounds * outputs)
     ]
 

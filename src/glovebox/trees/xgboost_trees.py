@@ -15,7 +15,7 @@ _LEAST_COVER = 1e-6
 _NO_CHILD, _NO_PARENT = -1, 2**31 - 1
 
 
-class PlainTree(NamedTuple):
+class ReleasedTree(NamedTuple):
     """One tree's part of each array of a `Forest`."""
 
     columns: Array
@@ -35,7 +35,7 @@ class _Test(NamedTuple):
 
 
 def as_xgboost_tree(
-    number: int, tree: PlainTree, edges: Array, category_bins: Mapping[int, Array]
+    number: int, tree: ReleasedTree, edges: Array, category_bins: Mapping[int, Array]
 ) -> dict[str, Any]:
     """In XGBoost's JSON format. `category_bins` has the bin of each code, by column."""
     inner = len(tree.columns)
@@ -99,7 +99,7 @@ def as_xgboost_tree(
     }
 
 
-def _node_totals(tree: PlainTree) -> tuple[Array, Array]:
+def _node_totals(tree: ReleasedTree) -> tuple[Array, Array]:
     """For the inner nodes and then the leaves: the cover, and the mean leaf by cover."""
     covers = [np.fmax(tree.covers.astype(np.float64), _LEAST_COVER)]
     values = [tree.leaves.astype(np.float64)]
