@@ -376,7 +376,7 @@ def _(draw, name):
 
 @case("tree_histogram")
 def _(draw, name):
-    *rows, words = draw.shape(1) + (draw.between(1, 2),)
+    rows, words = draw.shape(1), draw.between(1, 2)
     bins = tuple(draw(st.lists(st.integers(1, 5), min_size=1, max_size=4 * words)))
     op = trees.TreeHistogram(draw.between(1, 3), bins)
     binned = plain_trees.packed(draw.ints((*rows, 4 * words), 0, 6))

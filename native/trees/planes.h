@@ -12,7 +12,6 @@ namespace glovebox {
 namespace {
 namespace trees {
 
-using oblivious::in_parallel;
 using oblivious::kWords;
 using oblivious::larger;
 using oblivious::Word;

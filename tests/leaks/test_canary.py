@@ -50,6 +50,7 @@ runs.plan = lambda program, *rest: planner.plan(program, *rest[:3], range(len(pr
 @pytest.mark.parametrize("core", TARGETS)
 def test_nor_do_the_oblivious_sorts_lookups_and_products(owner, core):
     cases = [*canary_cases.of_ops(["argsort", "sort", "gather", "scatter_add"])]
+    cases += canary_cases.of_ops(["tree_histogram", "tree_leaves"], np.random.default_rng(0))
     cases += canary_cases.tallies()
     cases += canary_cases.of_op("matmul", np.random.default_rng(0))
     cases += [case for case in canary_cases.fused() if "lookup" in case.name]

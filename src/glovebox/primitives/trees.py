@@ -11,7 +11,7 @@ from glovebox.primitives.compiled import Compiled
 
 
 class _OnBinnedRows(Compiled):
-    """Its first input is int32 [rows, words]. All inputs may have the same further axes in front."""
+    """Its first input is int32 [rows, words]. All inputs may share further leading axes."""
 
     def rows_of(self, binned: TensorType) -> Shape:
         fits = binned.dtype == INT32 and len(binned.shape) > 1 and 0 < binned.shape[-1] < 2**20
