@@ -14,8 +14,8 @@ from glovebox.ops.encodings import warn
 from glovebox.trees.model import FittedModel
 from glovebox.trees.xgboost_trees import ReleasedTree, as_xgboost_tree
 
-# The first release whose format has both category names and a base score for each class.
-_VERSION = [3, 1, 0]
+# The release whose format this writes. An older one could silently ignore parts of it.
+_VERSION = [3, 2, 0]
 # XGBoost's code for categories that are int64.
 _INT64 = 15
 # XGBoost stores two classes' base score as a float32 probability, which is precise between these.
@@ -33,7 +33,7 @@ def as_booster(model: FittedModel) -> Any:
         ) from None
     if [int(part) for part in xgboost.__version__.split(".")[:2]] < _VERSION[:2]:
         raise UnsupportedError(
-            f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}. Nothing was spent"
+            f"to_xgboost needs XGBoost 3.2 or later, not {xgboost.__version__}. Nothing was spent"
         )
     names = {place: own.names.plain() for place, own in model.bins.categories.items()}
     document = _document(model, _released(model), names)
@@ -119,7 +119,9 @@ def _trees(
     bins = {place: _same_for_one_name(own, names[place]) for place, own in plain["bins"].items()}
     arrays = [leaves if name == "leaves" else plain[name] for name in ReleasedTree._fields]
     return [
-        as_xgboost_tree(number, ReleasedTree(*(own[number] for own in arrays)), plain["edges"], bins)
+        as_xgboost_tree(
+            number, ReleasedTree(*(own[number] for own in arrays)), plain["edges"], bins
+        )
         for number in range(rounds * outputs)
     ]
 
