@@ -58,6 +58,13 @@ def test_trees_on_numbers_with_gaps_are_xgboosts(box, classes):
     np.testing.assert_allclose(margins_of(forest, rows.bins)[:, 0], expected, atol=1e-4)
 
 
+def test_small_leaves_are_not_lost_beside_a_large_base(box):
+    bins = np.tile(np.uint8([1, 2]), 500)[:, None]
+    rows = Rows(bins, 4e6 + bins[:, 0])
+    forest, _ = fit(box, rows, None, [3], n_estimators=100, max_depth=1)
+    np.testing.assert_allclose(margins_of(forest, bins), rows.targets[:, None], rtol=0, atol=1e-3)
+
+
 def test_rows_that_do_not_count_change_nothing(box):
     rows, others = made_up(2, weighted=True), made_up(2, 500, seed=1)
     targets = np.r_[rows.targets, np.full(250, np.nan), others.targets[250:]]

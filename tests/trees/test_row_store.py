@@ -5,6 +5,7 @@ import pytest
 from plain_boosting import CATEGORICAL, SIZES, fit, made_up, margins_of
 from support import record_requests
 
+import glovebox as gb
 from glovebox.core.secret import constant
 from glovebox.trees import boosting, store
 from glovebox.trees.losses import SquaredError
@@ -43,6 +44,19 @@ def test_memory_does_not_change_the_trees(box, small, monkeypatch, classes, rows
         margins_of(found, held.bins), margins_of(whole, held.bins), atol=1e-5
     )
     np.testing.assert_allclose(found_losses, losses, rtol=1e-5)
+
+
+def test_a_streamed_and_filtered_table_gives_the_trees_of_a_resident_one(box, cramped, small):
+    forests = []
+    resident = box.load(cramped.sealed, key=cramped.owner.key)
+    for side, table in (box, resident), (small, cramped.load(small, open=True)):
+        table = table.assign(first=table["x"][:, 0])[table["flag"]]
+        model = gb.trees.BoostingRegressor(**OPTIONS, max_bins=16)
+        model.fit(table[["first", "town", "label"]], table["x"][:, 1] + table["row"] / 10_000)
+        forests.append(side.decrypt(list(model._model.forest)))
+    assert forests[0][3].all()  # Every node splits.
+    for expected, found in zip(*forests, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_a_small_table_takes_few_round_trips(box, monkeypatch):

@@ -19,7 +19,7 @@ from glovebox.training.loop import Loop
 from glovebox.trees.bins import Bins
 from glovebox.trees.compiling import Compiler
 from glovebox.trees.forest import Forest
-from glovebox.trees.growing import Draw, Grower, Grown
+from glovebox.trees.growing import Draw, Grower, Grown, Start
 from glovebox.trees.inputs import Examples
 from glovebox.trees.losses import loss_for
 from glovebox.trees.settings import Settings
@@ -137,21 +137,17 @@ class _Fit:
             raise NoRoomError(f"they take over {least:,} bytes, and the enclave has {limit:,}")
         with ExitStack() as stack:
             stores = self._open(stack, rows, part)
-            weights, sums = zip(
-                *(s.sweep(TargetSums(self._loss), None) for s in stores), strict=True
-            )
+            totals = [store.sweep(TargetSums(self._loss), None) for store in stores]
+            weights, sums = zip(*totals, strict=True)
             base = self._loss.base(sums[0] / weights[0]).astype(FLOAT32)
-            base, weight = self._runtime.materialize([base, weights[0]])
-            start = self._constant_trees(base)
-            for store in stores[1:]:
-                store.sweep(LossSum(self._loss), start)
+            start = Start(*self._runtime.materialize([base, weights[0]]))
             whole = [s.whole() if isinstance(s, RowStore) else None for s in stores]
             if chunks := [chunk for chunk in whole if chunk is not None and all(whole)]:
-                pieces = self._in_loops(chunks, start, weight)
+                pieces = self._in_loops(chunks, start)
             else:
-                pieces = self._by_passes(stores, start, weight)
+                pieces = self._by_passes(stores, start)
             grown, losses = self._gathered(pieces, progress)
-        forest = Forest(*(x.reshape(-1, *x.shape[2:]) for x in grown), base)
+        forest = Forest._make([*(x.reshape(-1, *x.shape[2:]) for x in grown), start.base])
         if not losses:
             return Forest(*self._runtime.materialize(forest)), None
         mean = (losses[0] / weights[1]).astype(FLOAT32)
@@ -173,39 +169,39 @@ class _Fit:
         ]
         return [stack.enter_context(open_store(runtime, sets[0], outputs, beside, part)), *held]
 
-    def _constant_trees(self, base: Secret) -> Trees:
-        """They stand for the round before the first, and give the margins their start."""
-        shape = len(base), 2**self._settings.max_depth - 1
-        columns = constant(np.zeros(shape, INT32))
-        sets = constant(np.zeros((*shape, self._grower.words), INT32))
-        leaves = base[:, None] + np.zeros(shape[1] + 1, FLOAT32)
-        return Trees(*self._runtime.materialize([columns, sets, leaves]))
+    def _empty_trees(self) -> Trees:
+        """They stand for the round before the first, so that all rounds have the same programs."""
+        outputs, leaves = self._loss.outputs, 2**self._settings.max_depth
+        columns = np.zeros((outputs, leaves - 1), INT32)
+        sets = np.zeros((outputs, leaves - 1, self._grower.words), INT32)
+        return Trees(
+            *map(self._runtime.upload, (columns, sets, np.zeros((outputs, leaves), FLOAT32)))
+        )
 
     def _round(
         self,
         stores: Sequence[Sweeper],
         call: Callable[..., Any],
+        start: Start,
         last: Trees,
         draw: Draw,
-        weight: Secret,
     ) -> _Round:
-        grown = self._grower.grow(stores[0], call, last, draw, weight)
-        return _Round(grown, tuple(s.sweep(LossSum(self._loss), grown.trees) for s in stores[1:]))
+        grown = self._grower.grow(stores[0], call, start, last, draw)
+        shared = start.base, grown.trees
+        return _Round(grown, tuple(held.sweep(LossSum(self._loss), shared) for held in stores[1:]))
 
-    def _by_passes(
-        self, stores: Sequence[Sweeper], last: Trees, weight: Secret
-    ) -> Iterator[_Round]:
+    def _by_passes(self, stores: Sequence[Sweeper], start: Start) -> Iterator[_Round]:
         """One round at a time, with a first axis of rounds."""
-        call = Compiler(self._runtime)
+        call, last = Compiler(self._runtime), self._empty_trees()
         for _ in range(self._settings.n_estimators):
             draw = Draw(*self._runtime.materialize(list(map(constant, self._draw()))))
-            found = self._round(stores, call, last, draw, weight)
+            found = self._round(stores, call, start, last, draw)
             last = found.grown.trees
             yield tree.map_leaves(lambda x: x[None], found)
 
-    def _in_loops(self, chunks: list[Chunk], last: Trees, weight: Secret) -> Iterator[_Round]:
+    def _in_loops(self, chunks: list[Chunk], start: Start) -> Iterator[_Round]:
         """Several rounds at a time. A round is one program, which the enclave repeats."""
-        runtime = self._runtime
+        runtime, last = self._runtime, self._empty_trees()
         state = runtime.handles([*last, *(chunk.margins for chunk in chunks)])
         old = [placeholder(handle.type) for handle in state]
         trees, margins = Trees(*old[: len(last)]), old[len(last) :]
@@ -214,7 +210,7 @@ class _Fit:
             placeholder(TensorType((SEED_WORDS,), INT32)),
             placeholder(TensorType((self._loss.outputs, self._columns), BOOL)),
         )
-        found = self._round(stores, operator.call, trees, draw, weight)
+        found = self._round(stores, operator.call, start, trees, draw)
         new = [*found.grown.trees, *(store.chunk.margins for store in stores)]
         loop = Loop(runtime.session, list(zip(old, new, strict=True)), draw, [], tree.leaves(found))
         rounds = self._settings.n_estimators

@@ -21,6 +21,13 @@ _LEAST_VALUES, _MOST_VALUES = 4, 16
 _SEARCH_PROGRAM, _OUTPUT_PROGRAM = 300 << 10, 50 << 10
 
 
+class Start(NamedTuple):
+    """What the first pass finds: the base, and the weight of all the rows."""
+
+    base: Secret
+    weight: Secret
+
+
 class Draw(NamedTuple):
     """A round's random choices, which are public."""
 
@@ -79,16 +86,16 @@ class Grower:
         self.grown_bytes: int = loss.outputs * 2**settings.max_depth * 4 * (4 + self.words)
 
     def grow(
-        self, rows: Sweeper, call: Callable[..., Any], last: Trees, draw: Draw, weight: Secret
+        self, rows: Sweeper, call: Callable[..., Any], start: Start, last: Trees, draw: Draw
     ) -> Grown:
         """Add the `last` round's trees to the rows' margins, and grow the next.
 
-        `call(function, *args)` does the work between passes. `weight` is that of all the rows.
+        `call(function, *args)` does the work between passes.
         """
-        roots = rows.sweep(self._roots, (last, draw.seed))
-        found = call(self._split_roots, roots, draw.allowed, weight)
+        roots = rows.sweep(self._roots, (start.base, last, draw.seed))
+        found = call(self._split_roots, roots, draw.allowed, start.weight)
         while isinstance(found, _Level):
-            lefts = rows.sweep(self._lefts, (found.splits, draw.seed))
+            lefts = rows.sweep(self._lefts, (start.base, found.splits, draw.seed))
             found = call(self._split_children, found, lefts, draw.allowed)
         grown: Grown = found
         return grown

@@ -1,4 +1,8 @@
-"""What boosting minimises. Margins are float32 [rows, outputs], and targets float32 [rows]."""
+"""What boosting minimises. All values here are floats, and targets are [rows].
+
+A row's prediction follows from a `base` [outputs] plus its `margins` [rows, outputs]. The two are
+kept apart, as float32 would lose small leaves beside a large base, and boosting would repeat them.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -25,12 +29,12 @@ class Loss(Protocol):
         """[rows, outputs]: the prediction that would make each row's loss least."""
 
     def base(self, means: Secret) -> Secret:
-        """The best constant margins, from the means of `wanted`. Those are NaN without rows."""
+        """The best base, from the means of `wanted`. Those are NaN without rows."""
 
-    def derivatives(self, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
+    def derivatives(self, base: Secret, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
         """The gradients and the hessians, which broadcast to the margins' shape."""
 
-    def values(self, margins: Secret, targets: Secret) -> Secret:
+    def values(self, base: Secret, margins: Secret, targets: Secret) -> Secret:
         """[rows]: each row's loss."""
 
 
@@ -46,11 +50,11 @@ class SquaredError:
     def base(self, means: Secret) -> Secret:
         return where(means == means, means, 0)
 
-    def derivatives(self, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
-        return margins - self.wanted(targets), constant(1, FLOAT32)
+    def derivatives(self, base: Secret, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
+        return base - self.wanted(targets) + margins, constant(1, FLOAT32)
 
-    def values(self, margins: Secret, targets: Secret) -> Secret:
-        return square(margins[:, 0] - targets)
+    def values(self, base: Secret, margins: Secret, targets: Secret) -> Secret:
+        return square(base - targets + margins[:, 0])
 
 
 @dataclass(frozen=True)
@@ -66,14 +70,14 @@ class Logistic:
         share = clip(where(means == means, means, 0.5), _LEAST_SHARE, 1 - _LEAST_SHARE)
         return log(share / (1 - share))
 
-    def derivatives(self, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
+    def derivatives(self, base: Secret, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
         # The chance of the wrong class keeps its digits, where 1 minus the other would not.
         sign = 1 - 2 * self.wanted(targets)
-        wrong = sigmoid(sign * margins)
+        wrong = sigmoid(sign * (base + margins))
         return sign * wrong, maximum(wrong * (1 - wrong), _LEAST_HESSIAN)
 
-    def values(self, margins: Secret, targets: Secret) -> Secret:
-        return softplus((1 - 2 * targets) * margins[:, 0])
+    def values(self, base: Secret, margins: Secret, targets: Secret) -> Secret:
+        return softplus((1 - 2 * targets) * (base + margins[:, 0]))
 
 
 @dataclass(frozen=True)
@@ -88,14 +92,14 @@ class Softmax:
     def base(self, means: Secret) -> Secret:
         return log(maximum(where(means == means, means, 1 / self.outputs), _LEAST_SHARE))
 
-    def derivatives(self, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
-        chances = softmax(margins)
+    def derivatives(self, base: Secret, margins: Secret, targets: Secret) -> tuple[Secret, Secret]:
+        chances = softmax(base + margins)
         # Friedman's factor: one margin is redundant, so the diagonal alone would step too far.
         hessians = self.outputs / (self.outputs - 1) * chances * (1 - chances)
         return chances - self.wanted(targets), maximum(hessians, _LEAST_HESSIAN)
 
-    def values(self, margins: Secret, targets: Secret) -> Secret:
-        return -where(self._hits(targets), log_softmax(margins), 0).sum(1)
+    def values(self, base: Secret, margins: Secret, targets: Secret) -> Secret:
+        return -where(self._hits(targets), log_softmax(base + margins), 0).sum(1)
 
     def _hits(self, targets: Secret) -> Secret:
         return targets[:, None] == np.arange(self.outputs, dtype=FLOAT32)

@@ -50,9 +50,10 @@ class LossSum:
 
     loss: Loss
 
-    def __call__(self, chunk: Chunk, trees: Trees) -> tuple[Secret, Secret]:
+    def __call__(self, chunk: Chunk, shared: tuple[Secret, Trees]) -> tuple[Secret, Secret]:
+        base, trees = shared
         margins = chunk.margins + tree_leaves(chunk.binned, *trees)
-        return margins, _total(chunk, self.loss.values(margins, chunk.targets)[:, None])[0]
+        return margins, _total(chunk, self.loss.values(base, margins, chunk.targets)[:, None])[0]
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,16 @@ class _Histograms:
     bins: tuple[int, ...]
     subsample: float
 
-    def _histograms(self, chunk: Chunk, seed: Secret, nodes: list[Secret], count: int) -> Secret:
+    def _histograms(
+        self, chunk: Chunk, base: Secret, seed: Secret, nodes: list[Secret], count: int
+    ) -> Secret:
         """`nodes` has, for each output, each row's node out of `count`, or -1."""
         counts = chunk.targets == chunk.targets
         if self.subsample < 1:
             counts &= _sampled(chunk, seed, self.subsample)
         gradients, hessians = (
             broadcast_to(_weighted(chunk, counts, values), chunk.margins.shape)
-            for values in self.loss.derivatives(chunk.margins, chunk.targets)
+            for values in self.loss.derivatives(base, chunk.margins, chunk.targets)
         )
         histogram = TreeHistogram(count, self.bins)
         return stack(
@@ -86,26 +89,26 @@ class _Histograms:
 class RootHistograms(_Histograms):
     """Adds the last round's trees to the margins first, which saves a pass."""
 
-    def __call__(self, chunk: Chunk, shared: tuple[Trees, Secret]) -> tuple[Secret, Secret]:
-        last, seed = shared
+    def __call__(self, chunk: Chunk, shared: tuple[Secret, Trees, Secret]) -> tuple[Secret, Secret]:
+        base, last, seed = shared
         chunk = chunk._replace(margins=chunk.margins + tree_leaves(chunk.binned, *last))
         roots = broadcast_to(constant(0, INT32), len(chunk.targets))
-        return chunk.margins, self._histograms(chunk, seed, [roots] * self.loss.outputs, 1)
+        return chunk.margins, self._histograms(chunk, base, seed, [roots] * self.loss.outputs, 1)
 
 
 @dataclass(frozen=True)
 class LeftHistograms(_Histograms):
     """Those of the left children of the deepest splits so far."""
 
-    def __call__(self, chunk: Chunk, shared: tuple[Splits, Secret]) -> tuple[None, Secret]:
-        (columns, sets), seed = shared
+    def __call__(self, chunk: Chunk, shared: tuple[Secret, Splits, Secret]) -> tuple[None, Secret]:
+        base, (columns, sets), seed = shared
         children = np.arange(columns.shape[1] + 1)
         parents = constant([np.where(children % 2, -1, children // 2)], INT32)
         nodes = [
             tree_leaves(chunk.binned, columns[k : k + 1], sets[k : k + 1], parents)[:, 0]
             for k in range(self.loss.outputs)
         ]
-        return None, self._histograms(chunk, seed, nodes, len(children) // 2)
+        return None, self._histograms(chunk, base, seed, nodes, len(children) // 2)
 
 
 def _weighted(chunk: Chunk, counts: Secret, values: Secret) -> Secret:

@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
 
     # An int32 scalar: the first row's position among all rows.
     first_row: Secret
-    # float32 [rows, outputs]: what the trees so far give. They start at 0.
+    # float32 [rows, outputs]: what the trees so far add to the base. They start at 0.
     margins: Secret
     binned: Secret
     targets: Secret
