@@ -1,6 +1,7 @@
 """Every request that touches cells, and the arithmetic of shares, as calls in this process."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -8,6 +9,8 @@ from timing_cases import Trial, filled
 from whole_files import seal_checkpoint
 
 import glovebox as gb
+from glovebox.client.runtime import Runtime
+from glovebox.client.session import Handle
 from glovebox.core.autodiff import full
 from glovebox.core.lower import encode, lower
 from glovebox.core.secret import placeholder
@@ -17,7 +20,10 @@ from glovebox.enclave.memory import Memory
 from glovebox.enclave.session import EnclaveSession
 from glovebox.enclave.shares import arithmetic, outliers, passes
 from glovebox.enclave.state import EnclaveState
+from glovebox.ops.categories import as_category
+from glovebox.ops.names import PublicNames
 from glovebox.primitives.index import scatter_add
+from glovebox.rows.reductions import reduce_streams
 from glovebox.sealed.grant import Policy
 from glovebox.sealed.header import Column, byte_size, parse_header
 from glovebox.sealed.keys import TableKey, combine, derive
@@ -27,6 +33,7 @@ from glovebox.sealed.person_grant import seal_persons
 from glovebox.sealed.records import RecordCipher, encode_array
 from glovebox.sealed.table import BLOCK_SIZE
 from glovebox.wire import requests as wire
+from glovebox.wire.replies import parse_reply
 
 # These take only ids, shapes, headers and grants.
 WITHOUT_CELLS = {
@@ -82,11 +89,15 @@ class _Host:
 
         def ask():
             for message in messages:
-                reply = self._session.answer(message)
-                self._session.end_request()
-                assert "error" not in reply, reply
+                self.answer(message)
 
         return ask
+
+    def answer(self, message):
+        reply = self._session.answer(message)
+        self._session.end_request()
+        assert "error" not in reply, reply
+        return reply
 
     def cells(self, kind, random):
         cells = [filled(kind, type, random) for type in self.types]
@@ -230,6 +241,47 @@ def _run(host, loop=None):
     return host.on_cells([wire.RunRequest(*fields)])
 
 
+class _Recorder:
+    """Stands for a Connection to the host's session. It frees nothing, and keeps each `run`."""
+
+    grant_key = b""
+
+    def __init__(self, host):
+        self._host, self.runs = host, []
+
+    def request(self, message):
+        if message["type"] == "run":
+            self.runs.append(wire.parse_request(as_decoded(message | {"define": None})))
+        return as_decoded(self._host.answer(as_decoded(message)))
+
+    def call(self, request):
+        return parse_reply(request, self.request(request.to_message()))
+
+    def notify(self, message, at_once):
+        return True
+
+    def settle(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def _trees(host):
+    """All the runs of a fit with weights and an evaluation set, and then of its predictions."""
+    runtime = Runtime(recorder := _Recorder(host), None, reduce_streams)
+    handles = [Handle(runtime.session, type) for type in host.types]
+    runtime.session.ids = itertools.count(max(_NEW) + 1)
+    assert [handle.id for handle in handles] == _IDS
+    features, job, flag, weight, count = map(runtime.stored, handles)
+    names = PublicNames.of(list(map(str, range(_CATEGORIES))), "job")
+    x = {"features": features[:, :2], "job": as_category(job, names), "count": count}
+    model = gb.trees.BoostingClassifier(n_estimators=2, max_depth=2, max_bins=8, verbose=False)
+    model.fit(x, flag, abs(weight), eval_set=(x, ~flag))
+    runtime.handles([model.predict_proba(x), model.predict(x)])
+    return host.on_cells(recorder.runs)
+
+
 def _one_row(host):
     types = [TensorType((1, *type.shape[1:]), type.dtype) for type in host.types]
     return list(map(placeholder, [TensorType((1,), INT64), *types]))
@@ -279,6 +331,7 @@ def _measure_by_person(host):
 TRIALS = {
     "run": _run,
     "run in a loop": lambda host: _run(host, (2, 1, 0)),
+    "run of a whole fit of trees": _trees,
     "read": lambda host: host.on_cells([wire.ReadRequest(_IDS)]),
     "export_data of a result": _result,
     "export_data of a checkpoint": _saved,

@@ -64,6 +64,10 @@ def world(owner, name, model):
             pool.export(kept.groupby("job")["pay"].agg(["count", "min", "std"]), owner.path())
             pool.export({"who": kept["who"], "score": net.predict(x, 10, 0)}, owner.path())
             pool.export(net.evaluate(x, y, 10, 0, return_dict=True, decrypt=False), owner.path())
+            trees = gb.trees.BoostingRegressor(
+                n_estimators=2, max_depth=2, max_bins=4, random_state=0
+            )
+            pool.export({"score": trees.fit(x, y).predict(x)}, owner.path())
             return [*ours, *its, *sizes]
 
 
@@ -73,5 +77,5 @@ def test_tables_with_different_cells_have_one_transcript(owner, monkeypatch):
     model.compile("sgd", "mse")
     first, second = (world(owner, name, model) for name in WORLDS)
     assert {"run", "fetch_data", "restore", "export_data"} <= {seen.deed for seen in first}
-    assert sum(seen.deed == "job" for seen in first) == 4 * 4
+    assert sum(seen.deed == "job" for seen in first) == 5 * 4
     assert not difference(first, second, 0)
