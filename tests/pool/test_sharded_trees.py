@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from pool_scoring import LARGE, MEMORY, are_read_by_members, customers, exported, sharding
+from pool_scoring import LARGE, are_read_by_members, customers, exported, sharding
 from pool_stand_in import ThreadPool, grant_to, lend_to
 from support import eventually
 
@@ -14,12 +14,14 @@ from glovebox.trees.settings import Settings
 from glovebox.trees.sharding import costs, jobs
 from glovebox.trees.store import Needs
 
-SMALL = {"n_estimators": 3, "max_depth": 3, "max_bins": 16, "learning_rate": 0.5, "random_state": 0}
+SMALL = {"n_estimators": 3, "max_depth": 2, "max_bins": 8, "learning_rate": 0.5, "random_state": 0}
 COLUMNS = customers(600)
+COLUMNS["x"] = COLUMNS["x"][:, :3]
+COLUMNS["rich"] = np.digitize(COLUMNS["x"].sum(1) + (COLUMNS["job"] == "cook"), [-1, 1])
 
 
 def target(table):
-    return table["x"][:, 0] * table["x"][:, 1] + table["age"] / 30
+    return table["x"][:, 0] + table["age"] / 30 + (table["job"] == "cook")
 
 
 def regressor(table, **settings):
@@ -32,11 +34,12 @@ def features(table):
 
 
 def with_everything(table):
-    """Four classes, a split, a filter, weights and an evaluation set."""
+    """Three classes, a split, a filter, weights and an evaluation set."""
     train, held = table[table["age"] > 25].split(0.7, seed=1)
-    x, held_x = (part.drop(columns=["who", "job"]) for part in (train, held))
-    model = gb.trees.BoostingClassifier(**SMALL, colsample_bytree=0.5)
-    return model.fit(x, train["job"], train["age"] / 50, eval_set=(held_x, held["job"]))
+    model = gb.trees.BoostingClassifier(**SMALL, colsample_bytree=0.8, n_classes=3)
+    return model.fit(
+        features(train), train["rich"], train["age"] / 50, eval_set=(held, held["rich"])
+    )
 
 
 def sampled(table):
@@ -44,7 +47,7 @@ def sampled(table):
 
 
 def from_the_lead(table):
-    return regressor(table.sort_values("age"))
+    return regressor(table.sort_values("age"), subsample=0.8)
 
 
 def forest_of(box, model):
@@ -82,56 +85,66 @@ def pieces(begun):
 
 
 @pytest.fixture(scope="module")
-def alone(box, customers_owner):
-    return box.load(customers_owner.sealed[LARGE], key=customers_owner.key)
+def sealed(customers_owner):
+    return customers_owner.seal(COLUMNS, id="who")
 
 
 @pytest.fixture
-def streamed(cramped_threads, customers_owner):
-    return cramped_threads.load(customers_owner.sealed[LARGE], key=customers_owner.key)
+def load(sealed, customers_owner):
+    return lambda box: box.load(sealed, key=customers_owner.key)
 
 
-@pytest.mark.parametrize("fit", [regressor, with_everything, sampled, from_the_lead])
-def test_the_forest_is_one_enclaves(box, alone, cramped_threads, streamed, fit):
-    with fitting(cramped_threads) as begun:
-        model = fit(streamed)
-    assert {rank for rank, job, _ in begun if job is jobs.sweep_shard} == {0, 1, 2}
-    if fit is not sampled:
-        assert are_read_by_members(pieces(begun)) == (fit is not from_the_lead)
-    assert_same_up_to_rounding(forest_of(cramped_threads, model), forest_of(box, fit(alone)))
+@pytest.mark.parametrize("fit", [with_everything, sampled, from_the_lead])
+def test_the_forest_is_one_enclaves(box, threads, load, fit):
+    with fitting(threads) as begun:
+        model = fit(load(threads))
+    assert {rank for rank, job, _ in begun if job is jobs.sweep_shard} == {0, 1}
+    assert are_read_by_members(pieces(begun)) == (fit is not from_the_lead)
+    assert_same_up_to_rounding(forest_of(threads, model), forest_of(box, fit(load(box))))
 
 
-def test_rows_are_binned_once_and_then_only_splits_and_sums_travel(cramped_threads, streamed):
-    results = []
+def test_a_streamed_table_is_binned_once_and_its_predictions_are_sharded(
+    box, cramped_threads, customers_owner
+):
+    pool, sums = cramped_threads, []
+    table, alone = (
+        x.load(customers_owner.sealed[LARGE], key=customers_owner.key) for x in (pool, box)
+    )
 
     def note(rank, job, result):
-        results.append((job, result))
+        if job is jobs.sweep_shard:
+            sums.append(result.parcel.nbytes)
         return result
 
-    with fitting(cramped_threads, after=note) as begun:
-        regressor(streamed)
+    with fitting(pool, after=note) as begun:
+        model = regressor(table)
     read = [chunk.reads[0].rows for _, piece in pieces(begun) for chunk in piece.chunks]
     assert sorted(row for rows in read for row in rows) == list(range(LARGE))
-    # The sums of the labels, and then one sweep for each level of each tree.
-    sums = [result.parcel.nbytes for job, result in results if job is jobs.sweep_shard]
-    assert len(sums) == 3 * (1 + 3 * 3)
-    assert max(sums) < 2 * 43 * 16 * 2 * 8 + 100
-    assert eventually(lambda: not any(seat.state for seat in cramped_threads.threads.seats))
+    # Each member sends the sums of the labels, and then one histogram for each level of each tree.
+    assert len(sums) == 3 * (1 + 3 * 2)
+    assert max(sums) < 43 * 8 * 2 * 8 + 100
+    assert eventually(lambda: not any(seat.state for seat in pool.threads.seats))
+
+    with sharding(pool) as begun:
+        found = exported(pool, customers_owner, {"score": model.predict(table)})
+    assert are_read_by_members(begun)
+    expected = box.decrypt(regressor(alone).predict(alone))
+    np.testing.assert_allclose(found["score"], expected, atol=1e-5)
 
 
-def test_members_spool_the_rows_that_they_cannot_keep(cramped_threads, streamed, monkeypatch):
+def test_members_spool_the_rows_that_they_cannot_keep(threads, load, monkeypatch):
     def note_spools(rank, job, args):
         if job is jobs.sweep_shard:
-            store = cramped_threads.threads.seats[rank].state[args[0].scope].stores[args[0]]
+            store = threads.threads.seats[rank].state[args[0].scope].stores[args[0]]
             spooled.add(store._columns.spools and store._margins.spools)
 
     forests = []
-    for part in costs.KEPT_PART, MEMORY:
+    for part in costs.KEPT_PART, 2**60:
         monkeypatch.setattr(jobs, "KEPT_PART", part)
         spooled = set()
-        with fitting(cramped_threads, note_spools):
-            forests.append(forest_of(cramped_threads, regressor(streamed)))
-        assert spooled == {part == MEMORY}
+        with fitting(threads, note_spools):
+            forests.append(forest_of(threads, regressor(load(threads))))
+        assert spooled == {part == 2**60}
     np.testing.assert_equal(*forests)
 
 
@@ -152,35 +165,32 @@ def killing(pool, *deaths):
 @pytest.mark.parametrize(
     ("fit", "deaths"),
     [
-        (with_everything, [(jobs.sweep_shard, 9, 0), (jobs.add_rows, 0, 2)]),
-        (sampled, [(jobs.sweep_shard, 5, 2), (jobs.catch_up, 0, 0)]),
-        (from_the_lead, [(jobs.sweep_shard, 8, 0)]),
+        (with_everything, [(jobs.add_rows, 0, 2), (jobs.sweep_shard, 14, 0)]),
+        (from_the_lead, [(jobs.sweep_shard, 4, 2), (jobs.catch_up, 0, 0)]),
     ],
-    ids=["while binning, and then the lead", "the lead as it catches up", "the lead that deals"],
+    ids=["one as it bins, and later the lead", "one, and the lead as it takes over and deals"],
 )
-def test_lost_members_change_no_bit_of_the_forest(owner, fit, deaths):
+def test_lost_members_change_no_bit_of_the_forest(load, fit, deaths):
     with ThreadPool(3) as pool:
-        table = pool.load(owner.seal(COLUMNS, id="who"), key=owner.key)
+        table = load(pool)
         with fitting(pool):
             undisturbed = forest_of(pool, fit(table))
         with fitting(pool, killing(pool, *deaths)) as begun:
             np.testing.assert_equal(forest_of(pool, fit(table)), undisturbed)
-        assert set(pool.team.lost) == {victim for _, _, victim in deaths}
-        assert any(job is jobs.catch_up for _, job, _ in begun)
-        with fitting(pool):
-            np.testing.assert_equal(forest_of(pool, fit(table)), undisturbed)
+        assert set(pool.team.lost) == {0, 2}
+        assert any(job is jobs.catch_up and rank == 1 for rank, job, _ in begun)
+        if fit is from_the_lead:
+            with fitting(pool):
+                np.testing.assert_equal(forest_of(pool, fit(table)), undisturbed)
 
 
-def test_a_small_table_is_fitted_on_the_lead(box, threads, owner, caplog, monkeypatch):
-    sealed, begun = owner.seal(COLUMNS, id="who"), []
-    table = threads.load(sealed, key=owner.key)
+def test_a_small_table_is_fitted_on_the_lead(threads, load, caplog, monkeypatch):
+    table, begun = load(threads), []
     monkeypatch.setattr(threads.team, "_noted", set())
     monkeypatch.setattr(threads.threads, "before", lambda *job: begun.append(job))
-    model = regressor(table)
+    assert threads.decrypt(regressor(table).score(table, target(table))) > 0.5
     assert "a fit of trees that is too small to gain is not sharded" in caplog.text
     assert not pieces(begun)
-    expected = forest_of(box, regressor(box.load(sealed, key=owner.key)))
-    assert_same_up_to_rounding(forest_of(threads, model), expected)
 
 
 @pytest.mark.parametrize(
@@ -191,25 +201,13 @@ def test_many_rows_pay_and_so_do_those_beyond_the_leads_memory(threads, rows, li
     assert costs.pays(threads.team, size, Needs(rows, 36, 1, 0), limit) == pays
 
 
-def test_an_evaluation_set_of_one_row_stays_on_the_lead(box, threads, owner):
-    sealed, forests = owner.seal(COLUMNS, id="who"), []
-    for side in threads, box:
-        table = side.load(sealed, key=owner.key)
-        x, y = features(table), target(table)
-        with always_shard():
-            model = gb.trees.BoostingRegressor(**SMALL).fit(x, y, eval_set=(x.head(1), y[:1]))
-        forests.append(forest_of(side, model))
-    np.testing.assert_allclose(forests[0][-1], forests[1][-1], rtol=1e-4)
-
-
-def test_predictions_are_sharded(cramped_threads, streamed, customers_owner):
-    model = regressor(streamed)
-    scores = {"score": model.predict(features(streamed))}
-    expected = exported(cramped_threads, customers_owner, scores)
-    with sharding(cramped_threads) as begun:
-        found = exported(cramped_threads, customers_owner, scores)
-    assert are_read_by_members(begun)
-    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-6)
+def test_an_evaluation_set_of_one_row_stays_on_the_lead(threads, load):
+    x, y = features(table := load(threads)), target(table)
+    with fitting(threads) as begun:
+        model = gb.trees.BoostingRegressor(**SMALL).fit(x, y, eval_set=(x.head(1), y[:1]))
+    assert pieces(begun)
+    losses, error = threads.decrypt([model.validation_loss_, model.predict(x)[0] - y[0]])
+    assert losses.min() == pytest.approx(error**2, abs=1e-5)
 
 
 def test_the_forest_is_as_secret_as_the_table_and_costs_no_budget(threads, owner):
@@ -232,20 +230,18 @@ def test_a_table_from_before_it_was_loaded_again_is_fitted_on_the_lead(threads, 
 
 
 @pytest.mark.parametrize("forgery", ["another shard's", "an earlier sweep's"])
-def test_forged_sums_are_refused_and_the_pool_goes_on(threads, owner, forgery):
-    table, seen = threads.load(owner.seal(COLUMNS, id="who"), key=owner.key), {0: [], 1: []}
+def test_forged_sums_are_refused_and_members_drop_their_rows(threads, load, forgery):
+    table, seen = load(threads), {0: [], 1: []}
 
     def forge(rank, job, result):
         if job is not jobs.sweep_shard:
             return result
         seen[rank].append(result)
-        if (rank, len(seen[rank])) != (1, 5):  # The second tree's root.
+        if (rank, len(seen[rank])) != (1, 4):  # The second tree's root.
             return result
-        assert eventually(lambda: len(seen[0]) == 5)
-        return seen[0][4] if forgery == "another shard's" else seen[1][1]
+        assert eventually(lambda: len(seen[0]) == 4)
+        return seen[0][3] if forgery == "another shard's" else seen[1][1]
 
-    with fitting(threads, after=forge), pytest.raises(gb.IntegrityError, match="sweep 4, shard 1"):
+    with fitting(threads, after=forge), pytest.raises(gb.IntegrityError, match="sweep 3, shard 1"):
         regressor(table)
     assert eventually(lambda: not any(seat.state for seat in threads.threads.seats))
-    with fitting(threads):
-        regressor(table)

@@ -184,8 +184,10 @@ class Session:
 
     def _free_leftovers(self) -> bool:
         """The last resort for memory: dropped models, and then the cached programs."""
-        if self._free_dropped_models():
-            return True
+        return self._free_dropped_models() or self.forget_programs()
+
+    def forget_programs(self) -> bool:
+        """Drop the cached programs, and say if there were any. A later run sends its own again."""
         with self.lock:
             self.dropped.extend(ids := list(self._programs.values()))
             self._programs.clear()

@@ -84,6 +84,7 @@ def sweep_shard(seat: Seat, shard: ShardName, order: SweepOrder) -> Shipment:
 def close_shards(seat: Seat, scope: str) -> None:
     for store in seat.state.pop(scope, _MemberRows(0)).stores.values():
         store.close()
+    seat.session.forget_programs()
     seat.session.flush(at_once=True)
 
 

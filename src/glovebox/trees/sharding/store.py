@@ -98,7 +98,10 @@ class ShardedStore:
         self._history: list[SweepOrder] = []
         # For each step: whether it moves the margins, and a nest like that of its sums.
         self._outlines: dict[Step, tuple[bool, Any]] = {}
-        runtime.session.column_cache.clear()  # A member cannot ask the driver for that memory.
+        # The lead's jobs cannot ask the driver for the memory of its caches.
+        runtime.session.column_cache.clear()
+        runtime.session.forget_programs()
+        runtime.session.flush(at_once=True)
         self._place(self._shards)
 
     def sweep(self, step: Step, shared: Any) -> Any:
