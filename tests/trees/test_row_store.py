@@ -8,7 +8,7 @@ from support import record_requests
 import glovebox as gb
 from glovebox.core.secret import constant
 from glovebox.trees import boosting, store
-from glovebox.trees.losses import SquaredError
+from glovebox.trees.losses import SquaredLoss
 from glovebox.trees.steps import TargetSums
 from glovebox.wire.codec import NoRoomError
 from glovebox.wire.requests import ReserveRequest
@@ -93,7 +93,7 @@ def test_spooled_rows_come_back_when_reading_has_freed_its_memory(box, monkeypat
         rows.add([constant(piece[:, None], np.int32), constant(piece)])
     rows.finish()
     requests = record_requests(box, monkeypatch)
-    weight, total = runtime.values(rows.sweep(TargetSums(SquaredError()), None))
+    weight, total = runtime.values(rows.sweep(TargetSums(SquaredLoss()), None))
     assert (weight, total[0]) == (100, values.sum())
     assert "fetch" not in kinds(requests)
 

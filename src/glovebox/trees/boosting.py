@@ -19,7 +19,7 @@ from glovebox.training.loop import Loop
 from glovebox.trees.bins import Bins
 from glovebox.trees.compiling import Compiler
 from glovebox.trees.forest import Forest
-from glovebox.trees.growing import Draw, Grower, Grown, Start
+from glovebox.trees.growing import Draw, FirstPass, Grower, Grown
 from glovebox.trees.inputs import Examples
 from glovebox.trees.losses import loss_for
 from glovebox.trees.settings import Settings
@@ -92,7 +92,7 @@ def boost_binned(
     """As `boost`, from the training rows and maybe the evaluation rows."""
     for part in _TRAINING_PARTS:
         try:
-            return _Fit(runtime, settings, classes, counts).run(rows, part, progress)
+            return _Booster(runtime, settings, classes, counts).run(rows, part, progress)
         except NoRoomError as error:
             detail = str(error)
         except BaseException as error:
@@ -112,13 +112,13 @@ def best_round(losses: Secret) -> Secret:
     return where(is_number.sum() > 0, argmin(where(is_number, losses, np.inf)), len(losses) - 1)
 
 
-class _Round(NamedTuple):
+class _GrownRounds(NamedTuple):
     grown: Grown
     # The evaluation set's weighted sum of losses, if there is one.
     loss: tuple[Secret, ...]
 
 
-class _Fit:
+class _Booster:
     """Where it takes `stores`, those are the training rows and maybe the evaluation rows."""
 
     def __init__(
@@ -140,7 +140,7 @@ class _Fit:
             totals = [store.sweep(TargetSums(self._loss), None) for store in stores]
             weights, sums = zip(*totals, strict=True)
             base = self._loss.base(sums[0] / weights[0]).astype(FLOAT32)
-            start = Start(*self._runtime.materialize([base, weights[0]]))
+            start = FirstPass(*self._runtime.materialize([base, weights[0]]))
             whole = [s.whole() if isinstance(s, RowStore) else None for s in stores]
             if chunks := [chunk for chunk in whole if chunk is not None and all(whole)]:
                 pieces = self._in_loops(chunks, start)
@@ -182,15 +182,17 @@ class _Fit:
         self,
         stores: Sequence[Sweeper],
         call: Callable[..., Any],
-        start: Start,
+        start: FirstPass,
         last: Trees,
         draw: Draw,
-    ) -> _Round:
+    ) -> _GrownRounds:
         grown = self._grower.grow(stores[0], call, start, last, draw)
         shared = start.base, grown.trees
-        return _Round(grown, tuple(held.sweep(LossSum(self._loss), shared) for held in stores[1:]))
+        return _GrownRounds(
+            grown, tuple(held.sweep(LossSum(self._loss), shared) for held in stores[1:])
+        )
 
-    def _by_passes(self, stores: Sequence[Sweeper], start: Start) -> Iterator[_Round]:
+    def _by_passes(self, stores: Sequence[Sweeper], start: FirstPass) -> Iterator[_GrownRounds]:
         """One round at a time, with a first axis of rounds."""
         call, last = Compiler(self._runtime), self._empty_trees()
         for _ in range(self._settings.n_estimators):
@@ -199,7 +201,7 @@ class _Fit:
             last = found.grown.trees
             yield tree.map_leaves(lambda x: x[None], found)
 
-    def _in_loops(self, chunks: list[Chunk], start: Start) -> Iterator[_Round]:
+    def _in_loops(self, chunks: list[Chunk], start: FirstPass) -> Iterator[_GrownRounds]:
         """Several rounds at a time. A round is one program, which the enclave repeats."""
         runtime, last = self._runtime, self._empty_trees()
         state = runtime.handles([*last, *(chunk.margins for chunk in chunks)])
@@ -227,8 +229,10 @@ class _Fit:
         allowed = np.tile(np.arange(self._columns) < count, (self._loss.outputs, 1))
         return seed, self._random.permuted(allowed, axis=1)
 
-    def _gathered(self, pieces: Iterator[_Round], progress: Callable[[int], None]) -> _Round:
-        kept, done = list[_Round](), 0
+    def _gathered(
+        self, pieces: Iterator[_GrownRounds], progress: Callable[[int], None]
+    ) -> _GrownRounds:
+        kept, done = list[_GrownRounds](), 0
         for piece in pieces:
             kept.append(piece)
             if len(kept) == _MOST_PIECES:
@@ -236,9 +240,9 @@ class _Fit:
             progress(done := done + len(piece.grown.leaves))
         return self._joined(kept)
 
-    def _joined(self, pieces: list[_Round]) -> _Round:
+    def _joined(self, pieces: list[_GrownRounds]) -> _GrownRounds:
         fields = [concatenate(own) for own in zip(*map(tree.leaves, pieces), strict=True)]
-        joined: _Round = tree.rebuild(pieces[0], self._runtime.materialize(fields))
+        joined: _GrownRounds = tree.rebuild(pieces[0], self._runtime.materialize(fields))
         return joined
 
 

@@ -13,7 +13,7 @@ from glovebox.core.types import TensorType
 T = TypeVar("T")
 
 
-class _Recording(NamedTuple):
+class _CompiledCall(NamedTuple):
     program: Program
     constants: list[Any]
     # The function's result, over placeholders.
@@ -31,7 +31,7 @@ class Compiler:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._recordings: dict[object, _Recording] = {}
+        self._recordings: dict[object, _CompiledCall] = {}
 
     def __call__(self, function: Callable[..., T], *args: Any) -> T:
         """One round trip, if the arguments have been computed."""
@@ -50,10 +50,12 @@ class Compiler:
 
 def _record(
     function: Callable[..., Any], args: Any, types: tuple[TensorType | None, ...]
-) -> _Recording:
+) -> _CompiledCall:
     inputs = [None if type is None else placeholder(type) for type in types]
     result = function(*tree.rebuild(args, inputs))
     outputs = [x for x in tree.leaves(result) if x is not None]
     first = [x for x in inputs if x is not None]
     program, sources = lower(outputs, first)
-    return _Recording(program, sources[len(first) :], result, list(map(type_of, outputs)), object())
+    return _CompiledCall(
+        program, sources[len(first) :], result, list(map(type_of, outputs)), object()
+    )

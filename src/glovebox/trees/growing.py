@@ -21,7 +21,7 @@ _LEAST_VALUES, _MOST_VALUES = 4, 16
 _SEARCH_PROGRAM, _OUTPUT_PROGRAM = 300 << 10, 50 << 10
 
 
-class Start(NamedTuple):
+class FirstPass(NamedTuple):
     """What the first pass finds: the base, and the weight of all the rows."""
 
     base: Secret
@@ -51,7 +51,7 @@ class Grown(NamedTuple):
         return Trees(self.columns, self.sets, self.leaves)
 
 
-class _Level(NamedTuple):
+class _SplitLevel(NamedTuple):
     """Trees that are split down to some level, and what its children's histograms follow from."""
 
     splits: Splits
@@ -86,7 +86,7 @@ class Grower:
         self.grown_bytes: int = loss.outputs * 2**settings.max_depth * 4 * (4 + self.words)
 
     def grow(
-        self, rows: Sweeper, call: Callable[..., Any], start: Start, last: Trees, draw: Draw
+        self, rows: Sweeper, call: Callable[..., Any], start: FirstPass, last: Trees, draw: Draw
     ) -> Grown:
         """Add the `last` round's trees to the rows' margins, and grow the next.
 
@@ -94,18 +94,20 @@ class Grower:
         """
         roots = rows.sweep(self._roots, (start.base, last, draw.seed))
         found = call(self._split_roots, roots, draw.allowed, start.weight)
-        while isinstance(found, _Level):
+        while isinstance(found, _SplitLevel):
             lefts = rows.sweep(self._lefts, (start.base, found.splits, draw.seed))
             found = call(self._split_children, found, lefts, draw.allowed)
         grown: Grown = found
         return grown
 
-    def _split_roots(self, roots: Secret, allowed: Secret, weight: Secret) -> _Level | Grown:
+    def _split_roots(self, roots: Secret, allowed: Secret, weight: Secret) -> _SplitLevel | Grown:
         histograms = Sums(roots[..., 0], roots[..., 1])
         row_hessian = histograms.hessian[:, 0, 0].sum(-1) / (weight * self._settings.subsample)
         return self._split(None, histograms, histograms.hessian, row_hessian, allowed)
 
-    def _split_children(self, above: _Level, lefts: Secret, allowed: Secret) -> _Level | Grown:
+    def _split_children(
+        self, above: _SplitLevel, lefts: Secret, allowed: Secret
+    ) -> _SplitLevel | Grown:
         left = Sums(lefts[..., 0], lefts[..., 1])
         right = above.histograms.minus(left)
         has_split = above.gains[:, -lefts.shape[1] :, None, None] > 0
@@ -116,12 +118,12 @@ class Grower:
 
     def _split(
         self,
-        above: _Level | None,
+        above: _SplitLevel | None,
         histograms: Sums,
         measured: Secret,
         row_hessian: Secret,
         allowed: Secret,
-    ) -> _Level | Grown:
+    ) -> _SplitLevel | Grown:
         best = self._search.best(histograms, allowed, row_hessian)
         columns, sets, gains = best.column, best.set, best.gain
         if above is not None:
@@ -129,7 +131,7 @@ class Grower:
             sets = concatenate([above.splits.sets, sets], axis=1)
             gains = concatenate([above.gains, gains], axis=1)
         if columns.shape[1] + 1 < 2**self._settings.max_depth:
-            return _Level(Splits(columns, sets), gains, histograms, measured, row_hessian)
+            return _SplitLevel(Splits(columns, sets), gains, histograms, measured, row_hessian)
         sums = Sums(*map(_siblings, best.left, best.right))
         floats = self._search.leaves(sums), gains, sums.hessian
         return Grown(columns, sets, *(x.astype(FLOAT32) for x in floats))

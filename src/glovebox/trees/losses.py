@@ -39,7 +39,7 @@ class Loss(Protocol):
 
 
 @dataclass(frozen=True)
-class SquaredError:
+class SquaredLoss:
     """The derivatives are those of half of it, as in XGBoost and LightGBM."""
 
     outputs: int = 1
@@ -58,7 +58,7 @@ class SquaredError:
 
 
 @dataclass(frozen=True)
-class Logistic:
+class LogisticLoss:
     """For two classes. The margin is the log-odds of the second."""
 
     outputs: int = 1
@@ -81,7 +81,7 @@ class Logistic:
 
 
 @dataclass(frozen=True)
-class Softmax:
+class SoftmaxLoss:
     """For more classes, with a margin for each."""
 
     outputs: int
@@ -108,5 +108,5 @@ class Softmax:
 def loss_for(classes: int | None) -> Loss:
     """A regressor has no classes."""
     if classes is None:
-        return SquaredError()
-    return Logistic() if classes <= 2 else Softmax(classes)
+        return SquaredLoss()
+    return LogisticLoss() if classes <= 2 else SoftmaxLoss(classes)

@@ -56,7 +56,7 @@ class Sums(NamedTuple):
         return Sums(self.gradient - other.gradient, self.hessian - other.hessian)
 
 
-class Split(NamedTuple):
+class BestSplit(NamedTuple):
     """Each node's. One that does not split has the gain 0 and the column 0, and sends all left."""
 
     gain: Secret
@@ -102,7 +102,7 @@ class SplitSearch:
             for kind, columns in sorted(kinds.items())
         ]
 
-    def best(self, histograms: Sums, allowed: Secret, row_hessian: Secret) -> Split:
+    def best(self, histograms: Sums, allowed: Secret, row_hessian: Secret) -> BestSplit:
         """From [outputs, nodes, columns, bins], and for each output the columns that it may use.
 
         `row_hessian` is the hessian of each output's average row.
@@ -112,7 +112,7 @@ class SplitSearch:
         gain, column, goes_right, histogram = functools.reduce(_better, choices)
         splits = gain > 0
         goes_right &= splits[..., None]
-        return Split(
+        return BestSplit(
             where(splits, gain, 0),
             where(splits, column, 0).astype(INT32),
             _packed(goes_right),

@@ -1,4 +1,4 @@
-"""What a fit does with a chunk of rows. Each class is a `Step`, whose sums add up over chunks."""
+"""What a fit does with a chunk of rows. Each class is a ChunkStep, whose sums add up."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
     weights: Secret | None = None
 
 
-class Step(Protocol):
+class ChunkStep(Protocol):
     """Plain, hashable data that only records ops. No result may depend on where chunks are cut."""
 
     def __call__(self, chunk: Chunk, shared: Any, /) -> tuple[Secret | None, Any]:
@@ -55,7 +55,7 @@ class Step(Protocol):
 class Sweeper(Protocol):
     """The only way in which a fit touches rows."""
 
-    def sweep(self, step: Step, shared: Any) -> Any:
+    def sweep(self, step: ChunkStep, shared: Any) -> Any:
         """Apply `step` to every chunk, and add up the sums. `shared` is a small nest."""
 
 
@@ -166,7 +166,7 @@ class RowStore:
         first_row = constant(self._starts[0], INT32)
         return Chunk(first_row, *self._margins.read(0), *self._columns.read(0))
 
-    def sweep(self, step: Step, shared: Any, adding: bool = True) -> Any:
+    def sweep(self, step: ChunkStep, shared: Any, adding: bool = True) -> Any:
         """Without `adding`, it only changes the margins."""
         old, new = self._margins, _Pile(self._runtime, self._rows, self._room.margins)
         totals = None
@@ -196,7 +196,7 @@ class RowStore:
 class _Adding:
     """A step that adds its sums to those of the chunks before, in the same program."""
 
-    step: Step
+    step: ChunkStep
     adding: bool
 
     def __call__(self, chunk: Chunk, shared: Any, totals: Any) -> tuple[Secret | None, Any]:
@@ -213,7 +213,7 @@ class WholeRows:
     def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
 
-    def sweep(self, step: Step, shared: Any) -> Any:
+    def sweep(self, step: ChunkStep, shared: Any) -> Any:
         margins, sums = step(self.chunk, shared)
         if margins is not None:
             self.chunk = self.chunk._replace(margins=margins)

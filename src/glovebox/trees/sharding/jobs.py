@@ -9,7 +9,7 @@ from glovebox.core import tree
 from glovebox.rows.sharding.jobs import PassOrder, RowShard, purpose, shard_inputs, shipped
 from glovebox.rows.sharding.shipping import Shipment
 from glovebox.trees.sharding.costs import KEPT_PART
-from glovebox.trees.store import Needs, Room, RowStore, Step
+from glovebox.trees.store import ChunkStep, Needs, Room, RowStore
 
 # Stands for a Secret in a nest that travels.
 SEALED = ...
@@ -27,7 +27,7 @@ class SweepOrder(NamedTuple):
     """A pass over one set of rows. `sealed` has the values that `shared` marks as SEALED."""
 
     number: int
-    step: Step
+    step: ChunkStep
     shared: Any
     sealed: Shipment | None
 

@@ -23,7 +23,7 @@ from glovebox.rows.sharding.passes import ShardedPass, Workload, sharded_pass, s
 from glovebox.trees.sharding import jobs
 from glovebox.trees.sharding.costs import FitSize, pays
 from glovebox.trees.sharding.jobs import SEALED, ShardName, SweepOrder
-from glovebox.trees.store import Chunk, Needs, Step, Sweeper, open_store
+from glovebox.trees.store import Chunk, ChunkStep, Needs, Sweeper, open_store
 
 _NAMES = "a fit of trees", "an evaluation set of trees"
 # An evaluation set that has to stay on the lead keeps only this part of its memory.
@@ -97,14 +97,14 @@ class ShardedStore:
         # The sweeps so far that have moved the margins.
         self._history: list[SweepOrder] = []
         # For each step: whether it moves the margins, and a nest like that of its sums.
-        self._outlines: dict[Step, tuple[bool, Any]] = {}
+        self._outlines: dict[ChunkStep, tuple[bool, Any]] = {}
         # The lead's jobs cannot ask the driver for the memory of its caches.
         runtime.session.column_cache.clear()
         runtime.session.forget_programs()
         runtime.session.flush(at_once=True)
         self._place(self._shards)
 
-    def sweep(self, step: Step, shared: Any) -> Any:
+    def sweep(self, step: ChunkStep, shared: Any) -> Any:
         runtime, order = self._runtime, self._order(step, shared)
         give_back_reserved(runtime.session)
         tickets = [self._submit(shard, order) for shard in self._shards]
@@ -119,7 +119,7 @@ class ShardedStore:
             self._history.append(order)
         return tree.rebuild(nest, totals)
 
-    def _order(self, step: Step, shared: Any) -> SweepOrder:
+    def _order(self, step: ChunkStep, shared: Any) -> SweepOrder:
         number, sealed = next(self._numbers), None
         if secrets := [leaf for leaf in tree.leaves(shared) if isinstance(leaf, Secret)]:
             wanted = jobs.shared_purpose(self._run, number)
@@ -141,7 +141,7 @@ class ShardedStore:
             handles = self._shipper.receive(jobs.sums_purpose(shard.name, order.number), shipment)
             return list(map(self._runtime.stored, handles))
 
-    def _outline(self, step: Step, shared: Any) -> tuple[bool, Any]:
+    def _outline(self, step: ChunkStep, shared: Any) -> tuple[bool, Any]:
         if step not in self._outlines:
             types = [TensorType((), INT32), TensorType((1, self._needs.outputs), FLOAT32)]
             types += [TensorType((1, *x.shape[1:]), x.dtype) for x in self._source.columns]
