@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xgboost
 from plain_boosting import (
     CATEGORICAL,
     SIZES,
@@ -42,7 +43,6 @@ def test_trees_are_those_of_a_plain_search(box, classes, weighted, settings):
 
 @pytest.mark.parametrize("classes", [None, 2])
 def test_trees_on_numbers_with_gaps_are_xgboosts(box, classes):
-    xgboost = pytest.importorskip("xgboost")
     rows = made_up(classes, weighted=True)
     settings = {"max_depth": 4, "reg_alpha": 0.5, "gamma": 1, "min_child_weight": 5}
     forest, _ = fit(box, rows, classes, SIZES, n_estimators=8, learning_rate=0.3, **settings)
@@ -63,6 +63,12 @@ def test_small_leaves_are_not_lost_beside_a_large_base(box):
     rows = Rows(bins, 4e6 + bins[:, 0])
     forest, _ = fit(box, rows, None, [3], n_estimators=100, max_depth=1)
     np.testing.assert_allclose(margins_of(forest, bins), rows.targets[:, None], rtol=0, atol=1e-3)
+
+
+def test_settings_may_be_numpys_numbers(box):
+    given = {"n_estimators": np.int8(2), "max_depth": np.int64(3), "gamma": np.float32(2)}
+    plain = {name: value.item() for name, value in given.items()}
+    np.testing.assert_equal(*(fit(box, made_up(2), 2, SIZES, **own) for own in (given, plain)))
 
 
 def test_rows_that_do_not_count_change_nothing(box):

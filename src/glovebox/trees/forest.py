@@ -48,7 +48,7 @@ class Forest(NamedTuple):
         first, later = self.leaves[: self.outputs], self.leaves[self.outputs :]
         leaves = concatenate([self.base[:, None] + first, later])
         ends = tree_leaves(binned, self.columns, self.sets, leaves)
-        # A running sum rounds as the fit's margins did, and as XGBoost's do.
+        # A running sum rounds as XGBoost's margins do.
         margins: Secret = ends.reshape(len(binned), -1, self.outputs).cumsum(1)[:, -1]
         return margins
 

@@ -99,7 +99,8 @@ class SoftmaxLoss:
         return chances - self.wanted(targets), maximum(hessians, _LEAST_HESSIAN)
 
     def values(self, base: Secret, margins: Secret, targets: Secret) -> Secret:
-        return -where(self._hits(targets), log_softmax(base + margins), 0).sum(1)
+        losses: Secret = where(self._hits(targets), -log_softmax(base + margins), 0).sum(1)
+        return losses
 
     def _hits(self, targets: Secret) -> Secret:
         return targets[:, None] == np.arange(self.outputs, dtype=FLOAT32)

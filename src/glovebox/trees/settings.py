@@ -42,6 +42,11 @@ class Settings:
         for name in ("subsample", "colsample_bytree"):
             value = _number(name, getattr(self, name))
             require(0 < value <= 1, f"{name} must be above 0 and at most 1, not {value}")
+        # NumPy's numbers, as a grid search gives, would overflow or fail to go into a request.
+        for name, given in list(vars(self).items()):
+            if given is not None:
+                plain = int(given) if isinstance(given, Integral) else float(given)
+                object.__setattr__(self, name, plain)
 
 
 def require_whole(name: str, value: object, low: int, high: int) -> None:
