@@ -1,6 +1,7 @@
 """Times the two kernels of boosted trees on each instruction set, on 1,000,000 x 30 binned rows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ def milliseconds(kernels: Any) -> list[float]:
     random, inner = np.random.default_rng(0), 2**DEPTH - 1
     binned = random.integers(0, BINS, (ROWS, 32), np.uint8).view(np.int32)
     terms = random.standard_normal((ROWS, 2), np.float32)
-    calls = {}
+    calls: dict[str, Callable[[], object]] = {}
     for nodes in NODES:
         inputs = binned, random.integers(0, nodes, ROWS, np.int32), terms, (BINS,) * COLUMNS
         out = np.empty((nodes, COLUMNS, BINS, 2))
