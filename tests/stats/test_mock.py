@@ -265,7 +265,7 @@ def test_a_frame_of_codes_and_numbers_seals_with_the_header(real):
     np.testing.assert_equal({name: found[name].tolist() for name in found}, expected)
 
 
-@pytest.mark.filterwarnings("ignore:Texts and arrays are not learned")
+@pytest.mark.filterwarnings("ignore:Texts and arrays are not learned", "ignore:.* mostly noise")
 @pytest.mark.parametrize("name", ["declared", "arrays"])
 def test_a_decrypted_table_and_synthetic_rows_seal_with_the_header(real, box, name):
     sealed = real / f"{name}.sealed"

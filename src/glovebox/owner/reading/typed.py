@@ -197,8 +197,6 @@ def _from_python(values: Any, name: str) -> Any:
     try:
         if isinstance(values, np.ma.MaskedArray):
             return pa.array(values)
-        if hasattr(values, "iloc") and len(values) and getattr(values.iloc[0], "ndim", 0) > 1:
-            values = np.stack(values.tolist())  # Arrow takes only a flat array in each cell.
         # NumPy would round a list's large integers, and turn its numbers into text beside a word.
         if isinstance(values, list | tuple) or hasattr(values, "isna"):
             first = next(iter(values), None)
