@@ -22,7 +22,8 @@ def test_the_readme_example_learns(tmp_path, monkeypatch):
     keras.utils.set_random_seed(0)
     (example,) = examples("README.md")
     exec(example, names := {})
-    assert names["accuracy"] > 0.9
+    assert names["trees_accuracy"] > 0.9
+    assert names["net_accuracy"] > 0.9
 
 
 def test_generated_pages_are_current():

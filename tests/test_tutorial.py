@@ -71,7 +71,7 @@ class Reader:
         )
         assert done.returncode == 0, f"{commands}{done.stderr}"
         # The page warns that TensorFlow prints lines of its own.
-        errors = "" if re.search("python (train|predict)", commands) else done.stderr
+        errors = "" if re.search("python (train_|predict)", commands) else done.stderr
         self.outputs.append((commands, shown, done.stdout + errors))
 
     def serve(self, commands, shown):
@@ -140,6 +140,11 @@ def test_the_opened_scores_tell_malignant_from_benign(reader):
     assert accuracy > 0.9
     (metrics,) = reader.rows("metrics.csv")
     assert float(metrics["accuracy"]) == pytest.approx(accuracy)
+
+
+def test_the_neural_network_learns(reader):
+    (metrics,) = reader.rows("keras_metrics.csv")
+    assert float(metrics["accuracy"]) > 0.9
 
 
 def test_the_private_model_learns(reader):

@@ -39,3 +39,7 @@ def test_the_guide_picks_the_models_that_learn(owner, remote, served, tmp_path, 
         (scores,) = gb.owner.score("scorer.sealed", {"x": plain[64:]}, owner.key).values()
         assert_close(scores.ravel(), found["score"], 1e-5)
         assert np.mean((found["score"] - plain[64:].sum(1) / 2) ** 2) < 0.1
+    found = owner.open("trees.sealed")
+    remote.export({"score": names["candidates"][1].predict(names["x_val"])}, "own.sealed")
+    assert found["winner"] == 1
+    assert_close(found["score"], owner.open("own.sealed")["score"], 1e-6)

@@ -13,6 +13,7 @@ from glovebox.rows.sharding.costs import always_shard
 from glovebox.trees.settings import Settings
 from glovebox.trees.sharding import costs, jobs
 from glovebox.trees.store import Needs
+from glovebox.wire.codec import NoRoomError
 
 SMALL = {"n_estimators": 3, "max_depth": 2, "max_bins": 8, "learning_rate": 0.5, "random_state": 0}
 COLUMNS = customers(600)
@@ -146,6 +147,20 @@ def test_members_spool_the_rows_that_they_cannot_keep(threads, load, monkeypatch
             forests.append(forest_of(threads, regressor(load(threads))))
         assert spooled == {part == 2**60}
     np.testing.assert_equal(*forests)
+
+
+def test_a_fit_that_a_member_has_no_room_for_begins_again_with_less(threads, load):
+    def refuse_once(rank, job, args):
+        if job is jobs.open_shard:
+            parts.append(args[-1])
+        if job is jobs.sweep_shard and (rank, args[1].number, parts[-1]) == (1, 3, 1):
+            raise NoRoomError("there is no room")
+
+    table, parts = load(threads), []
+    with fitting(threads, refuse_once):
+        model = regressor(table)
+    assert parts == [1, 1, 4, 4]
+    assert threads.decrypt(model.score(table, target(table))) > 0.5
 
 
 def killing(pool, *deaths):

@@ -159,7 +159,7 @@ class _Booster:
         # Joining the finished rounds copies them.
         beside = grower.most_bytes + 2 * self._settings.n_estimators * grower.grown_bytes
         sets = [[column for column in own if column is not None] for own in rows]
-        size = FitSize(self._settings, outputs, self._bins, beside)
+        size = FitSize(self._settings, outputs, self._bins, beside, part)
         if on_members := stack.enter_context(sharded_stores(runtime, sets, size)):
             return on_members
         # The training rows come last, and take what memory is left.

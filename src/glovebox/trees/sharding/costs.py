@@ -20,12 +20,14 @@ KEPT_PART = 2
 
 
 class FitSize(NamedTuple):
-    """`bins` has each column's count, and `beside` is the bytes that the split search takes."""
-
     settings: Settings
     outputs: int
+    # Each column's count.
     bins: tuple[int, ...]
+    # The bytes that the split search and the forest take.
     beside: int
+    # Members keep 1 / this of the rows that they seem to have room for.
+    part: int = 1
 
 
 def pays(team: Team, size: FitSize, needs: Needs, limit: int) -> bool:

@@ -47,9 +47,11 @@ def sums_purpose(shard: ShardName, sweep: int) -> str:
     return purpose(shard.run, f"sums of sweep {sweep}, shard", shard.number)
 
 
-def open_shard(seat: Seat, shard: ShardName, first_row: int, needs: Needs, chunk_rows: int) -> None:
+def open_shard(
+    seat: Seat, shard: ShardName, first_row: int, needs: Needs, chunk_rows: int, part: int
+) -> None:
     """Margins get the room first, as each round writes them. What has no room is spooled."""
-    room = seat.session.sizes.limit // KEPT_PART - needs.beside
+    room = seat.session.sizes.limit // (KEPT_PART * part) - needs.beside
     own: _MemberRows = seat.state.setdefault(shard.scope, _MemberRows(max(0, room)))
     margins = min(needs.margins, own.room)
     columns = min(needs.rows * needs.row, own.room - margins)

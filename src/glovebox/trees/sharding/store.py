@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from glovebox.client.runtime import Runtime
 from glovebox.client.seat import MemberLostError
-from glovebox.client.team import Team, Ticket
+from glovebox.client.team import Team, Ticket, note_unsharded
 from glovebox.client.workspace import give_back_reserved, working
 from glovebox.core import tree
 from glovebox.core.secret import Secret, placeholder
@@ -24,6 +24,7 @@ from glovebox.trees.sharding import jobs
 from glovebox.trees.sharding.costs import FitSize, pays
 from glovebox.trees.sharding.jobs import SEALED, ShardName, SweepOrder
 from glovebox.trees.store import Chunk, ChunkStep, Needs, Sweeper, open_store
+from glovebox.wire.codec import NoRoomError
 
 _NAMES = "a fit of trees", "an evaluation set of trees"
 # An evaluation set that has to stay on the lead keeps only this part of its memory.
@@ -40,22 +41,20 @@ def sharded_stores(
 
     The list is empty if the fit is for one enclave. On a pool, the log then says why.
     """
-    if (team := sharding_team(runtime)) is None:
+    team, limit = sharding_team(runtime), runtime.session.sizes.limit
+    if team is None or not pays(team, size, _needs(sets[0], size), limit):
+        note_unsharded(runtime, f"{_NAMES[0]} that is too small to gain")
         yield []
         return
-    with working(runtime.session), ExitStack() as stack:
-        scope, stores = stack.enter_context(team.scope()), list[Sweeper]()
+    with working(runtime.session), _scope(team) as scope, ExitStack() as stack:
+        stores: list[Sweeper] = []
         for what, columns in zip(_NAMES, sets, strict=False):
-            needs = Needs(len(columns[0]), row_bytes(columns), size.outputs, size.beside)
-            if not stores and not pays(team, size, needs, runtime.session.sizes.limit):
-                team.note_unsharded(f"{what} that is too small to gain")
-                break
             # A sample of rows follows from their positions, so those must be one enclave's.
             any_order = bool(stores) or size.settings.subsample == 1
-            work = Workload(what, needs.rows, any_order=any_order, kept=True)
+            work = Workload(what, len(columns[0]), any_order=any_order, kept=True)
             if reading := sharded_pass(runtime, RowWise(columns), work):
-                source = _RowSource(reading, stack.enter_context(reading.ordered()), columns)
-                stores.append(ShardedStore(runtime, team, scope, source, needs))
+                source = _BinningPass(reading, stack.enter_context(reading.ordered()), columns)
+                stores.append(ShardedStore(runtime, team, scope, source, size))
             elif stores:
                 on_lead = open_store(runtime, columns, size.outputs, size.beside, _LEAD_PART)
                 stores.append(stack.enter_context(on_lead))
@@ -63,13 +62,27 @@ def sharded_stores(
                 break
         if stores:
             yield stores
-            # The scope's end does not wait, and the next call may need the lead's memory.
-            team.everywhere(jobs.close_shards, scope)
             return
     yield []
 
 
-class _RowSource(NamedTuple):
+@contextmanager
+def _scope(team: Team) -> Iterator[str]:
+    """It waits until members have dropped their rows, if the lead's memory may be needed next."""
+    with team.scope() as scope:
+        try:
+            yield scope
+        except NoRoomError:
+            team.everywhere(jobs.close_shards, scope)
+            raise
+        team.everywhere(jobs.close_shards, scope)
+
+
+def _needs(columns: Sequence[Secret], size: FitSize) -> Needs:
+    return Needs(len(columns[0]), row_bytes(columns), size.outputs, size.beside)
+
+
+class _BinningPass(NamedTuple):
     """The pass that bins the rows, and its PassOrder. The pass's own shards are `pieces` here."""
 
     reading: ShardedPass
@@ -87,9 +100,10 @@ class ShardedStore:
     """The Sweeper of a pool. Another member bins a lost shard again, and catches up."""
 
     def __init__(
-        self, runtime: Runtime, team: Team, scope: str, source: _RowSource, needs: Needs
+        self, runtime: Runtime, team: Team, scope: str, source: _BinningPass, size: FitSize
     ) -> None:
-        self._runtime, self._team, self._source, self._needs = runtime, team, source, needs
+        self._runtime, self._team, self._source = runtime, team, source
+        self._needs, self._part = _needs(source.columns, size), size.part
         self._run, self._shipper = uuid.uuid4().hex, source.reading.shipper
         self._shards = _even_shards(scope, self._run, source.reading.units, team.size)
         self._homes: dict[_HeldShard, int] = {}
@@ -164,8 +178,8 @@ class ShardedStore:
         """Submits the jobs that bring a shard's member up to date, one each time."""
         team, rank, (reading, order, _) = self._team, self._homes[shard], self._source
         needs = self._needs._replace(rows=len(shard.rows))
-        chunk_rows = needs.chunk_rows(self._runtime.session.sizes)
-        yield team.submit(rank, jobs.open_shard, shard.name, shard.rows.start, needs, chunk_rows)
+        layout = shard.rows.start, needs, needs.chunk_rows(self._runtime.session.sizes), self._part
+        yield team.submit(rank, jobs.open_shard, shard.name, *layout)
         for piece in shard.pieces:
             if rank in team.lost:
                 return
