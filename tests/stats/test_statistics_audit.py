@@ -47,6 +47,13 @@ def wild(value, key=0):
     return call
 
 
+def boosted(estimator, columns, label):
+    def call(table):
+        estimator(n_estimators=2).fit(table.loc[:, columns], label(table), privacy=PRIVACY)
+
+    return call
+
+
 CALLS = {
     "describe": lambda table: table.drop(columns=["who"]).describe(privacy=PRIVACY),
     "value_counts": lambda table: table.value_counts("job", privacy=PRIVACY),
@@ -54,6 +61,8 @@ CALLS = {
     "quantile": lambda table: table.quantile("pay", 0.5, privacy=PRIVACY),
     "groupby": lambda table: table.groupby("job").agg(pay=("pay", "mean"), privacy=PRIVACY),
     "synthesize": lambda table: table.drop(columns=["who"]).synthesize(privacy=PRIVACY),
+    "classifier": boosted(gb.trees.BoostingClassifier, ["pay", "job"], lambda t: t["who"] < OTHERS),
+    "regressor": boosted(gb.trees.BoostingRegressor, ["job"], lambda t: t["pay"]),
 }
 # The enclave clips the first three. A row that is not finite, or too large to square, adds nothing.
 WILD_CALLS = {

@@ -125,7 +125,7 @@ def _filled(like: Secret, count: int, value: float) -> Secret:
 
 def origin_of(low: float, high: float) -> float:
     """For a public range: 0, unless float32 is too coarse for it."""
-    return low if high - low < _NARROW * abs(low) else 0.0
+    return low if 0 < high - low < _NARROW * abs(low) else 0.0
 
 
 def even_edges(low: float, high: float, bins: int, is_whole: bool) -> tuple[float, Array]:

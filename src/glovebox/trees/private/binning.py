@@ -85,7 +85,8 @@ class CountedCategory:
 
     def bins(self, most: int, noise: float) -> Array:
         """int32: the bin of each code, of which at most so many have their own."""
-        assert self._counts is not None and self.names.public is not None
+        assert self._counts is not None
+        assert self.names.public is not None
         values, deviation = self._counts
         # The largest of so many empty counts is about this far above 0.
         by_chance = deviation * math.sqrt(2 * math.log(len(values)))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from glovebox.client.runtime import Runtime
 from glovebox.core.types import FLOAT32, INT32, require
 from glovebox.errors import Error, TableError, UnsupportedError
 from glovebox.frame.domains import Range
@@ -17,7 +16,7 @@ from glovebox.training.private_bins import USABLE, CellCounts, Tally, count_rows
 from glovebox.trees.bins import Bins
 from glovebox.trees.classes import Classes
 from glovebox.trees.forest import Forest
-from glovebox.trees.inputs import Examples, read_examples, read_features, runtime_among
+from glovebox.trees.inputs import Examples, Features, read_examples, read_features, runtime_among
 from glovebox.trees.private.binning import (
     CountedCategory,
     CountedColumn,
@@ -31,7 +30,7 @@ from glovebox.trees.private.objectives import (
     Objective,
     SquaredObjective,
 )
-from glovebox.trees.private.rounds import MAX_DEPTH, PlainForest, PrivateRounds
+from glovebox.trees.private.rounds import PlainForest, PrivateRounds, enclave_bytes
 from glovebox.trees.private.schedule import ColumnSchedule
 from glovebox.trees.settings import Settings
 
@@ -76,7 +75,7 @@ class _PrivateFit:
             CountedNumber(own) if isinstance(own, Range) else CountedCategory(own)
             for own in domains.columns
         ]
-        _check_settings(settings, self._objective.outputs, examples.features.runtime)
+        _check_settings(settings, self._objective.outputs, examples.features)
         others = _BINS_SHARE + _START_SHARE + _FAULTS_SHARE * len(examples.faults)
         left = USABLE - others - self._objective.closing_share
         self._round_share = left / settings.n_estimators
@@ -91,8 +90,9 @@ class _PrivateFit:
         start = objective.start(call, _START_SHARE)
         if start.total < _CERTAIN * start.deviation:
             warn(
-                "Too few rows count to be told from the noise, so the trees are empty, and predict "
-                "the same for every row. Check the filter and the labels, or spend a larger epsilon."
+                "Too few rows count to be told from the noise, so the trees are empty, and "
+                "predict the same for every row. Check the filter and the labels, or spend a "
+                "larger epsilon."
             )
             return bins, PlainForest(settings, bins.count, objective.neutral).as_forest()
         if start.total < _NOISY * noise:
@@ -148,7 +148,7 @@ def _objective_of(rows: CountedRows, classes: Classes | None, domains: FitDomain
     return SquaredObjective(rows, *domains.label)
 
 
-def _check_settings(settings: Settings, outputs: int, runtime: Runtime) -> None:
+def _check_settings(settings: Settings, outputs: int, features: Features) -> None:
     if settings.subsample < 1:
         raise UnsupportedError(
             "with privacy=, each round counts every row, and fewer rows would get the same noise. "
@@ -163,16 +163,12 @@ def _check_settings(settings: Settings, outputs: int, runtime: Runtime) -> None:
         f"with privacy=, n_estimators must be at most {MAX_ROUNDS:,}, not "
         f"{settings.n_estimators:,}. The rounds share one budget, so more of them are no better",
     )
-    nodes = settings.n_estimators * outputs * 2 ** min(settings.max_depth, MAX_DEPTH)
-    size, room = (
-        4 * nodes * (2 + math.ceil(settings.max_bins / 32)),
-        runtime.session.sizes.limit / 16,
-    )
+    size, limit = enclave_bytes(settings, features, outputs), features.runtime.session.sizes.limit
     require(
-        size <= room,
-        f"each round sends the trees so far to the enclave. They may take {size / 2**20:,.1f} MiB, "
-        f"and it has room for {room / 2**20:,.1f}. Lower n_estimators or max_depth, or raise "
-        "`serve --memory`",
+        size <= limit / 2,
+        f"this private fit needs an enclave of about {math.ceil(2 * size / 2**20):,} MiB, and this "
+        f"one has {limit // 2**20:,}. Raise `serve --memory`, or use fewer columns, or lower "
+        "n_estimators, max_depth or max_bins",
     )
 
 

@@ -133,7 +133,7 @@ class PlainGrower:
         return np.concatenate([without, without | (np.arange(self._bins) == GAP)])
 
     def _subsets(self, own: BinSteps, held: Array) -> Array:
-        """bool [choices, bins]: the bins with the largest steps, for the output that varies most."""
+        """bool [choices, bins]: those with the largest steps, in the output that gains most."""
         output = (own.hessians * own.steps**2)[held].sum(axis=0).argmax()
         steps = np.full(self._bins, -np.inf)
         steps[np.flatnonzero(held)] = own.steps[held, output]

@@ -15,6 +15,7 @@ from glovebox.nn.activations import sigmoid, softmax
 from glovebox.ops.elementwise import clip, isnan
 from glovebox.ops.select import where
 from glovebox.ops.shape import broadcast_to
+from glovebox.rows.records import plain
 from glovebox.training.measurements import KeyedSum, Noisy, PrivateCall
 from glovebox.trees.inputs import Examples
 
@@ -27,10 +28,14 @@ _CLEAR = 2
 
 
 class CountedRows:
-    """The rows of a fit that count, with float32 `targets` and `weights` in [0, 1], as [rows, 1]."""
+    """The rows that count. `targets` and `weights` are float32 [rows, 1], the latter in [0, 1]."""
 
     def __init__(self, examples: Examples, heaviest: float) -> None:
         self._counts, self.targets = ~isnan(examples.targets), examples.targets[:, None]
+        # The labels may be plain, and every measurement must read the sealed table.
+        for part in examples.features.parts:
+            cell = plain(part).reshape(len(part), -1)[:, 0]
+            self._counts &= (cell >= 0) | ~(cell >= 0)
         if examples.weights is None:
             self.weights = broadcast_to(np.float32(1), self.targets.shape)
         else:

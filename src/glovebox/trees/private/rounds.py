@@ -15,6 +15,7 @@ from glovebox.primitives.trees import tree_leaves
 from glovebox.training.measurements import Noisy, PrivateCall
 from glovebox.trees.bins import Bins
 from glovebox.trees.forest import Forest
+from glovebox.trees.inputs import Features
 from glovebox.trees.private.growing import NO_STEM, BinSteps, PlainGrower, PlainTree, Stem
 from glovebox.trees.private.objectives import CountedRows, Objective, SquaredObjective
 from glovebox.trees.private.schedule import ColumnSchedule
@@ -28,8 +29,25 @@ _MAX_STEM = 3
 _SMALLEST_END = 10
 # A private tree sees few columns, so it goes as far on them as so many ordinary trees would.
 _STRIDE = 10
-# The trees so far are padded to one of so many lengths, so that most rounds repeat a program.
-_LENGTHS = 5
+# The trees so far are padded to one of a few lengths, so that most rounds repeat a program.
+_LENGTHS, _SHORTEST = 5, 20
+# The enclave keeps about so many bytes for each value of a call's programs, until the call ends.
+_VALUE_BYTES = 4096
+
+
+def enclave_bytes(settings: Settings, features: Features, outputs: int) -> int:
+    """About what a fit keeps in the enclave beside its rows: its programs, and the trees so far."""
+    rounds, bins = settings.n_estimators, settings.max_bins
+    # The survey and a regressor's last measurement have programs of their own.
+    programs = math.ceil(rounds / _padding(rounds)) + 2
+    values = 48 * features.width + programs * (150 + 4 * bins + 16 * len(features.parts))
+    nodes = rounds * outputs * 2 ** min(settings.max_depth, MAX_DEPTH)
+    # The trees are held twice: as they arrive, and as the kernel reads them.
+    return int(_VALUE_BYTES * values + 2 * nodes * 4 * (2 + math.ceil(bins / 32)))
+
+
+def _padding(rounds: int) -> int:
+    return max(_SHORTEST, math.ceil(rounds / _LENGTHS))
 
 
 class PlainForest:
@@ -53,10 +71,10 @@ class PlainForest:
 
     def as_forest(self, rounds: int | None = None) -> Forest:
         flat = [x[:rounds].reshape(-1, *x.shape[2:]) for x in self._arrays]
-        return Forest(*map(constant, flat), base=constant(self.base, FLOAT32))
+        return Forest(*map(constant, [*flat, self.base.astype(FLOAT32)]))
 
     def margins(self, binned: Secret) -> Secret:
-        step = math.ceil(len(self._arrays.leaves) / _LENGTHS)
+        step = _padding(len(self._arrays.leaves))
         return self.as_forest((self.rounds // step + 1) * step).margins(binned)
 
 
@@ -118,12 +136,11 @@ class PrivateRounds:
             for values in (terms.residuals, terms.hessians * weight)
         ]
         if terms.extra is not None:
-            sums.append(self._rows.sum(terms.extra * math.sqrt(len(columns))))
-        norm = math.sqrt(len(columns)) * math.hypot(objective.norm, objective.extra_norm)
+            sums.append(self._rows.sum(terms.extra))
+        norm = math.hypot(math.sqrt(len(columns)) * objective.norm, objective.extra_norm)
         found = call.measure(sums, share, norm)
         if isinstance(objective, SquaredObjective):
-            extra = found.pop()
-            objective.record(Noisy(*(x / math.sqrt(len(columns)) for x in extra)))
+            objective.record(found.pop())
 
         def cells(noisy: Noisy, column: int) -> Array:
             by_end = noisy.values.reshape(-1, self._bins, objective.outputs)

@@ -9,8 +9,8 @@ from glovebox.trees.settings import Settings
 
 # The survey, in which every column is measured once, takes at most this part of the rounds.
 _SURVEY = 0.25
-# A round compares n columns if there are sqrt(n) times so many rows to a deviation of the noise.
-_ROWS_TO_COMPARE, _MOST_COMPARED = 2000, 4
+# A round compares one column for so much clarity, since each adds to the noise of all.
+_CLARITY_PER_COLUMN, _MOST_COMPARED = 2000, 4
 # The part of the turns that all columns share evenly, whatever they have gained.
 _EVEN = 0.3
 # How much of a column's earlier gains is remembered at its next turn.
@@ -28,7 +28,7 @@ class ColumnSchedule:
     def __init__(self, settings: Settings, columns: int, clarity: float) -> None:
         self._random = np.random.default_rng(settings.random_state)
         most = math.ceil(settings.colsample_bytree * columns)
-        compared = int(np.clip((clarity / _ROWS_TO_COMPARE) ** 2, 1, _MOST_COMPARED))
+        compared = int(np.clip(clarity / _CLARITY_PER_COLUMN, 1, _MOST_COMPARED))
         surveyed = math.ceil(columns / (_SURVEY * settings.n_estimators))
         self._compared, self._surveyed = min(most, compared), min(most, max(compared, surveyed))
         self._unseen: list[int] = self._random.permutation(columns).tolist()

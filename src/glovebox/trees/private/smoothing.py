@@ -14,7 +14,7 @@ from glovebox.trees.bins import GAP
 # The variances that the prior may have.
 _PRIOR_SIZES = 4.0 ** np.arange(-9, 2)
 # Parts of the prior's variance: what all bins share, and what a number's bin has alone.
-_SHARED, _OWN = 0.25, 0.05
+_SHARED, _OWN = 0.25, 0.15
 # Bins of a number that are this part of all its bins apart have a correlation of 1 / e.
 _REACH = 0.5
 
@@ -31,7 +31,7 @@ class NoisyHistogram(NamedTuple):
 def smoothed_steps(found: NoisyHistogram, is_ordered: bool, dispersion: float) -> Array:
     """[nodes, bins, outputs]: the posterior mean of each step.
 
-    Chance in the rows themselves gives a sum of residuals `dispersion` times its hessian as variance.
+    Without any noise, a sum of residuals has a variance of about `dispersion` times its hessian.
     """
     residuals, hessians = (np.moveaxis(sums, 1, -1) for sums in found[:2])
     # A hessian that noise has made too small would make its step too long.
@@ -45,7 +45,7 @@ def smoothed_steps(found: NoisyHistogram, is_ordered: bool, dispersion: float) -
     misfits = (np.log1p(signals) + observed**2 / (1 + signals)).sum(axis=(1, 2, 3)) / 2
     kept = np.average(signals / (1 + signals), axis=0, weights=np.exp(misfits.min() - misfits))
     steps = np.einsum("...ba,...a->...b", axes, kept * observed) * errors
-    return np.moveaxis(steps, -1, 1)
+    return np.asarray(np.moveaxis(steps, -1, 1))
 
 
 def _prior(bins: int, is_ordered: bool) -> Array:
