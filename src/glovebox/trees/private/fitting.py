@@ -59,12 +59,12 @@ def fit_private(
     features = read_features(x, runtime=runtime_among(x, y, sample_weight))
     examples = read_examples(features, y, sample_weight, classes)
     domains = read_domains(examples, y, sample_weight, ranges, categories)
-    fit = _PrivateFit(settings, examples, domains)
+    fit = _PrivateBoosting(settings, examples, domains)
     with PrivateCall(features.runtime, privacy) as call:
         return fit.run(call, progress)
 
 
-class _PrivateFit:
+class _PrivateBoosting:
     """Making one spends nothing, and refuses what cannot be honoured."""
 
     def __init__(self, settings: Settings, examples: Examples, domains: FitDomains) -> None:

@@ -49,7 +49,7 @@ class CountedRows:
         return KeyedSum(values * self.weights, self.only(keys), size)
 
 
-class Start(NamedTuple):
+class BaseScore(NamedTuple):
     """The best constant margins, and the rows' total weight with the deviation of its noise."""
 
     base: Array
@@ -81,13 +81,13 @@ class LogObjective:
         self.damping = 1.0 if classes == 2 else (classes - 1) / classes
         self.neutral = np.zeros(self.outputs)
 
-    def start(self, call: PrivateCall, share: float) -> Start:
+    def start(self, call: PrivateCall, share: float) -> BaseScore:
         numbers = self._rows.targets[:, 0].astype(INT32)
         ones = constant(1, FLOAT32)
         (found,) = call.measure([self._rows.sum(ones, numbers, self._classes)], share)
         logs = np.log(np.maximum(found.values[:, 0], found.deviation))
         base = np.diff(logs) if self.outputs == 1 else logs - logs.mean()
-        return Start(base, found.values.sum(), found.deviation * math.sqrt(self._classes))
+        return BaseScore(base, found.values.sum(), found.deviation * math.sqrt(self._classes))
 
     def terms(self, margins: Secret) -> RowTerms:
         chances = sigmoid(margins) if self.outputs == 1 else softmax(margins)
@@ -112,13 +112,13 @@ class SquaredObjective:
         self.neutral = np.array([low / 2 + high / 2])
         self.unit, self._rounds = self._width / 2, 0
 
-    def start(self, call: PrivateCall, share: float) -> Start:
+    def start(self, call: PrivateCall, share: float) -> BaseScore:
         centred = (self._labels.astype(FLOAT64) - self.neutral[0]) / (self._width / 2)
         sums = [self._rows.sum(centred), self._rows.sum(constant(1, FLOAT32))]
         labels, weights = call.measure(sums, share, math.sqrt(2))
         total = weights.values.item()
         mean = np.clip(labels.values.item() / max(total, weights.deviation), -1, 1)
-        return Start(self.neutral + mean * self._width / 2, total, weights.deviation)
+        return BaseScore(self.neutral + mean * self._width / 2, total, weights.deviation)
 
     def terms(self, margins: Secret) -> RowTerms:
         residuals = (self._labels - margins) / constant([self.unit], FLOAT32)
