@@ -256,10 +256,11 @@ def test_callbacks_steer_a_run_and_stopping_early_refunds_nothing(table, remote,
     assert (net.to_keras().optimizer.iterations, model.optimizer.learning_rate) == (5, 0)
 
 
-@pytest.mark.parametrize("terms", [(0, 1e-5, 1), (1, 1, 1), (1, 1e-5, np.nan), ("1", 1e-5, 1)])
+@pytest.mark.parametrize("terms", [(0, 1e-5, 1), (1, 0), (1, 1), (1, 1e-5, np.nan), ("1", 1e-5)])
 def test_bad_terms_are_refused_at_once(terms):
-    with pytest.raises(gb.ShapeError, match="must be"):
+    with pytest.raises(gb.ShapeError, match="must be") as refusal:
         gb.Privacy(*terms)
+    assert refusal.typename == "ParameterError"
 
 
 CAUSES = {

@@ -104,6 +104,21 @@ def test_derived_columns_take_their_ranges_from_the_call(table):
     assert_near(found, "age", [FRAME["age"].clip(30, 40).mean()], 0.001)
 
 
+def test_a_column_has_the_name_that_its_table_gave_it(table):
+    named = table.assign(months=table["age"] * 12).rename(columns={"kg": "mass"})
+    with pytest.raises(gb.TableError, match="none for 'months'"):
+        named["months"].mean(privacy=ONE)
+    for name in "months", "mass":
+        found = named[named["sick"]][name].mean(privacy=ONE, ranges={name: (0, 1200)})
+        assert list(found) == [name, f"{name}_low", f"{name}_high"]
+
+
+def test_ids_cannot_be_counted(box, owner):
+    people = box.load(owner.seal({"who": ["a", "b"]}, id=["who"]), key=owner.key)
+    with pytest.raises(gb.TableError, match="cannot count or group by them"):
+        people["who"].value_counts(privacy=ONE)
+
+
 def test_a_split_counts_its_own_rows(box, table):
     part, _ = table.split(0.25, seed=0)
     frame = FRAME.iloc[box.decrypt(part["row"])]

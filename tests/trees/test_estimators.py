@@ -246,13 +246,47 @@ def test_without_rows_nothing_is_learnt(barren, owner, label, cause):
     assert found["best"] == 7
 
 
-def test_a_label_that_is_no_class_gives_nan_and_no_error(barren, owner):
+@pytest.mark.parametrize("fault", ["label", "weight"])
+def test_a_fault_gives_nan_and_no_error(barren, owner, fault):
+    """Neither -1 nor False would do for a prediction, as both are labels here."""
     box, table = barren
-    model = estimator("leaves").fit(table.loc[:, FEATURES], y := table["age"] % 3)
-    values = {"p": model.predict_proba(table), "score": model.score(table, y)}
-    found = opened(box, owner, y=model.predict(table), **values)
-    assert np.isnan([found["score"], *found["p"].flat]).all()
-    assert set(found["y"]) == {-1}
+    y, weights = gb.where(table["night"], 1, -1), None
+    if fault == "weight":
+        y, weights = table["night"], table["age"] - 20
+    x = table.loc[:, ["age", "hours"]]
+    model = estimator("leaves").fit(x, y, weights, eval_set=(x, y))
+    model.save(path := owner.path())
+    found = opened(
+        box,
+        owner,
+        y=model.predict(x),
+        restored=estimator("leaves").restore(path, box).predict(x),
+        p=model.predict_proba(x),
+        score=model.score(x, y),
+        losses=model.validation_loss_,
+        importances=model.feature_importances_,
+    )
+    assert [name for name, values in found.items() if not np.isnan(values).all()] == []
+
+
+def test_predictions_are_floats_only_where_a_fault_was_possible(box, table):
+    x, old = table.loc[:, ["age"]], table["age"] > 40
+    for y, weights, dtype in [
+        (old, None, bool),
+        (old, table["age"], float),
+        (old * 1, None, float),
+    ]:
+        model = estimator("leaves", max_bins=64).fit(x, y, weights)
+        found = box.decrypt(model.predict(x))
+        assert (found.dtype, model.classes_.dtype) == (dtype, y.dtype)
+        np.testing.assert_array_equal(found, FRAME["age"] > 40)
+
+
+def test_formatting_a_score_says_how_to_get_its_value(table, graded):
+    score = graded.score(table, table["grade"])
+    assert f"{score}" == repr(score)
+    with pytest.raises(TypeError, match="no value to format"):
+        f"{score:.1%}"
 
 
 def test_trees_need_no_other_library():

@@ -1,5 +1,7 @@
 """Checkpoints and scorers of trees."""
 
+import gc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,11 +82,15 @@ def test_joined_names_origins_losses_and_chosen_classes_are_saved(box, owner, ta
         np.testing.assert_equal(*box.decrypt(found))
 
 
-def test_secret_names_need_their_table(remote, served, owner, sealed, models):
-    path = saved(models["pay"], owner)
+def test_a_restore_needs_no_table_to_be_held(box, remote, served, owner, sealed, table, models):
+    path = saved(models["grade"], owner)
     remote.load(sealed, grant=owner.grant(sealed, served))
-    with pytest.raises(gb.Error, match="keep it until they are restored"):
-        estimator("pay").restore(path, remote)
+    gc.collect()
+    again = estimator("grade").restore(path, remote)
+    found = opened(remote, owner, y=again.predict(FRAME), classes=again.classes_)
+    expected = opened(box, owner, y=models["grade"].predict(table))
+    np.testing.assert_array_equal(found["y"], expected["y"])
+    assert list(found["classes"]) == ["low", "mid", "top"]
 
 
 def test_damaged_and_foreign_files_are_refused_and_change_nothing(

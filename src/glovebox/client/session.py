@@ -126,8 +126,8 @@ class Session:
         self._operands = ResidentOperands(memory.limit)
         # The header of each table that has been loaded, by its id.
         self.tables: dict[bytes, Header] = {}
-        # The names records of the tables that are still in use, oldest first.
-        self.names_records = weakref.WeakValueDictionary[int, Any]()
+        # The latest grant and the legend of each of those that has secret category names.
+        self.legends: dict[bytes, tuple[bytes, bytes]] = {}
         # The copies of models' variables, which `training.state` keeps, by weak references.
         self.variables: dict[Any, Any] = {}
         # A zero with the label of the last private run's table, to seal its weights under.

@@ -236,6 +236,14 @@ class Secret(Expr):
 
     __int__ = __float__
 
+    def __format__(self, spec: str) -> str:
+        if spec:
+            raise NotPlainError(
+                f"a Secret has no value to format as {spec!r}. Ask for it with box.decrypt, or "
+                "seal it for the owner with box.export"
+            )
+        return str(self)
+
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         refuse_adapt()
         raise NotPlainError(

@@ -134,6 +134,11 @@ class Domains:
         column, schema = self._rows.columns[name], self._schema[name]
         if schema.kind == "category":
             return _named_levels(name, column, self._listed(name))
+        if schema.kind == "id":
+            raise TableError(
+                f"{name!r} holds ids, and the groups of a private statistic must be public, so it "
+                "cannot count or group by them. Use a column of declared categories"
+            )
         self._require_numbers(name)
         column = with_misses_as_gaps(column)
         if (listed := self._listed(name)) is not None:

@@ -13,6 +13,7 @@ from glovebox.core.graph import Alias, Stored, Streamed
 from glovebox.core.secret import Secret, constant, node_of
 from glovebox.core.types import BOOL, INT32
 from glovebox.errors import TableError
+from glovebox.frame.alignment import InOrder
 from glovebox.frame.measures import Measured, Statistic
 from glovebox.frame.ordering import positions, sort_key
 from glovebox.frame.relation import Relation
@@ -172,7 +173,12 @@ def _level(key: Secret, dropna: bool) -> _Level:
 
 
 def name_of(column: Secret) -> str | None:
-    """The name that it was sealed under, if its values have only been moved."""
+    """Its name in the table that it was taken from, if its values have only been moved."""
+    node = node_of(column)
+    while isinstance(node.op, Alias | Gather | Slice):
+        if isinstance(node.op, InOrder):
+            return node.op.name
+        node = node.inputs[0]
     if sealed := _sealed_column(column):
         return sealed[1].name
     return names_of(column).encoding.column or None if has_kind(column, "category") else None

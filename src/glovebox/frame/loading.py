@@ -88,7 +88,8 @@ def load_granted(
     except IntegrityError as error:
         raise IntegrityError(f"cannot load {name}: {error}") from None
     session.tables[header.tables[0]], source.names = header, record
-    session.names_records[statistics.id] = record
+    if any(column.categories and not column.category_names for column in header.columns):
+        session.legends[header.tables[0]] = sealed_grant, legend
     columns, encodings, first_name = [], sealed_encodings(header), 0
     for place, column in enumerate(header.columns):
         counts = (column.categories or 0,) * 2

@@ -34,16 +34,18 @@ class NamesRecord:
     """The record as int32 words in the enclave, with the table's label.
 
     `legend` is the table's file up to its first row. `label` is any value with the table's label.
+    Without one, the record's first word serves.
     """
 
     def __init__(
-        self, runtime: Runtime, header: Header, grant: bytes, legend: bytes, label: Handle
+        self, runtime: Runtime, header: Header, grant: bytes, legend: bytes, label: Handle | None
     ) -> None:
-        self.runtime, self.header, self.legend, self.label = runtime, header, legend, label
+        self.runtime, self.header, self.legend = runtime, header, legend
         self._grant = grant
         # The words before the keys: the names' lengths, their text, and padding.
         self.text_words = keys_start(header) // WORD_SIZE
         self.has_keys = self.text_words < header.names_size // WORD_SIZE
+        self.label = label or runtime.handles([self.words(0, 1)])[0]
 
     def check(self) -> None:
         """Have the enclave authenticate the names. The keys wait until they are needed."""

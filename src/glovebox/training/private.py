@@ -12,10 +12,15 @@ from glovebox.client.session import Handle, Session
 from glovebox.core.lower import encode, lower
 from glovebox.core.secret import Secret, type_of
 from glovebox.core.types import require
+from glovebox.errors import ShapeError
 from glovebox.rows.one_row import OneRow
 from glovebox.rows.row_rules import as_array
 from glovebox.training.loop import steps_per_round_trip
 from glovebox.wire.requests import PrivateRequest, PrivateStepsRequest
+
+
+class ParameterError(ShapeError):
+    """A privacy parameter is out of range. Callers catch it as a ShapeError or a ValueError."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,15 @@ class Privacy:
             if name == "clip_norm" and value is None:
                 continue
             is_number = isinstance(value, Real) and not isinstance(value, bool)
-            require(is_number, f"{name} must be a plain number, not {type(value).__name__}")
-            require(0 < value < math.inf, f"{name} must be above 0 and finite, not {value}")
-        require(self.delta < 1, "delta must be below 1, and should be far below 1 / the row count")
+            if not is_number:
+                raise ParameterError(f"{name} must be a plain number, not {type(value).__name__}")
+            if name != "delta" and not 0 < value < math.inf:
+                raise ParameterError(f"{name} must be above 0 and finite, not {value}")
+        if not 0 < self.delta < 1:
+            raise ParameterError(
+                f"delta must be above 0, since the noise is Gaussian, and below 1, not "
+                f"{self.delta}. Choose one far below 1 / the row count, such as 1e-6"
+            )
 
 
 def require_clip_norm(privacy: Privacy) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from glovebox.core.types import INT64
 from glovebox.errors import IntegrityError, ShapeError, UnsupportedError
 from glovebox.ops.encodings import sealed_encodings
 from glovebox.ops.names import CategorySet, NamesUnion, PublicNames
-from glovebox.rows.sealed_names import SealedNames
+from glovebox.rows.sealed_names import NamesRecord, SealedNames
 from glovebox.sealed.files import StrPath
 from glovebox.training.checkpoint import read_checkpoint, write_checkpoint
 from glovebox.training.encodings import TrainedOn
@@ -27,6 +28,8 @@ _VERSION = b"trees 1"
 _STRUCTURE, _LABEL = "(trees)", "(label)"
 # Written out, since these names are stored and Forest's are free to change.
 _FOREST = "columns", "sets", "leaves", "gains", "covers", "base"
+# Gives the names record of the table with this id.
+_Records = Callable[[bytes], NamesRecord]
 
 
 def save(model: FittedModel, parameters: Mapping[str, Any], path: StrPath) -> None:
@@ -79,8 +82,9 @@ def restore(runtime: Runtime, path: StrPath) -> tuple[FittedModel, dict[str, Any
     structure = json.loads(text)
     arrays = {name: runtime.stored(handle) for name, handle in handles.items()}
     names = None if structure["features"] is None else tuple(structure["features"])
+    records = cache(partial(_names_record, runtime))
     categories = {
-        place: CategoryBins(_names(runtime, parts), arrays[f"bins/{place}"])
+        place: CategoryBins(_names(records, parts), arrays[f"bins/{place}"])
         for place, parts in structure["categories"]
     }
     tables = [session.tables[id] for id in header.tables if id in session.tables]
@@ -91,7 +95,7 @@ def restore(runtime: Runtime, path: StrPath) -> tuple[FittedModel, dict[str, Any
         names,
         Bins(edges.shape[1] + 2, edges, categories, arrays.get("origins"), trained_on),
         Forest(*(arrays[name] for name in _FOREST)),
-        structure["classes"] and _classes(runtime, structure["classes"], arrays.get("classes")),
+        structure["classes"] and _classes(records, structure["classes"], arrays.get("classes")),
         arrays.get("losses"),
         handles.get(_LABEL),
     )
@@ -123,27 +127,31 @@ def _described(names: CategorySet) -> list[dict[str, Any]]:
     ]
 
 
-def _names(runtime: Runtime, parts: list[dict[str, Any]]) -> CategorySet:
+def _names(records: _Records, parts: list[dict[str, Any]]) -> CategorySet:
     found = [
         PublicNames.of(part["names"], part["column"])
         if "names" in part
-        else _sealed_names(runtime, bytes.fromhex(part["table"]), part["column"])
+        else _sealed_names(records(bytes.fromhex(part["table"])), part["column"])
         for part in parts
     ]
     return found[0] if len(found) == 1 else NamesUnion(found)
 
 
-def _sealed_names(runtime: Runtime, table: bytes, column: str) -> CategorySet:
-    records = [own for own in runtime.session.names_records.values() if table in own.header.tables]
-    if not records:
+def _names_record(runtime: Runtime, table: bytes) -> NamesRecord:
+    """The table's Table may be long gone, as the enclave needs only its grant."""
+    session = runtime.session
+    if table not in session.legends:
         raise ShapeError(
-            f"the trees need the category names of {column!r}, which are in the table that they "
-            "were fitted on. Load it, and keep it until they are restored: table = box.load(...)"
+            "the trees need the category names of a table that they were fitted on. Load it first"
         )
-    header = records[-1].header
+    return NamesRecord(runtime, session.tables[table], *session.legends[table], None)
+
+
+def _sealed_names(record: NamesRecord, column: str) -> CategorySet:
+    header = record.header
     place = [own.name for own in header.columns].index(column)
     first = sum(own.categories or 0 for own in header.columns[:place])
-    return SealedNames(sealed_encodings(header)[place], records[-1], first)
+    return SealedNames(sealed_encodings(header)[place], record, first)
 
 
 def _described_classes(classes: Classes) -> dict[str, Any]:
@@ -151,10 +159,16 @@ def _described_classes(classes: Classes) -> dict[str, Any]:
         return {"count": classes.count, "names": _described(classes.names)}
     assert classes.values is not None
     values = classes.values
-    return {"count": classes.count, "values": values.tolist(), "dtype": values.dtype.name}
+    return {
+        "count": classes.count,
+        "values": values.tolist(),
+        "dtype": values.dtype.name,
+        "needs_gap": classes.needs_gap,
+    }
 
 
-def _classes(runtime: Runtime, described: dict[str, Any], codes: Secret | None) -> Classes:
+def _classes(records: _Records, described: dict[str, Any], codes: Secret | None) -> Classes:
     if "names" in described:
-        return Classes(described["count"], _names(runtime, described["names"]), codes=codes)
-    return Classes(described["count"], values=np.array(described["values"], described["dtype"]))
+        return Classes(described["count"], _names(records, described["names"]), codes=codes)
+    values = np.array(described["values"], described["dtype"])
+    return Classes(described["count"], values=values, needs_gap=described.get("needs_gap", False))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from glovebox.core.secret import Secret, constant
-from glovebox.core.types import BOOL, FLOAT32, INT32, Array, require
+from glovebox.core.types import BOOL, FLOAT32, FLOAT64, INT32, Array, require
 from glovebox.errors import ShapeError
 from glovebox.ops.categories import as_category, as_name, names_of
 from glovebox.ops.deferred import once
@@ -40,6 +40,8 @@ class Classes:
     values: Array | None = None
     # int32. None if class i is code i.
     codes: Secret | None = None
+    # Whether the fit's labels or weights could have had a fault, which a prediction must show.
+    needs_gap: bool = False
 
     def numbers(self, labels: Secret) -> Secret:
         """float32 [rows]: each row's class, or NaN if it has none."""
@@ -71,6 +73,13 @@ class Classes:
             return found
         gap = np.nan if found.dtype.kind == "f" else min(-1, int(self.values.min()) - 1)
         return where((numbers >= 0) & (numbers < len(self.values)), found, gap)
+
+    def predictions(self, numbers: Secret) -> Secret:
+        """As `labels`, but in float64 if a gap is needed and their own dtype has none."""
+        labels = self.labels(numbers)
+        if not self.needs_gap or self.names is not None or labels.dtype.kind == "f":
+            return labels
+        return where(numbers >= 0, labels.astype(FLOAT64), np.nan)
 
     def _codes(self, names: CategorySet) -> Secret:
         return counting(names.count) if self.codes is None else self.codes

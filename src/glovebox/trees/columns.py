@@ -44,10 +44,11 @@ def read_vector(name: str, value: Any) -> Secret:
     )
     column = read_column(name, value)
     require(not takes_last_axis(column), f"{name} holds ids or text, and trees can learn neither")
+    remedy = ". For one-hot labels, give gb.argmax(y, 1). For several targets, fit a model for each"
     require(
         column.ndim > 0 and column.shape[1:] in ((), (1,)),
-        f"{name} needs one value for each row, and has the shape {column.shape}. For one-hot "
-        f"labels, give gb.argmax({name}, 1). For several targets, fit a model for each",
+        f"{name} needs one value for each row, and has the shape {column.shape}"
+        + remedy * (name == "y" and column.ndim > 1),
     )
     return masked(unmasked(column).reshape(len(column)), mask_of(column))
 

@@ -221,11 +221,16 @@ class BoostingClassifier(BoostingEstimator):
         return np.array([names[code] if code >= 0 else "" for code in codes], object)
 
     def predict(self, X: Any) -> Secret:
-        """[rows]: each row's likeliest class, as a label of the kind that `fit` was given."""
+        """[rows]: each row's likeliest class, as a label of the kind that `fit` was given.
+
+        Whole numbers and booleans come as float64 if the fit could have met a faulty label or
+        weight, so that they can be NaN.
+        """
         model = self._model
         assert model.classes is not None
         features = model.read(X)
-        return masked(model.classes.labels(class_numbers(model.margins(features))), features.mask)
+        numbers = class_numbers(model.margins(features))
+        return masked(model.classes.predictions(numbers), features.mask)
 
     def predict_proba(self, X: Any) -> Secret:
         """float32 [rows, classes], in the order of `classes_`."""

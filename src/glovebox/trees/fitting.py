@@ -1,6 +1,7 @@
 """The steps of `fit`, from the user's arguments to a fitted model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,11 @@ def fit(
     if faulty is not None:
         (base,) = runtime.materialize([where(faulty, np.nan, forest.base)])
         forest = forest._replace(base=base)
+        if losses is not None:
+            (losses,) = runtime.materialize([where(faulty, np.nan, losses)])
+    if classes is not None:
+        # Whatever the grant, so that a program gets the same dtypes on mock rows.
+        classes = replace(classes, needs_gap=bool(train.faults))
     return FittedModel(runtime, names, bins, forest, classes, losses)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from glovebox.core.secret import Secret, constant
 from glovebox.core.types import FLOAT32, FLOAT64
+from glovebox.ops.elementwise import isnan
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate
 from glovebox.primitives.index import scatter_add
@@ -32,7 +33,7 @@ class Forest(NamedTuple):
     gains: Secret
     # float32 [trees, leaves]: the sum of the hessians of each leaf's rows.
     covers: Secret
-    # float32 [outputs]: the margins before the first tree.
+    # float32 [outputs]: the margins before the first tree. NaN if a label or weight was faulty.
     base: Secret
 
     @property
@@ -59,4 +60,5 @@ class Forest(NamedTuple):
             zeros, self.columns.reshape(-1), self.gains.reshape(-1).astype(FLOAT64)
         )
         total = totals.sum()
-        return where(total > 0, totals / total, 0).astype(FLOAT32)
+        shares = where(total > 0, totals / total, 0)
+        return where(isnan(self.base[0]), np.nan, shares).astype(FLOAT32)

@@ -112,8 +112,8 @@ class ColumnInput:
             warning = "WARNING: " * (self._unseen == rows > 1)
             yield (
                 f"{warning}Column {name!r}: {self._unseen:,} of {rows:,} rows have a category that "
-                "the model's table lacks. They were scored with the code -1: a one-hot encoding "
-                "takes that as no category, and an embedding as its last row."
+                "the model's table lacks. They were scored with the code -1: trees take that as a "
+                "gap, a one-hot encoding as no category, and an embedding as its last row."
             )
         cells = rows * (math.prod(column.shape) if column.kind == "number" else 1)
         if self._gaps:
