@@ -159,6 +159,12 @@ def test_plain_rows_get_the_tables_predictions(box, table, graded):
     np.testing.assert_array_equal(found[0], found[1][::-1])
 
 
+def test_a_model_of_a_matrix_warns_that_it_ignores_a_frames_names(table):
+    model = estimator("pay").fit(table[["age", "hours"]], table["pay"])
+    with pytest.warns(UserWarning, match="taken by position"):
+        model.predict(FRAME[["hours", "age"]])
+
+
 def test_the_best_round_is_kept(box, table):
     train, held = table.split(0.5, seed=0)
     noise = gb.where(held["age"] % 3 == 0, 14 - held["pay"], held["pay"])

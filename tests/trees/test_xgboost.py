@@ -173,3 +173,11 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     assert names["results"]["accuracy"] > 0.85
     assert names["scores"].argmax(1).tolist() == [1, 0]
     np.testing.assert_allclose(names["chances"], ours[:, 1], atol=1e-5)
+
+
+def test_a_name_that_the_table_lacks_is_a_gap(box, table):
+    """Names that sort before, between and after the table's, and next to one of them."""
+    unknown = ["?", "actor", "Cooj", "nurs", "nursd", "nurses", "plumber", "zookeeper"]
+    frame, model = workers(seed=3, jobs=[*unknown, "nurse", "baker"]), fitted(table, "pay")
+    found = model.to_xgboost().predict(by_name(frame))
+    np.testing.assert_allclose(found, box.decrypt(model.predict(frame)), rtol=1e-5)

@@ -12,6 +12,7 @@ from glovebox.core.types import INT32
 from glovebox.errors import UnsupportedError
 from glovebox.nn.activations import sigmoid, softmax
 from glovebox.ops.elementwise import isnan
+from glovebox.ops.encodings import warn
 from glovebox.ops.order import argmax
 from glovebox.ops.select import where
 from glovebox.ops.shape import concatenate
@@ -22,7 +23,7 @@ from glovebox.rows.rowwise import RowWise
 from glovebox.trees.bins import Bins
 from glovebox.trees.classes import Classes
 from glovebox.trees.forest import Forest
-from glovebox.trees.inputs import Features, read_features
+from glovebox.trees.inputs import Features, read_features, runtime_among
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,14 @@ class FittedModel:
         raise UnsupportedError("fitted trees cannot be pickled. Use save(path), or to_xgboost()")
 
     def read(self, x: Any) -> Features:
-        return read_features(x, self.names, self.runtime)
+        features = read_features(x, self.names, self.runtime)
+        if self.names is None and features.names is not None and runtime_among(x) is None:
+            warn(
+                "The model was fitted on a matrix, so these columns are taken by position and as "
+                "they are, and their names are not checked. Fit on a Table, as "
+                "table.loc[:, columns], or give an array that is prepared as that matrix was."
+            )
+        return features
 
     def expression(self, features: Features) -> Secret:
         """float32 [rows, outputs]: the margins, row by row. They carry no mask."""

@@ -20,6 +20,8 @@ _VERSION = [3, 2, 0]
 _INT64 = 15
 # XGBoost stores two classes' base score as a float32 probability, which is precise between these.
 _BASE_LOG_ODDS = -13.0, 4.0
+# The last character of ASCII.
+_LAST = b"\x7f"
 _ALLOWED_IN_NAMES = str.maketrans({"[": "(", "]": ")", "<": "_"})
 
 
@@ -150,12 +152,23 @@ def _categories(
             order += codes
         else:
             texts = [name.encode(errors="replace") for name in own]
+            texts += _catch_alls(texts)
             offsets = np.cumsum([0, *map(len, texts)]).tolist() if texts else []
             values = np.frombuffer(b"".join(texts), np.int8).tolist()
             encodings.append({"offsets": offsets, "values": values})
             order += sorted(range(len(texts)), key=texts.__getitem__)
         segments.append(len(order))
     return {"enc": encodings, "feature_segments": segments, "sorted_idx": order}
+
+
+def _catch_alls(texts: Sequence[bytes]) -> list[bytes]:
+    """Spare names, which no split lists, so that a name that the table lacks goes where gaps go.
+
+    XGBoost 3.2 takes an unknown name for the next known one in sorted order, without a word. So
+    one spare name sorts just before each real one, and one after them all.
+    """
+    before = [text[:-1] + bytes([text[-1] - 1]) + _LAST for text in texts if text and text[-1]]
+    return sorted({*before, _LAST}.difference(texts)) if texts else []
 
 
 def _feature_names(names: Sequence[str] | None) -> list[str]:

@@ -123,8 +123,9 @@ def _category_test(goes_right: Array, bins: Array) -> _Test:
     codes = np.flatnonzero(goes_right[bins] != goes_right[GAP]).tolist()
     if codes:
         return _Test(bool(goes_right[GAP]), True, categories=codes)
-    # All rows go one way. XGBoost needs a set that is not empty, so it gets a code that no row has.
-    return _Test(bool(goes_right[GAP]), True, categories=[len(bins)])
+    # All rows go one way. XGBoost needs a set that is not empty, so it gets a code that no row has:
+    # the one after those of the table's names, and of the spare names for unknown ones.
+    return _Test(bool(goes_right[GAP]), True, categories=[2 * len(bins) + 1])
 
 
 def _all_but_gaps_left(goes_right: Array) -> _Test:
