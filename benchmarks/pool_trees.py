@@ -36,8 +36,8 @@ def fit(model: Any, table: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=3_000_000)
-    parser.add_argument("--trees", type=int, default=20)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--trees", type=int, default=30)
     parser.add_argument("--members", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()

@@ -5,14 +5,15 @@ from typing import NamedTuple
 from glovebox.client.team import Team
 from glovebox.core.types import FLOAT32, FLOAT64, INT32, TensorType
 from glovebox.primitives.trees import TreeHistogram
-from glovebox.rows.sharding.costs import UNIT_TIME, is_forced
+from glovebox.rows.sharding.costs import is_forced
 from glovebox.trees.settings import Settings
 from glovebox.trees.store import Needs
 
-# What a pass takes for each row and output beside its histogram, on one thread.
-_ROW_TIME = 4
-# What the driver spends on each member in a pass, and on each byte of that member's histograms.
-_MESSAGE_TIME, _BYTE_TIME = 3e6, 5.5
+# On one thread: for a unit of a histogram's cost, and for the rest of a pass over a row and output.
+_UNIT_TIME, _ROW_TIME = 1, 4
+# A pass's exchange, fitted to benchmarks/pool_trees.py on one machine: the round itself, each
+# member's message, and each byte of that member's histograms.
+_ROUND_TIME, _MESSAGE_TIME, _BYTE_TIME = 15e6, 4e6, 5.5
 # Sharding must promise to be this many times as fast, since the estimates are rough.
 _LEAST_GAIN = 1.1
 # A member keeps rows in this part of its memory. The lead's also holds the driver's values.
@@ -40,7 +41,8 @@ def pays(team: Team, size: FitSize, needs: Needs, limit: int) -> bool:
         sums = TensorType((histogram.nodes, len(size.bins), max(size.bins), 2), FLOAT64)
         binned = TensorType((needs.rows, -(-len(size.bins) // 4)), INT32)
         nodes, terms = TensorType((needs.rows,), INT32), TensorType((needs.rows, 2), FLOAT32)
-        time = histogram.cost(sums, binned, nodes, terms) * UNIT_TIME + needs.rows * _ROW_TIME
+        time = histogram.cost(sums, binned, nodes, terms) * _UNIT_TIME + needs.rows * _ROW_TIME
         alone += size.outputs * time / team.threads
-        exchanges += team.size * (_MESSAGE_TIME + size.outputs * sums.nbytes * _BYTE_TIME)
+        message = _MESSAGE_TIME + size.outputs * sums.nbytes * _BYTE_TIME
+        exchanges += _ROUND_TIME + team.size * message
     return _LEAST_GAIN * (alone / team.size + exchanges) < alone
