@@ -88,9 +88,9 @@ def as_text(kind, width, reads, writes, code, results):
 
 
 @each_target
-@pytest.mark.parametrize("driver", ["linalg", "guarded_linalg"])
-def test_linear_algebra(driver, target, tmp_path):
-    assert run_driver(driver, target, tmp_path) == "2177 checks, 0 wrong\n"
+@pytest.mark.parametrize(("driver", "checks"), [("linalg", 2177), ("guarded_linalg", 2185)])
+def test_linear_algebra(driver, checks, target, tmp_path):
+    assert run_driver(driver, target, tmp_path) == f"{checks} checks, 0 wrong\n"
 
 
 @each_target

@@ -24,7 +24,7 @@ assert "tensorflow" not in sys.modules
 """,
     "dir": """
 import glovebox as gb
-packages = "keras", "owner", "ray", "tensorflow", "torch"
+packages = "keras", "owner", "ray", "tensorflow", "torch", "trees"
 assert set(dir(gb)) == {*gb.__all__, *packages} > {"nn", "sum", "Error"}
 """,
     "unknown names": """
