@@ -195,11 +195,11 @@ class Table(SummaryMethods):
         mapper = _for_columns("rename", mapper, columns, axis, options)
         names = new_names(self._relation, mapper, errors)
         facts = {new: self._facts[old].named(new) for old, new in names.items()}
-        columns = {
+        marked = {
             old: column if names[old] == old else in_order(column, self._order, names[old])
             for old, column in self._relation.columns.items()
         }
-        return Table(renamed(replace(self._relation, columns=columns), names), facts, self._order)
+        return Table(renamed(replace(self._relation, columns=marked), names), facts, self._order)
 
     def filter(
         self,
