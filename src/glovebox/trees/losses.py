@@ -103,7 +103,8 @@ class SoftmaxLoss:
         return losses
 
     def _hits(self, targets: Secret) -> Secret:
-        return targets[:, None] == np.arange(self.outputs, dtype=FLOAT32)
+        hits: Secret = targets[:, None] == np.arange(self.outputs, dtype=FLOAT32)
+        return hits
 
 
 def loss_for(classes: int | None) -> Loss:
