@@ -82,8 +82,13 @@ def owner(tmp_path):
 
 @pytest.fixture
 def ctrl_c():
-    """Schedules an interrupt. A shell's background job would otherwise ignore it."""
+    """Schedules an interrupt. A shell's background job would otherwise ignore it.
+
+    Python discards one that arrives while it collects earlier tests' garbage, so it collects none.
+    """
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     main = threading.main_thread().ident
+    gc.disable()
     yield lambda after: threading.Timer(after, signal.pthread_kill, (main, signal.SIGINT)).start()
+    gc.enable()
     signal.signal(signal.SIGINT, previous)

@@ -70,6 +70,7 @@ def planned_steps():
             programs.append(Program(tuple(types), (step,), (len(types),)))
     core = mock.Mock()
     core.routine().stages = core.workspace.return_value = 0
+    core.tree_histogram_bytes.return_value = core.tree_leaves_bytes.return_value = 0
     with planning.machine(core), linalg_kernels(core):  # Else linalg would remember this core.
         for program in programs:
             planning.plan(program)

@@ -237,6 +237,7 @@ class Secret(Expr):
     __int__ = __float__
 
     def __format__(self, spec: str) -> str:
+        refuse_adapt()
         if spec:
             raise NotPlainError(
                 f"a Secret has no value to format as {spec!r}. Ask for it with box.decrypt, or "
